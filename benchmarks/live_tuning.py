@@ -13,11 +13,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from hpctune.report.job import Job, virtual_percentages
+from hpctune.analysis.job import Job, virtual_percentages
+from hpctune.config.virtual_profile import Profile
 from hpctune.simulation.oracle import best_per_region
 from hpctune.simulation.scenario import Region
 from hpctune.simulation.surfaces import dense_surface
-from hpctune.simulation.virtual.profile import Profile
 from hpctune.store.records import NodeRecord
 from tests.support.jobs import EXAMPLES, MELT, compile_c, records, run, wrap
 from tests.support.slurm import cluster

@@ -28,11 +28,12 @@ from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from hpctune.launch import link, messages
-from hpctune.launch.following import PROFILE_S, RANKS_AT_FULL_PACE, WINDOW_S
-from hpctune.launch.meeting import Meeting
-from hpctune.launch.options import RunOptions
-from hpctune.launch.placement import Placement
+from hpctune.config.run_options import RunOptions
+from hpctune.protocol import messages
+from hpctune.protocol.rendezvous import Meeting
+from hpctune.rank import agent_link as link
+from hpctune.rank.observer import PROFILE_S, RANKS_AT_FULL_PACE, WINDOW_S
+from hpctune.slurm.placement import Placement
 from tests.support import fake_node
 from tests.support.jobs import MELT, records
 from tests.support.slurm import MPI_ENVIRONMENT

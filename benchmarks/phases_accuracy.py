@@ -17,11 +17,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.evaluation import LengthBaseline, make_folds, run_trials
 from hpctune.phases.model import Model
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.scoring import Tally
-from hpctune.report.phases_examples import read_examples
 from hpctune.store.power_logs.options import LogOptions
 
 SIDE_TRIALS = 50  # for each variant

@@ -18,15 +18,15 @@ from threadpoolctl import threadpool_limits
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.changes import segment
 from hpctune.phases.detectors import bic_penalty
 from hpctune.phases.evaluation import join, make_folds
 from hpctune.phases.model import Model
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.scoring import right_samples
-from hpctune.report.phases_examples import read_examples
-from hpctune.report.phases_files import save_model
 from hpctune.store.power_logs.options import LogOptions
+from hpctune.views.phases_files import save_model
 from tests.support import runs, traces
 
 DAY_SAMPLES = 864_000

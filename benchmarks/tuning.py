@@ -13,6 +13,7 @@ from statistics import fmean, median
 
 from threadpoolctl import threadpool_limits
 
+from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.scenario import Conditions, Region
@@ -20,7 +21,6 @@ from hpctune.simulation.study import MODELS, one_job_each, one_job_per_machine
 from hpctune.simulation.surfaces import dense_surface
 from hpctune.simulation.tables import read_workloads
 from hpctune.store.records import Setting
-from hpctune.tuning.options import PolicyOptions
 
 BOUND = 5.0
 GUARDED, PAPER = PolicyOptions("guarded"), PolicyOptions("paper")

@@ -9,12 +9,12 @@ from statistics import quantiles
 
 from threadpoolctl import threadpool_limits
 
+from hpctune.policies.choose import make_policy
+from hpctune.policies.options import PolicyOptions
 from hpctune.simulation import cluster
 from hpctune.simulation.job import run_job
 from hpctune.simulation.scenario import Conditions, Region
 from hpctune.simulation.surfaces import dense_surface
-from hpctune.tuning.choose import make_policy
-from hpctune.tuning.options import PolicyOptions
 
 REGIONS = [Region("compute", (dense_surface(0.05),), 0.2), Region("memory", (dense_surface(0.95),), 0.2)]
 CASES = {

@@ -6,17 +6,17 @@ import sys
 def main() -> int:
     arguments = sys.argv[1:]
     if arguments[:1] == ["run"]:
-        from hpctune.launch.start import run
+        from hpctune.rank.start import run
 
         run(arguments[1:])
         arguments = ["run", "--help"]
     elif arguments in (["prolog"], ["epilog"]):
-        from hpctune.launch.hooks import run_hook
+        from hpctune.privileged import run_hook
 
         return run_hook(arguments[0])
     elif arguments == ["_agent"]:
-        from hpctune.launch.agent.serving import serve
-        from hpctune.report.summary import summary_lines
+        from hpctune.agent.serving import serve
+        from hpctune.views.summary import summary_lines
 
         serve(summary_lines)
     from hpctune.cli import app

@@ -19,18 +19,18 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpctune.errors import HpctuneError
+from hpctune.analysis.phases_examples import read_examples
+from hpctune.analysis.phases_reading import Labeller, NodeTrace, find_phases, label_nodes
+from hpctune.model.errors import HpctuneError
 from hpctune.phases import evaluation, model
 from hpctune.phases.examples import ExampleSet
 from hpctune.phases.job import JobPhases
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.series import Series
-from hpctune.report import evaluation as evaluation_view
-from hpctune.report import phases as phases_view
-from hpctune.report import phases_files
-from hpctune.report.phases_examples import read_examples
-from hpctune.report.phases_reading import Labeller, NodeTrace, find_phases, label_nodes
 from hpctune.store.power_logs.options import LogOptions
+from hpctune.views import evaluation as evaluation_view
+from hpctune.views import phases as phases_view
+from hpctune.views import phases_files
 
 if TYPE_CHECKING:
     import pandas as pd

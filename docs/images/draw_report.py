@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from hpctune.report.terminal import print_report
+from hpctune.views.terminal import print_report
 
 SECTIONS = 4  # the title, the first screen, the call tree and the power
 

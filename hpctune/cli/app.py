@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from hpctune import __version__, config
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 # Each is a module here with a function of the same name, or with a `typer.Typer` called `app`.
 # They import what is heavy inside the function, which keeps `--help` quick.
@@ -74,7 +74,7 @@ def main(arguments: list[str]) -> int:
     except SystemExit as end:
         return int(end.code or 0)
     except HpctuneError as error:
-        from hpctune.report.console import plain
+        from hpctune.model.text import plain
 
         print(f"hpctune: {plain(error)}", file=sys.stderr)
         return 2

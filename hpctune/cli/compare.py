@@ -17,8 +17,8 @@ def compare(
     co2_g_per_kwh: Co2 = None,
 ) -> None:
     """Show how time, energy and settings differ between two runs."""
-    from hpctune.report.commands import compare_runs
-    from hpctune.report.finding import find_run
-    from hpctune.report.tariff import Tariff
+    from hpctune.analysis.finding import find_run
+    from hpctune.views.commands import compare_runs
+    from hpctune.views.tariff import Tariff
 
     compare_runs(find_run(a), find_run(b), Tariff(price_per_kwh, currency, co2_g_per_kwh), as_json)

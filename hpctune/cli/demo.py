@@ -18,6 +18,6 @@ def demo(
     It shows the report and the phases after about a minute, and needs no root, compiler, MPI or Slurm.
     Every figure is simulated.
     """
-    from hpctune.report.demo import show_demo
+    from hpctune.views.demo import show_demo
 
     show_demo(out, seconds, as_json)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hpctune.cli.json_option import Json
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 
 def doctor(
@@ -30,14 +30,14 @@ def doctor(
 
     It changes nothing, unless you ask for --probe or --sweep. The status is 1 if a probe fails.
     """
+    from hpctune.doctor import diagnose
+    from hpctune.doctor.bench import open_bench
+    from hpctune.doctor.check import Check
+    from hpctune.doctor.probe import probe_checks, probe_node
+    from hpctune.doctor.sweep import sweep_node
     from hpctune.hardware.roots import Roots
-    from hpctune.launch.doctor import diagnose
-    from hpctune.launch.doctor.bench import open_bench
-    from hpctune.launch.doctor.check import Check
-    from hpctune.launch.doctor.probe import probe_checks, probe_node
-    from hpctune.launch.doctor.sweep import sweep_node
-    from hpctune.report.console import print_json
-    from hpctune.report.doctor import print_diagnosis
+    from hpctune.views.console import print_json
+    from hpctune.views.doctor import print_diagnosis
 
     if command and not sweep:
         raise HpctuneError("only a sweep measures a program: add --sweep FILE.csv.")

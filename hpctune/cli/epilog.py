@@ -3,6 +3,6 @@ import typer
 
 def epilog() -> None:
     """For Slurm's Epilog: take the knobs back and restore the node."""
-    from hpctune.launch.hooks import run_hook
+    from hpctune.privileged import run_hook
 
     raise typer.Exit(run_hook("epilog"))

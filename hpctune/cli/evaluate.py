@@ -6,8 +6,8 @@ from typer import Option
 
 from hpctune.cli import phase_options as shared
 from hpctune.cli.json_option import Json
-from hpctune.launch.notices import say
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
+from hpctune.protocol.stderr import say
 from hpctune.store.power_logs.options import LogOptions
 
 
@@ -52,10 +52,10 @@ def evaluate(
     """
     from rich.progress import Progress
 
+    from hpctune.analysis.phases_examples import read_examples
     from hpctune.phases import evaluation
-    from hpctune.report import evaluation as view
-    from hpctune.report.console import make_console, print_json
-    from hpctune.report.phases_examples import read_examples
+    from hpctune.views import evaluation as view
+    from hpctune.views.console import make_console, print_json
 
     training, labelling = (
         TrainOptions(method, dft_samples, seed),

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from hpctune.cli.json_option import Json
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -25,8 +25,8 @@ def list_learned(
     program: Annotated[str | None, typer.Argument(help=WHICH)] = None, as_json: Json = False
 ) -> None:
     """Show each program's regions and their settings."""
-    from hpctune.report.learned import show_learned
     from hpctune.store.learned import find
+    from hpctune.views.learned import show_learned
 
     show_learned(find(program), as_json)
 
@@ -38,8 +38,8 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Delete what was learned, so that the next run starts afresh."""
-    from hpctune.report.learned import show_forgotten
     from hpctune.store import learned as store
+    from hpctune.views.learned import show_forgotten
 
     if program is None and not forget_all:
         raise HpctuneError("say what to forget: a program or id from `hpctune learned`, or --all.")
@@ -55,8 +55,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a tuning model, for `hpctune run --policy static --tuning-model FILE`."""
-    from hpctune.report.learned import show_exported
     from hpctune.store import learned as store
+    from hpctune.views.learned import show_exported
 
     first, *others = store.find(program)
     if others:

@@ -36,11 +36,11 @@ def phases(
     With no model, a run's phases are named after its sampled regions, and a log's are grouped by
     likeness: idle, A, B, A...
     """
+    from hpctune.analysis.phases_reading import Labeller, find_phases
     from hpctune.phases.options import LabelOptions
-    from hpctune.report import phases as view
-    from hpctune.report import phases_files
-    from hpctune.report.console import print_json
-    from hpctune.report.phases_reading import Labeller, find_phases
+    from hpctune.views import phases as view
+    from hpctune.views import phases_files
+    from hpctune.views.console import print_json
 
     labelling = LabelOptions(detector, adjacent_only, unknown)
     for path, suffixes in (export, phases_files.EXPORT_SUFFIXES), (plot, phases_files.PLOT_SUFFIXES):

@@ -6,6 +6,6 @@ def prolog() -> None:
 
     They are lent only to a job that holds the whole node.
     """
-    from hpctune.launch.hooks import run_hook
+    from hpctune.privileged import run_hook
 
     raise typer.Exit(run_hook("prolog"))

@@ -34,11 +34,11 @@ def report(
     co2_g_per_kwh: Co2 = None,
 ) -> None:
     """Show what was tuned, what it saved and what it cost."""
-    from hpctune.report import commands
-    from hpctune.report.console import make_console
-    from hpctune.report.finding import find_runs
-    from hpctune.report.follow import follow as follow_run
-    from hpctune.report.tariff import Tariff
+    from hpctune.analysis.finding import find_runs
+    from hpctune.views import commands
+    from hpctune.views.console import make_console
+    from hpctune.views.follow import follow as follow_run
+    from hpctune.views.tariff import Tariff
 
     tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
     outputs = commands.Outputs(as_json, html, speedscope)

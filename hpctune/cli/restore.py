@@ -16,8 +16,9 @@ def restore(
     It is safe at any time, and can be repeated. The status is 1 if a value could not be restored.
     """
     from hpctune.hardware.roots import Roots
-    from hpctune.launch.hooks.leftovers import restore_node
-    from hpctune.report.console import plain, print_json
+    from hpctune.model.text import plain
+    from hpctune.privileged.leftovers import restore_node
+    from hpctune.views.console import print_json
 
     result = restore_node(Roots.from_environ(), force=force)
     if as_json:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hpctune.launch.options import RunOptions, flag_name
+from hpctune.config.run_options import RunOptions, flag_name
 
 USAGE = "[OPTIONS] -- PROGRAM [ARGUMENTS]..."
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from hpctune.cli.json_option import Json
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 
 def _count(most: int, help: str) -> Any:
@@ -73,12 +73,12 @@ def simulate(
     """Try a policy on measured or modelled surfaces. Every figure is simulated."""
     from threadpoolctl import threadpool_limits
 
-    from hpctune.report.simulation import report_study
+    from hpctune.policies.options import PolicyOptions
     from hpctune.simulation import study
     from hpctune.simulation.scenario import Conditions
     from hpctune.simulation.tables import read_workloads
     from hpctune.store.records import Setting
-    from hpctune.tuning.options import PolicyOptions
+    from hpctune.views.simulation import report_study
 
     given = Setting(core_mhz, uncore_mhz)
     options = PolicyOptions(

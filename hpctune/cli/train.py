@@ -7,8 +7,8 @@ from typer import Option
 
 from hpctune.cli import phase_options as shared
 from hpctune.cli.json_option import Json
-from hpctune.launch.notices import say
 from hpctune.phases.options import TrainOptions
+from hpctune.protocol.stderr import say
 from hpctune.store.power_logs.options import LogOptions
 
 
@@ -30,10 +30,11 @@ def train(
     """
     from collections import Counter
 
+    from hpctune.analysis.phases_examples import read_examples
+    from hpctune.model.text import plain
     from hpctune.phases.model import Model
-    from hpctune.report.console import make_console, plain, print_json
-    from hpctune.report.phases_examples import read_examples
-    from hpctune.report.phases_files import check_output, save_model
+    from hpctune.views.console import make_console, print_json
+    from hpctune.views.phases_files import check_output, save_model
 
     options = TrainOptions(method, dft_samples, seed)
     check_output(out, labelled)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from hpctune.config.site import Site
 from hpctune.hardware import files, topology
 from hpctune.hardware.roots import Roots, is_protected
-from hpctune.hardware.site import Site
-from hpctune.hardware.slurm_lists import expand_counts, expand_hosts
+from hpctune.slurm.lists import expand_counts, expand_hosts
 from hpctune.store.journal import Loan, boot_id, read_record
 
 SHARED = "the job does not hold the whole node: submit it with --exclusive"

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-from hpctune.errors import HpctuneError
+from hpctune.config.site import Site, read_site
 from hpctune.hardware import allocation, files, restoring, topology
 from hpctune.hardware.knobs import Axis, axis_mhz, find_knobs
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.locks import locked
 from hpctune.hardware.restoring import repair
 from hpctune.hardware.roots import Roots, is_protected, user_dir
-from hpctune.hardware.site import Site, read_site
 from hpctune.hardware.watchdog import Watchdog
+from hpctune.model.errors import HpctuneError
 from hpctune.store.journal import Journal, boot_id, write_record
 from hpctune.store.records import Grid
 

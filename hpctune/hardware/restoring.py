@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from hpctune.errors import HpctuneError
 from hpctune.hardware import allocation, files
 from hpctune.hardware.knobs import cpufreq
 from hpctune.hardware.locks import POLL_S, locked
 from hpctune.hardware.roots import Roots, is_private, short_name, user_dirs
+from hpctune.model.errors import HpctuneError
 from hpctune.store.journal import Journal, Saved, boot_id, read_record
 
 SETTLE_S = 0.25  # cpufreq applies a limit from a work queue, usually within a millisecond

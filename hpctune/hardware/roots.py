@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 VARIABLES = {"HPCTUNE_SYSFS_ROOT": "/sys", "HPCTUNE_DEV_ROOT": "/dev", "HPCTUNE_RUN_DIR": "/run/hpctune"}
 # For users who cannot write to the run directory. Memory comes first: it is local, and a full disk spares it.

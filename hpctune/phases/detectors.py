@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.phases.changes import segment
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.wild import wild_binary_segmentation

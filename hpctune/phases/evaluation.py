@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from threadpoolctl import threadpool_limits
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.phases.examples import Example, ExampleSet
 from hpctune.phases.model import Model
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.phases.from_regions import run_edges
 from hpctune.phases.series import Floats, Series
 from hpctune.phases.table import Span

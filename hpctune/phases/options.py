@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 METHODS = ("default", "paper")
 DETECTOR_NAMES = ("merge", "wild", "pelt", "binseg", "bottomup")

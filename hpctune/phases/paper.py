@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.phases import statistics
 from hpctune.phases.candidates import longest_path
 from hpctune.phases.detectors import DETECTORS

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

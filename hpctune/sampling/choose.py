@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.sampling.perf.sampler import PerfSampler
 from hpctune.sampling.sampler import Sampler
 

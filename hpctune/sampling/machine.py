@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 
 class Machine(NamedTuple):

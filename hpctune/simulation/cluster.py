@@ -5,13 +5,13 @@ import random
 from dataclasses import dataclass, field
 from itertools import count
 
+from hpctune.model.tree import parent_of
+from hpctune.policies.choose import make_policy
+from hpctune.policies.options import NodeContext, PolicyOptions
+from hpctune.policies.policy import Letter, Policy
 from hpctune.simulation.scenario import Conditions
 from hpctune.store.learned_records import Learned
 from hpctune.store.records import Grid
-from hpctune.tuning.choose import make_policy
-from hpctune.tuning.options import NodeContext, PolicyOptions
-from hpctune.tuning.policy import Letter, Policy
-from hpctune.tuning.tree import parent_of
 
 MAX_START_SKEW_S = 0.5
 MAX_LATENESS_S = 1.0

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpctune.policies.options import PolicyOptions
+from hpctune.policies.policy import Window
 from hpctune.simulation.cluster import Agent, Cluster
 from hpctune.simulation.scenario import Conditions, Region
 from hpctune.simulation.surfaces import Surface
 from hpctune.store.learned_records import Learned
 from hpctune.store.records import CallPath, Outcome, Setting
-from hpctune.tuning.options import PolicyOptions
-from hpctune.tuning.policy import Window
 
 TICK_S = 0.1
 DRIFT_VISITS = 100

@@ -7,14 +7,14 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
+from hpctune.policies.options import OBJECTIVES, PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.scenario import Conditions, Region
 from hpctune.simulation.surfaces import dense_surface, rugged_surface
 from hpctune.simulation.tables import Workload
 from hpctune.store.records import Estimate
-from hpctune.tuning.options import OBJECTIVES, PolicyOptions
 
 MEMORY_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0)
 RUGGED_COUNT = 8

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpctune.policies.grid import nearest, settings_of
 from hpctune.simulation import node_model
 from hpctune.store.records import Grid, Setting
-from hpctune.tuning.grid import nearest, settings_of
 
 
 @dataclass(frozen=True)

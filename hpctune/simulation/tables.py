@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.simulation.surfaces import Surface
 from hpctune.store.power_logs.table import Table, read_table
 from hpctune.store.records import Setting

@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.whole import replacing
 
 VERSION = 1

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.learned_records import (
     LEARNED_FORMAT_VERSION,
     TUNING_MODEL_VERSION,

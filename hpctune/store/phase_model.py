@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.whole import replacing
 
 VERSION = 1

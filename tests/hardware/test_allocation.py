@@ -1,7 +1,7 @@
 import pytest
 
+from hpctune.config.site import Site
 from hpctune.hardware.allocation import holds_whole_node
-from hpctune.hardware.site import Site
 from tests.support.fake_node import CPU, FakeNode
 
 MIXED = {"JOB_CPUS_PER_NODE": "72(x2),36,72", "NODELIST": "r[1-2]n[08],gpu[09-10]"}

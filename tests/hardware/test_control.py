@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from hpctune.errors import HpctuneError
+from hpctune.config.site import read_site, slowdown_cap_percent
 from hpctune.hardware import restoring
 from hpctune.hardware.control import repair
-from hpctune.hardware.site import read_site, slowdown_cap_percent
+from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import FakeKernel
 from tests.support.fake_node import CPU, FakeNode, tuning_process

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hpctune.errors import HpctuneError
 from hpctune.hardware.knobs import cpufreq
+from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import UNLIMITED, FakeKernel
 from tests.support.fake_node import CPU, UNCORE, FakeNode

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from hpctune.errors import HpctuneError
 from hpctune.hardware import roots as roots_module
 from hpctune.hardware.roots import Roots, private_dir, user_dirs
+from hpctune.model.errors import HpctuneError
 from tests.support.hooked import AS_NOBODY, NOBODY, need_nobody, public_folder
 
 

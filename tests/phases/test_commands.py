@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from hpctune import api
+from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.from_regions import name_by_region, short_names
-from hpctune.report.phases_examples import read_examples
 from tests.support import traces
 from tests.support.runs import COMPUTE, MEMORY, write_node, write_run
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.phases.evaluation import LengthBaseline, group_of, join, make_folds
 from hpctune.phases.examples import Example, ExampleSet
 from hpctune.phases.options import Protocol

@@ -8,8 +8,8 @@ import pytest
 
 from hpctune import api
 from hpctune.phases.options import LabelOptions
-from hpctune.report.phases_files import load_model
 from hpctune.store import phase_model
+from hpctune.views.phases_files import load_model
 from tests.support import traces
 
 FORMATS = Path(__file__).parents[1] / "formats"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.sampler import Hit, Probe, Sample
 from tests.support import deny_perf
@@ -223,7 +223,7 @@ def test_time_in_a_process_that_cannot_be_traced_is_shown_as_such():
 CHOOSE = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from tests.support.sampled import *
 with SampledJob("auto", [sys.argv[2]]) as job:
     print(job.finish(), job.sampler.name, *names(usual_sample(job.found(Sample)).frames))

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.journal import Journal, Loan, Saved, read_record, write_record
 
 SAMPLES = Path(__file__).parents[1] / "formats/node-state-1"

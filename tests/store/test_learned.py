@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store import learned
 from hpctune.store.learned_records import Learned, QMap
 from hpctune.store.records import Setting

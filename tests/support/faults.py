@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 
-from hpctune.launch.hooks.leftovers import restore_node
+from hpctune.privileged.leftovers import restore_node
 from hpctune.store.run_folder.reader import open_run
 from hpctune.store.run_folder.series import read_power, read_timeline
 from tests.support import fake_node

@@ -2,11 +2,11 @@
 
 from functools import cache
 
+from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.scenario import Conditions, Region
 from hpctune.simulation.surfaces import Surface, dense_surface
 from hpctune.store.records import Setting
-from hpctune.tuning.options import PolicyOptions
 
 TOP = Setting(2400, 3000)
 

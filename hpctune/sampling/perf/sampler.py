@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.sampling.census import Census, Thread
 from hpctune.sampling.machine import this_machine
 from hpctune.sampling.perf import breakpoints, events

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.sampling.census import read_task_file
 from hpctune.sampling.machine import this_machine
 from hpctune.sampling.ptrace.tracee import visit

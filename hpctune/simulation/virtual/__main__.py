@@ -10,11 +10,11 @@ from pathlib import Path
 
 import msgspec
 
+from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
+from hpctune.protocol.tap import Running
 from hpctune.simulation import node_model
 from hpctune.simulation.virtual.files import Registers, books_of
 from hpctune.simulation.virtual.load import Load
-from hpctune.simulation.virtual.profile import DEFAULT_SHARE, Profile
-from hpctune.simulation.virtual.tap import Running
 from hpctune.store.records import Setting, VirtualAccount
 
 STEP_S = 0.005  # between updates of the counters

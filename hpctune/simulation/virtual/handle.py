@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from hpctune.errors import HpctuneError
 from hpctune.hardware.roots import Roots
+from hpctune.model.errors import HpctuneError
 from hpctune.simulation.virtual.files import books_of, lay_out
 from hpctune.simulation.virtual.load import read_taken_s
 from hpctune.store.records import VirtualAccount

@@ -2,7 +2,7 @@
 
 import re
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs.options import ENERGY_UNITS, POWER_UNITS, TIME_UNITS, LogOptions, unit_named
 from hpctune.store.power_logs.table import Table, listed
 

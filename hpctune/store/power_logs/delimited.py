@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs.cells import MISSING
 from hpctune.store.power_logs.options import ENERGY_UNITS, POWER_UNITS, TIME_UNITS, unit_named
 

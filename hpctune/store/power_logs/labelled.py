@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.samples import Floats, Samples, groups, is_simulated, selected
 from hpctune.store.power_logs.source import stem_of

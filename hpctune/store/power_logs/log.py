@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs import columns
 from hpctune.store.power_logs.formats import FORMATS
 from hpctune.store.power_logs.formats.reading import Reading

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 
 # Seconds, watts and joules in each unit.
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}

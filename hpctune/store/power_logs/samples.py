@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs import columns
 from hpctune.store.power_logs.options import ENERGY_UNITS, POWER_UNITS, LogOptions, unit_named
 from hpctune.store.power_logs.table import Table, listed

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.records import RUN_FORMAT_VERSION, NodeRecord
 from hpctune.store.run_folder import layout
 

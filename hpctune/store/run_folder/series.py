@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.records import CallPath
 from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.reader import NodeFiles

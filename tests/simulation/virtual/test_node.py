@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
 from hpctune.hardware.control import take_control
 from hpctune.hardware.meters import open_meters
+from hpctune.protocol.tap import Tap
 from hpctune.simulation import node_model
 from hpctune.simulation.virtual.handle import VirtualNode
-from hpctune.simulation.virtual.profile import DEFAULT_SHARE, Profile
-from hpctune.simulation.virtual.tap import Tap
 from hpctune.store.records import Setting
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs.log import read_power_logs
 from tests.support.runs import write_run
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.records import Domain, Setting
 from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.reader import open_run

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from hpctune.errors import HpctuneError
+from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs.formats.reading import Reading
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source

@@ -1,0 +1,62 @@
+"""Everything that touches the shared file system, on threads of its own: it may hang for minutes."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from hpctune.agent.energy import PowerRow
+from hpctune.agent.steering import TimelineRow
+from hpctune.protocol.stderr import describe
+from hpctune.store.records import NodeRecord
+
+MAX_WAITING_FLUSHES = 120  # ten minutes; after that a hung file system costs data, not memory
+
+Result = TypeVar("Result")
+Flush = tuple[NodeRecord, list[PowerRow], list[TimelineRow]]
+
+
+def in_background(errand: Callable[[], Result]) -> Future[Result]:
+    """On a daemon thread, unlike an executor's, so that the agent can end without it."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(errand())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class Recorder:
+    def __init__(self, folder: Path, notify: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._notify = notify
+        self._flushes: queue.SimpleQueue[Flush] = queue.SimpleQueue()
+        self.done = in_background(self._write_all)
+
+    def flush(self, record: NodeRecord, power: list[PowerRow], timeline: list[TimelineRow]) -> None:
+        """A finished record is the last."""
+        if record.finished or self._flushes.qsize() < MAX_WAITING_FLUSHES:
+            self._flushes.put((record, power, timeline))
+
+    def _write_all(self) -> None:
+        from hpctune.store.run_folder.writer import RunWriter  # pyarrow loads while the job runs
+
+        writer = None
+        while True:
+            record, power, timeline = self._flushes.get()
+            writer = writer or RunWriter(self._folder, record)
+            try:
+                writer.flush(record, power, timeline)
+            except OSError as error:
+                cause = error.strerror or describe(error)
+                self._notify(
+                    f"cannot write to {self._folder} ({cause}): give --out a folder with free space."
+                )
+            if record.finished:
+                return

@@ -1,0 +1,57 @@
+"""Reads labelled sets and run folders as training data."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hpctune.analysis.phases_reading import read_node
+from hpctune.model.errors import HpctuneError
+from hpctune.model.text import plain
+from hpctune.phases.examples import ExampleSet, Recording
+from hpctune.phases.from_regions import fill_moments
+from hpctune.phases.series import Series
+from hpctune.store.power_logs.labelled import read_labelled
+from hpctune.store.power_logs.options import LogOptions
+from hpctune.store.run_folder.reader import is_run_folder, open_run
+
+MAX_NODES = 8  # of each run: the nodes of one job repeat each other
+
+
+def read_examples(paths: Sequence[Path], options: LogOptions, notify: Callable[[str], None]) -> ExampleSet:
+    """`notify` hears what had to be assumed or mended."""
+    recordings: list[Recording] = []
+    simulated = False
+    for path in dict.fromkeys(paths):
+        if is_run_folder(path):
+            found, is_simulated = _read_run(path)
+            simulated |= is_simulated
+        else:
+            found = []
+            for trace in read_labelled(path, options, notify):
+                simulated |= trace.simulated
+                series = Series.clean(trace.time_s, trace.watts)
+                found.append(
+                    Recording(trace.trace_id, series, trace.labels[np.isfinite(trace.watts)], trace.machine)
+                )
+        recordings += found
+    return ExampleSet.of(recordings, simulated)
+
+
+def _read_run(folder: Path) -> tuple[list[Recording], bool]:
+    """A recording for each of a few nodes, labelled with its regions."""
+    run = open_run(folder)
+    nodes = sorted(run.nodes)[:: -(-len(run.nodes) // MAX_NODES)]
+    traces = [read_node(node, run.nodes[node], run.started_unix_s) for node in nodes]
+    recordings = [
+        Recording(
+            plain(folder),
+            trace.series,
+            np.array([*trace.region_names, ""], object)[fill_moments(trace.region)],
+        )
+        for trace in traces
+        if trace.region is not None
+    ]
+    if not recordings:
+        raise HpctuneError(f"{folder} lacks power samples or regions, and training needs both: leave it out.")
+    return recordings, any(trace.simulated for trace in traces)

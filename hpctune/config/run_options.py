@@ -1,0 +1,165 @@
+"""The options of `hpctune run`. Parsed without typer, whose import would delay every rank."""
+
+import contextlib
+import getopt
+import os
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from hpctune import config
+from hpctune.model.errors import HpctuneError
+
+Megahertz = Annotated[int, Meta(ge=100, le=10_000)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+def _about(metavar: str, description: str) -> Meta:
+    return Meta(title=metavar, description=description)
+
+
+class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The one table behind the flags, the variables, the files' keys, `--help` and the man page."""
+
+    out: Annotated[
+        str | None, _about("DIR", "Run folder. By default hpctune-JOB.STEP in the working directory.")
+    ] = None
+    policy: Annotated[
+        Literal["guarded", "paper", "static", "monitor"],
+        _about(
+            "NAME",
+            "guarded learns within the slowdown bound; paper is the published Q-learner, with no bound; "
+            "static applies given frequencies; monitor changes nothing.",
+        ),
+    ] = "guarded"
+    max_slowdown: Annotated[
+        Annotated[float, Meta(ge=0, le=100)],
+        _about("PERCENT", "Bound on the whole job's slowdown, learning included."),
+    ] = 5.0
+    objective: Annotated[
+        Literal["energy", "edp", "ed2p"],
+        _about("NAME", "What guarded minimises: energy, edp (energy × time) or ed2p (energy × time²)."),
+    ] = "energy"
+    restart: Annotated[
+        Literal["discard", "continue", "reuse"],
+        _about("MODE", "What to do with the maps of earlier runs: discard, continue or reuse."),
+    ] = "continue"
+    sampler: Annotated[
+        Literal["auto", "perf", "ptrace"],
+        _about("NAME", "perf, ptrace, or auto, which takes perf events where they are allowed."),
+    ] = "auto"
+    sample_rate: Annotated[
+        Annotated[float, Meta(ge=1, le=1000)] | None,
+        _about("HZ", "Stack samples a second. By default 50 at most, less where that costs too much."),
+    ] = None
+    power_rate: Annotated[
+        Annotated[float, Meta(ge=0.1, le=100)], _about("HZ", "Power samples a second in the log.")
+    ] = 10.0
+    power_offset: Annotated[
+        Annotated[float, Meta(ge=0, le=100_000)] | None,
+        _about(
+            "WATTS",
+            "Power of what the meters do not cover, added for decisions and savings. "
+            "By default measured against a whole-node meter, or else estimated.",
+        ),
+    ] = None
+    core_mhz: Annotated[
+        Megahertz | None, _about("MHZ", "Core frequency: fixed under static, the start under paper.")
+    ] = None
+    uncore_mhz: Annotated[
+        Megahertz | None, _about("MHZ", "Uncore frequency: fixed under static, the start under paper.")
+    ] = None
+    tuning_model: Annotated[
+        str | None, _about("FILE", "Settings per region for static, from `hpctune learned export`.")
+    ] = None
+    alpha: Annotated[Share, _about("RATE", "Learning rate of paper.")] = 0.1
+    gamma: Annotated[Share, _about("FACTOR", "Discount factor of paper.")] = 0.5
+    epsilon: Annotated[Share, _about("SHARE", "Share of paper's moves that are random.")] = 0.25
+    seed: Annotated[
+        Annotated[int, Meta(ge=0, le=2**32)] | None, _about("N", "Seed for the policy's random choices.")
+    ] = None
+    virtual_node: Annotated[
+        bool, _about("", "Run on a modelled node. All power and energy figures are then simulated.")
+    ] = False
+    virtual_profile: Annotated[
+        str,
+        _about(
+            "PATTERN=SHARE,...",
+            "How memory-bound functions are on the virtual node, from 0 to 1, as in 'Pair*=0.2,*fft*=0.8'.",
+        ),
+    ] = ""
+
+
+def flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The flags' checked values, and the job's command. `help` is among the values if it was asked."""
+    switches = ["help", "virtual-node", "no-virtual-node"]
+    valued = [flag_name(name)[2:] + "=" for name in RunOptions.__struct_fields__ if name != "virtual_node"]
+    try:
+        pairs, command = getopt.getopt(arguments, "h", switches + valued)
+    except getopt.GetoptError as error:
+        raise HpctuneError(f"{error}: see `hpctune run --help`, and put `--` before the program.") from None
+    values: dict[str, Any] = {}
+    for flag, text in pairs:
+        if flag in ("-h", "--help"):
+            return {"help": True}, []
+        if flag.endswith("virtual-node"):
+            values["virtual_node"] = flag == "--virtual-node"
+        else:
+            name = config.option_name(flag[2:])
+            values[name] = _checked(name, text, flag)
+    if not command:
+        raise HpctuneError("no program given: write `hpctune run -- ./app ARGUMENTS`.")
+    return values, command
+
+
+def resolve(flags: dict[str, Any]) -> RunOptions:
+    """Flags beat variables, which beat the files."""
+    stored = config.file_options("run")
+    values = dict(flags)
+    for name in RunOptions.__struct_fields__:
+        variable = config.variable_name(name)
+        if name in values:
+            continue
+        if os.environ.get(variable):
+            values[name] = _checked(name, os.environ[variable], variable)
+        elif name in stored:
+            values[name] = _checked(name, stored[name], f"{flag_name(name)[2:]} in the configuration file")
+    for name in ("out", "tuning_model"):
+        if values.get(name):
+            values[name] = os.path.abspath(os.path.expanduser(values[name]))
+    return RunOptions(**values)
+
+
+def as_flags(options: RunOptions) -> list[str]:
+    """Flags that give these options on a node with another environment and other files."""
+    flags = ["--virtual-node" if options.virtual_node else "--no-virtual-node"]
+    for name, value in msgspec.structs.asdict(options).items():
+        if name != "virtual_node" and value not in (None, ""):
+            flags.append(f"{flag_name(name)}={value}")
+    return flags
+
+
+def _checked(name: str, value: Any, source: str) -> Any:
+    annotation = RunOptions.__annotations__[name]
+    if name == "virtual_profile":
+        from hpctune.config.virtual_profile import Profile
+
+        Profile(str(value))
+    if annotation.__origin__ in (str, str | None):
+        return str(value)
+    plain = value
+    if isinstance(value, str):
+        plain = value.strip().lower().removesuffix("%")
+        plain = {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(plain, plain)
+        with contextlib.suppress(ValueError):
+            plain = int(plain) if plain.isdecimal() else float(plain)
+    try:
+        return msgspec.convert(plain, annotation, strict=False)
+    except msgspec.ValidationError as error:
+        advice = annotation.__metadata__[-1].description
+        raise HpctuneError(f"{source} cannot be {value!r} ({error}). {advice}") from None

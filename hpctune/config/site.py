@@ -1,0 +1,46 @@
+"""The `[site]` table of the site's configuration file."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from hpctune import config
+from hpctune.model.errors import HpctuneError
+
+Megahertz = Annotated[int, msgspec.Meta(ge=0, le=20_000)]
+Port = Annotated[int, msgspec.Meta(ge=1024, le=65535)]
+
+
+class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """slurm/config.toml explains each."""
+
+    min_core_mhz: Megahertz = 0
+    min_uncore_mhz: Megahertz = 0
+    max_slowdown: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    constraint: str = ""
+    lend_energy: bool = False
+    lend_msr_safe: bool = False
+    allow_perf_events: bool = False
+    drain_on_failed_restore: bool = False
+    node_cpus: Annotated[int, msgspec.Meta(ge=0)] = 0
+    exclusive_partitions: tuple[str, ...] = ()
+    peer_interface: str = ""
+    peer_ports: tuple[Port, Port] | None = None
+
+
+def read_site(path: Path | None = None) -> Site:
+    path = path or config.site_file()
+    tables = {config.option_name(key): value for key, value in config.read_file(path).items()}
+    table = tables.get("site", {})
+    if isinstance(table, dict):
+        table = {config.option_name(key): value for key, value in table.items()}
+    try:
+        return msgspec.convert(table, Site, strict=False)
+    except msgspec.ValidationError as error:
+        raise HpctuneError(f"the [site] table of {path} is wrong ({error}): correct it.") from error
+
+
+def slowdown_cap_percent() -> float | None:
+    """The most that the site lets `--max-slowdown` be."""
+    return read_site().max_slowdown

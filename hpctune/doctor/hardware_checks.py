@@ -1,0 +1,133 @@
+"""The doctor's look at meters and knobs."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+
+from hpctune.doctor.check import Check
+from hpctune.hardware import allocation, files, topology
+from hpctune.hardware.control import is_writable
+from hpctune.hardware.knobs import axis_mhz, cpufreq
+from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.meters import Meters, unmetered_gpus
+from hpctune.hardware.meters.meter import Scope
+from hpctune.hardware.roots import Roots
+
+WATCH_S = 0.35  # long enough for the slowest counters to move
+LEND_KNOBS = "Install the Slurm hooks, and submit the job with --exclusive."
+
+
+def check_meters(roots: Roots, meters: Meters) -> Iterator[Check]:
+    choice = meters.choice
+    if choice.total:
+        yield from _check_readings(meters)
+    elif not choice.unreadable:
+        yield Check(
+            "meters",
+            "problem",
+            "No power meter was found, so energy cannot be measured. That is normal in a virtual machine.",
+            "As root: modprobe intel_rapl_msr (Intel and AMD) or modprobe acpi_power_meter (Grace).",
+        )
+    for meter, why in {
+        meter.source: (meter, why) for meter, why in reversed(choice.unreadable.items())
+    }.values():
+        if meter.scope is Scope.PLATFORM:
+            fix = (
+                "It only refines the power offset. Run `hpctune doctor --probe` as root, "
+                "and make the offset that it measures the site's power_offset."
+            )
+        else:
+            fix = (
+                "Set lend_energy = true in the [site] table, with the Slurm hooks installed. Or, as root: "
+                f"chmod a+r {meter.path or meter.name} (and the others like it)."
+            )
+        summary = f"Cannot read {meter.name}, {meter.source}: {why}."
+        yield Check("meters", "warning" if choice.total else "problem", summary, fix)
+    if count := unmetered_gpus(roots, choice):
+        yield Check("meters", "warning", f"{count} GPUs are not metered.", "pip install 'hpctune[gpu]'")
+    if (roots.dev / "ipmi0").exists() and not shutil.which("ipmitool"):
+        yield Check("meters", "warning", "IPMI could measure the whole node.", "Install ipmitool.")
+
+
+def _check_readings(meters: Meters) -> Iterator[Check]:
+    meters.sample(time.monotonic())
+    time.sleep(WATCH_S)
+    watts = dict(meters.sample(time.monotonic()))
+    total = [domain for domain in meters.domains if domain.in_total]
+    if silent := [domain.name for domain in total if watts[domain.name] is None]:
+        fix = "Turn on RAPL or power reporting in the firmware's set-up. A hypervisor may also withhold it."
+        yield Check("meters", "problem", f"No plausible reading from {', '.join(silent)}.", fix)
+        return
+    sources = ", ".join(dict.fromkeys(domain.source for domain in total))
+    summary = (
+        f"{sum(watts[domain.name] or 0 for domain in total):.0f} W now, from "
+        f"{' + '.join(domain.name for domain in total)} by {sources}."
+    )
+    if apart := [domain.name for domain in meters.domains if not domain.in_total]:
+        summary += f" Logged apart: {', '.join(apart)}."
+    if offset_w := meters.power_offset()[0]:
+        summary += f" The rest of the node is estimated at {offset_w:.0f} W."
+    yield Check("meters", "ok", summary)
+
+
+def check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
+    if not knobs:
+        yield Check(
+            "core",
+            "problem",
+            "No cpufreq policy, so core frequency cannot be tuned. That is normal in a virtual machine.",
+            "In the firmware's set-up, give the operating system control of P-states. Then, as root: "
+            "modprobe acpi-cpufreq (x86) or modprobe cppc_cpufreq (Arm).",
+        )
+        return
+    top = " (the top stands for turbo)" if any(map(cpufreq.stands_for_turbo, knobs)) else ""
+    yield from _check_knobs(roots, "core", knobs, f"{sum(len(knob.cpus) for knob in knobs)} CPUs", top)
+    if files.optional_line(roots.cpu / "intel_pstate/no_turbo") == "1" or (
+        files.optional_line(roots.cpu / "cpufreq/boost") == "0"
+    ):
+        yield Check(
+            "core",
+            "warning",
+            "Turbo is off. hpctune leaves it off, and the limit it restores is the one without turbo.",
+            "If you turn turbo on later, also run as root: cpupower frequency-set -u 10GHz",
+        )
+    if "SLURM_CPU_FREQ_REQ" in os.environ:
+        yield Check("core", "warning", "Slurm sets this step's core frequency.", "Leave out --cpu-freq.")
+
+
+def check_uncore(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
+    if knobs:
+        yield from _check_knobs(roots, "uncore", knobs, f"{len(knobs)} domain" + "s" * (len(knobs) > 1), "")
+    elif (model := topology.x86_model(roots)) and model.vendor == topology.INTEL:
+        yield Check(
+            "uncore",
+            "warning",
+            "No uncore control was found, so only cores can be tuned.",
+            "As root: modprobe intel_uncore_frequency (Broadwell to Emerald Rapids) or modprobe "
+            "intel_uncore_frequency_tpmi (later). On Haswell, install msr-safe and set lend_msr_safe = true.",
+        )
+    else:
+        yield Check("uncore", "ok", "Only Intel processors have an uncore knob, so there is none to tune.")
+
+
+def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark: str) -> Iterator[Check]:
+    steps = axis_mhz(knobs)
+    summary = f"{knobs[0].driver}, {extent}, {steps[0]} to {steps[-1]} MHz in {len(steps)} steps{remark}."
+    denied = next((knob for knob in knobs if not is_writable(knob)), None)
+    job_id = os.environ.get("SLURM_JOB_ID")
+    if denied is None:
+        yield Check(area, "ok", summary)
+    elif not allocation.hooks_dir(roots).exists():
+        yield Check(area, "problem", f"{summary} You cannot write {denied.max_path}.", LEND_KNOBS)
+    elif denied.driver == "msr-safe":
+        yield Check(area, "warning", f"{summary} It is not lent.", "Set lend_msr_safe = true in [site].")
+    elif job_id:
+        yield Check(
+            area, "problem", f"{summary} Not lent to this job.", allocation.prolog_verdict(roots, job_id)
+        )
+    else:
+        yield Check(area, "ok", f"{summary} It is lent to jobs that hold the whole node.")
+    for caveat in list(dict.fromkeys(knob.caveat for knob in knobs if knob.caveat))[:3]:
+        finding, _, fix = caveat.partition(": ")
+        yield Check(area, "warning", f"{finding[0].upper()}{finding[1:]}.", fix[0].upper() + fix[1:])

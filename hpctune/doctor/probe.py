@@ -1,0 +1,166 @@
+"""Proves that each knob moves speed and power, and times how long a change takes."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+
+from msgspec import Struct
+
+from hpctune.doctor.bench import Bench, Point
+from hpctune.doctor.check import Check
+from hpctune.doctor.worker import Step
+from hpctune.hardware.knobs import Axis
+from hpctune.store.records import Setting
+
+LOAD_OF_AXIS: dict[Axis, str] = {"core": "compute", "uncore": "memory"}
+# Top, bottom, bottom, top and so on: a drift in temperature or load then favours neither.
+ORDER = (True, False, False, True, True, False, False, True)
+# Every low point must lie this far under every high one. With no effect, 1 order in 70 would do so at all.
+MIN_SPEED_DROP, MIN_POWER_DROP = 0.05, 0.02
+SWITCHES = 9
+SWITCH_LIMIT_S = 0.1
+STEPS_TO_JUDGE = 7
+SLOW_SWITCH_MS = 10.0  # a tenth of the shortest region
+
+
+class AxisResult(Struct, frozen=True):
+    """Ratios are those of the lowest frequency to the node's own."""
+
+    axis: str
+    low_mhz: int
+    speed_ratio: float | None
+    power_ratio: float | None
+    moves_speed: bool
+    moves_power: bool
+    switch_down_ms: float | None  # from the start of the write until a thread runs at the new speed
+    switch_up_ms: float | None
+
+
+class ProbeResult(Struct, frozen=True):
+    passed: bool
+    axes: list[AxisResult]
+    points: list[Point]
+    power_offset_w: float
+    power_offset_source: str
+
+
+def probe_node(bench: Bench, seconds: float) -> ProbeResult:
+    grid = bench.control.grid
+    lows = {"core": Setting(core_mhz=min(grid.core_mhz, default=None))} if len(grid.core_mhz) > 1 else {}
+    if len(grid.uncore_mhz) > 1:
+        lows["uncore"] = Setting(uncore_mhz=grid.uncore_mhz[0])
+    results, points = [], []
+    for axis, load in LOAD_OF_AXIS.items():
+        if low := lows.get(axis):
+            settings = [Setting() if high else low for high in ORDER]
+            measured = bench.measure(load, settings, 0.9 * seconds / len(lows) / len(ORDER))
+            results.append(_judge(bench, axis, low, measured))
+            points += measured
+    passed = bool(results) and all(result.moves_speed and result.moves_power for result in results)
+    return ProbeResult(passed, results, points, *bench.meters.power_offset())
+
+
+def _judge(bench: Bench, axis: Axis, low: Setting, points: list[Point]) -> AxisResult:
+    speed_ratio, moves_speed = _effect([point.work_per_s for point in points], MIN_SPEED_DROP)
+    power_ratio, moves_power = _effect([point.watts for point in points], MIN_POWER_DROP)
+    down_ms, up_ms = _time_switches(bench, axis, low) if moves_speed else (None, None)
+    low_mhz = low.core_mhz or low.uncore_mhz or 0
+    return AxisResult(axis, low_mhz, speed_ratio, power_ratio, moves_speed, moves_power, down_ms, up_ms)
+
+
+def _effect(values: list[float | None], min_drop: float) -> tuple[float | None, bool]:
+    highs = [value for value, high in zip(values, ORDER, strict=True) if value and high]
+    lows = [value for value, high in zip(values, ORDER, strict=True) if value and not high]
+    if len(highs) + len(lows) < len(ORDER):
+        return None, False
+    return median(lows) / median(highs), max(lows) < min(highs) * (1 - min_drop)
+
+
+def _time_switches(bench: Bench, axis: Axis, low: Setting) -> tuple[float | None, float | None]:
+    """One thread times short steps of work across a write, as a rank would meet it."""
+    allowed = os.sched_getaffinity(0)
+    cpu = min((cpu for cpu in allowed if bench.control.core_groups([cpu])), default=min(allowed))
+    write: Callable[[int | None], None] = partial(bench.control.set_core, [cpu])
+    if axis == "uncore":
+        write = bench.control.set_uncore
+    low_mhz = low.core_mhz or low.uncore_mhz
+    os.sched_setaffinity(0, {cpu})
+    try:
+        step = bench.make_step(LOAD_OF_AXIS[axis])
+        write(low_mhz)
+        slow_s = _settled_step_s(bench, step)
+        write(None)
+        fast_s = _settled_step_s(bench, step)
+        if fast_s > slow_s * (1 - MIN_SPEED_DROP):
+            return None, None  # one thread alone does not feel this knob
+        border_s = (fast_s + slow_s) / 2
+        downs, ups = [], []
+        for _ in range(SWITCHES):
+            downs.append(_delay_s(bench, step, partial(write, low_mhz), lambda step_s: step_s > border_s))
+            ups.append(_delay_s(bench, step, partial(write, None), lambda step_s: step_s < border_s))
+    finally:
+        os.sched_setaffinity(0, allowed)
+    return 1000 * median(downs), 1000 * median(ups)
+
+
+def _timed_steps(bench: Bench, step: Step, duration_s: float) -> Iterator[tuple[float, float]]:
+    """The start and length of each step."""
+    start_s = bench.clock()
+    end_s = start_s + duration_s
+    while start_s < end_s:
+        step()
+        now_s = bench.clock()
+        yield start_s, now_s - start_s
+        start_s = now_s
+
+
+def _settled_step_s(bench: Bench, step: Step) -> float:
+    lengths_s = [length_s for _, length_s in _timed_steps(bench, step, 2 * SWITCH_LIMIT_S)]
+    return median(lengths_s[-max(len(lengths_s) // 4, 1) :])
+
+
+def _delay_s(bench: Bench, step: Step, write: Callable[[], None], is_new: Callable[[float], bool]) -> float:
+    written_s = bench.clock()
+    write()
+    run: deque[float] = deque()
+    for start_s, length_s in _timed_steps(bench, step, SWITCH_LIMIT_S):
+        if not is_new(length_s):
+            run.clear()
+            continue
+        run.append(start_s)
+        if len(run) == STEPS_TO_JUDGE:
+            return run[0] - written_s
+    return SWITCH_LIMIT_S
+
+
+def probe_checks(result: ProbeResult) -> Iterator[Check]:
+    if not result.axes:
+        yield Check("probe", "problem", "No knob has two steps.", "Lower the floors in the [site] table.")
+    for axis in result.axes:
+        power = (
+            "power was not measured" if axis.power_ratio is None else f"{axis.power_ratio:.0%} of the power"
+        )
+        summary = (
+            f"With the {axis.axis} at {axis.low_mhz} MHz: {axis.speed_ratio or 0:.0%} of the speed, {power}."
+        )
+        if not axis.moves_speed:
+            fix = (
+                "Probe an idle node. In the firmware's set-up, give the operating system control of "
+                "frequency, and stop daemons that set it, such as tuned."
+            )
+            yield Check("probe", "problem", f"{summary} The knob has no clear effect.", fix)
+        elif not axis.moves_power:
+            yield Check("probe", "problem", f"{summary} The meters do not follow.", "See `meters` above.")
+        elif axis.switch_down_ms is None or axis.switch_up_ms is None:
+            yield Check("probe", "ok", summary)
+        else:
+            summary += f" A switch takes {axis.switch_down_ms:.2f} ms down and {axis.switch_up_ms:.2f} ms up."
+            if max(axis.switch_down_ms, axis.switch_up_ms) > SLOW_SWITCH_MS:
+                fix = "Short regions will gain little. As root: cpupower frequency-set -g performance"
+                yield Check("probe", "warning", summary, fix)
+            else:
+                yield Check("probe", "ok", summary)
+    if result.power_offset_source == "measured" and result.power_offset_w:
+        yield Check("probe", "ok", f"The rest of the node draws {result.power_offset_w:.0f} W, as measured.")

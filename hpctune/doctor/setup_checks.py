@@ -1,0 +1,153 @@
+"""The doctor's look at the sampler, the site's file, the hooks, and what dead jobs left."""
+
+import glob
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from hpctune import config
+from hpctune.config.site import read_site
+from hpctune.doctor.check import Check
+from hpctune.hardware import allocation, restoring
+from hpctune.hardware.locks import locked
+from hpctune.hardware.roots import Roots, is_protected
+from hpctune.model.errors import HpctuneError
+from hpctune.privileged import leftovers, processes
+from hpctune.sampling.choose import open_sampler
+from hpctune.store.journal import Journal, read_record
+
+SLURM_CONF_PATHS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/usr/local/etc/slurm.conf")
+SHIPPED = Path(sys.prefix, "share/hpctune/slurm")
+ALLOW_PERF = (
+    "As root: sysctl kernel.perf_event_paranoid=2. Or set allow_perf_events = true in the [site] table."
+)
+
+
+def check_sampler() -> Iterator[Check]:
+    """Only trying tells: distributions patch the kernel's rules, and containers add their own."""
+    try:
+        slots = _try_sampler("perf")
+    except (HpctuneError, OSError) as perf_error:
+        try:
+            _try_sampler("ptrace")
+        except (HpctuneError, OSError) as error:
+            yield Check("sampler", "problem", f"No stacks can be sampled. {perf_error} {error}", ALLOW_PERF)
+        else:
+            yield Check(
+                "sampler", "warning", "Perf events are refused, so the slower ptrace serves.", ALLOW_PERF
+            )
+    else:
+        yield Check("sampler", "ok", f"Perf events, with {slots} hardware breakpoints to count work.")
+
+
+def _try_sampler(kind: Literal["perf", "ptrace"]) -> int:
+    with subprocess.Popen(["/bin/sh", "-c", "read line"], stdin=subprocess.PIPE) as child:
+        try:
+            sampler = open_sampler(kind, child.pid, 10.0, None)
+            sampler.close()
+            return sampler.probe_slots
+        finally:
+            child.kill()
+
+
+def check_site() -> Iterator[Check]:
+    path = config.site_file()
+    try:
+        site = read_site(path)
+    except HpctuneError as error:
+        yield Check(
+            "site", "problem", f"Nothing is tuned: {error}", f"Compare it with {SHIPPED}/config.toml."
+        )
+        return
+    changed = [
+        f"{name} = {getattr(site, name)}"
+        for name in site.__struct_fields__
+        if getattr(site, name) != getattr(type(site)(), name)
+    ]
+    yield Check("site", "ok", f"{path}: {', '.join(changed)}." if changed else "The defaults hold.")
+    if path == config.SITE_FILE and path.exists() and not is_protected(path.resolve()):
+        fix = f"As root: chown root {path} {path.parent}; chmod go-w {path} {path.parent}"
+        yield Check("site", "problem", f"Others can alter {path}, so the prolog lends nothing.", fix)
+
+
+def check_hooks(roots: Roots) -> Iterator[Check]:
+    candidates = map(Path, filter(None, (os.environ.get("SLURM_CONF"), *SLURM_CONF_PATHS)))
+    conf = next((path for path in candidates if os.access(path, os.R_OK)), None)
+    has_run = allocation.hooks_dir(roots).exists()
+    if conf is None and not has_run:
+        if shutil.which("slurmd"):
+            yield Check("hooks", "warning", "No slurm.conf was found.", "Set SLURM_CONF to its path.")
+        else:
+            yield Check("hooks", "ok", "This is no Slurm node, so it needs none.")
+        return
+    text = conf.read_text(errors="replace") if conf else ""
+    missing = [hook for hook in ("Prolog", "Epilog") if not _calls_hpctune(text, hook)]
+    fix = f"Add {' and '.join(f'{hook}={SHIPPED}/{hook.lower()}.sh' for hook in missing)} to slurm.conf."
+    if len(missing) == 1:
+        yield Check("hooks", "problem", f"{conf} names no {missing[0]} that calls hpctune.", fix)
+    elif missing and not has_run:
+        yield Check("hooks", "warning", f"{conf} does not name them, so no job is lent the knobs.", fix)
+        return
+    else:
+        yield Check(
+            "hooks", "ok", "The prolog has run here." if has_run else "Installed; no job has come yet."
+        )
+    if not missing and not re.search(r"(?im)^\s*PrologFlags\s*=[^#\n]*(alloc|contain|x11)", text):
+        summary = "The prolog does not run on nodes that mpirun reaches by ssh."
+        yield Check("hooks", "warning", summary, "Add PrologFlags=Alloc to slurm.conf.")
+    for path in (
+        allocation.hooks_dir(roots),
+        Path(__file__).resolve().parents[1],
+        Path(sys.executable).resolve(),
+    ):
+        if path.exists() and not is_protected(path, owners=(0,)):
+            summary = f"Root relies on {path}, but another user can alter it or a folder above it."
+            yield Check("hooks", "problem", summary, "Give it and its parents to root, and chmod go-w them.")
+
+
+def _calls_hpctune(slurm_conf: str, hook: str) -> bool:
+    for pattern in re.findall(rf"(?im)^\s*{hook}\s*=\s*([^\s#]+)", slurm_conf):
+        for script in glob.glob(pattern):
+            with suppress(OSError):
+                if b"hpctune" in os.fsencode(script) + Path(script).read_bytes():
+                    return True
+    return False
+
+
+def check_leftovers(roots: Roots) -> Iterator[Check]:
+    try:
+        yield from list(_leftovers(roots)) or [Check("leftovers", "ok", "None from dead jobs.")]
+    except HpctuneError as error:
+        finding, _, fix = str(error).rpartition(": ")
+        yield Check("leftovers", "problem", finding, fix)
+
+
+def _leftovers(roots: Roots) -> Iterator[Check]:
+    for path in restoring.own_journals(roots):
+        with (
+            locked(restoring.turn_lock(path), restoring.TURN_WAIT_S),
+            locked(restoring.owner_lock(path)) as dead,
+        ):
+            journal = read_record(path, Journal)
+        if journal and not dead:
+            yield Check("leftovers", "ok", f"Process {journal.pid} is tuning this node now.")
+        elif journal and not restoring.is_void(roots, journal):
+            changed = sum(map(restoring.differs, journal.values))
+            summary = f"A run that died left {changed} of {len(journal.values)} values changed."
+            yield Check("leftovers", "problem" if changed else "warning", summary, "hpctune restore")
+    if loan := allocation.current_loan(roots):
+        if loan.job_id in processes.running_jobs():
+            yield Check("leftovers", "ok", f"The knobs are lent to job {loan.job_id}, which still runs.")
+        else:
+            summary = f"The loan to job {loan.job_id} is not settled, and no step of it runs."
+            yield Check("leftovers", "problem", summary, "If the job has ended, as root: hpctune restore")
+    # Where there are hooks, a killed job's journal is void: the epilog restored from root's own copy.
+    if not allocation.hooks_dir(roots).exists():
+        for uid in leftovers.other_users_with_journals(roots):
+            yield Check("leftovers", "warning", f"User {uid} has a journal here.", "As root: hpctune restore")

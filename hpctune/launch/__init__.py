@@ -1,1 +1,0 @@
-"""The processes around a job: wrapper, watcher, agent and the Slurm hooks."""

@@ -1,0 +1,1 @@
+"""The values that all other packages pass to each other."""

@@ -1,0 +1,52 @@
+"""What a policy is told when it is made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hpctune.model.errors import HpctuneError
+from hpctune.store.records import CallPath, Setting
+
+# Each objective is energy times time to this power.
+OBJECTIVES = {"energy": 0, "edp": 1, "ed2p": 2}
+RESTART_MODES = ("discard", "continue", "reuse")
+
+
+@dataclass(frozen=True)
+class PolicyOptions:
+    """The user's choices. Making one checks them."""
+
+    name: str = "guarded"
+    max_slowdown_percent: float = 5.0
+    objective: str = "energy"
+    alpha: float = 0.1
+    gamma: float = 0.5
+    epsilon: float = 0.25
+    start: Setting = field(default_factory=Setting)  # `paper`'s first state
+    restart: str = "continue"
+    seed: int = 0
+    fixed: Setting = field(default_factory=Setting)  # `static`, wherever the model says nothing
+    tuning_model: Mapping[CallPath, Setting] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.objective not in OBJECTIVES:
+            raise HpctuneError(f"unknown objective {self.objective!r}: use {', '.join(OBJECTIVES)}.")
+        if self.restart not in RESTART_MODES:
+            raise HpctuneError(f"unknown restart mode {self.restart!r}: use {', '.join(RESTART_MODES)}.")
+        if not 0 <= self.max_slowdown_percent <= 1000:
+            raise HpctuneError("--max-slowdown is a percentage: give a number from 0 to 1000.")
+        for name in ("alpha", "gamma", "epsilon"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise HpctuneError(f"--{name} is out of range: give a number from 0 to 1.")
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    """This node's place in the job. Node 0 leads.
+
+    Where the launcher does not number the nodes, the lowest rank on the node serves as its index, and
+    `node_count` is an upper limit such as the number of ranks.
+    """
+
+    node_index: int = 0
+    node_count: int = 1
+    ranks: tuple[int, ...] = (0,)  # those known so far; more may turn up later

@@ -1,0 +1,163 @@
+"""Slurm's prolog and epilog. Root runs them, in an environment that slurmd makes and no user can set."""
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from hpctune import config
+from hpctune.config.site import Site, read_site
+from hpctune.hardware import allocation
+from hpctune.hardware.locks import locked
+from hpctune.hardware.restoring import repair
+from hpctune.hardware.roots import Roots, is_protected, make_public_dir
+from hpctune.model.errors import HpctuneError
+from hpctune.privileged import lending, processes
+
+Log = Callable[[str], None]
+
+DRAIN_STATUS = 75  # epilog.sh passes on this status alone, so that a crash drains nothing
+LOCK_WAIT_S = 10.0
+SYSLOG_DAEMON_NOTICE = 3 * 8 + 5
+
+
+def run_hook(hook: str) -> int:
+    """The exit status: 0 whatever happens, unless the site wants a failed restore to drain the node."""
+    roots, job_id = Roots.from_environ(), os.environ.get("SLURM_JOB_ID", "")
+
+    def log(line: str) -> None:
+        _log(roots, f"hpctune: {hook} of job {job_id}: {line}")
+
+    if not job_id.isdecimal():
+        print(
+            f"hpctune: Slurm runs `hpctune {hook}` for a job; by hand, use `hpctune restore`.",
+            file=sys.stderr,
+        )
+        return 0
+    try:
+        if hook == "prolog":
+            _prolog(roots, job_id, os.environ, log)
+            return 0
+        if _epilog(roots, job_id, log):
+            return 0
+    except Exception as error:  # an uncaught one would drain the node
+        log(f"failed: {error}")
+    with suppress(HpctuneError):
+        if hook == "epilog" and _trusted_site().drain_on_failed_restore:
+            log("draining the node, as the site asks after a failed restore")
+            return DRAIN_STATUS
+    return 0
+
+
+def _log(roots: Roots, line: str) -> None:
+    """To stderr, which slurmd keeps at debug level, and to syslog, without ever waiting for it."""
+    with suppress(OSError):
+        print(line, file=sys.stderr)
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as syslog:
+        message = f"<{SYSLOG_DAEMON_NOTICE}>{line}".encode(errors="replace")
+        syslog.sendto(message, socket.MSG_DONTWAIT, str(roots.dev / "log"))
+
+
+@contextmanager
+def hooks_lock(roots: Roots) -> Iterator[None]:
+    """Hooks of different jobs overlap. No user can open this lock, so none can hold them up."""
+    folder = allocation.hooks_dir(roots)
+    if not is_protected(folder):
+        raise HpctuneError(f"others can alter {folder}: give it and its parents to root, with mode 755.")
+    with locked(folder / "lock", LOCK_WAIT_S) as held:
+        if not held:
+            raise HpctuneError(f"another hook has held {folder / 'lock'} for {LOCK_WAIT_S:.0f} s: end it.")
+        yield
+
+
+def _trusted_site() -> Site:
+    path = config.site_file().resolve()
+    if path.exists() and not is_protected(path):
+        raise HpctuneError(f"others can alter {path}: give it and its folders to root alone.")
+    return read_site(path)
+
+
+def _prolog(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -> None:
+    make_public_dir(allocation.hooks_dir(roots))
+    with hooks_lock(roots):
+        try:
+            neighbours = _other_jobs(roots, job_id)
+            _clear_earlier_jobs(roots, neighbours, log)
+            site = _trusted_site()
+            _check_eligible(roots, site, environ, neighbours)
+            loan = lending.lend(
+                roots, site, job_id, environ.get("SLURM_HET_JOB_ID", job_id), _job_uid(environ)
+            )
+        except HpctuneError as error:
+            verdict = str(error)
+            log(f"lent nothing: {verdict}")
+        else:
+            verdict = ""
+            log(f"saved {len(loan.values)} values and lent {len(loan.files)} files to user {loan.uid}")
+        path = allocation.verdict_path(roots, job_id)
+        path.write_text(verdict + "\n")
+        path.chmod(0o644)
+
+
+def _other_jobs(roots: Roots, job_id: str) -> set[str]:
+    """The jobs that the prolog has met here and that still run. Those that ended unseen are forgotten."""
+    met = {path.name.removeprefix("job-") for path in allocation.hooks_dir(roots).glob("job-*")} - {job_id}
+    running = met & processes.running_jobs() if met else set()
+    for ended in met - running:
+        allocation.verdict_path(roots, ended).unlink()
+    return running
+
+
+def _clear_earlier_jobs(roots: Roots, neighbours: set[str], log: Log) -> None:
+    failures = repair(roots)
+    if loan := allocation.current_loan(roots):
+        log(f"taking back what job {loan.job_id} still holds")
+        failures += lending.take_back(roots, loan, log, job_ended=loan.job_id not in neighbours)
+    for failure in failures:
+        log(failure)
+    if failures:  # saving now would take the changed values for the node's own
+        raise HpctuneError(
+            "an earlier job left this node changed: an administrator must run `hpctune restore`"
+        )
+
+
+def _check_eligible(roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[str]) -> None:
+    if site.constraint and not _requires(environ.get("SLURM_JOB_CONSTRAINTS", ""), site.constraint):
+        raise HpctuneError(f"tuning is opt-in here: submit the job with --constraint={site.constraint}")
+    whole = allocation.holds_whole_node(environ, roots, site)
+    if whole is None:
+        raise HpctuneError(
+            "this Slurm does not say whether the job holds the whole node: "
+            "an administrator can set exclusive_partitions in the [site] table"
+        )
+    if not whole:
+        raise HpctuneError(allocation.SHARED)
+    if neighbours:
+        raise HpctuneError(f"job {min(neighbours)} is on this node too: use a partition with no time-sharing")
+
+
+def _requires(constraints: str, feature: str) -> bool:
+    """Whether a constraint such as `[a*2&b]|c` names the feature."""
+    return feature in constraints.translate(str.maketrans("&|,*[]()", " " * 8)).split()
+
+
+def _job_uid(environ: Mapping[str, str]) -> int:
+    uid = environ.get("SLURM_JOB_UID", "")
+    if not uid.isdecimal():
+        raise HpctuneError("Slurm gave the prolog no SLURM_JOB_UID: name it in `Prolog=` in slurm.conf")
+    return int(uid)
+
+
+def _epilog(roots: Roots, job_id: str, log: Log) -> bool:
+    """Whether the node is as it was."""
+    failures = repair(roots)  # only root's own journal, from a job that root ran
+    if allocation.hooks_dir(roots).exists():  # the epilog also runs where no prolog did
+        with hooks_lock(roots):
+            allocation.verdict_path(roots, job_id).unlink(missing_ok=True)
+            loan = allocation.current_loan(roots)
+            if loan and loan.job_id == job_id:
+                failures += lending.take_back(roots, loan, log, job_ended=True)
+    for failure in failures:
+        log(f"{failure}; `hpctune restore` or the next prolog tries again")
+    return not failures

@@ -1,0 +1,92 @@
+"""Finds and undoes what dead runs and jobs left on a node: the work of `hpctune restore`."""
+
+import os
+import pwd
+import subprocess
+import sys
+
+import msgspec
+
+from hpctune.hardware import allocation, restoring
+from hpctune.hardware.roots import Roots, user_dirs
+from hpctune.model.errors import HpctuneError
+from hpctune.privileged import hooks_lock, lending, processes
+
+USER_WAIT_S = 30.0
+
+
+class Restoration(msgspec.Struct):
+    restored: list[str] = []
+    in_use: list[str] = []
+    failures: list[str] = []
+
+
+def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
+    """`force` also takes the loan back from a job that still runs."""
+    result = Restoration()
+    journals = restoring.own_journals(roots)
+    result.failures += restoring.repair(roots)
+    for journal in journals:
+        if not journal.exists():
+            result.restored.append(f"undid what a dead run of user {os.geteuid()} left")
+        elif not result.failures:
+            result.in_use.append(f"a run of user {os.geteuid()} is still tuning, and restores when it ends")
+    if os.geteuid() == 0:
+        for uid in other_users_with_journals(roots):
+            _restore_as(uid, roots, result)
+    try:
+        _settle_loan(roots, force, result)
+    except HpctuneError as error:
+        result.failures.append(str(error))
+    return result
+
+
+def _settle_loan(roots: Roots, force: bool, result: Restoration) -> None:
+    if not (loan := allocation.current_loan(roots)):
+        return
+    running = loan.job_id in processes.running_jobs()
+    if running and not force:
+        result.in_use.append(f"job {loan.job_id} still runs, and its epilog restores (root may use --force)")
+    elif not os.access(allocation.hooks_dir(roots), os.W_OK):
+        result.in_use.append(f"only root can take back what was lent to job {loan.job_id}")
+    else:
+        with hooks_lock(roots):
+            if allocation.current_loan(roots) == loan:
+                result.failures += lending.take_back(
+                    roots, loan, result.restored.append, job_ended=not running
+                )
+
+
+def other_users_with_journals(roots: Roots) -> list[int]:
+    """Root looks whether a journal is there, and never opens it."""
+    uids = set()
+    for pattern in user_dirs(roots, "*"):
+        for folder in pattern.parent.glob(pattern.name):
+            if not folder.is_symlink() and os.path.lexists(restoring.journal_path(roots, folder)):
+                uids.add(folder.lstat().st_uid)
+    return sorted(uids - {os.geteuid()})
+
+
+def _restore_as(uid: int, roots: Roots, result: Restoration) -> None:
+    """A user's journal can name any file, so it is replayed with that user's rights alone."""
+    try:
+        user = pwd.getpwuid(uid)
+        output = subprocess.run(
+            [sys.executable, "-I", "-m", "hpctune", "restore", "--json"],
+            env=roots.to_environ(),
+            cwd="/",
+            user=uid,
+            group=user.pw_gid,
+            extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
+            start_new_session=True,  # keeps it off root's terminal
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=USER_WAIT_S,
+        ).stdout
+        theirs = msgspec.json.decode(output, type=Restoration)
+    except (KeyError, OSError, subprocess.TimeoutExpired, msgspec.DecodeError):
+        result.failures.append(f"cannot replay the journal of user {uid}: run `hpctune restore` as that user")
+    else:
+        result.restored += theirs.restored
+        result.in_use += [line for line in theirs.in_use if f"user {uid}" in line]
+        result.failures += theirs.failures

@@ -1,0 +1,151 @@
+"""Lends a node's files to a job's user, and takes them back."""
+
+import os
+import signal
+import stat
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpctune.config.site import Site
+from hpctune.hardware import allocation, files, restoring
+from hpctune.hardware.knobs import BACK_ENDS, find_knobs
+from hpctune.hardware.roots import Roots
+from hpctune.model.errors import HpctuneError
+from hpctune.privileged import processes
+from hpctune.store.journal import Loan, Ownership, Saved, boot_id, write_record
+
+OWN_PROCESSES_ONLY = 2  # the perf_event_paranoid at which users may sample their own programs
+KILL_WAIT_S = 2.0
+LAST_WRITE_S = 0.02  # for a limit written at the job's very end to show
+
+
+def perf_paranoid_path(roots: Roots) -> Path:
+    """/proc lies beside /sys, so a stand-in for /sys never leads to the real setting."""
+    return roots.sysfs.parent / "proc/sys/kernel/perf_event_paranoid"
+
+
+def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) -> Loan:
+    knobs = [knob for axis in BACK_ENDS for knob in find_knobs(roots, axis) if knob.usable]
+    values = [saved for knob in knobs for saved in knob.saved()]
+    rights = {
+        Path(saved.path): stat.S_IRUSR | stat.S_IWUSR
+        for saved in values
+        if saved.register is None or (site.lend_msr_safe and saved.path.endswith("/msr_safe"))
+    }
+    if site.lend_energy:
+        rights |= dict.fromkeys(_hidden_counters(roots), stat.S_IRUSR)
+    paranoid = perf_paranoid_path(roots)
+    level = files.optional_number(paranoid) or 0
+    opens_perf = site.allow_perf_events and level > OWN_PROCESSES_ONLY
+    loan = Loan(
+        boot_id=boot_id(),
+        token=os.urandom(8).hex(),
+        job_id=job_id,
+        leader_job_id=leader_job_id,
+        uid=uid,
+        values=values + [Saved(str(paranoid), level)] * opens_perf,
+        files=[_ownership(path) for path in rights],
+    )
+    write_record(allocation.loan_path(roots), loan, 0o644)
+    try:
+        for file in loan.files:
+            _set_ownership(replace(file, uid=uid, mode=file.mode | rights[Path(file.path)]))
+        if opens_perf:
+            files.write_number(paranoid, OWN_PROCESSES_ONLY)
+    except OSError as error:
+        take_back(roots, loan, lambda line: None, job_ended=True)
+        raise HpctuneError(f"the prolog cannot lend {error.filename} ({files.reason(error)})") from error
+    return loan
+
+
+def _hidden_counters(roots: Roots) -> list[Path]:
+    from hpctune.hardware.meters import hwmon, powercap  # only sites that lend them pay for the import
+
+    paths = powercap.counter_files(roots) + [
+        meter.path for meter in hwmon.find_amd_energy(roots) if meter.path
+    ]
+    return [path.resolve() for path in paths if path.exists() and not path.stat().st_mode & stat.S_IROTH]
+
+
+def _ownership(path: Path) -> Ownership:
+    status = path.lstat()
+    if stat.S_ISLNK(status.st_mode):
+        raise HpctuneError(
+            f"{path} is a link, which the kernel's own file never is: check HPCTUNE_SYSFS_ROOT"
+        )
+    return Ownership(str(path), status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode))
+
+
+def _set_ownership(file: Ownership) -> None:
+    """The owner comes first: until it changes, the borrower can still change the mode."""
+    if _ownership(Path(file.path)) != file:
+        os.chown(file.path, file.uid, file.gid, follow_symlinks=False)
+        os.chmod(file.path, file.mode)
+
+
+def take_back(roots: Roots, loan: Loan, log: Callable[[str], None], *, job_ended: bool) -> list[str]:
+    """Returns the failures. The loan stays on record until there are none and its job has ended."""
+    with suppress(OSError):  # a full /run must not stop the rest
+        write_record(allocation.loan_path(roots), replace(loan, withdrawn=True), 0o644)
+    failures = []
+    for file in loan.files:
+        try:
+            _set_ownership(file)
+        except FileNotFoundError:
+            pass  # its driver was unloaded
+        except (OSError, HpctuneError) as error:
+            failures.append(f"cannot take back {file.path}: {files.reason(error)}")
+    if job_ended:
+        failures += _end_holders(loan, log)
+    changed = _restore_changed(roots, loan.values, failures)
+    log(f"took back {len(loan.files)} files; {changed} of {len(loan.values)} values had changed")
+    if job_ended and not failures:
+        allocation.loan_path(roots).unlink(missing_ok=True)
+    return failures
+
+
+def _end_holders(loan: Loan, log: Callable[[str], None]) -> list[str]:
+    """An open descriptor outlasts a change of owner. Only the borrower's own processes are killed."""
+    deadline_s = time.monotonic() + KILL_WAIT_S
+    killed = set()
+    while True:
+        holders = processes.holders(loan.files)
+        borrowers = [holder for holder in holders if holder.uid == loan.uid]
+        if not borrowers or time.monotonic() > deadline_s:
+            break
+        for holder in borrowers:
+            with suppress(OSError):
+                os.kill(holder.pid, signal.SIGKILL)
+            if holder not in killed:
+                killed.add(holder)
+                log(f"killed process {holder.pid}, which still had {holder.path} open")
+        time.sleep(0.005)
+    # Another user's process is there by right if the file's group may use it.
+    for_groups = {file.path for file in loan.files if file.gid and file.mode & 0o060}
+    return [
+        f"process {holder.pid} of user {holder.uid} still has {holder.path} open"
+        for holder in holders
+        if holder.uid == loan.uid or holder.path not in for_groups
+    ]
+
+
+def _restore_changed(roots: Roots, values: list[Saved], failures: list[str]) -> int:
+    """Writes only what differs, so that a job that tuned nothing costs the node no write.
+
+    It looks twice: a raised minimum hides behind a lowered maximum until that is back.
+    """
+    changed: set[Saved] = set()
+    for _ in range(2):
+        time.sleep(LAST_WRITE_S)
+        found = [
+            saved
+            for saved in values
+            if saved not in changed and os.path.exists(saved.path) and restoring.differs(saved)
+        ]
+        changed.update(found)
+        failures += restoring.restore_values(roots, found).values()
+    return len(changed)

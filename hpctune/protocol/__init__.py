@@ -1,0 +1,1 @@
+"""What hpctune's processes tell each other, and how they find each other."""

@@ -1,0 +1,129 @@
+"""What watchers and their agent tell each other: a line of JSON each, timed by time.monotonic()."""
+
+import socket
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from hpctune.config.run_options import RunOptions
+from hpctune.slurm.placement import Placement
+from hpctune.store.records import CallPath
+
+MAX_BACKLOG_BYTES = 16 << 20
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Hello(_Message):
+    time_s: float
+    placement: Placement
+    command: list[str]
+    options: RunOptions
+    folder: bytes  # a path need not be valid text
+    sampler: str | None
+    cpus: list[int]
+
+
+class Program(_Message):
+    """Sent once the rank has spent some time in one program, which a launcher script does not."""
+
+    build_id: str
+    name: str
+
+
+class Bound(_Message):
+    """The CPUs that the rank's threads may run on have changed."""
+
+    cpus: list[int]
+
+
+class InRegion(_Message):
+    time_s: float
+    region: CallPath | None
+
+
+class Worked(_Message):
+    region: CallPath
+    unit: str
+    start_s: float
+    end_s: float
+    work: float
+    wait_share: float
+
+
+class Costs(NamedTuple):
+    job_cpu_s: float  # these three are totals since the start
+    watcher_cpu_s: float
+    interrupted_s: float  # by probes; an estimate, unlike the others
+    queued_s: float | None  # ready but not running, since the last report; None for a rank with threads
+
+
+class Sampled(_Message):
+    """The stacks since the last such message, and the regions as they are now."""
+
+    stacks: list[tuple[CallPath, float]]
+    regions: list[CallPath]
+    costs: Costs
+
+
+class Notice(_Message):
+    line: str
+
+
+class Stopping(_Message):
+    """The job got SIGTERM, so SIGKILL may follow at any moment."""
+
+
+class Goodbye(_Message):
+    exit_status: int | None
+
+
+class Farewell(_Message):
+    """The agent's only message: the rank may end, once it has printed these lines."""
+
+    lines: list[str]
+
+
+FromWatcher = Hello | Program | Bound | InRegion | Worked | Sampled | Notice | Stopping | Goodbye
+Incoming = TypeVar("Incoming")
+
+
+class Channel(Generic[Incoming]):
+    """Never blocks. Raises OSError when the other end has gone, or has long stopped reading."""
+
+    def __init__(self, connection: socket.socket, decoder: msgspec.json.Decoder[Incoming]) -> None:
+        self.connection = connection
+        connection.setblocking(False)
+        self._decoder = decoder
+        self._unsent = bytearray()
+        self._unread = b""
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def queue(self, message: FromWatcher | Farewell) -> None:
+        self._unsent += msgspec.json.encode(message) + b"\n"
+
+    def flush(self) -> None:
+        try:
+            while self._unsent:
+                del self._unsent[: self.connection.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            if len(self._unsent) > MAX_BACKLOG_BYTES:
+                raise
+
+    def receive(self) -> list[Incoming]:
+        try:
+            received = self.connection.recv(1 << 16)
+        except BlockingIOError:
+            return []
+        if not received:
+            raise ConnectionResetError
+        lines, _, self._unread = (self._unread + received).rpartition(b"\n")
+        return self._decoder.decode_lines(lines)

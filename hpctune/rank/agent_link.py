@@ -1,0 +1,66 @@
+"""A watcher's connection to its node's agent. The first watcher to come starts the agent."""
+
+import os
+import select
+import socket
+import sys
+
+import msgspec
+
+from hpctune.hardware.roots import Roots
+from hpctune.protocol.messages import Channel, Farewell
+from hpctune.protocol.rendezvous import Meeting
+from hpctune.protocol.stderr import say
+
+# One thread and no preloaded tool: the agent shares its CPUs with the job.
+_AGENT_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_ARENA_MAX": "1",
+    "LD_PRELOAD": "",
+}
+
+
+def connect(meeting: Meeting) -> Channel[Farewell]:
+    connection = socket.socket(socket.AF_UNIX)
+    with meeting.turn():
+        try:
+            connection.connect(str(meeting.agent_socket))
+        except (FileNotFoundError, ConnectionRefusedError):
+            _start_agent(meeting)
+            connection.connect(str(meeting.agent_socket))
+    return Channel(connection, msgspec.json.Decoder(Farewell))
+
+
+def await_farewell(channel: Channel[Farewell]) -> Farewell:
+    """The wrapper ends this wait if it lasts too long."""
+    poll = select.poll()
+    while True:
+        channel.flush()
+        poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
+        poll.poll()
+        for farewell in channel.receive():
+            return farewell
+
+
+def repair_node() -> None:
+    """Undo what an agent that died has left. Does nothing while one lives."""
+    from hpctune.hardware.restoring import repair
+
+    for failure in repair(Roots.from_environ()):
+        say(f"{failure.rstrip('.')}. Run `hpctune restore` on this node.")
+
+
+def _start_agent(meeting: Meeting) -> None:
+    """It gets its socket already listening, as stdin, so no rank waits for it to load."""
+    meeting.folder.mkdir(mode=0o700, exist_ok=True)
+    meeting.agent_socket.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(meeting.agent_socket))
+        listener.listen(4096)
+        files: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0)]
+        if not os.environ.get("HPCTUNE_DEBUG"):  # a launcher waits for all who hold the job's stderr
+            files.append((os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0))
+        command = [sys.executable, "-E", "-P", "-m", "hpctune", "_agent"]
+        os.posix_spawn(command[0], command, os.environ | _AGENT_ENVIRONMENT, file_actions=files, setsid=True)

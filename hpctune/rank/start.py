@@ -1,0 +1,57 @@
+"""`hpctune run`: wrap one rank, or put a wrapper before each program of a launcher's line."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from hpctune.model.errors import HpctuneError
+from hpctune.protocol.stderr import describe, say
+from hpctune.rank import origin as origins
+
+
+def run(arguments: list[str]) -> None:
+    """Returns only when help was asked for. Once the flags are understood, the job runs, come what may."""
+    origin = origins.recall(
+        {int(n) for n in signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())}
+    )
+    command = arguments[arguments.index("--") + 1 :] if "--" in arguments else []
+    try:
+        from hpctune.config import run_options as options
+        from hpctune.slurm.launchers import find_as_launcher
+
+        try:
+            flags, command = options.split_arguments(arguments)
+        except HpctuneError as error:
+            say(str(error))
+            sys.exit(2)
+        if "help" in flags:
+            signal.pthread_sigmask(signal.SIG_SETMASK, origin.blocked)
+            return
+        command = find_as_launcher(command)
+        _start(command, flags, origin)
+    except Exception as error:
+        if not command:
+            raise
+        say(f"{describe(error)}. The job runs untuned.")
+        origins.become(command, origin)
+
+
+def _start(command: list[str], flags: dict[str, object], origin: origins.Origin) -> NoReturn:
+    from hpctune.config.run_options import as_flags, resolve
+    from hpctune.rank.wrapper import supervise
+    from hpctune.slurm.launchers import wrap_ranks
+    from hpctune.slurm.placement import locate
+
+    options = resolve(flags)
+    if launch_line := wrap_ranks(command, [*own_command(), "run", *as_flags(options), "--"]):
+        origins.become(launch_line, origin)
+    if not any(os.path.exists(os.path.join(folder, command[0])) for folder in ("", *os.get_exec_path())):
+        origins.become(command, origin)  # which fails as a shell would, with no run to record
+    supervise(command, options, locate(os.environ), origin)
+
+
+def own_command() -> list[str]:
+    """How to start this installation of hpctune."""
+    script = os.path.join(os.path.dirname(os.path.abspath(sys.argv[0])), "hpctune")
+    return [script] if os.path.isfile(script) else [sys.executable, "-E", "-P", "-m", "hpctune"]

@@ -1,0 +1,148 @@
+"""Starts the job and its watcher, passes signals on, and ends as the job did."""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import time
+from typing import NoReturn
+
+from hpctune.config.run_options import RunOptions
+from hpctune.protocol.stderr import describe, say
+from hpctune.rank import origin as origins
+from hpctune.rank.children import close_others, fork_helper
+from hpctune.rank.group_signals import Witness
+from hpctune.rank.origin import Origin
+from hpctune.slurm.placement import Placement
+
+PR_SET_PDEATHSIG = 1
+PR_SET_PTRACER = 0x59616D61
+HOLD_LIMIT_S = 3.0  # the job starts unwatched if the watcher is not ready by then
+AGENT_END_S = 0.2
+FLUSH_LIMIT_S = 30.0  # for a slow shared file system; the node is restored before that wait
+
+
+def supervise(command: list[str], options: RunOptions, placement: Placement, origin: Origin) -> NoReturn:
+    """All signals must be blocked. Raises only while the job has not been started."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would discard the job's status
+    held, release = os.pipe()
+    ready, announce = os.pipe()
+    news, tell = os.pipe()
+    wrapper = os.getpid()
+    job = os.fork()
+    if job == 0:
+        try:
+            origins.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # killing the rank kills the program
+            origins.prctl(PR_SET_PTRACER, wrapper)  # Yama then admits the wrapper's children
+            os.close(release)
+            os.close(announce)
+            hold = select.poll()
+            hold.register(held)
+            hold.poll(HOLD_LIMIT_S * 1000)
+        finally:
+            if os.getppid() == wrapper:
+                origins.become(command, origin)
+            os._exit(128 + signal.SIGKILL)
+
+    def watch() -> None:
+        os.setpgid(0, 0)  # outlives a SIGKILL to the job's group, to see the node restored
+        from hpctune.rank.watcher import watch_rank
+
+        os.read(ready, 1)
+        watch_rank(job, command, options, placement, news, release)
+
+    watcher, witness = None, None
+    try:
+        watcher = fork_helper("hpctune-watcher", watch, (release, ready, news))
+        witness = Witness()
+        close_others((tell, *witness.descriptors))
+    except Exception as error:
+        say(f"cannot watch the job ({describe(error)}). It goes on untuned.")
+        os.closerange(release, release + 1)
+        os.closerange(announce, announce + 1)
+    try:
+        status = _relay_until_exit(job, watcher, witness, tell)
+    except Exception as error:  # the caller would start the job a second time
+        say(f"can no longer pass signals on ({describe(error)}).")
+        status = os.waitpid(job, 0)[1]
+    try:
+        _wind_up(watcher, witness, tell, status)
+    except Exception as error:
+        say(f"could not finish its records ({describe(error)}). Run `hpctune doctor` on this node.")
+    finally:
+        _end_like(status)
+
+
+def _relay_until_exit(job: int, watcher: int | None, witness: Witness | None, tell: int) -> int:
+    while True:
+        received = signal.sigwaitinfo(signal.valid_signals())
+        number = received.si_signo
+        if number == signal.SIGCHLD:
+            changed, status = os.waitpid(job, os.WNOHANG | os.WUNTRACED)
+            if changed and not os.WIFSTOPPED(status):
+                return status
+            if changed and os.WSTOPSIG(status) != signal.SIGSTOP:
+                _stop_like(os.WSTOPSIG(status))  # the shell waits for this process to stop on Ctrl-Z
+            with contextlib.suppress(OSError):
+                end = watcher and os.waitid(os.P_PID, watcher, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                if end and end.si_code != os.CLD_EXITED:  # whatever killed it may have killed the agent too
+                    watcher = None
+                    fork_helper("hpctune-repair", _repair, ())
+        elif received.si_pid != os.getpid():  # not the SIGPIPE of our own write to a dead helper
+            delivered = False
+            with contextlib.suppress(OSError):
+                delivered = (
+                    witness is not None and witness.also_got(number) and os.getpgid(job) == os.getpgrp()
+                )
+            with contextlib.suppress(OSError):
+                if not delivered:
+                    os.kill(job, number)
+                if number == signal.SIGTERM:
+                    os.set_blocking(tell, False)
+                    os.write(tell, b"stopping\n")
+
+
+def _wind_up(watcher: int | None, witness: Witness | None, tell: int, status: int) -> None:
+    """Wait for the last flush, since Slurm kills what is left of a step when its last task ends."""
+    if witness is not None:
+        os.kill(witness.pid, signal.SIGKILL)
+        os.waitpid(witness.pid, 0)
+    if watcher is None:
+        return
+    code = os.waitstatus_to_exitcode(status)
+    with contextlib.suppress(OSError):
+        os.write(tell, b"%d\n" % (code if code >= 0 else 128 - code))
+    deadline = time.monotonic() + FLUSH_LIMIT_S
+    while not (ended := os.waitpid(watcher, os.WNOHANG))[0] and time.monotonic() < deadline:
+        signal.sigtimedwait({signal.SIGCHLD}, 0.5)
+    if not ended[0]:
+        os.kill(watcher, signal.SIGKILL)
+    if not ended[0] or ended[1]:
+        _repair()
+
+
+def _repair() -> None:
+    from hpctune.rank.agent_link import repair_node
+
+    time.sleep(AGENT_END_S)  # an agent that lives restores the node itself; one that is dying lets go of it
+    repair_node()
+
+
+def _stop_like(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+
+
+def _end_like(status: int) -> NoReturn:
+    if os.WIFSIGNALED(status):
+        number = os.WTERMSIG(status)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would overwrite the job's
+        with contextlib.suppress(OSError, ValueError):
+            signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+        os.kill(os.getpid(), number)
+        os._exit(128 + number)
+    os._exit(os.WEXITSTATUS(status))

@@ -1,0 +1,37 @@
+"""Rewrites a launch line so that a wrapper starts each rank."""
+
+import os
+
+from hpctune.slurm.launchers import line, shell
+from hpctune.slurm.launchers.grammar import UnsafeLineError
+
+__all__ = ["find_as_launcher", "wrap_ranks"]
+
+
+def wrap_ranks(command: list[str], wrapper: list[str]) -> list[str] | None:
+    """Put `wrapper` before each program of a launch line; None if `command` starts no launcher.
+
+    A line with nothing left to wrap comes back as it is. Raises HpctuneError, showing the per-rank form,
+    where a rewrite might change what runs.
+    """
+    start, search_path = line.skip_prefixes(command, os.environ.get("PATH"))
+    if start == len(command):
+        return None
+    positions = line.find_programs(command, search_path)
+    if positions is None:
+        rewritten = shell.wrap_ranks(command[start:], wrapper, search_path)
+        return None if rewritten is None else command[:start] + rewritten
+    if ":" in wrapper:
+        raise UnsafeLineError(command[start], "an option of hpctune is a lone colon")
+    rewritten = list(command)
+    for position in reversed(positions):
+        rewritten[position:position] = wrapper
+    return rewritten
+
+
+def find_as_launcher(command: list[str]) -> list[str]:
+    """Launchers look for a program in the working directory after PATH. So must a wrapper in their place."""
+    program = command[0]
+    if not line.find_executable(program, os.environ.get("PATH")) and line.find_executable(program, "."):
+        return [f"./{program}", *command[1:]]
+    return command

@@ -1,0 +1,83 @@
+"""What `hpctune report` and `hpctune compare` do once their runs are found."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from hpctune.analysis.job import Job
+from hpctune.model.errors import HpctuneError
+from hpctune.model.text import plain
+from hpctune.store.run_folder.reader import Run
+from hpctune.views import drawing, job_json
+from hpctune.views.comparison import Comparison
+from hpctune.views.console import make_console, print_json
+from hpctune.views.job_list import job_list, job_listings
+from hpctune.views.speedscope import speedscope_file
+from hpctune.views.tariff import Tariff
+
+
+class Outputs(NamedTuple):
+    json: bool = False
+    html: Path | None = None
+    speedscope: Path | None = None
+
+
+def report_one(run: Run, tariff: Tariff, outputs: Outputs) -> None:
+    job = Job(run.records())
+    files = {outputs.speedscope: speedscope_file(job)} if outputs.speedscope else {}
+    history = None
+    if outputs.html or not outputs.json:
+        from hpctune.views.power_history import power_history  # --json alone needs no Parquet reader
+
+        history = power_history(run, job)
+    if outputs.html:
+        from hpctune.views.web.page import web_page
+
+        files[outputs.html] = web_page(run, job, history, tariff).encode()
+    for path, contents in files.items():
+        _write(path, contents)
+    if outputs.json:
+        print_json(job_json.whole(run, job, tariff))
+    else:
+        from hpctune.views.terminal import draw_report
+
+        draw_report(make_console(), run, job, history, tariff)
+    for path in files:
+        print(f"hpctune: wrote {plain(path)}", file=sys.stderr)
+
+
+def report_many(runs: list[Run], tariff: Tariff, outputs: Outputs) -> None:
+    if outputs.html or outputs.speedscope:
+        raise HpctuneError(f"--html and --speedscope take one run, not {len(runs)}: give one folder.")
+    figures = job_list(runs, tariff)
+    if outputs.json:
+        print_json(figures)
+    else:
+        console = make_console()
+        for listing in job_listings(figures, tariff):
+            drawing.draw_listing(console, listing)
+
+
+def compare_runs(a: Run, b: Run, tariff: Tariff, json: bool) -> None:
+    comparison = Comparison(a, b)
+    if json:
+        print_json(comparison.as_json(tariff))
+    else:
+        console = make_console()
+        drawing.draw_answers(console, comparison.answers())
+        drawing.draw_listing(console, comparison.totals(tariff))
+        drawing.draw_listing(console, comparison.regions())
+
+
+def _write(path: Path, contents: bytes) -> None:
+    try:
+        # `report --html run.json` or a slip of the shell must not cost a file of another kind.
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if file.read(12).lower() != contents[:12].lower():
+                    raise HpctuneError(
+                        f"{plain(path)} holds something else: remove it, or give another name."
+                    )
+        path.write_bytes(contents)
+    except OSError as error:
+        raise HpctuneError(f"cannot write {plain(path)} ({error.strerror}): give another path.") from error

@@ -1,0 +1,37 @@
+"""The demonstration: a progress display, then both reports."""
+
+import shlex
+import time
+from pathlib import Path
+
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from hpctune.analysis.phases_reading import find_phases
+from hpctune.model.text import plain
+from hpctune.simulation.virtual.demo import run_demo
+from hpctune.store.run_folder.reader import open_run
+from hpctune.views import commands
+from hpctune.views.console import make_console
+from hpctune.views.phases import print_phases
+from hpctune.views.tariff import Tariff
+
+PHASE_ROWS = 6
+
+
+def show_demo(folder: Path, seconds: float, json: bool) -> None:
+    aside = make_console(stderr=True)
+    aside.print(f"Tuning a program with two regions on the virtual node, for about {seconds:g} s.")
+    columns = TextColumn("{task.description:<14}"), BarColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=aside, transient=True, refresh_per_second=2) as progress:
+        task, started_s = progress.add_task("starting", total=seconds), time.monotonic()
+        for region in run_demo(folder, seconds):
+            progress.update(task, description=region, completed=time.monotonic() - started_s)
+    if json:
+        commands.report_one(open_run(folder), Tariff(), commands.Outputs(True, None, None))
+        return
+    console, name = make_console(), plain(shlex.quote(str(folder)))
+    console.print(f"\n$ hpctune report {name}", style="bold")
+    commands.report_one(open_run(folder), Tariff(), commands.Outputs(False, None, None))
+    console.print(f"\n$ hpctune phases {name}", style="bold")
+    print_phases(find_phases(folder), max_rows=PHASE_ROWS)
+    console.print("\nFor a job of your own: srun hpctune run -- ./app", style="bold")

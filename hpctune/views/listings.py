@@ -1,0 +1,155 @@
+"""The report's tables as plain text cells, which the terminal and the web page both draw."""
+
+import statistics
+from collections import defaultdict
+from typing import NamedTuple
+
+from hpctune.analysis import call_tree
+from hpctune.analysis.job import Job, Node
+from hpctune.model.text import plain
+from hpctune.phases.from_regions import short_names
+from hpctune.phases.job import MAD_TO_DEVIATION, OUTLIER_DEVIATIONS, OUTLIER_POWER_SHARE
+from hpctune.store.records import CallPath, Setting
+from hpctune.views import units
+
+MAX_ROWS = 12
+MAX_TREE_LINES = 40
+MAX_CHAIN_LENGTH = 54  # what 80 columns leave for names
+
+
+class Listing(NamedTuple):
+    """The first column holds names, and the others figures."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+
+
+def region_names(paths: list[CallPath]) -> dict[CallPath, str]:
+    """The names that `hpctune phases` gives the regions too."""
+    return dict(zip(paths, map(plain, short_names(paths)), strict=True))
+
+
+def breakdowns(job: Job) -> list[Listing]:
+    return [regions(job), nodes(job), domains(job), functions(job)]
+
+
+def _rest(count: int, noun: str) -> str:
+    return f"And {units.counted(count, 'more ' + noun)}: see --json. " if count > 0 else ""
+
+
+def tree(job: Job) -> Listing:
+    root = call_tree.build_tree(job)
+    rows = []
+    for branches, names, call in call_tree.outline(root):
+        chain = names if len(names) < 3 else [names[0], "…", names[-1]]
+        if len(chain) > 1 and len(branches + " > ".join(chain)) > MAX_CHAIN_LENGTH:
+            chain = ["…", names[-1]]
+        mark = ""
+        if call.region:
+            mark = (
+                "region" if call.region.chosen == Setting() else f"region {units.clocks(call.region.chosen)}"
+            )
+        rows.append([branches + plain(" > ".join(chain)), units.share(call.time_s, root.time_s), mark])
+    caption = "Time includes callees."
+    if any(region.chosen != Setting() for region in job.regions):
+        caption += " A region's setting is core/uncore in GHz."
+    if len(rows) > MAX_TREE_LINES:
+        caption += " The flame graph of --html has the whole tree."
+    return Listing(
+        units.marked("Call tree", job.simulated), ["Function", "Time", ""], rows[:MAX_TREE_LINES], caption
+    )
+
+
+def functions(job: Job) -> Listing:
+    rows = [[plain(name), f"{share:.1%}"] for name, share in call_tree.self_shares(job)[:6] if share >= 0.005]
+    return Listing(units.marked("Busiest functions", job.simulated), ["Function", "Own time"], rows)
+
+
+def regions(job: Job) -> Listing:
+    names = region_names([region.path for region in job.regions])
+    metered = job.energy_j is not None
+    rows = []
+    for region in job.regions[:MAX_ROWS]:
+        energy = (
+            [units.joules(region.energy_j), units.share(region.energy_j, job.energy_j)] if metered else []
+        )
+        setting = [units.clocks(region.chosen)] if job.tuned_nodes else []
+        rows.append([names[region.path], units.duration(job.time_in(region)), *energy, *setting])
+    header = ["Region", "Time", *["Energy", "Share"] * metered, *["GHz"] * bool(job.tuned_nodes)]
+    caption = _rest(len(job.regions) - MAX_ROWS, "region")
+    if job.energy_j and rows:
+        outside_j = job.energy_j - sum(region.energy_j or 0.0 for region in job.regions)
+        if outside_j > 0.005 * job.energy_j:
+            rows.append(
+                ["(outside regions)", "", units.joules(outside_j), units.share(outside_j, job.energy_j)]
+            )
+        caption += f"Covers {plain(job.coverage)}, shared among the ranks by time. "
+    if idle := [names[region.path] for region in job.regions[:MAX_ROWS] if not region.work_unit]:
+        caption += f"No measure of work in: {', '.join(name[:60] for name in idle)}."
+    title = "Energy by region" if metered else "Time by region"
+    return Listing(units.marked(title, job.simulated), header, rows, caption.strip())
+
+
+def domain_energies(job: Job) -> dict[tuple[str, str, bool], float | None]:
+    """Joules for each (name, source, whether it is in the total), over all nodes."""
+    readings: dict[tuple[str, str, bool], list[float]] = defaultdict(list)
+    for record in job.records:
+        for domain in record.domains:
+            found = readings[domain.name, domain.source, domain.in_total]
+            found += [record.domain_energy_j[domain.name]] if domain.name in record.domain_energy_j else []
+    return {domain: sum(found) if found else None for domain, found in readings.items()}
+
+
+def domains(job: Job) -> Listing:
+    rows = [
+        [
+            plain(f"{name}, {source}"),
+            units.joules(energy_j),
+            units.share(energy_j, job.energy_j) if in_total else "-",
+        ]
+        for (name, source, in_total), energy_j in domain_energies(job).items()
+    ]
+    caption = "A domain with no share overlaps others, and is left out of the total." * any(
+        row[-1] == "-" for row in rows
+    )
+    return Listing(
+        units.marked("Energy by domain", job.simulated), ["Domain", "Energy", "Share"], rows, caption
+    )
+
+
+def outliers(job: Job) -> dict[str, float]:
+    """The nodes whose mean power stands out, each with its excess over the median node as a share."""
+    powers_w = {node.name: node.mean_w for node in job.nodes.values() if node.mean_w is not None}
+    if len(powers_w) < 3 or (median_w := statistics.median(powers_w.values())) <= 0:
+        return {}
+    spread_w = MAD_TO_DEVIATION * statistics.median(abs(w - median_w) for w in powers_w.values())
+    least_w = max(OUTLIER_DEVIATIONS * spread_w, OUTLIER_POWER_SHARE * median_w)
+    excess = {name: w / median_w - 1 for name, w in powers_w.items() if abs(w - median_w) > least_w}
+    return dict(sorted(excess.items(), key=lambda item: -abs(item[1])))
+
+
+def nodes(job: Job) -> Listing:
+    odd = outliers(job)
+
+    def row(node: Node, remark: str = "") -> list[str]:
+        remark = f"outlier {odd[node.name]:+.0%}" if node.name in odd else remark
+        figures = [units.duration(node.runtime_s), units.joules(node.energy_j), units.watts(node.mean_w)]
+        return [plain(node.name), *figures, remark]
+
+    caption = f"Covers {plain(job.coverage)}."
+    usual = sorted(
+        (n for n in job.nodes.values() if n.mean_w and n.name not in odd), key=lambda n: n.mean_w or 0
+    )
+    if len(job.nodes) <= MAX_ROWS or not usual:
+        rows = [row(node) for node in list(job.nodes.values())[:MAX_ROWS]]
+    else:
+        rows = [row(job.nodes[name]) for name in list(odd)[:MAX_ROWS]]
+        rows += [row(usual[-1], "highest"), row(usual[len(usual) // 2], "median"), row(usual[0], "lowest")]
+        caption += f" {units.counted(len(odd), 'outlier')} among {len(job.nodes):,} nodes; --json lists all."
+    if odd:
+        caption += " Outliers are by mean power, against the median node."
+    header = ["Node", "Time", "Energy", "Mean power", ""]
+    shown = rows if len(job.nodes) > 1 and job.energy_j is not None else []
+    return Listing(units.marked("Energy by node", job.simulated), header, shown, caption)

@@ -1,0 +1,56 @@
+"""The report of one run, in the terminal."""
+
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from hpctune.analysis.job import Job
+from hpctune.store.run_folder.reader import Run, open_run
+from hpctune.views import drawing, headline, heat_map, listings, units
+from hpctune.views.console import make_console
+from hpctune.views.phases import label_colours, power_plot
+from hpctune.views.power_history import PowerHistory, power_history
+from hpctune.views.tariff import Tariff
+
+MAX_HEAT_MAPS = 4
+
+
+def print_report(folder: Path | str, console: Console | None = None) -> None:
+    run = open_run(folder)
+    job = Job(run.records())
+    draw_report(console or make_console(), run, job, power_history(run, job), Tariff())
+
+
+def draw_report(console: Console, run: Run, job: Job, history: PowerHistory | None, tariff: Tariff) -> None:
+    _draw_first_screen(console, run, job, tariff)
+    drawing.draw_listing(console, listings.tree(job))
+    if history:
+        drawing.heading(console, history.title)
+        colours = label_colours(history.job_phases)
+        for line in power_plot(history.node, colours, console.width, console.options.ascii_only):
+            console.print(line, no_wrap=True, crop=True)
+        drawing.caption(console, f"{history.caption} `hpctune phases` lists them.")
+    for listing in listings.breakdowns(job):
+        drawing.draw_listing(console, listing)
+    _draw_heat_maps(console, job)
+
+
+def _draw_first_screen(console: Console, run: Run, job: Job, tariff: Tariff) -> None:
+    console.print(Text(drawing.shortened(headline.title(job), console.width), "bold"))
+    drawing.caption(console, headline.subtitle(job))
+    if job.simulated:
+        console.print(Text(headline.SIMULATED_WARNING, "yellow"))
+    console.print()
+    drawing.draw_answers(console, headline.first_screen(job, tariff, run.earlier_runs))
+
+
+def _draw_heat_maps(console: Console, job: Job) -> None:
+    maps = heat_map.heat_maps(job, (console.width - drawing.ROW_LABEL_WIDTH) // drawing.SQUARE_WIDTH)
+    for heat in maps[:MAX_HEAT_MAPS]:
+        name = drawing.shortened(heat.name, console.width - 36)
+        drawing.draw_heat_map(console, units.marked(f"Settings tried in {name}", job.simulated), heat)
+    if maps:
+        console.print()
+        more = len(maps) - MAX_HEAT_MAPS
+        drawing.caption(console, heat_map.LEGEND + (f" --html has {more} more." if more > 0 else ""))

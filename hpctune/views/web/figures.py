@@ -1,0 +1,168 @@
+"""The page's two interactive figures, as Plotly specifications."""
+
+import html
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from hpctune.analysis.call_tree import Call, build_tree
+from hpctune.analysis.job import Job
+from hpctune.model.text import plain
+from hpctune.phases.table import Phase
+from hpctune.store.run_folder.reader import Run
+from hpctune.store.run_folder.series import PowerSeries, read_power
+from hpctune.views import listings, units
+from hpctune.views.phases import label_colours
+from hpctune.views.power_history import PowerHistory
+
+MAX_POINTS = 40_000  # of one line; an hour at 10 Hz keeps every sample
+MAX_OUTLIER_LINES = 3
+MAX_PHASES = 10_000
+MIN_FLAME_SHARE = 0.0005
+MAX_FLAME_DEPTH = 100
+FLAME_ROW_PIXELS = 26
+
+Figure = dict[str, Any]
+_LAYOUT = {"font": {"family": "system-ui, sans-serif"}, "paper_bgcolor": "#fff", "plot_bgcolor": "#fff"}
+
+
+def _label(text: str, length: int = 200) -> str:
+    """Plotly reads tags and links in any text that it draws."""
+    text = plain(text)
+    short = text if len(text) <= length else text[: length - 1] + "…"
+    return html.escape(short, quote=False)
+
+
+def timeline(run: Run, job: Job, history: PowerHistory) -> Figure:
+    """The typical node's power and domains, any outliers' power, and a band of phases on the same axis."""
+    name = history.node.summary.node
+    power = read_power(run.files_of(name), run.started_unix_s)
+    lines = [
+        _line(f"{name}, total", power.total) | {"line": {"color": "#1b2733", "width": 1.5, "shape": "hv"}}
+    ]
+    if len(power.domains) > 1:
+        lines += [
+            _line(domain, series) | {"visible": "legendonly"} for domain, series in power.domains.items()
+        ]
+    for outlier in list(listings.outliers(job))[:MAX_OUTLIER_LINES]:
+        lines.append(
+            _line(f"{outlier}, outlier", read_power(run.files_of(outlier), run.started_unix_s).total)
+        )
+    by_label: dict[str, list[Phase]] = defaultdict(list)
+    for phase in sorted(history.node.phases, key=lambda phase: -phase.duration_s)[:MAX_PHASES]:
+        by_label[phase.label].append(phase)
+    origin_s = float(power.total.time_s[0] - power.total.interval_s[0])
+    colours = label_colours(history.job_phases)
+    bands = [
+        _band(label, phases, origin_s, colours[label], job.simulated) for label, phases in by_label.items()
+    ]
+    return {
+        "data": lines + bands,
+        "layout": _LAYOUT
+        | {
+            "height": 460,
+            "margin": {"t": 30, "r": 10, "b": 50, "l": 60},
+            "barmode": "overlay",
+            "legend": {"orientation": "h", "y": -0.18},
+            "xaxis": {"title": {"text": "seconds"}, "anchor": "y2", "zeroline": False},
+            "yaxis": {
+                "title": {"text": units.marked("watts", job.simulated)},
+                "domain": [0.12, 1],
+                "rangemode": "tozero",
+            },
+            "yaxis2": {"domain": [0, 0.08], "visible": False, "fixedrange": True},
+        },
+    }
+
+
+def _line(name: str, series: PowerSeries) -> Figure:
+    edges_s = np.concatenate([series.time_s[:1] - series.interval_s[:1], series.time_s])
+    watts = series.watts
+    if len(watts) > MAX_POINTS:
+        edges_s = np.linspace(edges_s[0], edges_s[-1], MAX_POINTS + 1)
+        energy_j, read_s = series.integrate(edges_s)
+        watts = energy_j / np.where(read_s > 0, read_s, np.nan)
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "name": _label(name, 60),
+        "x": edges_s.round(3).tolist(),
+        "y": [None if w != w else w for w in np.append(watts, watts[-1:]).round(2).tolist()],
+        "line": {"width": 1, "shape": "hv"},
+        "hovertemplate": "%{y:.1f} W at %{x:.1f} s",
+    }
+
+
+def _band(label: str, phases: list[Phase], origin_s: float, colour: str, simulated: bool) -> Figure:
+    def describe(phase: Phase) -> str:
+        figures = (
+            f"{units.duration(phase.duration_s)}, {units.watts(phase.mean_w)}, {units.joules(phase.energy_j)}"
+        )
+        return f"{_label(label)}<br>{units.marked(figures, simulated)}"
+
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "yaxis": "y2",
+        "name": _label(label, 60),
+        "base": [round(origin_s + phase.start_s, 3) for phase in phases],
+        "x": [round(phase.duration_s, 3) for phase in phases],
+        "y": [0] * len(phases),
+        "marker": {"color": colour},
+        "hovertext": list(map(describe, phases)),
+        "hoverinfo": "text",
+    }
+
+
+def flame_graph(job: Job) -> Figure | None:
+    """Widths are energy where it was metered, and time where it was not."""
+    root = build_tree(job)
+
+    def weight(call: Call) -> float:
+        return call.energy_j if root.energy_j else call.time_s
+
+    if not weight(root):
+        return None
+    rows: list[tuple[Call, str, int]] = [(root, "", 1)]  # each call, its caller's id, and its depth
+    own = []
+    for position, (call, _, depth) in enumerate(rows):  # grows as it goes, breadth first
+        wide = [c for c in call.callees.values() if weight(c) >= MIN_FLAME_SHARE * weight(root)]
+        shown = wide if depth < MAX_FLAME_DEPTH else []
+        rows += [(callee, str(position), depth + 1) for callee in shown]
+        own.append(max(0.0, weight(call) - sum(map(weight, shown))))
+
+    def describe(call: Call) -> str:
+        figures = f"{units.duration(call.time_s / job.rank_count)}, {units.share(weight(call), weight(root))}"
+        figures = f"{units.joules(call.energy_j)}, {figures}" if root.energy_j else figures
+        region = (
+            f"<br>region, at {units.clocks(call.region.chosen)} GHz"
+            if call.region and call.region.votes
+            else ""
+        )
+        return f"{_label(call.name)}<br>{units.marked(figures, job.simulated)}{region}"
+
+    icicle = {
+        "type": "icicle",
+        "ids": [str(position) for position in range(len(rows))],
+        "parents": [caller for _, caller, _ in rows],
+        "labels": [_label(call.name, 60) for call, _, _ in rows],
+        "values": own,
+        "hovertext": [describe(call) for call, _, _ in rows],
+        "hoverinfo": "text",
+        "marker": {"colors": [_flame_colour(call) for call, _, _ in rows]},
+        "leaf": {"opacity": 1},
+        "textposition": "middle left",
+        "tiling": {"orientation": "v", "flip": "y"},
+        "pathbar": {"side": "bottom"},
+    }
+    layout = {
+        "height": 60 + FLAME_ROW_PIXELS * max(4, rows[-1][2]),
+        "margin": {"t": 24, "r": 0, "b": 36, "l": 0},
+        "uniformtext": {"minsize": 11, "mode": "hide"},
+    }
+    return {"data": [icicle], "layout": _LAYOUT | layout}
+
+
+def _flame_colour(call: Call) -> str:
+    return "#f2a444" if call.region else "#d5d9dd" if call.name.startswith("[") else "#fbe0b3"

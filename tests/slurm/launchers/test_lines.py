@@ -1,0 +1,249 @@
+"""In these lines, @ stands where the wrapper must go."""
+
+import shlex
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from hpctune.model.errors import HpctuneError
+from hpctune.slurm.launchers import find_as_launcher, wrap_ranks
+
+WRAPPER = ["/x/hpctune", "run", "--out", "/my runs", "--"]
+
+
+def check(line):
+    bare = shlex.split(line.replace("@ ", ""))
+    wrapped = shlex.split(line.replace("@", shlex.join(WRAPPER)))
+    assert wrap_ranks(bare, WRAPPER) == wrapped
+    assert wrap_ranks(wrapped, WRAPPER) == wrapped
+
+
+def refusal(line):
+    with pytest.raises(HpctuneError, match=r"\[OPTIONS\] hpctune run -- PROGRAM") as caught:
+        wrap_ranks(shlex.split(line), WRAPPER)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "srun @ ./app",
+        "/usr/bin/srun -N4 -n 8 --mpi=pmix @ ./app -n 3 --multi-prog '' 'a b'",
+        "srun -ln4 -lun 4 -K1 -K -I @ app",
+        "srun --part debug --ntasks-per-n 4 --time 5 --excl=x --cpu_bind cores @ app",
+        "srun --exclusive --pty --nice --kill-on-bad-exit @ app 5",
+        "srun -J srun -o hpctune --comment -- -- @ -app",
+        "srun --plugin-option=1 --plugin-flag -n 2 @ app",
+        "srun -n1 @ ocean -v : -n 2 --mem 1G @ air",
+        "srun -n1 : -n2 @ air",
+        "srun -n2 @ bash -c 'srun --help'",
+        "orterun -np 4 --mca btl self,tcp -mca a b -x A=1 -x B --bind-to core @ app -np 3",
+        "mpirun.openmpi --map-by ppr:2:node --report-bindings -H a,b -tune f --oversubscribe @ app",
+        "prterun --prtemca a b --display=map -n 1 @ a : -n 2 -x A @ b 1 : -n 1 @ c",
+        "mpiexec.hydra -genv A 1 -genv B=2 -env C 3 -env=D 4 -env=E=5 -n=2 -ppn 1 -l @ app",
+        "mpiexec.mpich -f hosts -bind-to core -n 1 @ a : -n 2 -env A 1 @ b",
+        "mpiexec.hydra -s all -perhost 2 -genvall @ app",
+        "mpirun -n 2 @ app",
+        "env -u srun A=1 time -f %e nice -n 5 timeout -k 1 60 srun -n2 @ app",
+        "/usr/bin/time -v nohup stdbuf -o L taskset -c 0-3 numactl -m 0 chrt -b 0 mpiexec -n 2 @ app",
+        "srun --help",
+        "mpirun --version",
+        "srun -n",
+    ],
+)
+def test_the_wrapper_goes_before_each_program(install, line):
+    check(line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["./app srun", "env A=1 ./app mpirun -n 2", "time", "env -u srun app", "srunner a", "sh", "bash -c"],
+)
+def test_other_commands_are_no_launch_lines(install, line):
+    assert wrap_ranks(shlex.split(line), WRAPPER) is None
+
+
+def test_only_the_bare_programs_of_a_line_are_wrapped(install):
+    first = ["mpirun", "-n", "1", "env", "A=1", "hpctune", "run", "--", "a", ":", "-n", "1"]
+    assert wrap_ranks([*first, "b"], WRAPPER) == [*first, *WRAPPER, "b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("srun --multi-prog ranks.conf", "in a file"),
+        ("srun --multi ranks.conf", "in a file"),
+        ("srun --bcast=/tmp/app app", "would copy hpctune"),
+        ("srun --container-image=ubuntu app", "container"),
+        ("orterun --app apps", "in a file"),
+        ("orterun -s app", "would copy hpctune"),
+        ("orterun --path /opt app", "where the program is"),
+        ("mpiexec.hydra -configfile apps", "in a file"),
+        ("sbatch job.sh", "sbatch stands before it"),
+        ("salloc -N2 srun app", "salloc stands before it"),
+        ("aprun -n 2 app", "does not know its options"),
+    ],
+)
+def test_a_line_that_cannot_be_rewritten_says_why(install, line, reason):
+    assert reason in refusal(line)
+
+
+def test_a_colon_in_the_wrapper_would_split_the_line(install):
+    with pytest.raises(HpctuneError, match="lone colon"):
+        wrap_ranks(["srun", "app"], ["hpctune", "run", "--out", ":", "--"])
+
+
+def test_after_an_unknown_option_the_program_must_be_beyond_doubt(install):
+    install("bin/app")
+    install("bin/test")
+    check("srun --plugin @ app input")
+    assert "'value' could be the program" in refusal("srun --plugin value app")
+    assert "'test' could be the program" in refusal("srun --plugin test -n 4 app")
+
+
+def test_a_program_is_looked_for_on_the_path_and_then_in_the_working_directory(install):
+    assert find_as_launcher(["a.out", "x"]) == ["a.out", "x"]
+    install("a.out")
+    assert find_as_launcher(["a.out", "x"]) == ["./a.out", "x"]
+    install("bin/a.out")
+    assert find_as_launcher(["a.out", "x"]) == ["a.out", "x"]
+
+
+def test_mpiexec_is_read_as_what_it_links_to(install):
+    install("bin/mpiexec", link_to=install("mpich/mpiexec.hydra"))
+    install("other/mpiexec", link_to=install("ompi/orterun"))
+    check("mpiexec -s 0 @ app")
+    assert "would copy hpctune" in refusal("env PATH=other mpiexec -s app")
+
+
+def test_intels_mpirun_is_known_by_its_neighbour(install):
+    install("bin/mpirun", "#!/bin/sh\nmpiexec.hydra $*")
+    install("bin/mpiexec.hydra")
+    check("mpirun -genv A 1 -n 2 @ app")
+
+
+def test_an_mpiexec_of_unknown_make_is_rewritten_only_where_the_makes_agree(install):
+    install("bin/app")
+    check("mpiexec -genv A 1 -n 2 @ app")
+    assert "differently" in refusal("mpiexec -genv app 1 b")
+
+
+def test_pals_is_rewritten_only_when_it_copies_no_program(install):
+    install("bin/mpiexec", link_to=install("pals/1.3/bin/mpiexec"))
+    check("mpiexec -n 8 --ppn 4 -d 8 --cpu-bind depth --env A=1 --no-transfer @ app")
+    assert "--no-transfer" in refusal("mpiexec -n 8 app")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "srun -n2 @ ./app",
+        'cd "my dir" && A=1 exec srun -n "$N" @ "$HOME/app" $ARGS >log 2>&1 </dev/null; echo done',
+        "module load x\nif true; then time mpirun -n 1 @ a : \\\n -n 2 @ 'b c' | tee log; fi # srun x",
+        "2>errors srun > out -n 2 @ app",
+        "(OMP_NUM_THREADS=$T srun -n $N --mem=$M @ app) &",
+        "mpirun --version; mpirun @ app; sbatch next.sh",
+    ],
+)
+@pytest.mark.parametrize("shell", ["sh -c", "nice /bin/bash --norc -o pipefail -euc"])
+def test_inline_shell_code_is_rewritten_in_place(install, shell, code):
+    bare, wrapped = (
+        [*shell.split(), code.replace("@ ", new), "name"] for new in ("", f"{shlex.join(WRAPPER)} ")
+    )
+    assert wrap_ranks(bare, WRAPPER) == wrapped
+    assert wrap_ranks(wrapped, WRAPPER) == wrapped
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("srun a; srun b", "more than once"),
+        ("for n in 1 2; do srun a; done", "more than once"),
+        ("cat <<END\nsrun a\nEND", "more than once"),
+        ("srun $FLAGS a", "'$FLAGS'"),
+        ('srun "$@"', "only the shell knows"),
+        ('srun "$OPTION" a', "only the shell knows"),
+        ("srun --multi-prog f", "in a file"),
+    ],
+)
+def test_inline_shell_code_that_hides_the_line_is_refused(install, code, reason):
+    assert reason in refusal(f"sh -c {shlex.quote(code)}")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "./app",
+        "echo srun a",
+        "echo 'x; srun a'",
+        "app # ; srun a",
+        "command -v srun",
+        "case $1 in srun) app;; esac",
+    ],
+)
+def test_shell_code_that_only_names_a_launcher_launches_nothing(install, code):
+    assert wrap_ranks(["sh", "-c", code], WRAPPER) is None
+
+
+@pytest.mark.parametrize("line", ["./job.sh", "bash -e job.sh", "env A=1 ./job.sh x"])
+def test_a_script_file_is_never_rewritten(install, line):
+    install("job.sh", "#!/usr/bin/env bash\n# run with srun\nexec ./app\n")
+    assert wrap_ranks(line.split(), WRAPPER) is None
+    install("job.sh", "#!/usr/bin/env bash\r\nset -e\r\n  srun -n 2 ./app\r\n")
+    assert "job.sh'" in refusal(line)
+    install("job.sh", "#!/bin/sh\nsrun -n 2 hpctune run -- ./app\n")
+    assert wrap_ranks(line.split(), WRAPPER) == line.split()
+
+
+def test_a_script_in_another_language_is_a_program(install):
+    install("job.py", "#!/usr/bin/python3\nsrun = 1\n")
+    assert wrap_ranks(["./job.py"], WRAPPER) is None
+
+
+WORDS = st.sampled_from(
+    [
+        "srun",
+        "mpirun",
+        "orterun",
+        "mpiexec.hydra",
+        "env",
+        "timeout",
+        "sh",
+        "-c",
+        "-n",
+        "-",
+        "--",
+        ":",
+        "A=1",
+        "",
+    ]
+) | st.sampled_from(["--mca", "-genv", "-env=", "--n", "-D", "--chdir=", "-lK", "--unknown", "app", "/", "4"])
+TEXT = st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"]), max_size=8)
+
+
+@settings(max_examples=400)
+@given(st.lists(WORDS, max_size=2), st.lists(WORDS | TEXT, max_size=8))
+@example(["srun"], ["--unknown", "x" * 5000])
+def test_any_line_keeps_its_words_or_is_refused(start, rest):
+    command = start + rest
+    try:
+        result = wrap_ranks(list(command), ["\0"])
+    except HpctuneError as error:
+        assert "hpctune run -- PROGRAM" in str(error)
+    else:
+        if result is not None and "sh" not in command:
+            assert [word for word in result if word != "\0"] == command
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from([*" \n\\'\"$;&|()<>`#:*=", " ", " srun ", "-n", "app", "2"]), max_size=14))
+def test_any_shell_code_keeps_its_text_or_is_refused(pieces):
+    code = "".join(pieces)
+    try:
+        result = wrap_ranks(["sh", "-c", code], ["W"])
+    except HpctuneError as error:
+        assert "hpctune run -- PROGRAM" in str(error)
+    else:
+        assert result is None or result[2].replace("W ", "") == code
