@@ -19,7 +19,9 @@ from msgspec.structs import replace
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from hpctune.store.records import Cell, Setting, StackRecord
+from hpctune.model.outcome import Cell
+from hpctune.model.settings import Setting
+from hpctune.store.records import StackRecord
 from hpctune.store.run_folder.writer import RunWriter
 from tests.support.runs import node_data
 

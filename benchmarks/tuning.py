@@ -20,7 +20,7 @@ from hpctune.simulation.scenario import Conditions, Region
 from hpctune.simulation.study import MODELS, one_job_each, one_job_per_machine
 from hpctune.simulation.surfaces import dense_surface
 from hpctune.simulation.tables import read_workloads
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 BOUND = 5.0
 GUARDED, PAPER = PolicyOptions("guarded"), PolicyOptions("paper")

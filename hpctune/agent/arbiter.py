@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hpctune.agent.ranks import RankState
 from hpctune.hardware.control import Control
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 
 class Arbiter:

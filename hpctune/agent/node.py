@@ -24,7 +24,8 @@ from hpctune.protocol.rendezvous import Meeting
 from hpctune.protocol.stderr import describe
 from hpctune.simulation.virtual.handle import CPU_MODEL, VirtualNode
 from hpctune.store import learned
-from hpctune.store.records import NodeRecord, Outcome
+from hpctune.store.records import NodeRecord
+from hpctune.model.outcome import Outcome
 
 MAX_NOTICES = 20
 

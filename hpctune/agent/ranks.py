@@ -4,7 +4,10 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 from hpctune.protocol.messages import Worked
-from hpctune.store.records import CallPath, RegionRecord, Setting, StackRecord
+from hpctune.model.settings import CallPath
+from hpctune.store.records import RegionRecord
+from hpctune.model.settings import Setting
+from hpctune.store.records import StackRecord
 
 MAX_STACKS = 20_000  # past this, a new stack counts for its nearest known caller
 

@@ -12,7 +12,9 @@ from hpctune.hardware.control import Control
 from hpctune.policies.policy import Policy, Window
 from hpctune.protocol.messages import Worked
 from hpctune.protocol.stderr import describe
-from hpctune.store.records import CallPath, Grid, Setting
+from hpctune.model.settings import CallPath
+from hpctune.model.settings import Grid
+from hpctune.model.settings import Setting
 
 CHECK_S = 1.0
 

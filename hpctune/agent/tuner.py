@@ -13,7 +13,8 @@ from hpctune.policies.policy import Policy
 from hpctune.protocol.messages import Program
 from hpctune.slurm.placement import Placement
 from hpctune.store import learned
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Grid
+from hpctune.model.settings import Setting
 
 if TYPE_CHECKING:
     from hpctune.protocol.peers import Peers

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hpctune.analysis.job import Job, Region
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 
 MIN_SHARE = 0.02  # of the sampled time, for a function that leads to no region
 

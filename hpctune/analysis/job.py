@@ -8,7 +8,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hpctune.store.records import CallPath, Estimate, NodeRecord, Outcome, RegionMap, Setting, VirtualAccount
+from hpctune.model.settings import CallPath
+from hpctune.model.account import Estimate
+from hpctune.store.records import NodeRecord
+from hpctune.model.outcome import Outcome
+from hpctune.model.outcome import RegionMap
+from hpctune.model.settings import Setting
+from hpctune.store.records import VirtualAccount
 
 STALE_AFTER_S = 60.0  # a running agent replaces its record every five seconds
 

@@ -77,15 +77,15 @@ def simulate(
     from hpctune.simulation import study
     from hpctune.simulation.scenario import Conditions
     from hpctune.simulation.tables import read_workloads
-    from hpctune.store.records import Setting
+    from hpctune.model.settings import Setting
     from hpctune.views.simulation import report_study
 
-    given = Setting(core_mhz, uncore_mhz)
+    given = Setting(core=core_mhz, uncore=uncore_mhz)
     options = PolicyOptions(
         policy, max_slowdown, objective, alpha, gamma, epsilon, given, restart, seed, given
     )
     conditions = Conditions(
-        windows=windows,
+        turns=windows,
         nodes=nodes,
         agents=agents,
         noise=noise / 100,

@@ -3,7 +3,7 @@
 from fnmatch import fnmatchcase
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 
 BY_CONVENTION = [("*compute_bound*", 0.0), ("*memory_bound*", 1.0)]
 DEFAULT_SHARE = 0.7

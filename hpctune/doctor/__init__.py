@@ -11,7 +11,8 @@ from hpctune.doctor.probe import ProbeResult
 from hpctune.hardware.knobs import axis_mhz, find_knobs
 from hpctune.hardware.meters import open_meters
 from hpctune.hardware.roots import Roots, cpu_model
-from hpctune.store.records import Domain, Grid
+from hpctune.store.records import Domain
+from hpctune.model.settings import Grid
 
 
 class Diagnosis(Struct, kw_only=True):

@@ -18,7 +18,7 @@ from hpctune.hardware.meters import Meters, open_meters
 from hpctune.hardware.roots import Roots, cpu_model
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import processes
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 TICK_S = 0.1
 SETTLE_S = 0.1

@@ -12,7 +12,7 @@ from hpctune.doctor.bench import Bench, Point
 from hpctune.doctor.check import Check
 from hpctune.doctor.worker import Step
 from hpctune.hardware.knobs import Axis
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 LOAD_OF_AXIS: dict[Axis, str] = {"core": "compute", "uncore": "memory"}
 # Top, bottom, bottom, top and so on: a drift in temperature or load then favours neither.

@@ -16,7 +16,7 @@ from hpctune.hardware import files
 from hpctune.hardware.knobs import cpufreq
 from hpctune.hardware.meters.meter import Meter, Scope
 from hpctune.model.errors import HpctuneError
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 COLUMNS = ("machine", "workload", "core_mhz", "uncore_mhz", "repeat", "time_s", "energy_j", "energy_scope")
 CORE_STEPS, UNCORE_STEPS = 5, 4

@@ -15,7 +15,7 @@ from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.hardware.watchdog import Watchdog
 from hpctune.model.errors import HpctuneError
 from hpctune.store.journal import Journal, boot_id, write_record
-from hpctune.store.records import Grid
+from hpctune.model.settings import Grid
 
 __all__ = ["Control", "repair", "take_control"]
 

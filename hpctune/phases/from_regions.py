@@ -9,7 +9,7 @@ import numpy as np
 from hpctune.phases.changes import MIN_SEGMENT
 from hpctune.phases.series import Indices
 from hpctune.phases.table import UNKNOWN, Span
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 
 CLEAR_SHARE = 0.7  # with less, a segment is named after its two main regions
 

@@ -1,28 +1,27 @@
 """Policies by name."""
 
-from collections.abc import Callable
-
 from hpctune.model.errors import HpctuneError
-from hpctune.policies.guarded.policy import GuardedPolicy
-from hpctune.policies.options import NodeContext, PolicyOptions
+from hpctune.model.settings import Grid
+from hpctune.policies.options import PolicyOptions
 from hpctune.policies.paper import PaperPolicy
 from hpctune.policies.policy import Policy
 from hpctune.policies.static import StaticPolicy
-from hpctune.store.learned_records import Learned
-from hpctune.store.records import Grid
-
-POLICIES: dict[str, Callable[[PolicyOptions, Grid, NodeContext, Learned], Policy]] = {
-    "guarded": GuardedPolicy,
-    "paper": PaperPolicy,
-    "static": StaticPolicy,
-    "monitor": lambda *_: Policy(),
-}
+from hpctune.store.learned_records import Case
 
 
-def make_policy(options: PolicyOptions, grid: Grid, node: NodeContext, stored: Learned | None) -> Policy:
-    """The policy for one node. `stored` is what earlier runs exported."""
-    if options.name not in POLICIES:
-        raise HpctuneError(f"unknown policy {options.name!r}: use {', '.join(POLICIES)}.")
-    if stored is None or options.restart == "discard":
-        stored = Learned()
-    return POLICIES[options.name](options, grid, node, stored)
+def make_policy(options: PolicyOptions, grid: Grid, leads: bool, stored: list[Case]) -> Policy:
+    """The policy for one node, which `leads` if it is the job's first. `stored` is what earlier runs exported."""
+    if options.restart == "discard":
+        stored = []
+    match options.name:
+        case "guarded":
+            from hpctune.policies.guarded.policy import GuardedPolicy  # only this one needs numpy
+
+            return GuardedPolicy(options, grid, leads, stored)
+        case "paper":
+            return PaperPolicy(options, grid, leads, stored)
+        case "static":
+            return StaticPolicy(options, grid, leads, stored)
+        case "monitor":
+            return Policy()
+    raise HpctuneError(f"unknown policy {options.name!r}: use guarded, paper, static or monitor.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.records import CallPath, Setting
+from hpctune.model.settings import OWN_SETTING, CallPath, Setting
 
 # Each objective is energy times time to this power.
 OBJECTIVES = {"energy": 0, "edp": 1, "ed2p": 2}
@@ -21,11 +21,12 @@ class PolicyOptions:
     alpha: float = 0.1
     gamma: float = 0.5
     epsilon: float = 0.25
-    start: Setting = field(default_factory=Setting)  # `paper`'s first state
+    start: Setting = OWN_SETTING  # `paper`'s first state
     restart: str = "continue"
     seed: int = 0
-    fixed: Setting = field(default_factory=Setting)  # `static`, wherever the model says nothing
+    fixed: Setting = OWN_SETTING  # `static`, wherever the model says nothing
     tuning_model: Mapping[CallPath, Setting] = field(default_factory=dict)
+    case: str | None = None
 
     def __post_init__(self) -> None:
         if self.objective not in OBJECTIVES:
@@ -37,16 +38,3 @@ class PolicyOptions:
         for name in ("alpha", "gamma", "epsilon"):
             if not 0 <= getattr(self, name) <= 1:
                 raise HpctuneError(f"--{name} is out of range: give a number from 0 to 1.")
-
-
-@dataclass(frozen=True)
-class NodeContext:
-    """This node's place in the job. Node 0 leads.
-
-    Where the launcher does not number the nodes, the lowest rank on the node serves as its index, and
-    `node_count` is an upper limit such as the number of ranks.
-    """
-
-    node_index: int = 0
-    node_count: int = 1
-    ranks: tuple[int, ...] = (0,)  # those known so far; more may turn up later

@@ -1,76 +1,84 @@
-"""The interface through which the live agent and the simulator drive every policy."""
+"""The interface through which the control core drives every policy."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hpctune.store.learned_records import Learned
-from hpctune.store.records import CallPath, Outcome, Setting
-
-
-@dataclass(frozen=True, slots=True)
-class Window:
-    """One measurement: a visit of a region by one rank, or a stretch of a long visit."""
-
-    rank: int
-    region: CallPath
-    end_s: float
-    duration_s: float
-    work: float  # in a unit that is fixed for this rank and region, and may differ between ranks
-    energy_j: float  # of the whole node during the window, power offset included
-    setting: Setting  # what the hardware really held for most of the window, on the grid
-    purity: float = 1.0  # the share of the window spent at `setting`
-    wait_share: float = 0.0  # the share of the rank's samples inside MPI or OpenMP waits
-
-    @property
-    def is_usable(self) -> bool:
-        """Whether it gives a time and an energy per unit of work."""
-        return 0 < self.work < math.inf and 0 < self.duration_s < math.inf and 0 < self.energy_j < math.inf
+from hpctune.model.account import Entry
+from hpctune.model.events import Window
+from hpctune.model.outcome import Outcome
+from hpctune.model.plan import Plan, Report
+from hpctune.model.settings import OWN_SETTING, CallPath, Setting
+from hpctune.store.learned_records import Case
 
 
-class Letter(NamedTuple):
-    """A message between the policies of two nodes. It may arrive late, or never."""
+class Measurement(NamedTuple):
+    """A window, with what the node did meanwhile. Shares are of its time, by setting."""
 
-    node: int  # the addressee when sent, the sender when received
-    body: Mapping[str, Any]  # plain values only
+    window: Window
+    shares: dict[Setting, float]  # as the policy asked
+    applied_shares: dict[Setting, float]  # as the hardware held; only for a policy with no bound
+    watts: float | None  # of the whole node, as metered
+    power_shares: dict[Setting, float]  # over the time that `watts` tells of
+    offset_w: float
+
+
+class JobState(NamedTuple):
+    now_s: float
+    elapsed_s: float  # without suspensions
+    mean_w: float  # as metered
+    offset_w: float
+    overhead_s: float
+    overhead_share: float  # of the recent time
+    blur_s: float  # how late the clocks follow a write, and the meters the clocks
+    lead_s: float  # how far ahead a switch must be planned, for all nodes to make it together
+    following_share: float  # of the nodes
+    side_by_side: bool  # ranks run different regions at once, under one meter
+    lowers_waiting_ranks: bool  # so that even the top setting differs from the node's own
 
 
 class Policy:
-    """Chooses settings for the ranks of one node. This base class is `monitor`: it asks for nothing.
+    """Chooses settings for the observed ranks of one node. This base class is `monitor`: it asks for nothing."""
 
-    Times count from the start of the job on this node. Methods that return a bool return True when
-    the answer of `request` may have changed for other ranks too; the caller then asks again for all.
-    """
+    is_ready = False  # to be given the knobs
+    needs_meter = False
+    is_bounded = False  # it keeps the whole job within a slowdown, with all nodes in step
+    elsewhere = OWN_SETTING  # outside regions
+
+    def enter(self, rank: int, region: CallPath, state: JobState) -> None:
+        """A rank begins a visit."""
 
     def request(self, rank: int, region: CallPath | None, now_s: float) -> Setting:
-        """The setting for a rank that is now in `region`, or in none.
+        """Asking again changes nothing."""
+        return self.elsewhere
 
-        Called when the rank changes region and after each of its windows. Asking again changes nothing.
-        """
-        return Setting()
+    def next_switch_s(self, region: CallPath | None, now_s: float) -> float:
+        """When `request` will answer otherwise without any news."""
+        return math.inf
 
-    def observe(self, window: Window) -> bool:
-        """Take a finished measurement."""
-        return False
+    def observe(self, measurement: Measurement) -> None:
+        pass
 
-    def tick(self, now_s: float, energy_j: float, overhead_share: float) -> bool:
-        """Called about ten times a second, with the node's energy so far (offset included) and the
-        share of the job's time that hpctune itself takes."""
-        return False
+    def spend(self, region: CallPath, shares: dict[Setting, float], seconds: float, joules: float) -> None:
+        """Part of the node's time and energy went to this region, whether windows covered it or not."""
 
-    def receive(self, letter: Letter, now_s: float) -> bool:
-        """Take a message from another node."""
-        return False
+    def report(self, state: JobState) -> Report:
+        """Called at each beat, on every node."""
+        return Report()
 
-    def outbox(self) -> Sequence[Letter]:
-        """Hand over the messages written since the last call."""
-        return ()
+    def lead(self, report: Report, state: JobState) -> Plan | None:
+        """Called at each beat on the first node, with the report of all."""
+        return None
 
-    def outcome(self) -> Outcome:
-        """What was learned and measured so far."""
+    def follow(self, plan: Plan | None, offset_s: float) -> None:
+        """Called at each beat on the others. The offset turns the plan's times into this node's."""
+
+    def entries(self) -> list[Entry]:
+        """For the time in which tuning was compared with the node's own setting."""
+        return []
+
+    def outcome(self, state: JobState) -> Outcome:
         return Outcome()
 
-    def export(self) -> Learned | None:
+    def export(self, state: JobState) -> Case | None:
         """What a later run should start from. Only one node of a job has an answer."""
         return None

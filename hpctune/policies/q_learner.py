@@ -6,7 +6,7 @@ from itertools import product
 
 from hpctune.policies.options import PolicyOptions
 from hpctune.store.learned_records import QState
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Grid, Setting
 
 ACTIONS = tuple(product((-1, 0, 1), repeat=2))  # steps of the core and the uncore clock
 STAY = ACTIONS.index((0, 0))
@@ -20,10 +20,11 @@ def reward(energy_before_j: float, energy_after_j: float) -> float:
 @cache
 def moves_on(grid: Grid) -> dict[Setting, dict[int, Setting]]:
     """For each state, the actions that stay on the grid and where they lead."""
-    cores, uncores = grid.core_mhz or (None,), grid.uncore_mhz or (None,)
+    steps: dict[str, tuple[int | None, ...]] = {axis.name: axis.steps_mhz for axis in grid.axes}
+    cores, uncores = steps.get("core", (None,)), steps.get("uncore", (None,))
     return {
-        Setting(cores[i], uncores[j]): {
-            action: Setting(cores[i + di], uncores[j + dj])
+        Setting(core=cores[i], uncore=uncores[j]): {
+            action: Setting(core=cores[i + di], uncore=uncores[j + dj])
             for action, (di, dj) in enumerate(ACTIONS)
             if 0 <= i + di < len(cores) and 0 <= j + dj < len(uncores)
         }
@@ -88,3 +89,7 @@ class QLearner:
                 self._q[state.setting] = list(state.q_values)
                 if state.energy_j is not None:
                     self._energy_j[state.setting] = state.energy_j
+
+    def forget_energies(self) -> None:
+        """They were per another unit of work."""
+        self._energy_j, self._previous = {}, None

@@ -7,7 +7,7 @@ import msgspec
 
 from hpctune.config.run_options import RunOptions
 from hpctune.slurm.placement import Placement
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 
 MAX_BACKLOG_BYTES = 16 << 20
 

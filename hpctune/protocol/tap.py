@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 
 MAX_DEPTH = 64
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hpctune.regions.stacks import CUT_OFF, WAIT, simplify
 from hpctune.sampling.sampler import Frame
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 
 LONG_VISIT_S = 0.1
 MAX_CALLS = 20_000  # past this, new callees count as their caller's own time

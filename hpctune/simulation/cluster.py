@@ -1,85 +1,122 @@
-"""The agents of a modelled job: production policies, the clocks they get, and the letters between them."""
+"""The nodes of a modelled job: each has the production control core, with modelled knobs, meter and network."""
 
 import heapq
+import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import count
 
-from hpctune.model.tree import parent_of
+from hpctune.control.energy import EnergyHistory
+from hpctune.control.node import NodeControl
+from hpctune.model import events
+from hpctune.model.plan import Message, Up, parent_of
+from hpctune.model.settings import Grid, Setting
 from hpctune.policies.choose import make_policy
-from hpctune.policies.options import NodeContext, PolicyOptions
-from hpctune.policies.policy import Letter, Policy
-from hpctune.simulation.scenario import Conditions
-from hpctune.store.learned_records import Learned
-from hpctune.store.records import Grid
+from hpctune.policies.options import PolicyOptions
+from hpctune.simulation.scenario import Conditions, FaultKind
+from hpctune.store.learned_records import Case
 
-MAX_START_SKEW_S = 0.5
 MAX_LATENESS_S = 1.0
 
 
-@dataclass
-class Agent:
-    index: int
-    policy: Policy
-    ranks: range
-    clock_offset_s: float  # nodes do not start at the same moment
-    energy_j: float = 0.0
-    inbox: list[tuple[float, int, Letter]] = field(default_factory=list)
+class ModelledNode:
+    """Rank N of a node runs on its CPU N, which has a clock of its own. The other axes have one knob each."""
 
+    def __init__(self, number: int, grid: Grid, conditions: Conditions) -> None:
+        self.number, self._conditions = number, conditions
+        self.faults: set[FaultKind] = {f.kind for f in conditions.faults if f.node == number} & {"late", "unlike"}
+        if "unlike" in self.faults:
+            grid = Grid(tuple(replace(axis, steps_mhz=axis.steps_mhz[::-2][::-1]) for axis in grid.axes))
+        self.grid, cpus = grid, [frozenset({cpu}) for cpu in range(conditions.ranks_per_node)]
+        groups = {axis.name: cpus if axis.scope == "cpu" else [frozenset[int]()] for axis in grid.axes}
+        lag_s = conditions.meter_lag_s + conditions.meter_tick_s
+        self.control = NodeControl(grid, groups, 0.0, meter_lag_s=lag_s, number=number)
+        self.energy_j = self.watts = 0.0
+        self.inbox: list[tuple[float, int, Message]] = []
+        self.unsent: list[events.Event] = []  # windows that wait for the next beat
+        self.next_switch_s = math.inf
+        self._history = EnergyHistory(0.0, 0.0)
+        self._mhz: dict[tuple[str, int], int] = {}
+        self._settings: dict[int, Setting] = {}
+        self._writes: list[tuple[float, events.SetKnob]] = []  # that the clocks have yet to follow
 
-def _chosen_nodes(conditions: Conditions, chance: random.Random) -> list[int]:
-    """The nodes that run a policy: whole branches of the real tree, so that letters go as far."""
-    if conditions.nodes <= conditions.agents:
-        return list(range(conditions.nodes))
-    chosen, node = {0}, conditions.nodes - 1
-    while len(chosen) < conditions.agents:
-        while node not in chosen:
-            chosen.add(node)
-            node = parent_of(node)
-        node = chance.randrange(conditions.nodes)
-    return sorted(chosen)
+    def setting(self, cpu: int) -> Setting:
+        if "overruled" in self.faults:
+            return self.grid.top
+        if cpu not in self._settings:
+            held = {axis.name: self._mhz.get((axis.name, cpu * (axis.scope == "cpu"))) for axis in self.grid.axes}
+            self._settings[cpu] = Setting(held)
+        return self._settings[cpu]
+
+    def tell(self, news: list[events.Event], now_s: float) -> list[Message]:
+        """As the agent does: read the meter, hand the news over, and carry out the commands."""
+        self.control.handle(events.MeterRead(None if "meter" in self.faults else self._shown_j(now_s), 0.0), now_s)
+        for event in news:
+            self.control.handle(event, now_s)
+        messages = []
+        for command in self.control.commands(now_s):
+            match command:
+                case events.SetKnob():
+                    self._writes.append((now_s + self.grid.switch_s, command))
+                case events.Restore():
+                    self._mhz, self._writes, self._settings = {}, [], {}
+                case Message():
+                    messages.append(command)
+        while self._writes and self._writes[0][0] <= now_s + 1e-9:
+            axis, group, self._mhz[axis, group] = self._writes.pop(0)[1]
+            self._settings = {}
+        self.next_switch_s = min(self.control.next_switch_s(now_s), self._writes[0][0] if self._writes else math.inf)
+        return messages
+
+    def _shown_j(self, now_s: float) -> float:
+        tick_s, lag_s = self._conditions.meter_tick_s, self._conditions.meter_lag_s
+        if not (tick_s or lag_s):
+            return self.energy_j
+        self._history.add(now_s, self.energy_j)
+        return self._history.at_j(now_s - lag_s - ((now_s + tick_s / 3) % tick_s if tick_s else 0.0))
 
 
 class Cluster:
-    def __init__(
-        self, options: PolicyOptions, grid: Grid, conditions: Conditions, stored: Learned | None
-    ) -> None:
-        self._conditions = conditions
-        self._chance = random.Random(conditions.seed)
-        self._serial = count()
-        self.silenced: tuple[int, ...] = ()
-        self.agents = []
-        for index in _chosen_nodes(conditions, self._chance):
-            ranks = range(index * conditions.ranks_per_node, (index + 1) * conditions.ranks_per_node)
-            policy = make_policy(options, grid, NodeContext(index, conditions.nodes, tuple(ranks)), stored)
-            self.agents.append(
-                Agent(index, policy, ranks, self._chance.uniform(0, MAX_START_SKEW_S) if index else 0.0)
-            )
-        self._by_index = {agent.index: agent for agent in self.agents}
+    def __init__(self, options: PolicyOptions, grid: Grid, conditions: Conditions, stored: list[Case]) -> None:
+        self._options, self._conditions, self._stored = options, conditions, stored
+        self._chance, self._serial = random.Random(conditions.seed), count()
+        self.nodes = [ModelledNode(number, grid, conditions) for number in self._chosen_numbers()]
+        self.by_number = {node.number: node for node in self.nodes}
+        for node in self.nodes:
+            node.control.handle(events.NodesFound(list(range(conditions.nodes))), 0.0)
+            if "late" not in node.faults:
+                self.start_policy(node)
 
-    def tick(self, now_s: float) -> list[int]:
-        """One beat of every agent's loop. Returns the places in `agents` of those that must ask again."""
-        changed = []
-        for place, agent in enumerate(self.agents):
-            own_s, asks = now_s + agent.clock_offset_s, False
-            while agent.inbox and agent.inbox[0][0] < now_s:
-                asks |= agent.policy.receive(heapq.heappop(agent.inbox)[2], own_s)
-            if agent.policy.tick(own_s, agent.energy_j, self._conditions.overhead) or asks:
-                changed.append(place)
-            for letter in agent.policy.outbox():
-                self._post(agent.index, letter, now_s)
-        return changed
+    def start_policy(self, node: ModelledNode) -> None:
+        options = replace(self._options, seed=self._options.seed + node.number)
+        node.control.policy = make_policy(options, node.grid, node.number == 0, self._stored)
 
-    def _post(self, sender: int, letter: Letter, now_s: float) -> None:
-        luck = self._chance.random()
-        if (
-            luck < self._conditions.message_loss
-            or sender in self.silenced
-            or letter.node not in self._by_index
-        ):
+    def _chosen_numbers(self) -> list[int]:
+        """The nodes that run the control core: whole branches of the real tree, so that messages go as far."""
+        nodes, agents = self._conditions.nodes, self._conditions.agents
+        chosen, number = {0}, nodes - 1
+        while len(chosen) < agents < nodes:
+            while number not in chosen:
+                chosen.add(number)
+                number = parent_of(number)
+            number = self._chance.randrange(nodes)
+        return sorted(chosen) if agents < nodes else list(range(nodes))
+
+    def beat(self, now_s: float, news: list[events.Event]) -> None:
+        for node in self.nodes:
+            heard, node.unsent = [*node.unsent, *news], []
+            while node.inbox and node.inbox[0][0] < now_s:
+                heard.append(heapq.heappop(node.inbox)[2])
+            for message in node.tell([*heard, events.Beat()], now_s):
+                self._post(node, message, now_s)
+
+    def _post(self, sender: ModelledNode, message: Message, now_s: float) -> None:
+        luck, loss, receiver = self._chance.random(), self._conditions.message_loss, self.by_number.get(message.node)
+        if luck < loss or receiver is None or "lost" in sender.faults | receiver.faults:
             return
-        if luck < 2 * self._conditions.message_loss:
+        if receiver.number == 0 and isinstance(message.body, Up):  # each node speaks for those that copy it
+            report, copies = message.body.report, (self._conditions.nodes - 1) / (len(self.nodes) - 1)
+            report.nodes, report.following = round(report.nodes * copies), round(report.following * copies)
+        if luck < 2 * loss:
             now_s += self._chance.uniform(0, MAX_LATENESS_S)
-        heapq.heappush(
-            self._by_index[letter.node].inbox, (now_s, next(self._serial), Letter(sender, letter.body))
-        )
+        heapq.heappush(receiver.inbox, (now_s, next(self._serial), Message(sender.number, message.body)))

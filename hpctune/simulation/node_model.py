@@ -6,10 +6,12 @@ The constants come from `benchmarks/fit_node_model.py`; docs/benchmarks/node-mod
 
 from typing import NamedTuple
 
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Axis, Grid
+from hpctune.model.settings import Setting
 
-GRID = Grid(tuple(range(1200, 2401, 100)), tuple(range(1200, 3001, 100)))
-TOP_CORE_MHZ, TOP_UNCORE_MHZ = GRID.core_mhz[-1], GRID.uncore_mhz[-1]
+CORE_MHZ, UNCORE_MHZ = tuple(range(1200, 2401, 100)), tuple(range(1200, 3001, 100))
+GRID = Grid((Axis("core", CORE_MHZ, "cpu"), Axis("uncore", UNCORE_MHZ)))
+TOP_CORE_MHZ, TOP_UNCORE_MHZ = CORE_MHZ[-1], UNCORE_MHZ[-1]
 
 # Assumed, because the fitted measurements cover the packages alone.
 UNMETERED_W = 70.0  # fans, board and supply losses, as Gocht et al. state for such a node
@@ -46,8 +48,8 @@ class Power(NamedTuple):
 def _stretch(setting: Setting) -> tuple[float, float]:
     """How much longer a core cycle and an uncore cycle last than at the default."""
     return (
-        TOP_CORE_MHZ / (setting.core_mhz or TOP_CORE_MHZ),
-        TOP_UNCORE_MHZ / (setting.uncore_mhz or TOP_UNCORE_MHZ),
+        TOP_CORE_MHZ / setting.get("core", TOP_CORE_MHZ),
+        TOP_UNCORE_MHZ / setting.get("uncore", TOP_UNCORE_MHZ),
     )
 
 

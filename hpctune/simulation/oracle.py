@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpctune.simulation.scenario import Region
-from hpctune.store.records import Setting
+from hpctune.simulation.scenario import ModelledRegion
+from hpctune.model.settings import Setting
 
 
 class Best(NamedTuple):
@@ -19,7 +19,7 @@ class _Cost(NamedTuple):
     settings: tuple[Setting, ...]
 
 
-def _cost(regions: Sequence[Region], setting: Setting) -> _Cost:
+def _cost(regions: Sequence[ModelledRegion], setting: Setting) -> _Cost:
     points = [(region.visit_s, *region.surfaces[0].points[setting]) for region in regions]
     time_s = sum(visit_s * time for visit_s, time, _ in points)
     return _Cost(
@@ -28,9 +28,9 @@ def _cost(regions: Sequence[Region], setting: Setting) -> _Cost:
 
 
 def _best(
-    regions: Sequence[Region], costs: list[_Cost], max_slowdown_percent: float, time_exponent: int
+    regions: Sequence[ModelledRegion], costs: list[_Cost], max_slowdown_percent: float, time_exponent: int
 ) -> Best:
-    default = _cost(regions, regions[0].surfaces[0].grid.default)
+    default = _cost(regions, regions[0].surfaces[0].grid.top)
     limit_s = default.time_s * (1 + max_slowdown_percent / 100 + 1e-12)
     best = min((c for c in costs if c.time_s <= limit_s), key=lambda c: c.energy_j * c.time_s**time_exponent)
     return Best(
@@ -38,13 +38,13 @@ def _best(
     )
 
 
-def best_fixed(regions: Sequence[Region], max_slowdown_percent: float, time_exponent: int = 0) -> Best:
+def best_fixed(regions: Sequence[ModelledRegion], max_slowdown_percent: float, time_exponent: int = 0) -> Best:
     """One setting for the whole job."""
     costs = [_cost(regions, setting) for setting in regions[0].surfaces[0].points]
     return _best(regions, costs, max_slowdown_percent, time_exponent)
 
 
-def best_per_region(regions: Sequence[Region], max_slowdown_percent: float, time_exponent: int = 0) -> Best:
+def best_per_region(regions: Sequence[ModelledRegion], max_slowdown_percent: float, time_exponent: int = 0) -> Best:
     """One setting for each region. Exact: only choices that lose on both time and energy are dropped."""
     front = [_Cost(0.0, 0.0, ())]
     for region in regions:

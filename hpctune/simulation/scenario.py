@@ -1,36 +1,67 @@
-"""What is simulated: a job, and the conditions it runs in."""
+"""What is simulated: a job, the conditions it runs in, and what goes wrong."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from hpctune.simulation.surfaces import Surface
 
 
 @dataclass(frozen=True)
-class Region:
-    """One turn of the job's loop visits each region once. All ranks then wait for the slowest."""
+class ModelledRegion:
+    """One turn of the job's loop visits each region once. All ranks wait for the slowest."""
 
     name: str
     surfaces: tuple[Surface, ...]  # with several, a node's ranks take them in turn, each as its own region
     visit_s: float = 0.5
-    loads: tuple[float, ...] = (1.0,)  # the ranks' shares of that time, taken in turn
-    changes_to: "Region | None" = None  # how the region behaves in the second half of the run
+    window_s: float | None = None  # of the counted windows that a visit is cut into; None if it is one window
+    length_spread: float = 0.0  # of the logarithm of a visit's work, as in a solver that runs until it converges
+    loads: tuple[float, ...] = (1.0,)  # the ranks' shares of the time, taken in turn
+    changes_to: "ModelledRegion | None" = None  # how the region behaves in the second half of the run
+
+
+FaultKind = Literal[
+    "stop",  # tuning ends, as when a write is refused
+    "overruled",  # a daemon takes the knobs back, which is noticed some seconds later
+    "meter",  # it dies
+    "lost",  # no message comes from the node or reaches it
+    "late",  # its policy is not ready until then
+    "unlike",  # it has other frequency steps, from the start
+    "unit",  # work is counted in another unit from then on, on all nodes
+    "suspended",  # the whole job stands still for a while
+]
+
+
+class Fault(NamedTuple):
+    kind: FaultKind
+    at: float  # the share of the turns that come before it
+    node: int = 0
 
 
 @dataclass(frozen=True)
 class Conditions:
     """Shares are standard deviations unless their names say otherwise."""
 
-    windows: int = 300  # visits of each region
+    turns: int = 300
     nodes: int = 1
     ranks_per_node: int = 1
-    agents: int = 32  # nodes beyond this many copy the settings of one that runs the policy
-    noise: float = 0.02  # of a visit's time on one rank; power has half as much, independently
-    outlier_chance: float = 0.0  # of a visit on a node being 10% to 100% longer, at one node
-    drift: float = 0.0  # of the whole job's speed, and half of it in power; it turns over in 100 visits
+    agents: int = 32  # nodes beyond this many copy the settings of one that runs the control core
+    noise: float = 0.02  # of a window's time on one rank; power has half as much, independently
+    outlier_chance: float = 0.0  # of a window being 10% to 100% longer, at one node
+    drift: float = 0.0  # of the whole job's speed, and half of it in power; it turns over in 50 s
+    jump: float = 0.0  # about every 8 s, the job's speed jumps to anything up to this much slower
+    growth: float = 0.0  # how much dearer a step is at the end of the run than at its start
+    recorded: tuple[float, ...] = ()  # the times of a real code's windows against their median, replayed
     switch_s: float = 0.0  # lost whenever a rank's clocks change
-    overhead: float = 0.0  # hpctune's own share of the time
+    meter_tick_s: float = 0.0  # between the meter's updates
+    meter_lag_s: float = 0.0
+    warming: float = 0.0  # the share of the power that comes with heat, which follows power within some 20 s
+    found_after_s: float = 0.0  # no region is known before
+    start_up_s: float = 0.0  # that hpctune takes from the job at its start
+    overhead: float = 0.0  # and its share of the time from then on, at instants that all nodes share
+    interrupts_hz: float = 0.0  # further interruptions of each node, at random
+    interrupts_s: tuple[float, ...] = (20e-6,)  # their lengths, as measured
     node_speed_spread: float = 0.01
     node_power_spread: float = 0.04
-    message_loss: float = 0.01  # the chance of a letter being lost, and again of it being up to 1 s late
-    silenced: tuple[int, ...] = ()  # nodes whose letters stop a third of the way through
+    message_loss: float = 0.01  # the chance of a message being lost, and again of it being up to 1 s late
+    faults: tuple[Fault, ...] = ()
     seed: int = 0

@@ -11,10 +11,10 @@ from hpctune.model.errors import HpctuneError
 from hpctune.policies.options import OBJECTIVES, PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
-from hpctune.simulation.scenario import Conditions, Region
+from hpctune.simulation.scenario import Conditions, ModelledRegion
 from hpctune.simulation.surfaces import dense_surface, rugged_surface
 from hpctune.simulation.tables import Workload
-from hpctune.store.records import Estimate
+from hpctune.model.account import Estimate
 
 MEMORY_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0)
 RUGGED_COUNT = 8
@@ -44,14 +44,14 @@ class Finding(Struct, frozen=True):
     reported_saving: Estimate | None  # what the policy itself measured
 
 
-Job = tuple[str, str, list[Region]]  # machine, name and regions
+StudyJob = tuple[str, str, list[ModelledRegion]]  # machine, name and regions
 
 
-def one_job_each(workloads: Sequence[Workload]) -> list[Job]:
-    return [(each.machine, each.name, [Region(each.name, (each.surface,))]) for each in workloads]
+def one_job_each(workloads: Sequence[Workload]) -> list[StudyJob]:
+    return [(each.machine, each.name, [ModelledRegion(each.name, (each.surface,))]) for each in workloads]
 
 
-def one_job_per_machine(workloads: Sequence[Workload]) -> list[Job]:
+def one_job_per_machine(workloads: Sequence[Workload]) -> list[StudyJob]:
     """The workloads become the regions of one job, and keep their shares of the time."""
     jobs = []
     for machine, group in groupby(
@@ -66,12 +66,12 @@ def one_job_per_machine(workloads: Sequence[Workload]) -> list[Job]:
                 "clocks: pick some with --workload."
             )
         scale = LONGEST_VISIT_S / max(part.default_s for part in parts)
-        regions = [Region(p.name, (p.surface,), max(SHORTEST_VISIT_S, p.default_s * scale)) for p in parts]
+        regions = [ModelledRegion(p.name, (p.surface,), max(SHORTEST_VISIT_S, p.default_s * scale)) for p in parts]
         jobs.append((machine, f"{len(parts)} regions", regions))
     return jobs
 
 
-def study(job: Job, options: PolicyOptions, conditions: Conditions, runs: int = 1) -> Finding:
+def study(job: StudyJob, options: PolicyOptions, conditions: Conditions, runs: int = 1) -> Finding:
     """The last of `runs` runs, each of which starts from what the one before learned."""
     machine, name, regions = job
     if not math.isfinite(
@@ -95,4 +95,4 @@ def study(job: Job, options: PolicyOptions, conditions: Conditions, runs: int = 
         best_per_region(regions, *limits).saving_percent,
     )
     saving, slowdown, fixed, per_region = (round(figure, 3) + 0.0 for figure in figures)
-    return Finding(machine, name, saving, slowdown, fixed, per_region, result.outcome.saving)
+    return Finding(machine, name, saving, slowdown, fixed, per_region, result.reported.energy if result.reported else None)

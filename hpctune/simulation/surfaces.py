@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from hpctune.policies.grid import nearest, settings_of
 from hpctune.simulation import node_model
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Axis, Grid
+from hpctune.model.settings import Setting
 
 
 @dataclass(frozen=True)
@@ -15,21 +16,22 @@ class Surface:
     """`points` maps a setting to its time, as a multiple of the default's, and its watts."""
 
     points: dict[Setting, tuple[float, float]]
+    switch_s: float = 0.0
     _granted: dict[Setting, Setting] = field(default_factory=dict, compare=False, repr=False)
 
-    @property
+    @cached_property
     def grid(self) -> Grid:
-        cores, uncores = zip(*self.points, strict=True)
-        return Grid(tuple(sorted(set(cores) - {None})), tuple(sorted(set(uncores) - {None})))
+        """An axis called `core` has a clock for each CPU. The others are shared."""
+        steps = {name: tuple(sorted({setting[name] for setting in self.points})) for name in next(iter(self.points))}
+        return Grid(tuple(Axis(n, mhz, "cpu" if n == "core" else "package", self.switch_s) for n, mhz in steps.items()))
 
     def granted(self, asked: Setting) -> Setting:
-        """Where a table has a gap, the nearest measured setting that is no slower on either clock."""
+        """Where a table has a gap, the nearest measured setting that is no slower on any clock."""
         if asked not in self._granted:
-            grid = self.grid
-            wanted = nearest(grid, asked)
+            wanted = self.grid.nearest(asked)
 
             def distance(setting: Setting) -> float:
-                ratios = [(have or 1) / (want or 1) for have, want in zip(setting, wanted, strict=True)]
+                ratios = [setting[axis] / mhz for axis, mhz in wanted.items()]
                 return math.prod(ratios) if min(ratios) >= 1 else math.inf
 
             self._granted[asked] = wanted if wanted in self.points else min(self.points, key=distance)
@@ -44,7 +46,7 @@ def dense_surface(memory_share: float) -> Surface:
                 node_model.slowdown(setting, memory_share),
                 sum(node_model.power(setting, memory_share)) + node_model.UNMETERED_W,
             )
-            for setting in settings_of(node_model.GRID)
+            for setting in node_model.GRID.settings()
         }
     )
 
@@ -56,7 +58,6 @@ def rugged_surface(seed: int) -> Surface:
     costs more as they part, and ripples run over both time and power.
     """
     chance = np.random.default_rng([seed, 1])
-    grid = Grid(tuple(range(1000, 3001, 200)), tuple(range(1000, 2401, 100)))
     core_share, uncore_share = chance.dirichlet((0.8, 0.5, 1.5))[:2]
     cliff_mhz, cliff_height = chance.uniform(1200, 2000), chance.uniform(0.05, 0.3)
     stair_mhz, static_w = chance.choice((400, 600)), chance.uniform(90, 160)
@@ -73,7 +74,7 @@ def rugged_surface(seed: int) -> Surface:
         return time, watts * (1 + 0.012 * math.sin(core_mhz / 170 - uncore_mhz / 110 + phases[1]))
 
     points = {
-        Setting(core, uncore): point(core, uncore) for core in grid.core_mhz for uncore in grid.uncore_mhz
+        Setting(core=core, uncore=uncore): point(core, uncore) for core in range(1000, 3001, 200) for uncore in range(1000, 2401, 100)
     }
-    default_time = points[grid.default][0]
+    default_time = point(3000, 2400)[0]
     return Surface({setting: (float(t / default_time), float(w)) for setting, (t, w) in points.items()})

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from hpctune.model.errors import HpctuneError
 from hpctune.simulation.surfaces import Surface
 from hpctune.store.power_logs.table import Table, read_table
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
+AXES = ("core", "uncore", "gpu")
 MAX_SURFACES = 1000
 MAX_CLOCKS = 256  # on one axis of one surface
 MAX_RATIO = 100.0  # between a surface's times, or its energies
@@ -44,13 +45,12 @@ def _column(table: Table, path: Path, name: str) -> NDArray[np.float64]:
 def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
     """One surface for each machine and workload, in the file's order. Repeats give their median."""
     table = read_table(path, decimal)
-    if not (table.find("time_s") and table.find("energy_j") and table.find("core_mhz", "uncore_mhz")):
+    if not (table.find("time_s") and table.find("energy_j") and table.find(*(f"{axis}_mhz" for axis in AXES))):
         raise HpctuneError(
             f"{path} is not a surface table: it needs the columns core_mhz, time_s and energy_j."
         )
-    cores, uncores, times, energies = (
-        _column(table, path, name) for name in ("core_mhz", "uncore_mhz", "time_s", "energy_j")
-    )
+    clocks = {axis: _column(table, path, f"{axis}_mhz") for axis in AXES}
+    times, energies = _column(table, path, "time_s"), _column(table, path, "energy_j")
     machines, names = (
         table.texts(found).tolist() if (found := table.find(name)) else [otherwise] * len(table)
         for name, otherwise in (("machine", ""), ("workload", path.stem))
@@ -62,8 +62,8 @@ def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
         return spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
 
     # A row with no clock, such as a total, is no measurement.
-    for row in np.flatnonzero(~np.isnan(times + energies + np.fmax(cores, uncores))).tolist():
-        setting = Setting(*(None if np.isnan(mhz) else round(mhz) for mhz in (cores[row], uncores[row])))
+    for row in np.flatnonzero(~np.isnan(times + energies + np.fmax.reduce(list(clocks.values())))).tolist():
+        setting = Setting({axis: round(mhz[row]) for axis, mhz in clocks.items() if not np.isnan(mhz[row])})
         groups[spelled(machines[row]), spelled(names[row])][setting].append(row)
     if not groups:
         raise HpctuneError(f"{path} has no row with a clock, time_s and energy_j: add the measurements.")
@@ -73,23 +73,19 @@ def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
     for (machine, name), rows in groups.items():
         medians = {s: (float(np.median(times[r])), float(np.median(energies[r]))) for s, r in rows.items()}
         surface = _surface(medians, f"{name!r} in {path}")
-        workloads.append(Workload(machine, name, surface, medians[surface.grid.default][0]))
+        workloads.append(Workload(machine, name, surface, medians[surface.grid.top][0]))
     return workloads
 
 
 def _surface(medians: dict[Setting, tuple[float, float]], where: str) -> Surface:
+    for axis in AXES:
+        if 0 < sum(axis in setting for setting in medians) < len(medians):
+            raise HpctuneError(f"{where} gives {axis}_mhz in only some rows: fill or drop the others.")
     grid = Surface(medians).grid
-    for axis, clocks in enumerate((grid.core_mhz, grid.uncore_mhz)):
-        if len(clocks) > MAX_CLOCKS:
-            raise HpctuneError(
-                f"{where} has over {MAX_CLOCKS} clocks on one axis: round them to the steps asked for."
-            )
-        if clocks and any(setting[axis] is None for setting in medians):
-            raise HpctuneError(
-                f"{where} gives {Setting._fields[axis]} in only some rows: fill or drop the others."
-            )
-    if grid.default not in medians:
-        clocks_text = " and ".join(str(mhz) for mhz in grid.default if mhz)
+    if any(len(axis.steps_mhz) > MAX_CLOCKS for axis in grid.axes):
+        raise HpctuneError(f"{where} has over {MAX_CLOCKS} clocks on one axis: round them to the steps asked for.")
+    if grid.top not in medians:
+        clocks_text = " and ".join(map(str, grid.top.values()))
         raise HpctuneError(
             f"{where} lacks its highest clocks ({clocks_text} MHz), which savings count from: add that row."
         )
@@ -97,5 +93,5 @@ def _surface(medians: dict[Setting, tuple[float, float]], where: str) -> Surface
         raise HpctuneError(
             f"{where} has times or energies over {MAX_RATIO:g} times apart: check their units."
         )
-    default_s = medians[grid.default][0]
+    default_s = medians[grid.top][0]
     return Surface({s: (time_s / default_s, energy_j / time_s) for s, (time_s, energy_j) in medians.items()})

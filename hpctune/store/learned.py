@@ -7,31 +7,30 @@ Of two jobs that end at once the later one wins, and the file is always whole.
 import hashlib
 import os
 import time
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from hpctune.model.errors import HpctuneError
+from hpctune.model.settings import CallPath, Setting
+from hpctune.store import codec
 from hpctune.store.learned_records import (
-    LEARNED_FORMAT_VERSION,
-    TUNING_MODEL_VERSION,
-    Learned,
+    Case,
     LearnedFile,
-    TunedRegion,
     TuningModel,
+    case_for,
 )
-from hpctune.store.records import CallPath, Setting
+from hpctune.store.learned_v1 import LearnedFileV1
 from hpctune.store.whole import replacing
 
 MAX_FILE_BYTES = 32 << 20
-MAX_MAPS = 4096  # of each kind in one file; the oldest go first
+MAX_CASES = 24  # in one file; those unused for longest go first
+MAX_MAPS = 512  # of each kind in one case; likewise
 
+Key = TypeVar("Key")
 Record = TypeVar("Record")
-
-
-class _Versioned(msgspec.Struct):
-    version: int = 1
 
 
 def folder() -> Path:
@@ -43,16 +42,17 @@ def file_for(build_id: str, cpu_model: str) -> Path:
     return folder() / f"{key}.json"
 
 
-def _read(path: Path, kind: type[Record], newest: int, advice: str) -> Record:
+def _read(path: Path, kinds: Sequence[type[Record]], advice: str) -> Record:
+    """`kinds` has the record of each version."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
         if len(raw) > MAX_FILE_BYTES:
             raise ValueError("it is over 32 MiB")
         text = raw.decode("utf-8-sig")
-        if msgspec.json.decode(text, type=_Versioned).version > newest:
+        if (version := codec.version_of(text)) > len(kinds):
             raise HpctuneError(f"{path} was written by a newer hpctune: upgrade to read it.")
-        return msgspec.json.decode(text, type=kind, strict=False)
+        return codec.decode(text, kinds[max(version, 1) - 1], strict=False)
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise HpctuneError(f"cannot read {path} ({error}): {advice}.") from error
 
@@ -67,35 +67,59 @@ def _replace(path: Path, contents: bytes) -> None:
 
 
 def read_file(path: Path) -> LearnedFile:
-    return _read(path, LearnedFile, LEARNED_FORMAT_VERSION, f"run `hpctune learned forget {path.stem}`")
+    kinds: list[type[LearnedFileV1 | LearnedFile]] = [LearnedFileV1, LearnedFile]
+    record = _read(path, kinds, f"run `hpctune learned forget {path.stem}`")
+    return record.upgraded() if isinstance(record, LearnedFileV1) else record
 
 
-def load(build_id: str, cpu_model: str) -> Learned | None:
+def load(build_id: str, cpu_model: str) -> list[Case]:
     """What earlier runs learned, if anything."""
     path = file_for(build_id, cpu_model)
-    return read_file(path).learned if os.path.exists(path) else None
+    return read_file(path).cases if os.path.exists(path) else []
 
 
-def save(build_id: str, cpu_model: str, program: str, learned: Learned | None) -> None:
-    """Add a policy's export to the store. Regions that this run did not meet are kept."""
-    if learned is None or not (learned.q_maps or learned.memories):
+def merged(cases: list[Case], new: Case) -> list[Case]:
+    """With a run's export as the latest case. Its `runs` and `saved_j` are added to those before.
+
+    Regions that the run did not meet are kept.
+    """
+    old = next((case for case in cases if case.name == new.name), Case(new.name))
+    q_maps = {(q_map.path, q_map.local_rank): q_map for q_map in old.q_maps[::-1] + new.q_maps}
+    memories = {memory.path: memory for memory in old.memories[::-1] + new.memories}
+    case = msgspec.structs.replace(
+        new if new.memories else old,
+        is_named=new.is_named or old.is_named,
+        memories=_latest(memories, [memory.path for memory in new.memories]),
+        q_maps=_latest(q_maps, [(q_map.path, q_map.local_rank) for q_map in new.q_maps]),
+        runs=old.runs + new.runs,
+        saved_j=old.saved_j + new.saved_j,
+        used_unix_s=max([time.time(), *(case.used_unix_s + 1e-3 for case in cases)]),
+    )
+    others = sorted((other for other in cases if other is not old), key=lambda other: other.used_unix_s)
+    return [*others, case][-MAX_CASES:]
+
+
+def _latest(by_key: dict[Key, Record], used: list[Key]) -> list[Record]:
+    """The most recently used first."""
+    recent = [by_key.pop(key) for key in dict.fromkeys(used)]
+    return [*recent, *reversed(by_key.values())][:MAX_MAPS]
+
+
+def save(build_id: str, cpu_model: str, program: str, case: Case) -> None:
+    if not (case.q_maps or case.memories):
         return
     try:
-        earlier = load(build_id, cpu_model) or Learned()
+        cases = load(build_id, cpu_model)
     except HpctuneError as error:
         if error.__cause__ is None:  # a newer hpctune's file is left alone; a damaged one is replaced
             raise
-        earlier = Learned()
-    q_maps = {(q_map.path, q_map.local_rank): q_map for q_map in earlier.q_maps + learned.q_maps}
-    memories = {memory.path: memory for memory in earlier.memories + learned.memories}
+        cases = []
     record = LearnedFile(
-        build_id=build_id,
-        cpu_model=cpu_model,
-        program=program.encode(errors="replace").decode(),
-        saved_unix_s=time.time(),
-        learned=Learned(learned.grid, list(q_maps.values())[-MAX_MAPS:], list(memories.values())[-MAX_MAPS:]),
+        build_id=build_id, cpu_model=cpu_model, program=program, saved_unix_s=time.time(), cases=merged(cases, case)
     )
-    _replace(file_for(build_id, cpu_model), msgspec.json.encode(record))
+    while len(contents := codec.encode(record)) > MAX_FILE_BYTES and len(record.cases) > 1:
+        del record.cases[0]
+    _replace(file_for(build_id, cpu_model), contents)
 
 
 def find(wanted: str | None) -> list[Path]:
@@ -126,13 +150,24 @@ def forget(files: list[Path]) -> None:
             ) from error
 
 
-def write_tuning_model(path: Path, record: LearnedFile) -> TuningModel:
-    regions = [TunedRegion(region, *setting) for region, setting in record.learned.chosen_settings().items()]
+def write_tuning_model(path: Path, record: LearnedFile, case_name: str | None) -> TuningModel:
+    if not (settings := case_for(record.cases, case_name, Case.chosen_settings).chosen_settings()) and case_name:
+        raise HpctuneError(f"{record.program} has no case {case_name!r}: `hpctune learned` lists its cases.")
+    regions = [{"path": region, **setting.fields()} for region, setting in settings.items()]
     model = TuningModel(program=record.program, cpu_model=record.cpu_model, regions=regions)
-    _replace(path, msgspec.json.format(msgspec.json.encode(model)) + b"\n")
+    _replace(path, msgspec.json.format(codec.encode(model)) + b"\n")
     return model
 
 
-def read_tuning_model(path: Path) -> dict[CallPath, Setting]:
-    model = _read(path, TuningModel, TUNING_MODEL_VERSION, "give a file from `hpctune learned export`")
-    return {region.path: Setting(region.core_mhz, region.uncore_mhz) for region in model.regions}
+def read_tuning_model(path: Path, axes: Collection[str]) -> dict[CallPath, Setting]:
+    """`axes` are all that hpctune knows, so that a mistyped one is not passed over."""
+    advice, settings = "give a file from `hpctune learned export`", {}
+    for region in _read(path, [TuningModel], advice).regions:
+        calls = region.pop("path", None)
+        clocks = {key.removesuffix("_mhz"): mhz for key, mhz in region.items() if not isinstance(mhz, tuple)}
+        if wrong := region.keys() - {f"{axis}_mhz" for axis in axes if axis in clocks}:
+            raise HpctuneError(f"cannot read {path} (a region has the unknown field `{min(wrong)}`): {advice}.")
+        if not isinstance(calls, tuple):
+            raise HpctuneError(f"cannot read {path} (a region lacks its `path`): {advice}.")
+        settings[calls] = Setting(clocks)
+    return settings

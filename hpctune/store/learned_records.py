@@ -1,16 +1,18 @@
 """What policies keep between runs, and the tuning model that `--policy static` applies."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from hpctune.store.records import CallPath, Grid, Setting
+from hpctune.model.settings import CallPath, Setting
 
-LEARNED_FORMAT_VERSION = 1
+LEARNED_FORMAT_VERSION = 2
 TUNING_MODEL_VERSION = 1
 
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
-LogRatio = Annotated[float, Meta(gt=-20, lt=20)]
+Finite = Annotated[float, Meta(gt=-1e15, lt=1e15)]
+UnixTime = Annotated[float, Meta(ge=0, lt=1e11)]
 
 
 class QState(Struct, frozen=True, array_like=True):
@@ -31,37 +33,54 @@ class QMap(Struct, frozen=True):
     states: list[QState]
 
 
-class Evidence(Struct, frozen=True, array_like=True):
-    """What was measured at one setting: natural logarithms of ratios to the default, with variances."""
+class StoredEvidence(Struct, frozen=True):
+    """The log-likelihood of the settings' effects θ is pull·θ − θ·precision·θ / 2."""
 
-    setting: Setting
-    log_time: LogRatio
-    time_variance: Positive
-    log_power: LogRatio
-    power_variance: Positive
+    precision: list[Finite]  # row by row
+    pull: list[Finite]
 
 
 class RegionMemory(Struct, frozen=True):
-    """What `guarded` knows about one region."""
+    """What `guarded` knows about one region. An effect is the logarithm of a ratio to the node's own setting."""
 
     path: CallPath
     chosen: Setting
-    evidence: list[Evidence]
-    shared_variances: tuple[Positive, Positive]  # of the error in time and power that all evidence shares
-    reference: tuple[float, float]  # log seconds per unit of work and log watts, at the default
+    reference: tuple[float, float]  # log seconds per unit of work and log metered watts, untuned; 0 if unknown
+    unit: str
+    settings: Annotated[list[Setting], Meta(max_length=512)]
+    time: StoredEvidence
+    power: StoredEvidence
+
+    def __post_init__(self) -> None:
+        count = len(self.settings)
+        sizes = {(len(evidence.precision), len(evidence.pull)) for evidence in (self.time, self.power)}
+        if sizes != {(count**2, count)} or len(set(self.settings)) < count:
+            raise ValueError("the evidence does not fit the settings")
 
 
-class Learned(Struct, frozen=True):
-    """A policy's export. Each policy fills its own list."""
+class Case(Struct, frozen=True):
+    """What is known about one input of a program. Each policy fills its own list."""
 
-    grid: Grid = Grid()
-    q_maps: list[QMap] = []
+    name: str
+    is_named: bool = False  # by the user. The others are told apart by how they behave
     memories: list[RegionMemory] = []
+    q_maps: list[QMap] = []
+    switches: int = 0  # that `guarded` has made, over all runs
+    expected_saving_percent: float | None = None  # modelled
+    runs: int = 0
+    saved_j: float = 0.0  # as those runs measured it
+    used_unix_s: UnixTime = 0.0
 
     def chosen_settings(self) -> dict[CallPath, Setting]:
         """Each region's setting: `guarded`'s where it has one, else that of `paper`'s first rank."""
         by_rank = sorted(self.q_maps, key=lambda q_map: -q_map.local_rank)
         return {q_map.path: q_map.chosen for q_map in by_rank} | {m.path: m.chosen for m in self.memories}
+
+
+def case_for(cases: list[Case], name: str | None, serves: Callable[[Case], object]) -> Case:
+    """The case of this name, or with none the latest that serves; an empty one if there is none yet."""
+    fitting = [case for case in cases if (case.name == name if name else serves(case))]
+    return max(fitting, key=lambda case: case.used_unix_s, default=Case(name or "input 1", bool(name)))
 
 
 class LearnedFile(Struct, kw_only=True):
@@ -71,20 +90,17 @@ class LearnedFile(Struct, kw_only=True):
     build_id: str
     cpu_model: str
     program: str
-    saved_unix_s: Annotated[float, Meta(ge=0, lt=1e11)]
-    learned: Learned
+    saved_unix_s: UnixTime
+    cases: list[Case]
 
 
-class TunedRegion(Struct, frozen=True, forbid_unknown_fields=True):
-    path: CallPath
-    core_mhz: Annotated[int, Meta(ge=1, le=100_000)] | None = None
-    uncore_mhz: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+Megahertz = Annotated[int, Meta(ge=1, le=100_000)]
 
 
 class TuningModel(Struct, kw_only=True):
-    """A fixed setting for each region."""
+    """A fixed setting for each region: its `path`, and `AXIS_mhz` for each axis that it sets."""
 
     version: int = TUNING_MODEL_VERSION
     program: str = ""
     cpu_model: str = ""
-    regions: list[TunedRegion]
+    regions: list[dict[str, CallPath | Megahertz | None]]

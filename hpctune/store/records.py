@@ -1,69 +1,12 @@
 """What an agent records about its node: the contents of `nodes/*.json` in a run folder."""
 
-from typing import NamedTuple
-
 from msgspec import Struct
 
-RUN_FORMAT_VERSION = 1
+from hpctune.model.account import NodeAccount
+from hpctune.model.outcome import Outcome
+from hpctune.model.settings import CallPath
 
-# Function names from the outermost caller inwards. It names a region across ranks and runs.
-CallPath = tuple[str, ...]
-
-
-class Setting(NamedTuple):
-    """Frequency caps. None leaves that clock at the node's own value."""
-
-    core_mhz: int | None = None
-    uncore_mhz: int | None = None
-
-
-class Grid(Struct, frozen=True):
-    """The frequencies a node offers, ascending. An axis with no knob is empty."""
-
-    core_mhz: tuple[int, ...] = ()
-    uncore_mhz: tuple[int, ...] = ()
-
-    @property
-    def default(self) -> Setting:
-        """The node's own setting, which is the top of each axis."""
-        return Setting(max(self.core_mhz, default=None), max(self.uncore_mhz, default=None))
-
-
-class Estimate(Struct, frozen=True):
-    """A measured percentage with its 95% interval."""
-
-    percent: float
-    low: float
-    high: float
-
-
-class Cell(Struct, frozen=True):
-    """What one setting cost in one region, per unit of work."""
-
-    setting: Setting
-    visits: int
-    energy_j: float
-    time_s: float
-
-
-class RegionMap(Struct, frozen=True):
-    """What a policy learned about a region."""
-
-    path: CallPath
-    rank: int | None  # None when the ranks share one map
-    chosen: Setting
-    cells: list[Cell] = []
-    trail: list[Setting] = []  # the settings tried, in order; only the first few hundred
-
-
-class Outcome(Struct, frozen=True):
-    """A policy's account of the run so far."""
-
-    maps: list[RegionMap] = []
-    saving: Estimate | None = None
-    slowdown: Estimate | None = None
-    nodes_pooled: int = 1  # how many nodes the two estimates cover
-    remark: str = ""  # why nothing was measured or saved, where the policy knows
+RUN_FORMAT_VERSION = 2
 
 
 class RegionRecord(Struct, frozen=True):
@@ -111,6 +54,9 @@ class NodeRecord(Struct, kw_only=True):
     node: str
     node_count: int = 1
     ranks: list[int] = []
+    rank_count: int | None = None  # of the whole job
+    node_list: str = ""  # the job's nodes, in Slurm's short form
+    observed_ranks: list[int] | None = None  # those that were sampled at some time; None for all
     command: list[str] = []
     cpu_model: str = ""
     policy: str = "monitor"  # the one asked for; see `tuned`
@@ -122,7 +68,7 @@ class NodeRecord(Struct, kw_only=True):
     runtime_s: float = 0.0
     finished: bool = False
     exit_status: int | None = None  # the first that was not 0, as a shell would show it
-    grid: Grid = Grid()
+    grid: dict[str, tuple[int, ...]] = {}  # the steps of each axis, as `AXIS_mhz`
     domains: list[Domain] = []
     energy_j: float | None = None  # metered total, without the offset
     energy_partial: bool = False  # a meter was unreadable or had gaps
@@ -132,8 +78,10 @@ class NodeRecord(Struct, kw_only=True):
     regions: list[RegionRecord] = []
     stacks: list[StackRecord] = []
     outcome: Outcome = Outcome()
+    account: NodeAccount | None = None  # format 1 has none
     virtual: VirtualAccount | None = None
     notices: list[str] = []  # one line each: what was missing or went wrong, and the fix
+    notice_kinds: list[str] = []  # one for each; format 1 has none
     domain_energy_j: dict[str, float] = {}  # set by the writer: the integral of each power series
     ranks_thinned: int = 0  # set by the writer: ranks that the timeline stopped following
-    rows_lost: int = 0  # set by the writer: rows dropped while the folder could not be written
+    rows_lost: int = 0  # rows dropped while the folder could not be written

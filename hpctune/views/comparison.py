@@ -5,7 +5,7 @@ from typing import Any
 
 from hpctune.analysis.job import Job, Region
 from hpctune.model.text import plain
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 from hpctune.store.run_folder.reader import Run
 from hpctune.views import headline, job_json, units
 from hpctune.views.listings import MAX_ROWS, Listing, region_names

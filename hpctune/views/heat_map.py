@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from hpctune.analysis.job import Job, Region
 from hpctune.model.text import plain
-from hpctune.store.records import Cell, Setting
+from hpctune.model.outcome import Cell
+from hpctune.model.settings import Setting
 from hpctune.views import units
 from hpctune.views.listings import region_names
 

@@ -9,7 +9,8 @@ from hpctune.analysis.job import Job, Node
 from hpctune.model.text import plain
 from hpctune.phases.from_regions import short_names
 from hpctune.phases.job import MAD_TO_DEVIATION, OUTLIER_DEVIATIONS, OUTLIER_POWER_SHARE
-from hpctune.store.records import CallPath, Setting
+from hpctune.model.settings import CallPath
+from hpctune.model.settings import Setting
 from hpctune.views import units
 
 MAX_ROWS = 12

@@ -12,7 +12,7 @@ from rich.table import Table
 from hpctune.model.text import plain
 from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.scenario import Conditions
-from hpctune.simulation.study import Finding, Job, study
+from hpctune.simulation.study import Finding, StudyJob, study
 from hpctune.views.console import make_console, print_json
 from hpctune.views.units import counted
 
@@ -21,7 +21,7 @@ SEEDS_PER_STUDY = 1009  # more than a table may have workloads
 
 
 def report_study(
-    jobs: Sequence[Job], options: PolicyOptions, conditions: Conditions, runs: int, as_json: bool
+    jobs: Sequence[StudyJob], options: PolicyOptions, conditions: Conditions, runs: int, as_json: bool
 ) -> None:
     progress = make_console(stderr=True)
     findings = []
@@ -36,7 +36,7 @@ def report_study(
                 "policy": options.name,
                 "max_slowdown_percent": options.max_slowdown_percent,
                 "nodes": conditions.nodes,
-                "windows": conditions.windows,
+                "windows": conditions.turns,
                 "surfaces": findings,
             }
         )
@@ -44,7 +44,7 @@ def report_study(
     console = make_console()
     console.print(
         f"Simulated: {options.name} on {counted(conditions.nodes, 'node')}, "
-        f"{counted(conditions.windows, 'window')}, "
+        f"{counted(conditions.turns, 'window')}, "
         f"{100 * conditions.noise:g}% noise, {options.max_slowdown_percent:g}% bound"
         + f", run {runs}"
         * (runs > 1),

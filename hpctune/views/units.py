@@ -2,7 +2,8 @@
 
 import math
 
-from hpctune.store.records import Estimate, Setting
+from hpctune.model.account import Estimate
+from hpctune.model.settings import Setting
 
 NOT_MEASURED = "not measured"
 JOULES_PER_KWH = 3.6e6

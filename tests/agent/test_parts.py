@@ -9,7 +9,7 @@ from hpctune.agent.ranks import RankState, Tally
 from hpctune.hardware.control import take_control
 from hpctune.hardware.meters import open_meters
 from hpctune.protocol.messages import Costs
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 from tests.support import fake_node
 
 

@@ -5,7 +5,7 @@ import pytest
 from hpctune.cli.app import main
 from hpctune.store import learned
 from hpctune.store.learned_records import Learned, QMap
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 REGION = ("main", "[red]solve\x1b")
 

@@ -11,7 +11,7 @@ from hpctune.cli.app import main
 from hpctune.doctor import diagnose
 from hpctune.doctor.bench import open_bench
 from hpctune.hardware import restoring
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 from tests.support import fake_node
 from tests.support.fake_kernel import FakeKernel
 from tests.support.fake_node import FakeNode, tuning_process

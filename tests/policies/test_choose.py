@@ -6,7 +6,8 @@ from hpctune.policies.options import NodeContext, PolicyOptions
 from hpctune.policies.policy import Window
 from hpctune.simulation.node_model import GRID
 from hpctune.store.learned_records import Learned, QMap
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Grid
+from hpctune.model.settings import Setting
 
 A, B = ("main", "a"), ("main", "b")
 

@@ -11,7 +11,8 @@ from hpctune.policies.q_learner import ACTIONS, STAY, QLearner, reward
 from hpctune.simulation.node_model import GRID
 from hpctune.simulation.scenario import Region
 from hpctune.simulation.surfaces import dense_surface
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Grid
+from hpctune.model.settings import Setting
 from tests.support.tuning import chosen, run
 
 MIDDLE, BELOW = Setting(1900, 2100), Setting(1800, 2100)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.scenario import Region
 from hpctune.simulation.surfaces import Surface
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 from tests.support.tuning import core_only, region, run
 
 STEPS = core_only({2400: (1, 200), 2000: (1.04, 160), 1600: (1.1, 120)})

@@ -6,7 +6,7 @@ from hpctune.simulation.node_model import GRID, power, slowdown
 from hpctune.simulation.oracle import best_fixed
 from hpctune.simulation.scenario import Region
 from hpctune.simulation.surfaces import dense_surface
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 
 @given(st.sampled_from(GRID.core_mhz), st.sampled_from(GRID.uncore_mhz), st.floats(0, 1), st.floats(0, 1))

@@ -6,7 +6,7 @@ import pytest
 from hpctune.model.errors import HpctuneError
 from hpctune.store import learned
 from hpctune.store.learned_records import Learned, QMap
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 from tests.support.tuning import region, run
 
 SAMPLES = Path(__file__).parents[1] / "formats"

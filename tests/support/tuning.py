@@ -6,7 +6,7 @@ from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.scenario import Conditions, Region
 from hpctune.simulation.surfaces import Surface, dense_surface
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 TOP = Setting(2400, 3000)
 

@@ -1,5 +1,8 @@
 from hpctune.analysis.job import Job
-from hpctune.store.records import Cell, Outcome, RegionMap, Setting
+from hpctune.model.outcome import Cell
+from hpctune.model.outcome import Outcome
+from hpctune.model.outcome import RegionMap
+from hpctune.model.settings import Setting
 from hpctune.views.heat_map import heat_maps
 from tests.support.runs import COMPUTE, node_data
 

@@ -9,7 +9,12 @@ from msgspec.structs import replace
 from hpctune.analysis import call_tree
 from hpctune.analysis.advice import advise
 from hpctune.analysis.job import Job
-from hpctune.store.records import Estimate, Outcome, RegionRecord, Setting, StackRecord, VirtualAccount
+from hpctune.model.account import Estimate
+from hpctune.model.outcome import Outcome
+from hpctune.store.records import RegionRecord
+from hpctune.model.settings import Setting
+from hpctune.store.records import StackRecord
+from hpctune.store.records import VirtualAccount
 from hpctune.views import listings, units
 from hpctune.views.summary import summary_lines
 from tests.support.runs import COMPUTE, GRID, MEMORY, STARTED_UNIX_S, make_record, node_data, region_map

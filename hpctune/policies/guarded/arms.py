@@ -1,35 +1,42 @@
 """The choices open to the learner, numbered. An arm is a setting, or the reference."""
 
+import math
 import zlib
+from dataclasses import replace
 
-from hpctune.policies.grid import nearest, settings_of
-from hpctune.store.records import Grid, Setting
+import numpy as np
+
+from hpctune.model.settings import OWN_SETTING, Grid, Setting
 
 REFERENCE = 0  # the node's own setting, on every rank
 TOP = 1  # the same clocks for this region, while waiting ranks or other regions run lower
-MAX_SETTINGS = 640  # the model's memory grows with the square of this
+MAX_SETTINGS = 400  # the model's memory grows with the square of this
 
 
 def _thinned(grid: Grid) -> Grid:
-    """Drop every other clock from the lower end of the longer axis, until the grid is small enough."""
-    axes = [grid.core_mhz, grid.uncore_mhz]
-    while max(1, len(axes[0])) * max(1, len(axes[1])) > MAX_SETTINGS:
-        longer = int(len(axes[1]) > len(axes[0]))
-        cut = len(axes[longer]) * 2 // 3
-        axes[longer] = axes[longer][:cut:2] + axes[longer][cut:]
-    return Grid(*axes)
+    """Drop every other step from the lower end of the longest axis, until the grid is small enough."""
+    axes = list(grid.axes)
+    while math.prod(len(axis.steps_mhz) for axis in axes) > MAX_SETTINGS:
+        longest = max(axes, key=lambda axis: len(axis.steps_mhz))
+        steps, cut = longest.steps_mhz, len(longest.steps_mhz) * 2 // 3
+        axes[axes.index(longest)] = replace(longest, steps_mhz=steps[:cut:2] + steps[cut:] if cut > 1 else steps[1:])
+    return Grid(tuple(axes))
 
 
 class Arms:
     def __init__(self, grid: Grid) -> None:
         self.grid = _thinned(grid)
-        self.settings = [self.grid.default, *reversed(settings_of(self.grid))]
+        self.settings = [OWN_SETTING, *reversed(self.grid.settings())]
         self.checksum = zlib.crc32(repr(self.settings).encode())
-        self._numbers = {setting: arm for arm, setting in enumerate(self.settings)}
+        self.numbers = {setting: arm for arm, setting in enumerate(self.settings)}
+        # Arms of one kind agree on the axes that all ranks share. The reference is a kind of its own.
+        shared = [axis.name for axis in grid.axes if axis.scope != "cpu"]
+        kinds: dict[Setting | None, int] = {}
+        keys = (Setting({name: setting[name] for name in shared}) if setting else None for setting in self.settings)
+        self.kinds = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
 
     def __len__(self) -> int:
         return len(self.settings)
 
-    def number_of(self, setting: Setting) -> int:
-        """The nearest arm other than the reference."""
-        return self._numbers.get(setting) or self._numbers[nearest(self.grid, setting)]
+    def shares(self, by_setting: dict[Setting, float]) -> dict[int, float]:
+        return {self.numbers[setting]: share for setting, share in by_setting.items()}

@@ -1,233 +1,178 @@
-"""All that the leader knows about one region."""
+"""All that a node knows about one region: its comparisons, its beliefs, and its part of the account."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter, deque
+from statistics import median
 
 import numpy as np
 
-from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
-from hpctune.policies.guarded.change import ChangeWatch
-from hpctune.policies.guarded.chapter import Chapter, Reading, Sum
-from hpctune.policies.guarded.measure import Measured, Noise
-from hpctune.policies.guarded.memory import NO_MEMORY, Memory, Recollection, doubted, recall, to_evidence
-from hpctune.policies.guarded.messages import RegionReport
-from hpctune.policies.guarded.outlook import PRICES, Outlook
+from hpctune.model.account import Entry
+from hpctune.model.plan import Trial
+from hpctune.model.settings import CallPath
+from hpctune.policies.guarded.arms import REFERENCE, Arms
+from hpctune.policies.guarded.comparisons import Comparisons
+from hpctune.policies.guarded.evidence import UNKNOWN_SIGMA, Evidence, Floats
 from hpctune.policies.guarded.surface import Belief, priors
-from hpctune.store.learned_records import RegionMemory
-from hpctune.store.records import CallPath
 
-STEPS_PER_FIT = 12  # a fit is due once the steps have grown by one part in this many
-MAX_STEPS_BETWEEN_FITS = 20
-MAX_UNTOLD_STEPS = 600  # a region that never gives a clean reference is never fitted
-REFUSAL_STEPS = 60  # how long an arm that shared hardware refused is taken to stay refused
-SAME_INPUT = (0.15, 0.08)  # how far log time and log power at the reference may be from the stored ones
-OPTIMISM_SIGMAS = (1.3, 0.5)  # how much doubt counts in an arm's favour, at first and in the end
-OPTIMISM_STEPS = 50  # until it is halfway between
-CARRIED_FREEDOM = 6.0  # how many readings the last chapter's noise counts for in the next
-
-
-@dataclass(frozen=True, slots=True)
-class Market:
-    """The job-wide facts that a region's outlook depends on."""
-
-    power_w: float = 0.0
-    time_exponent: int = 0  # of the objective
-    rung: int = 0  # of the price of time
-    shared: bool = False  # regions run side by side, so each one's power includes the others' savings
+PERIOD_S = 900.0  # of the region's time. Then its account is closed and its evidence aged
+AGEING = 0.5  # the weight that evidence keeps at the end of a period
+HINT = 0.01  # and when the region has changed: it says where to look first, and a few windows overrule it
+SURPRISE_SIGMAS = 2.0
+MIN_SURPRISE = 0.02  # a smaller change is not worth starting again for
+SURPRISES_FOR_A_CHANGE = 4  # references in a row, all to one side
+TRAIL_LENGTH = 300
+SMOOTHING = 0.2
 
 
 class RegionLearner:
-    def __init__(self, arms: Arms, report: RegionReport, stored: RegionMemory | None) -> None:
-        self._arms = arms
-        self.report = report  # the latest
-        self.eases = False
-        self.spent_s = 0.0
-        self.settled_step = -1  # the readings of the steps up to this one are all in
-        self.untold: dict[int, int] = {}  # by step, the arms that the outlook does not know about
-        self.doubts_reference = False
-        self._age = 2 * OPTIMISM_STEPS if stored else 0  # in steps, of what is remembered
-        self._baseline = report.baseline
-        self._stored = stored
-        self._memory = recall(stored.evidence, stored.shared_variances, arms) if stored else NO_MEMORY
-        self._noise = (Noise(), Noise())
-        self._closed_lost, self._closed_account = Sum(), (Sum(), Sum())
-        self._open_chapter()
-        self.fit(Market())
+    """Pairs are of time per unit of work and of metered power."""
 
-    def _open_chapter(self) -> None:
-        self.chapter = Chapter(len(self._arms), self.settled_step + 1, self.spent_s)
-        self._measured: tuple[Measured, Measured] | None = None
-        self._watches = (ChangeWatch(), ChangeWatch())
-        self._refusals: dict[int, tuple[int, int]] = {}  # asked arm: granted arm and step
-        self._suspects: list[float] = []  # the time surprises since the watches were last calm
-        self._fitted_step = self.settled_step
-        self._must_fit = True
+    def __init__(self, path: CallPath, arms: Arms, top_differs: bool) -> None:
+        self.path, self._arms, self.top_differs = path, arms, top_differs
+        self.comparisons = Comparisons(), Comparisons()
+        self.memory = Evidence(), Evidence()  # from earlier periods and runs
+        self.windows: Counter[int] = Counter()
+        self.trail: list[int] = []
+        self.source = ""
+        self.window_s = self.cycle_s = self.heard_s = self.reference_s = 0.0
+        self.unmeasured_s = 0.0  # spent since the last window
+        self.unfitted = 0  # windows that followed a switch
+        self.surprises = 0  # signed
+        self.total_s = 0.0
+        self._levels: deque[tuple[float, float]] = deque(maxlen=64)
+        self._seconds = np.zeros(len(arms))  # in this period
+        self._joules = self._calm_s = 0.0
+        self._until_calm = self._seconds.copy()  # the seconds up to the last reference that was no surprise
+        self._closed_entries: list[Entry] = []
+        self._closed_loss = 0.0, 0.0
+        self._last_shares: dict[int, float] = {}
+        self.fit()
 
-    def take(self, report: RegionReport, shared: bool) -> None:
-        self.report = report
-        if not any(self._baseline):  # the first report may come before any clean window
-            self._baseline = report.baseline
-        self.eases |= report.eases
-        self.spent_s = max(self.spent_s, report.spent_s)
-        for tally in report.tallies:
-            if tally.arm == TOP and not (shared or self.eases):
-                tally.arm = REFERENCE
-            if 0 <= tally.arm < len(self._arms):
-                self.chapter.add(tally)
+    def add(self, trial: Trial) -> None:
+        self._time(trial)
+        arm = max(trial.time_shares, key=trial.time_shares.__getitem__)
+        self.windows[arm] += 1
+        if len(self.trail) < TRAIL_LENGTH and self.trail[-1:] != [arm]:
+            self.trail.append(arm)
+        self.unfitted += trial.time_shares != self._last_shares
+        self._last_shares = trial.time_shares
+        time, power = self.comparisons
+        time.add(trial.source, trial.end_s, trial.log_time, trial.time_shares)
+        if trial.log_power is not None:
+            power.add("", trial.end_s, trial.log_power, trial.power_shares)
+            self._levels.append((trial.log_time - self.time.mean[arm], trial.log_power - self.power.mean[arm]))
+        if arm == REFERENCE:
+            self.reference_s = self.total_s
+        if (surprise := time.reference_surprise(self.time.mean)) is not None:
+            self._watch(surprise, arm, trial.end_s)
+        if self._seconds.sum() > PERIOD_S:
+            self._close_period(self._seconds, AGEING, trial.end_s)
+        elif time.is_full or power.is_full:
+            self.fit()
 
-    def settle(self, step: int, asked: int) -> None:
-        """Take note that a step's readings are all in."""
-        self.settled_step = step
-        self.untold.pop(step - MAX_UNTOLD_STEPS, None)
-        readings = self.chapter.readings(step)
-        if not readings:
-            return
-        reading = next((reading for reading in readings if reading.arm == asked), readings[0])
-        self._refusals.pop(asked, None)
-        if reading.arm != asked != REFERENCE:
-            self._refusals[asked] = reading.arm, step
-            self._must_fit = True
-        self._watch(reading)
-        if reading.arm == REFERENCE:
-            self.chapter.note_reference(step)
-            self._must_fit |= not self.is_ready or self.chapter.reference_spells <= 2
+    def _time(self, trial: Trial) -> None:
+        if trial.source != self.source:
+            self.source, self.window_s, self.cycle_s = trial.source, trial.duration_s, trial.duration_s
+            self._levels.clear()
+        else:  # capped, since a pause between phases is not a cycle
+            self.window_s += SMOOTHING * (min(trial.duration_s, 2 * self.window_s) - self.window_s)
+            gap_s = min(trial.end_s - self.heard_s, 4 * self.cycle_s)
+            self.cycle_s = max(self.window_s, self.cycle_s + SMOOTHING * (gap_s - self.cycle_s))
+        self.heard_s, self.unmeasured_s = trial.end_s, 0.0
 
-    def _watch(self, reading: Reading) -> None:
-        if self._measured is None:
-            return
-        surprises, sigmas = [], []
-        for watch, value, found, belief in zip(
-            self._watches, reading[1:], self._measured, self._beliefs, strict=True
-        ):
-            surprises.append(value - found.reference_now - belief.mean[reading.arm])
-            doubt = found.noise.sigma**2 * (1 + 6 / found.noise.freedom)
-            sigmas.append(math.sqrt(doubt + belief.variance[reading.arm]))
-            watch.add(surprises[-1], sigmas[-1])
-        self.chapter.note_surprise(self.settled_step, reading.arm, surprises[0] / sigmas[0])
-        suspicious = any(watch.is_suspicious for watch in self._watches)
-        self._suspects = [*self._suspects, surprises[0]] if suspicious else []
-        self.doubts_reference = suspicious and reading.arm == REFERENCE
-        self._must_fit |= any(watch.is_alarmed for watch in self._watches)
+    def _watch(self, surprise: float, arm: int, now_s: float) -> None:
+        """A change of level alone is noise. References that keep missing their neighbours are a change."""
+        sigma = math.sqrt(self.comparisons[0].variance + self.time.variance[arm])
+        side = int(math.copysign(abs(surprise) > max(MIN_SURPRISE, SURPRISE_SIGMAS * sigma), surprise))
+        self.surprises = side + self.surprises * (side * self.surprises > 0)
+        if not side:
+            self._until_calm, self._calm_s = self._seconds.copy(), now_s
+        elif abs(self.surprises) >= SURPRISES_FOR_A_CHANGE:
+            self._close_period(self._until_calm, HINT, self._calm_s)
 
-    def choose(self, rung: int, affordable_loss: float, held_back_steps: float) -> int:
-        first, last = OPTIMISM_SIGMAS
-        age = self._age + self.settled_step - self.chapter.first_step
-        optimism = last + (first - last) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)
-        return self.outlook.choose(
-            rung, affordable_loss, held_back_steps, list(self.untold.values()), optimism
-        )
+    def spend(self, shares: dict[int, float], seconds: float, joules: float) -> None:
+        for arm, share in shares.items():
+            self._seconds[arm] += share * seconds
+        self._seconds[REFERENCE] += (1 - sum(shares.values())) * seconds
+        self._joules += joules
+        self.total_s += seconds
+        self.unmeasured_s += seconds
+
+    def fit(self) -> None:
+        """Bring the beliefs up to date. This takes a millisecond or two."""
+        if self.windows:
+            for comparisons, belief in zip(self.comparisons, (self.time, self.power), strict=True):
+                comparisons.fit(belief.mean, belief.variance)
+        self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), self.knowledge())
+        self.loss: Floats = -np.expm1(-self.time.mean)  # the share of the time on an arm that is extra
+        self.unfitted = 0
+
+    def knowledge(self) -> tuple[Evidence, Evidence]:
+        time, power = (old + new.evidence for old, new in zip(self.memory, self.comparisons, strict=True))
+        return time, power
 
     @property
-    def is_ready(self) -> bool:
-        """Whether this chapter has a reference to compare trials with."""
-        return self._measured is not None
-
-    @property
-    def needs_fit(self) -> bool:
-        steps = min(self.settled_step // STEPS_PER_FIT, (self.settled_step - self.chapter.first_step) // 4)
-        interval = min(max(1, steps), MAX_STEPS_BETWEEN_FITS)
-        if self._suspects:  # a fit now would explain the change away as drift
-            interval += 4
-        return self._must_fit or (self.is_ready and self.settled_step - self._fitted_step >= interval)
-
-    def fit(self, market: Market) -> None:
-        """Bring the outlook and the books up to date. This takes a millisecond or two."""
-        if any(watch.is_alarmed for watch in self._watches):
-            self._book_change()
-            self._close_chapter()
-            self._doubt_memory()
-        elif self.chapter.is_full:
-            self._age += self.settled_step - self.chapter.first_step
-            self._close_chapter()
-        self._measured = self.chapter.measure(self.settled_step, self._noise)
-        self._check_memory()
-        shared = market.shared or self.eases
-        fresh = self._measured or (None, None)
-        time, power = (
-            Belief(prior, known.joined(found))
-            for prior, known, found in zip(priors(self._arms.grid, shared), self._memory, fresh, strict=True)
-        )
-        self._beliefs = time, power
-        granted = {
-            asked: arm
-            for asked, (arm, step) in self._refusals.items()
-            if not market.shared or step + REFUSAL_STEPS > self.settled_step
-        }
-        dearness = market.power_w / self.chapter.power_w if market.power_w and self.chapter.power_w else 1.0
-        noise = [found.noise for found in self._measured] if self._measured else self._noise
-        # A product of energy and time prices time at their ratio, which tuning lowers to about this.
-        prices = dearness * (PRICES + 0.85 * market.time_exponent)
-        self.outlook = Outlook(time, power, granted, shared, prices, market.rung, noise)
-        self._booked_s = self.chapter.seconds_by_arm(self.spent_s)
-        self._lost = self._believed_loss()
-        self.saving_variance = self.account()[1].variance
-        self.untold = {step: arm for step, arm in self.untold.items() if step > self.settled_step}
-        self._fitted_step, self._must_fit = self.settled_step, False
-
-    def _book_change(self) -> None:
-        """The steps before the alarm changed pace for an unknown reason. The bound blames the setting."""
-        jump_s = sum(-math.expm1(-min(abs(jump), 2.0)) for jump in self._suspects) * self.report.window_s
-        self._closed_lost += Sum(jump_s if sum(self._suspects) > 0 else 0.0)
-        lost, saved = self._closed_account
-        doubt = Sum(0.0, (jump_s / 2) ** 2)
-        self._closed_account = lost + doubt, saved + doubt * self.chapter.power_w
-
-    def _believed_loss(self) -> Sum:
-        seconds = self.chapter.seconds_by_arm(self.spent_s)
-        variance = self._beliefs[0].variance_of(seconds * (1 - self.outlook.loss))
-        return Sum(float(seconds @ self.outlook.loss), variance)
-
-    def _check_memory(self) -> None:
-        """Demote what is remembered to a hint if the input or the answer looks different now."""
-        if self._measured is None:
-            return
-        changed = any(map(Recollection.conflicts_with, self._memory, self._measured))
-        if self._stored is not None:
-            changed |= bool(
-                (np.abs(np.subtract(self._at_reference(), self._stored.reference)) > SAME_INPUT).any()
-            )
-            self._stored = None
-        if changed:
-            self._doubt_memory()
-
-    def _doubt_memory(self) -> None:
-        self._memory, self._age = doubted(self._memory), 0
-
-    def _at_reference(self) -> tuple[float, float]:
-        assert self._measured is not None
-        time, power = self._measured
-        return self._baseline[0] + time.reference_now, self._baseline[1] + power.reference_now
-
-    def _remembered(self) -> Memory:
-        time, power = self._measured or (None, None)
-        return self._memory[0].updated(time), self._memory[1].updated(power)
-
-    def _close_chapter(self) -> None:
-        self._closed_lost += self._believed_loss()
-        self._closed_account = self.account()
-        self._memory = self._remembered()
-        if self._measured:
-            time, power = (
-                Noise(m.noise.sigma, min(m.noise.freedom, CARRIED_FREEDOM)) for m in self._measured
-            )
-            self._noise = time, power
-        self._open_chapter()
-
-    def lost(self) -> Sum:
-        """The seconds that tuning has cost so far. Time since the last fit is charged at the worst."""
-        unbooked_s = self.chapter.seconds_by_arm(self.spent_s) - self._booked_s
-        return self._closed_lost + self._lost + Sum(float(unbooked_s @ self.outlook.worst_loss))
-
-    def account(self) -> tuple[Sum, Sum]:
-        """Seconds lost and joules saved, by measurement alone."""
-        lost, saved = self.chapter.account(self._measured, self.spent_s)
-        return lost + self._closed_account[0], saved + self._closed_account[1]
-
-    def export(self, path: CallPath, chosen: int) -> RegionMemory | None:
-        memory = self._remembered()
-        if self._measured is None or not memory[0].effects:
+    def at_reference(self) -> tuple[float, float] | None:
+        """Log seconds per unit of work, and log watts, lately."""
+        if not self._levels:
             return None
-        shared = memory[0].shared_variance, memory[1].shared_variance
-        return RegionMemory(
-            path, self._arms.settings[chosen], to_evidence(memory, self._arms), shared, self._at_reference()
-        )
+        times, powers = zip(*self._levels, strict=True)
+        return float(median(times)), float(median(powers))
+
+    @property
+    def watts(self) -> float:
+        """As metered, at the reference."""
+        return math.exp(self._levels[-1][1]) if self._levels else 0.0
+
+    def lost_s(self, seconds: Floats | None = None) -> tuple[float, float]:
+        """The time that tuning has cost so far, by the beliefs, and its variance."""
+        seconds = self._seconds if seconds is None else seconds
+        variance = self.time.variance_of(seconds * (1 - self.loss))
+        return self._closed_loss[0] + float(seconds @ self.loss), self._closed_loss[1] + variance
+
+    def entries(self) -> list[Entry]:
+        return self._closed_entries + self._entry(self._seconds, self._joules)
+
+    def _entry(self, seconds: Floats, joules: float) -> list[Entry]:
+        """From this period's own comparisons, with no shape assumed."""
+        if not seconds[1:].any() or joules <= 0:
+            return []
+        effects, covariances, tried = np.zeros((2, len(seconds))), [], []
+        for quantity, comparisons in enumerate(self.comparisons):
+            evidence = comparisons.evidence
+            effects[quantity, evidence.arms], covariance = evidence.alone()
+            covariances.append(covariance)
+            tried.append(evidence.arms)
+
+        def relative_sigma(quantity: int, weights: Floats) -> float:
+            untried = weights[1:].sum() - weights[tried[quantity]].sum()
+            variance = weights[tried[quantity]] @ covariances[quantity] @ weights[tried[quantity]]
+            return float(math.sqrt(variance + (UNKNOWN_SIGMA * untried) ** 2) / weights.sum())
+
+        untuned_s, drawn = seconds * np.exp(-effects[0]), seconds * np.exp(effects[1])
+        untuned_j = float(joules * untuned_s.sum() / drawn.sum())
+        return [
+            Entry(
+                self.path,
+                float(seconds.sum()),
+                joules,
+                lost_s=float(seconds.sum() - untuned_s.sum()),
+                saved_j=untuned_j - joules,
+                sigma_s=float(untuned_s.sum() * relative_sigma(0, untuned_s)),
+                sigma_j=untuned_j * relative_sigma(1, drawn),
+            )
+        ]
+
+    def _close_period(self, seconds: Floats, kept: float, until_s: float) -> None:
+        """`seconds` belong to the period that ends, and the rest to the next."""
+        joules = self._joules * float(seconds.sum() / self._seconds.sum()) if seconds.any() else 0.0
+        self._closed_entries += self._entry(seconds, joules)
+        self._closed_loss = self.lost_s(seconds)
+        time, power = self.knowledge()
+        self.memory = time * kept, power * kept
+        self._seconds, self._joules = self._seconds - seconds, self._joules - joules
+        self._until_calm, self.surprises = np.zeros(len(seconds)), 0
+        for comparisons in self.comparisons:
+            comparisons.restart(until_s)
+        self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), self.memory)
+        self.fit()

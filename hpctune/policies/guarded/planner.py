@@ -1,201 +1,210 @@
-"""The leader's job: to keep the bound, and to decide each region's next step.
+"""The first node's job: to keep the bound, and to decide each region's next steps.
 
 The job earns time to lose as it runs. All regions buy it at one price, so it goes where it saves most.
 """
 
 import math
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from hpctune.model.plan import BEAT_S, SLOT_S, Step
+from hpctune.model.settings import CallPath
 from hpctune.policies.guarded.arms import REFERENCE, Arms
-from hpctune.policies.guarded.books import INTERVAL_SIGMAS, SIDE_BY_SIDE, Books
-from hpctune.policies.guarded.chapter import Sum
-from hpctune.policies.guarded.learner import Market, RegionLearner
-from hpctune.policies.guarded.messages import MIN_STEP_S, Plan, Report
-from hpctune.policies.guarded.surface import priors
-from hpctune.policies.guarded.track import Delays, Track
-from hpctune.policies.options import OBJECTIVES, PolicyOptions
-from hpctune.store.learned_records import Learned, RegionMemory
-from hpctune.store.records import CallPath, Estimate
+from hpctune.policies.guarded.evidence import Floats
+from hpctune.policies.guarded.learner import RegionLearner
+from hpctune.policies.guarded.scores import MAX_TRIAL_PRICE, PRICES, Scores
+from hpctune.policies.policy import JobState
 
-MAX_REGIONS = 64  # further ones stay at the defaults
+BOUND_SIGMAS = 2.2  # this much of the doubt about the time lost counts against the bound
+SPENDING_SHARE = 0.2  # spare time or debt is spread over this share of the job so far,
+SPENDING_STEPS = 20  # or this many steps
+OPTIMISM_SIGMAS = (1.3, 0.5)  # how much doubt counts in an arm's favour, at first and in the end
+OPTIMISM_STEPS = 50  # until it is halfway between
+TELLING_WEIGHT = 1.0
+MIN_TELLING_PRICE = 0.15  # comparisons are worth something even with time to spare: they measure the saving
+REFERENCE_GAP = 2.5  # steps between references are at most this times the root of the steps so far
+WINDOWS_PER_STEP = 2.0
+HOLD_SHARE = 0.01  # the best arm is held for this share of the region's time so far,
+MAX_HOLD_S = 2.0  # up to this
+SWITCHES_PER_FIT = 12  # a fit is due once the switches have grown by one part in this many
+RECENT_S = 20.0
+SILENCE_S = 5.0  # a region with no window for this long, and for four usual ones, cannot be tuned
 
-# Doubt about the time lost so far counts against the bound.
-PLAN_SIGMAS = 2.1  # this much when the price of time is set
-VETTING_SIGMAS = 1.6  # and this much when one step is vetted
-BOOKING_ERROR = 0.025  # of the time lost: windows that span a switch are booked to one setting
-MILD_SHARE = 0.7  # settings that lose this share of the allowance pay doubt off, so they stay open
-RESERVE_STEPS = 0.3  # the time kept back for trials
-SPENDING_STEPS = 30  # spare time or debt is spread over this many steps,
-SPENDING_SHARE = 0.5  # or this share of the job so far, which keeps the price steady
-FREED_SHARE = 0.2  # how much of the time that doubt holds back is credited to a reading that removes it
 
-WANTED_MARGIN = 0.019  # half the width of the saving's interval
-MARGIN_DUE_STEPS = 250  # by when that is wanted
-REFERENCE_GAPS = (8, 25, 110)  # steps between references: at first, while the margin is wider, and at most
-GAP_GROWTH = 3
+@dataclass(eq=False)
+class Schedule:
+    """One region's steps."""
+
+    learner: RegionLearner
+    by_visit: bool = False  # each visit is a window, and keeps the arm that it began on
+    is_remote: bool = False  # its windows come from another node
+    steps: list[Step] = field(default_factory=lambda: [Step(-1e9, REFERENCE)])
+    end_s: float = 0.0  # of the last
+    switches: int = 0
+    recent_s: float = 0.0
+    counted_s: float = 0.0
+    reference_due_s: float = 0.0  # of the region's own time
+    scores: Scores | None = None
+
+    def is_running(self, now_s: float) -> bool:
+        return now_s - self.learner.heard_s < 2 * self.learner.cycle_s + 3 * BEAT_S
+
+    @property
+    def is_silent(self) -> bool:
+        return self.learner.unmeasured_s > max(SILENCE_S, 4 * self.learner.window_s)
+
+    @property
+    def duty(self) -> float:
+        """The share of the time that the region runs, while it is running."""
+        return self.learner.window_s / self.learner.cycle_s
+
+    def pending(self, arm_count: int) -> Floats:
+        """How many steps on each arm the beliefs know nothing of yet."""
+        unheard = sum(step.start_s >= self.learner.heard_s for step in self.steps)
+        steps = self.steps[max(0, len(self.steps) - unheard - (self.learner.unfitted + 1) // 2) :]
+        return np.bincount([step.arm for step in steps], minlength=arm_count).astype(float)
 
 
 class Planner:
-    def __init__(self, options: PolicyOptions, arms: Arms, stored: Learned, delays: Delays) -> None:
-        self._arms, self._delays = arms, delays
-        self._max_loss = 1 - 1 / (1 + options.max_slowdown_percent / 100)
-        self._time_exponent = OBJECTIVES[options.objective]
-        self._stored = {memory.path: memory for memory in stored.memories}
-        self._tracks: dict[CallPath, Track] = {}
-        self._books = Books()
-        self._rung = 0
-        self._shared = False  # regions have been seen to run side by side
-        priors(arms.grid, False)  # built now, before any region waits for an answer
+    def __init__(self, arms: Arms, max_slowdown_percent: float, time_exponent: int) -> None:
+        self._arms, self._time_exponent = arms, time_exponent
+        self.max_loss = 1 - 1 / (1 + max_slowdown_percent / 100)  # as a share of the job's time
+        self.schedules: dict[CallPath, Schedule] = {}
+        self.surely_lost_s = 0.0  # on the node that has lost most
+        self.earlier_steps = 0
+        self._recent_s = self._beat_s = 0.0
 
-    @property
-    def _learners(self) -> list[RegionLearner]:
-        return [track.learner for track in self._tracks.values()]
+    def scores(self, schedule: Schedule, state: JobState) -> Scores:
+        schedule.scores = schedule.scores or Scores(schedule.learner, state, self._time_exponent)
+        return schedule.scores
 
-    @property
-    def _allowed_loss(self) -> float:
-        """The share of the job's time that tuning may add."""
-        return self._max_loss - self._books.overhead
+    def beat(self, state: JobState) -> None:
+        """Keep each running region's steps decided until the next beat's plan can have arrived."""
+        now_s = state.now_s
+        passed_s, self._beat_s = state.elapsed_s - self._beat_s, state.elapsed_s
+        kept = math.exp(-passed_s / max(RECENT_S, SPENDING_SHARE * state.elapsed_s))
+        known = bool(self.schedules)
+        self._recent_s = kept * self._recent_s + passed_s * known
+        for schedule in self.schedules.values():
+            total_s = schedule.learner.total_s
+            schedule.recent_s, schedule.counted_s = kept * schedule.recent_s + total_s - schedule.counted_s, total_s
+            while len(schedule.steps) > 16 and schedule.steps[1].start_s < now_s:
+                del schedule.steps[0]
+        running = [schedule for schedule in self.schedules.values() if schedule.is_running(now_s)]
+        by_clock = [s for s in running if state.side_by_side or state.lead_s or not s.by_visit]
+        for together in [by_clock] if state.side_by_side and by_clock else [[each] for each in by_clock]:
+            start_s = max(now_s + state.lead_s, *(schedule.end_s for schedule in together))
+            while start_s < now_s + state.lead_s + BEAT_S - SLOT_S / 2:
+                self._add_steps(together, start_s, state, in_slots=True)
+                start_s = together[0].end_s
+        for schedule in self.schedules.values():
+            if schedule not in running and schedule.end_s > 0:  # it must not come back on a trial
+                arm = REFERENCE if schedule.is_silent else self._resting_arm(schedule, state)
+                schedule.steps.append(Step(max(now_s + state.lead_s, schedule.end_s), arm))
+                schedule.end_s = 0.0
 
-    def take(self, report: Report, now_s: float) -> None:
-        self._books.take(report)
-        for region in report.regions:
-            if region.path not in self._tracks and len(self._tracks) < MAX_REGIONS:
-                learner = RegionLearner(self._arms, region, self._stored.get(region.path))
-                self._tracks[region.path] = Track(learner, self._delays)
-            if track := self._tracks.get(region.path):
-                track.learner.take(region, self._shared)
-                track.heard(now_s)
+    def enter(self, schedule: Schedule, state: JobState) -> None:
+        """With no other node to tell, each visit can be a step."""
+        alone = not (state.lead_s or state.side_by_side)
+        if alone and schedule.by_visit and state.now_s >= schedule.steps[-1].start_s + SLOT_S / 2:
+            self._add_steps([schedule], state.now_s, state, in_slots=False)
 
-    def fit_one(self, now_s: float) -> None:
-        """Do the heavy work for at most one region."""
-        for track in self._tracks.values():
-            track.settle(now_s)
-        if due := [learner for learner in self._learners if learner.needs_fit]:
-            self._shared |= self._books.overlap(self._learners) > SIDE_BY_SIDE
-            market = Market(self._books.power_w, self._time_exponent, self._rung, self._shared)
-            max(due, key=lambda learner: len(learner.untold)).fit(market)
+    def _resting_arm(self, schedule: Schedule, state: JobState) -> int:
+        if state.side_by_side:  # it would miss the references of the others
+            return REFERENCE
+        return int(self.scores(schedule, state).best[self._budget(schedule, state, 1.0)[0]])
 
-    def advance(self, path: CallPath, now_s: float) -> None:
-        """On a single node: the present step has been measured, so start the next at once."""
-        track = self._tracks.get(path)
-        if track and now_s >= max(track.held_until_s, track.steps[-1].start_s + MIN_STEP_S):
-            self._add_step(track, now_s, now_s)
+    def _step_s(self, schedule: Schedule, state: JobState) -> float:
+        """The shortest step that gives a comparison."""
+        learner = schedule.learner
+        return max(learner.cycle_s if schedule.by_visit else WINDOWS_PER_STEP * learner.window_s, 4 * state.blur_s)
 
-    def schedule(self, now_s: float) -> bool:
-        """On many nodes: keep each running region's steps decided far enough ahead. True if one was added."""
-        added, start_s = False, now_s + self._delays.lead_s
-        for track in self._tracks.values():
-            if max(track.held_until_s, self._end_s(track)) <= start_s and track.is_running(now_s):
-                self._add_step(track, start_s, now_s)
-                added = True
-        return added
+    def _add_steps(self, together: list[Schedule], start_s: float, state: JobState, *, in_slots: bool) -> None:
+        """Regions that run side by side share the meter and some clocks, so they choose as one."""
+        step_s = max(self._step_s(schedule, state) for schedule in together)
+        if in_slots:
+            step_s = max(1, round(step_s / SLOT_S)) * SLOT_S
+        values, resting = zip(*(self._values(s, start_s, step_s, state) for s in together), strict=True)
+        if len(together) > 1:
+            by_kind = np.full((len(values), self._arms.kinds.max() + 1), np.inf)
+            for lowest, each in zip(by_kind, values, strict=True):
+                np.minimum.at(lowest, self._arms.kinds, each)
+            values = tuple(np.where(self._arms.kinds == by_kind.sum(axis=0).argmin(), each, np.inf) for each in values)
+        arms = tuple(int(each.argmin()) for each in values)
+        if arms == resting and in_slots:
+            hold_s = min(MAX_HOLD_S, HOLD_SHARE * together[0].learner.total_s)
+            step_s = max(step_s, round(hold_s / SLOT_S) * SLOT_S)
+        for schedule, arm in zip(together, arms, strict=True):
+            if arm != schedule.steps[-1].arm or not in_slots:
+                schedule.switches += arm != schedule.steps[-1].arm
+                schedule.steps.append(Step(start_s, arm))
+            schedule.end_s = start_s + step_s
+            if arm == REFERENCE:
+                own_s = schedule.learner.total_s + (start_s + step_s - state.now_s) * schedule.duty
+                schedule.reference_due_s = own_s + REFERENCE_GAP * math.sqrt(own_s * step_s * schedule.duty)
 
-    def plan(self, now_s: float) -> Plan:
-        regions = [(path, list(track.steps), track.busiest) for path, track in self._tracks.items()]
-        return Plan(now_s, self._arms.checksum, regions)
+    def _values(self, schedule: Schedule, start_s: float, step_s: float, state: JobState) -> tuple[Floats, int]:
+        """Each arm's score less what can be learned from it, or infinity; and the arm with the best score."""
+        learner, last = schedule.learner, schedule.steps[-1].arm
+        top_differs = state.side_by_side or state.lowers_waiting_ranks
+        if learner.unfitted > schedule.switches // SWITCHES_PER_FIT or top_differs > learner.top_differs:
+            learner.top_differs |= top_differs
+            learner.fit()
+        if not learner.unfitted:
+            schedule.scores = None
+        scores, busy_s = self.scores(schedule, state), step_s * schedule.duty
+        rung, spare_s, doubt_s = self._budget(schedule, state, step_s)
+        best, values = int(scores.best[rung]), np.full(len(self._arms), np.inf)
+        own_s = learner.total_s + (start_s - state.now_s) * schedule.duty
+        is_due = own_s >= schedule.reference_due_s or (learner.surprises and last != REFERENCE)
+        if schedule.is_silent or not learner.watts or (is_due and best != REFERENCE != last):
+            values[REFERENCE] = 0.0
+            return values, best if not schedule.is_silent else REFERENCE
 
-    def _step_s(self, track: Track) -> float:
-        return track.step_s(by_clock=bool(self._delays.lead_s) or self._shared)
+        pending = schedule.pending(len(self._arms))
+        first, end = OPTIMISM_SIGMAS
+        age = schedule.switches + self.earlier_steps
+        worth = (end + (first - end) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)) * scores.hope(rung, pending)
+        price = min(max(float(scores.prices[rung]), MIN_TELLING_PRICE), MAX_TRIAL_PRICE)
+        freed_s = BOUND_SIGMAS * learner.total_s**2 * scores.telling(rung, pending) / (2 * doubt_s or 1.0)
+        worth += TELLING_WEIGHT * price * freed_s / busy_s
+        worth[last] = 0.0  # a step is compared with its neighbours, so one like the last tells nothing
+        # Even in debt, the best arm stays open: the price has seen to it that it pays debt off.
+        affordable = scores.worst_loss * busy_s <= spare_s - doubt_s + self.max_loss * busy_s
+        affordable[[REFERENCE, scores.fallback]] = True
+        affordable[best] |= spare_s > 0
+        return np.where(affordable, scores.table[rung] - worth, np.inf), best
 
-    def _end_s(self, track: Track) -> float:
-        return track.steps[-1].start_s + self._step_s(track)
+    def _budget(self, schedule: Schedule, state: JobState, step_s: float) -> tuple[int, float, float]:
+        """The rung of the price of time, the seconds that may still be lost, and the doubt about them.
 
-    def _add_step(self, track: Track, start_s: float, now_s: float) -> None:
-        running = [other for other in self._tracks.values() if other is track or other.is_running(now_s)]
-        arm = (
-            REFERENCE
-            if self._needs_reference(track, now_s)
-            else self._next_arm(track, running, start_s, now_s)
-        )
-        if arm == REFERENCE and self._shared:  # one meter sees them all, so they go to the default together
-            for member in running:
-                member.add_step(arm, start_s)
-                member.held_until_s = start_s + max(map(self._step_s, running))
-        else:
-            track.add_step(arm, start_s)
-
-    def _needs_reference(self, track: Track, now_s: float) -> bool:
-        learner, step = track.learner, track.steps[-1].number + 1
-        gap, (least, hurried, most) = step - track.last_reference_step, REFERENCE_GAPS
-        most = min(most, max(least, GAP_GROWTH * (track.last_reference_step - learner.chapter.first_step)))
-        if not learner.is_ready or learner.doubts_reference or self._allowed_loss <= 0 or gap >= most:
-            return True
-        if gap < hurried:
-            return False
-        variance = sum(other.saving_variance for other in self._learners)
-        wanted_j = WANTED_MARGIN * math.sqrt(max(1, MARGIN_DUE_STEPS / step)) * self._books.power_w * now_s
-        is_a_cause = learner.saving_variance * len(self._tracks) >= variance / 2
-        return is_a_cause and INTERVAL_SIGMAS * math.sqrt(variance) > wanted_j
-
-    def _next_arm(self, track: Track, running: list[Track], start_s: float, now_s: float) -> int:
-        allowed = self._allowed_loss
-        losses = {other: other.learner.lost() for other in self._tracks.values()}
-        lost = sum(losses.values(), Sum())
-        doubt_s = math.hypot(math.sqrt(lost.variance), BOOKING_ERROR * lost.value)
-        spare_s = allowed * start_s - lost.value
-        for other in running:
-            spare_s -= other.promised_s(
-                now_s, start_s if other is track else max(start_s, self._end_s(other))
-            )
-
-        pace_s = sum(self._step_s(other) * other.share for other in running) / sum(
-            other.share for other in running
-        )
-        surplus_s = spare_s - PLAN_SIGMAS * doubt_s - RESERVE_STEPS * pace_s
-        spending_s = max(SPENDING_STEPS * pace_s, SPENDING_SHARE * now_s)
-        self._rung = _cheapest_rung(
-            [(other, other.share) for other in running], allowed + surplus_s / spending_s
-        )
+        Regions side by side may hold up different ranks, so each of them keeps the bound by itself.
+        """
+        sharing = [schedule] if state.side_by_side else list(self.schedules.values())
+        elapsed_s = max(schedule.learner.total_s if state.side_by_side else state.elapsed_s, 1e-3)
+        lost_s, variance = np.sum([each.learner.lost_s() for each in sharing], axis=0)
+        if not state.side_by_side:
+            lost_s = max(lost_s, self.surely_lost_s)
+        lost_s += sum(self._promised_s(each, state) for each in sharing)
+        spare_s = (self.max_loss - state.overhead_s / max(state.elapsed_s, 1e-3)) * elapsed_s - lost_s
+        doubt_s, losses = math.sqrt(variance), np.zeros(len(PRICES))
+        for each in sharing:
+            share = 1.0 if state.side_by_side else each.recent_s / self._recent_s if self._recent_s else each.duty
+            losses += share * self.scores(each, state).loss[self.scores(each, state).best]
+        surplus_s = spare_s - BOUND_SIGMAS * doubt_s
+        allowed = self.max_loss - state.overhead_share - BOUND_SIGMAS * doubt_s / elapsed_s
+        allowed += surplus_s / max(SPENDING_STEPS * step_s, SPENDING_SHARE * elapsed_s)
+        rung = int(np.append(losses[:-1] <= allowed, True).argmax())
         # The lowest price that keeps the bound leaves some time over; the next lower one spends it.
-        rung = max(0, self._rung - (surplus_s > 0))
+        return max(0, rung - int(surplus_s > step_s * losses[max(0, rung - 1)])), float(spare_s), doubt_s
 
-        busy_s = self._step_s(track) * track.share
-        affordable_loss = allowed + (spare_s - VETTING_SIGMAS * doubt_s) / busy_s
-        if spare_s > 0:
-            affordable_loss = max(affordable_loss, MILD_SHARE * allowed)
-        held_back_s = PLAN_SIGMAS * losses[track].variance / (doubt_s or 1.0)
-        return track.learner.choose(rung, affordable_loss, FREED_SHARE * held_back_s / busy_s)
-
-    def chosen(self, now_s: float) -> dict[CallPath, int]:
-        """One measured arm for each region, such that together they keep the bound."""
-        whole_s = max(now_s, self._books.spent_s, MIN_STEP_S)
-        ready = {path: track for path, track in self._tracks.items() if track.learner.is_ready}
-        shares = {track: track.learner.spent_s / whole_s for track in ready.values()}
-        rung = _cheapest_rung(list(shares.items()), self._allowed_loss)
-        losses = {track: float(track.learner.outlook.best_loss[rung]) for track in shares}
-        left = max(0.0, self._allowed_loss - sum(shares[track] * losses[track] for track in shares))
-
-        def gain(track: Track) -> float:
-            best_tried = track.learner.outlook.best_tried
-            return shares[track] * (
-                best_tried(losses[track])[0] - best_tried(losses[track] + left / shares[track])[0]
-            )
-
-        arms = {}
-        for track in sorted(
-            shares, key=gain, reverse=True
-        ):  # what the price leaves over goes to these in turn
-            arms[track] = track.learner.outlook.best_tried(losses[track] + left / shares[track])[1]
-            left -= shares[track] * (track.learner.outlook.loss[arms[track]] - losses[track])
-        return {path: arms[track] for path, track in ready.items()}
-
-    def estimates(self, now_s: float) -> tuple[Estimate, Estimate] | None:
-        return self._books.estimates(self._learners, now_s)
-
-    def why_unmeasured(self) -> str:
-        if not self._tracks:
-            return "no region gave a measure of work"
-        if self._allowed_loss <= 0:
-            return "the bound on slowdown leaves no time for trials"
-        return "too few windows to tell"
-
-    def export(self, now_s: float) -> list[RegionMemory]:
-        memories = (self._tracks[path].learner.export(path, arm) for path, arm in self.chosen(now_s).items())
-        return [memory for memory in memories if memory]
-
-
-def _cheapest_rung(shares: list[tuple[Track, float]], allowed_loss: float) -> int:
-    """The lowest price of time at which the regions' best arms lose no more than is allowed."""
-    losses = np.atleast_1d(sum(share * track.learner.outlook.best_loss for track, share in shares))
-    return int(np.append(losses[:-1] <= allowed_loss, True).argmax())
+    def _promised_s(self, schedule: Schedule, state: JobState) -> float:
+        """What the steps already decided may lose beyond what they earn, and have not yet booked."""
+        total_s, end_s, scores = 0.0, schedule.end_s, self.scores(schedule, state)
+        for start_s, arm in reversed(schedule.steps):
+            if end_s <= state.now_s - BEAT_S:
+                break
+            total_s += (end_s - max(start_s, state.now_s - BEAT_S)) * max(0.0, scores.loss[arm] - self.max_loss)
+            end_s = start_s
+        return float(total_s * schedule.duty)

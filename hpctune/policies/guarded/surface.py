@@ -1,4 +1,4 @@
-"""From the effects of a few arms to a belief about all of them.
+"""From evidence on a few arms to a belief about all of them.
 
 The prior is a few hundred physically plausible surfaces, each with a Gaussian process on top for what
 physics leaves out. Evidence weighs the surfaces, bends them, and picks how rough the process is.
@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctune.policies.grid import settings_of
-from hpctune.policies.guarded.measure import Effects, Floats
-from hpctune.store.records import Grid
+from hpctune.model.settings import Grid
+from hpctune.policies.guarded.evidence import Evidence, Floats
 
-SURFACE_COUNT = 600
+SURFACE_COUNT = 400
 KEPT_SURFACES = 48
 BEND_LENGTH = 0.4  # in log frequency
-SHARED_POWER_STEP = 0.05  # the power that eased ranks or other regions may save on every arm
+SHARED_STEP = 0.05  # what waiting ranks or other regions at lower clocks may add to every arm's effect
 
 
 class Roughness(NamedTuple):
@@ -49,30 +48,31 @@ class Prior:
 
 
 class Belief:
-    """The mean and variance of a logarithm on every arm. The reference's are zero."""
+    """The mean and variance of the effect of every arm. The reference's are zero."""
 
-    def __init__(self, prior: Prior, effects: Effects) -> None:
-        arms = self.tried = effects.arms
-        joint = prior.kernels[:, arms[:, None], arms] + effects.covariance
-        precisions = np.linalg.inv(joint)
-        misses = effects.values[:, None] - prior.surfaces[arms]
-        log_fits = -0.5 * ((precisions @ misses) * misses).sum(axis=1)
-        log_fits += (prior.log_odds - 0.5 * np.linalg.slogdet(joint)[1])[:, None]
+    def __init__(self, prior: Prior, evidence: Evidence) -> None:
+        arms, precision = evidence.arms, evidence.precision
+        kernels, surfaces = prior.kernels[:, arms[:, None], arms], prior.surfaces[arms]
+        mixing = np.eye(len(arms)) + precision @ kernels
+        unmixing = np.linalg.inv(mixing)
+        pulls = evidence.pull[:, None] - precision @ surfaces
+        log_fits = ((kernels @ unmixing @ pulls) * pulls).sum(axis=1) / 2
+        log_fits += (surfaces * (evidence.pull[:, None] + pulls)).sum(axis=0) / 2
+        log_fits += (prior.log_odds - np.linalg.slogdet(mixing)[1] / 2)[:, None]
         fits = np.exp(log_fits - log_fits.max())
+
         roughness = int(fits.sum(axis=1).argmax())
         running = fits[roughness].cumsum()
         kept = running.searchsorted((np.arange(KEPT_SURFACES) + 0.5) * running[-1] / KEPT_SURFACES)
-
         self._kernel = prior.kernels[roughness]
         self._reach = self._kernel[arms]
-        self._gain = precisions[roughness] @ self._reach
-        bent = prior.surfaces[:, kept] + self._gain.T @ misses[:, kept]
+        self._gain = unmixing[roughness] @ precision @ self._reach
+        bent = prior.surfaces[:, kept] + self._reach.T @ (unmixing[roughness] @ pulls[:, kept])
         self.mean: Floats = bent.mean(axis=1)
         self.highest: Floats = bent.max(axis=1)
         self._scatter = (bent - self.mean[:, None]) / np.sqrt(KEPT_SURFACES)
         self.variance: Floats = np.maximum(
-            self._kernel.diagonal() - (self._reach * self._gain).sum(axis=0) + (self._scatter**2).sum(axis=1),
-            0,
+            self._kernel.diagonal() - (self._reach * self._gain).sum(axis=0) + (self._scatter**2).sum(axis=1), 0
         )
 
     def variance_of(self, weights: Floats) -> float:
@@ -89,44 +89,42 @@ class Belief:
 
 
 @lru_cache(maxsize=2)
-def priors(grid: Grid, shared: bool) -> tuple[Prior, Prior]:
-    """For time and for power. `shared` says that even the top arm differs from the reference."""
-    top = grid.default
-    settings = [top, *reversed(settings_of(grid))]
-    stretch = np.array([[(t or 1) / (mhz or 1) for t, mhz in zip(top, s, strict=True)] for s in settings])
+def priors(grid: Grid, top_differs: bool) -> tuple[Prior, Prior]:
+    """For time and for power. `top_differs` says that even the top arm is not the reference."""
+    settings = [grid.top, *reversed(grid.settings())]
+    stretch = np.array([[grid.top[axis.name] / setting[axis.name] for axis in grid.axes] for setting in settings])
     chance = np.random.default_rng(0)
     return (
-        _prior(stretch, _time_surfaces(stretch, chance), TIME_ROUGHNESS, 0.0),
-        _prior(stretch, _power_surfaces(stretch, chance), POWER_ROUGHNESS, SHARED_POWER_STEP * shared),
+        _prior(stretch, _time_surfaces(stretch, chance), TIME_ROUGHNESS, SHARED_STEP / 4 * top_differs),
+        _prior(stretch, _power_surfaces(stretch, chance), POWER_ROUGHNESS, SHARED_STEP * top_differs),
     )
 
 
 def _time_surfaces(stretch: Floats, chance: np.random.Generator) -> Floats:
-    """Blends of two loops, each held up by the slowest of the cores, the uncore and a fixed rate."""
+    """Blends of two loops, each held up by the slowest of the clocks and a fixed rate."""
+    limits = np.column_stack([stretch, np.ones(len(stretch))])
     blend = chance.beta(0.4, 0.4, SURFACE_COUNT)
     total = np.zeros((len(stretch), SURFACE_COUNT))
     for share in (blend, 1 - blend):
-        loads = chance.uniform(0, 1, (3, SURFACE_COUNT))
-        loads[chance.choice(3, SURFACE_COUNT, p=(0.4, 0.2, 0.4)), np.arange(SURFACE_COUNT)] = 1
+        loads = chance.uniform(0, 1, (limits.shape[1], SURFACE_COUNT))
+        loads[chance.integers(limits.shape[1], size=SURFACE_COUNT), np.arange(SURFACE_COUNT)] = 1
         sharpness = np.exp(chance.uniform(0, np.log(16), SURFACE_COUNT))
-        limits = (loads[0] * stretch[:, :1], loads[1] * stretch[:, 1:], loads[2])
-        time = sum(limit**sharpness for limit in limits) ** (1 / sharpness)
+        time = ((limits[:, :, None] * loads) ** sharpness).sum(axis=1) ** (1 / sharpness)
         total += share * time / time[0]
     return np.log(total)
 
 
 def _power_surfaces(stretch: Floats, chance: np.random.Generator) -> Floats:
     """A fixed part, and a part for each clock that falls as a power of it."""
-    core, uncore = chance.uniform(0.05, 0.6, SURFACE_COUNT), chance.uniform(0.02, 0.35, SURFACE_COUNT)
-    exponents = chance.uniform(1, 4, (2, SURFACE_COUNT))
-    saved = core * (1 - stretch[:, :1] ** -exponents[0]) + uncore * (1 - stretch[:, 1:] ** -exponents[1])
-    surfaces: Floats = np.log1p(-saved)
+    parts = chance.dirichlet([1.5] * stretch.shape[1] + [2.5], SURFACE_COUNT).T[:-1]
+    exponents = chance.uniform(1, 4, parts.shape)
+    surfaces: Floats = np.log1p(-(parts * (1 - stretch[:, :, None] ** -exponents)).sum(axis=1))
     return surfaces
 
 
 def _prior(stretch: Floats, surfaces: Floats, kinds: tuple[Roughness, ...], extra_step: float) -> Prior:
     place = np.log(stretch) * np.sqrt(3) / BEND_LENGTH
-    distance = np.hypot(place[:, :1] - place[:, 0], place[:, 1:] - place[:, 1])
+    distance = np.linalg.norm(place[:, None] - place, axis=2)
     matern = (1 + distance) * np.exp(-distance)
     pinned = matern - matern[0] - matern[:, :1] + 1
     alone = np.eye(len(stretch))

@@ -13,15 +13,16 @@ import msgspec
 from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
 from hpctune.protocol.tap import Running
 from hpctune.simulation import node_model
-from hpctune.simulation.virtual.files import Registers, books_of
+from hpctune.simulation.virtual.files import Registers, counters_of
 from hpctune.simulation.virtual.load import Load
-from hpctune.store.records import Setting, VirtualAccount
+from hpctune.model.settings import Setting
+from hpctune.store.records import VirtualAccount
 
 STEP_S = 0.005  # between updates of the counters
 
 
 @dataclass
-class _Rank:
+class _LoadedRank:
     load: Load
     memory_share: float = DEFAULT_SHARE
     taken_s: float = 0.0
@@ -34,13 +35,13 @@ class Hardware:
         self._sysfs = sysfs
         self._registers = Registers(sysfs)
         self._profile = profile
-        self._ranks: dict[int, _Rank] = {}
+        self._ranks: dict[int, _LoadedRank] = {}
         self._time_s = self._package_j = self._dram_j = 0.0
         self._untuned_s = self._untuned_j = 0.0  # means over the ranks
 
     def hear(self, running: Running) -> None:
         if running.rank not in self._ranks:
-            self._ranks[running.rank] = _Rank(Load(books_of(self._sysfs, running.rank)))
+            self._ranks[running.rank] = _LoadedRank(Load(counters_of(self._sysfs, running.rank)))
         rank = self._ranks[running.rank]
         rank.load.follow(running.pid, running.tid)
         rank.memory_share = self._profile.memory_share(running.path)

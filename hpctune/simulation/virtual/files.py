@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from hpctune.simulation.node_model import GRID
-from hpctune.store.records import Setting
+from hpctune.simulation.node_model import CORE_MHZ, UNCORE_MHZ
+from hpctune.model.settings import Setting
 
 ENERGY_RANGE_UJ = 262_143_328_850
 
@@ -22,11 +22,11 @@ def lay_out(sysfs: Path) -> None:
         values |= {f"{policy}/scaling_driver": "intel_cpufreq", f"{policy}/scaling_governor": "performance"}
         values |= {f"{policy}/related_cpus": cpu, f"{policy}/affected_cpus": cpu}
         for kind in ("cpuinfo", "scaling"):
-            values[f"{policy}/{kind}_min_freq"] = GRID.core_mhz[0] * 1000
-            values[f"{policy}/{kind}_max_freq"] = GRID.core_mhz[-1] * 1000
+            values[f"{policy}/{kind}_min_freq"] = CORE_MHZ[0] * 1000
+            values[f"{policy}/{kind}_max_freq"] = CORE_MHZ[-1] * 1000
     for kind in ("", "initial_"):
-        values[f"{_UNCORE}/{kind}min_freq_khz"] = GRID.uncore_mhz[0] * 1000
-        values[f"{_UNCORE}/{kind}max_freq_khz"] = GRID.uncore_mhz[-1] * 1000
+        values[f"{_UNCORE}/{kind}min_freq_khz"] = UNCORE_MHZ[0] * 1000
+        values[f"{_UNCORE}/{kind}max_freq_khz"] = UNCORE_MHZ[-1] * 1000
     for zone, name in _ZONES.items():
         values |= {
             f"{zone}/name": name,
@@ -38,7 +38,7 @@ def lay_out(sysfs: Path) -> None:
         (sysfs / name).write_text(f"{value}\n")
 
 
-def books_of(sysfs: Path, rank: int) -> Path:
+def counters_of(sysfs: Path, rank: int) -> Path:
     """Where the load of a rank counts the time that it has taken."""
     return sysfs.parent / f"load-{rank}"
 
@@ -57,7 +57,7 @@ class Registers:
             self._cores[cpu] = os.open(
                 self._sysfs / _CPU / f"cpufreq/policy{cpu}/scaling_max_freq", os.O_RDONLY
             )
-        return Setting(_limit_mhz(self._cores[cpu], GRID.core_mhz), _limit_mhz(self._uncore, GRID.uncore_mhz))
+        return Setting(core=_limit_mhz(self._cores[cpu], CORE_MHZ), uncore=_limit_mhz(self._uncore, UNCORE_MHZ))
 
     def show_energy(self, package_j: float, dram_j: float) -> None:
         for counter, energy_j in zip(self._counters, (package_j, dram_j), strict=True):

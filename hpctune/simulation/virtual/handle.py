@@ -9,7 +9,7 @@ import msgspec
 
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
-from hpctune.simulation.virtual.files import books_of, lay_out
+from hpctune.simulation.virtual.files import counters_of, lay_out
 from hpctune.simulation.virtual.load import read_taken_s
 from hpctune.store.records import VirtualAccount
 
@@ -40,7 +40,7 @@ class VirtualNode:
 
     def taken_s(self, rank: int) -> float:
         """How long the rank has been kept from its CPU, to stand for lower frequencies."""
-        return read_taken_s(books_of(self.roots.sysfs, rank))
+        return read_taken_s(counters_of(self.roots.sysfs, rank))
 
     def stop(self) -> VirtualAccount | None:
         try:

@@ -15,7 +15,7 @@ MIN_DEBT_S = 0.001  # less is not worth a switch of processes
 MAX_DEBT_S = 0.05  # a fair scheduler gives the load half the CPU at most, so a debt can outgrow it
 
 
-class _Books(ctypes.Structure):
+class _Counters(ctypes.Structure):
     _fields_ = (
         ("pid", ctypes.c_long),  # these three are the node's to write
         ("tid", ctypes.c_long),
@@ -43,10 +43,10 @@ class Load:
     """A process that follows one rank's leading thread. It sleeps unless the rank owes time, so that
     the default setting costs nothing, and it ends when its parent does."""
 
-    def __init__(self, books: Path) -> None:
-        books.write_bytes(bytes(ctypes.sizeof(_Books)))
-        with books.open("r+b") as file:
-            self._books = _Books.from_buffer(mmap.mmap(file.fileno(), 0))
+    def __init__(self, counters: Path) -> None:
+        counters.write_bytes(bytes(ctypes.sizeof(_Counters)))
+        with counters.open("r+b") as file:
+            self._counters = _Counters.from_buffer(mmap.mmap(file.fileno(), 0))
         self.busy, self.cpu = False, 0
         self._thread: _Thread | None = None
         self._ran_s = 0.0
@@ -55,7 +55,7 @@ class Load:
             try:
                 os.closerange(0, 2)
                 os.close(self._call)
-                _collect(self._books, calls)
+                _collect(self._counters, calls)
             finally:
                 os._exit(0)
         os.close(calls)
@@ -63,49 +63,49 @@ class Load:
 
     @property
     def taken_s(self) -> float:
-        return float(self._books.taken_s)
+        return float(self._counters.taken_s)
 
     def follow(self, pid: int, tid: int) -> None:
-        if tid != self._books.tid:
-            self._books.pid, self._books.tid, self._thread = pid, tid, None
+        if tid != self._counters.tid:
+            self._counters.pid, self._counters.tid, self._thread = pid, tid, None
             with contextlib.suppress(OSError):
                 self._thread = _Thread(pid, tid)
                 self._ran_s = self._thread.ran_s()
 
     def charge(self, slowdown: float) -> None:
         """For what the thread has run since the last call."""
-        self.busy, books = False, self._books
+        self.busy, counters = False, self._counters
         with contextlib.suppress(OSError):  # the thread or the load has ended
             if self._thread:
                 self.busy, self.cpu = self._thread.state()
                 before_s, self._ran_s = self._ran_s, self._thread.ran_s()
-                owed_s = books.owed_s + (self._ran_s - before_s) * (slowdown - 1)
-                books.owed_s = min(owed_s, books.taken_s + MAX_DEBT_S)
-                if self.busy and books.owed_s - books.taken_s > MIN_DEBT_S:
+                owed_s = counters.owed_s + (self._ran_s - before_s) * (slowdown - 1)
+                counters.owed_s = min(owed_s, counters.taken_s + MAX_DEBT_S)
+                if self.busy and counters.owed_s - counters.taken_s > MIN_DEBT_S:
                     os.write(self._call, b".")
 
 
-def _collect(books: _Books, calls: int) -> None:
+def _collect(counters: _Counters, calls: int) -> None:
     """Time spent on the thread's CPU while it was ready to run is exactly what it lost."""
     thread, own_s = None, 0.0
     while os.read(calls, 1 << 16):
         with contextlib.suppress(OSError):  # the thread has ended; another may follow
-            if thread is None or thread.tid != books.tid:
-                thread = _Thread(books.pid, books.tid)
-            while books.taken_s < books.owed_s:
+            if thread is None or thread.tid != counters.tid:
+                thread = _Thread(counters.pid, counters.tid)
+            while counters.taken_s < counters.owed_s:
                 busy, cpu = thread.state()
                 earlier_s, own_s = own_s, time.thread_time()
                 if not busy:
                     break
                 if os.sched_getaffinity(0) == {cpu}:
-                    books.taken_s += own_s - earlier_s
+                    counters.taken_s += own_s - earlier_s
                 else:
                     os.sched_setaffinity(0, {cpu})
 
 
-def read_taken_s(books: Path) -> float:
-    """What the load with these books has taken so far; for other processes than the node's."""
+def read_taken_s(counters: Path) -> float:
+    """What the load with these counters has taken so far; for other processes than the node's."""
     try:
-        return float(_Books.from_buffer_copy(books.read_bytes()).taken_s)
+        return float(_Counters.from_buffer_copy(counters.read_bytes()).taken_s)
     except (OSError, ValueError):
         return 0.0

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from hpctune.store.records import CallPath, NodeRecord
+from hpctune.model.settings import CallPath
+from hpctune.store.records import NodeRecord
 
 NODES, POWER, TIMELINE = "nodes", "power", "timeline"
 SUBFOLDERS = (POWER, TIMELINE, NODES)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 PART_ROWS = 50_000
 MAX_BACKLOG_ROWS = 4 * PART_ROWS
 
-NULLABLE = ("watts", "region", "core_mhz", "uncore_mhz")  # the others encode faster for saying so
+NULLABLE = ("watts", "region", "_mhz")  # endings of names; the other columns encode faster for saying so
 
 Rows = dict[str, NDArray[Any]]  # by column
 
@@ -39,7 +39,7 @@ def text_column(codes: NDArray[np.int32], names: Iterable[str]) -> Any:
 
 
 def _encode(columns: dict[str, Any]) -> Any:
-    schema = pa.schema(pa.field(name, values.type, name in NULLABLE) for name, values in columns.items())
+    schema = pa.schema(pa.field(name, values.type, name.endswith(NULLABLE)) for name, values in columns.items())
     sink = pa.BufferOutputStream()
     pq.write_table(
         pa.Table.from_arrays(list(columns.values()), schema=schema),

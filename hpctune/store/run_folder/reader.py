@@ -9,14 +9,12 @@ from pathlib import Path
 import msgspec
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.records import RUN_FORMAT_VERSION, NodeRecord
+from hpctune.store import codec
+from hpctune.store.records import RUN_FORMAT_VERSION
+from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder import layout
 
 MAX_RECORD_BYTES = 256 << 20
-
-
-class _Versioned(msgspec.Struct):
-    version: int = RUN_FORMAT_VERSION
 
 
 @dataclass
@@ -97,9 +95,9 @@ def _read_record(path: Path) -> NodeRecord:
             raise HpctuneError(f"{path} is over 256 MiB, too large for a node's record: remove it.")
         data = path.read_bytes()
         try:
-            record = msgspec.json.decode(data, type=NodeRecord)
+            record = codec.decode(data, NodeRecord)
         except msgspec.ValidationError:
-            _check_version(path, msgspec.json.decode(data, type=_Versioned).version)
+            _check_version(path, codec.version_of(data))
             raise
     except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise HpctuneError(f"cannot read {path} ({error}): move it away to see the other nodes.") from error

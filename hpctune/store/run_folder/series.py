@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.records import CallPath
+from hpctune.model.settings import CallPath
 from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.reader import NodeFiles
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from hpctune.store.records import CallPath, Setting
-
-TimelineRow = tuple[float, int, CallPath | None, Setting]
+from hpctune.model.events import TimelineRow
 
 ROWS_PER_S = 100  # about 2 MB an hour
 BURST_ROWS = 6_000

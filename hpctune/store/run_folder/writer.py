@@ -1,7 +1,6 @@
 """One agent's share of a run folder. Every file is whole at every moment."""
 
 import contextlib
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -12,16 +11,19 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from hpctune.store.records import CallPath, NodeRecord
+from hpctune.model.events import TimelineRow
+from hpctune.model.settings import FIRST_AXES, CallPath
+from hpctune.store import codec
+from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.parts import Parts, Rows, column, text_column
-from hpctune.store.run_folder.thinning import Thinner, TimelineRow
+from hpctune.store.run_folder.thinning import Thinner
 from hpctune.store.whole import replacing
 
 PowerRow = tuple[float, float, str, float | None]
 
 _POWER_ROW = {"time_s": "f8", "interval_s": "f4", "domain": "i4", "watts": "f4"}
-_TIMELINE_ROW = {"time_s": "f8", "rank": "i4", "region": "i4", "core": "i4", "uncore": "i4", "followed": "?"}
+_TIMELINE_ROW = {"time_s": "f8", "rank": "i4", "region": "i4", "followed": "?"}
 
 
 class RunWriter:
@@ -37,7 +39,8 @@ class RunWriter:
         self._region_codes: dict[CallPath, int] = {}
         self._thinner = Thinner()
         self._power = Parts(_POWER_ROW, self._power_columns)
-        self._timeline = Parts(_TIMELINE_ROW, self._timeline_columns)
+        self._axes = list(dict.fromkeys([*FIRST_AXES, *(key.removesuffix("_mhz") for key in record.grid)]))
+        self._timeline = Parts(_TIMELINE_ROW | {f"{axis}_mhz": "i4" for axis in self._axes}, self._timeline_columns)
 
     def flush(
         self, record: NodeRecord, power_rows: Sequence[PowerRow], timeline_rows: Sequence[TimelineRow]
@@ -76,10 +79,10 @@ class RunWriter:
     def _add_timeline(self, rows: Sequence[TimelineRow]) -> None:
         kept, ended = self._thinner.thin(rows)
         codes = self._region_codes
-        coded = [(time_s, rank, -1, 0, 0, False) for rank, time_s in ended.items()]
-        for time_s, rank, region, (core_mhz, uncore_mhz) in kept:
+        coded = [(time_s, rank, -1, False, *[0] * len(self._axes)) for rank, time_s in ended.items()]
+        for time_s, rank, region, setting in kept:
             code = -1 if region is None else codes.setdefault(region, len(codes))
-            coded.append((time_s, rank, code, core_mhz or 0, uncore_mhz or 0, True))
+            coded.append((time_s, rank, code, True, *(setting.get(axis, 0) for axis in self._axes)))
         self._timeline.add(coded)
 
     def _shared_columns(self, rows: Rows) -> dict[str, Any]:
@@ -104,8 +107,7 @@ class RunWriter:
         return self._shared_columns(rows) | {
             "rank": column(rows["rank"]),
             "region": text_column(rows["region"], map(layout.join_path, self._region_codes)),
-            "core_mhz": column(rows["core"], rows["core"] > 0),
-            "uncore_mhz": column(rows["uncore"], rows["uncore"] > 0),
+            **{name: column(mhz, mhz > 0) for name, mhz in rows.items() if name.endswith("_mhz")},
             "followed": column(rows["followed"]),
         }
 
@@ -114,12 +116,9 @@ class RunWriter:
             self._record,
             domain_energy_j=self._domain_energy_j,
             ranks_thinned=len(self._thinner.dropped),
-            rows_lost=self._power.lost_rows + self._timeline.lost_rows,
+            rows_lost=self._record.rows_lost + self._power.lost_rows + self._timeline.lost_rows,
         )
-        try:
-            return msgspec.json.encode(record)
-        except UnicodeEncodeError:  # an argument or a symbol that is not UTF-8
-            return json.dumps(msgspec.to_builtins(record), ensure_ascii=False).encode(errors="replace")
+        return codec.encode(record)
 
     def _prepare(self) -> None:
         """Make the folders; and follow this run's files, if a later run has moved them aside."""

@@ -10,7 +10,8 @@ from hpctune.policies.choose import make_policy
 from hpctune.policies.options import NodeContext, PolicyOptions
 from hpctune.policies.policy import Letter
 from hpctune.simulation import cluster, job
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Grid
+from hpctune.model.settings import Setting
 from tests.support.tuning import TOP, chosen, coarse, region, run
 
 SOLVE = ("main", "solve")

@@ -9,7 +9,8 @@ from hpctune.policies.guarded.messages import RegionReport, Tally
 from hpctune.policies.guarded.surface import Belief, priors
 from hpctune.policies.guarded.track import Delays, Track
 from hpctune.simulation.node_model import GRID, slowdown
-from hpctune.store.records import Grid, Setting
+from hpctune.model.settings import Grid
+from hpctune.model.settings import Setting
 
 
 def measured(arms, values):

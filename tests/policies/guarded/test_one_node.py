@@ -12,7 +12,7 @@ from hpctune.policies.policy import Window
 from hpctune.simulation.oracle import best_per_region
 from hpctune.simulation.scenario import Region
 from hpctune.simulation.surfaces import rugged_surface
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 from tests.support.tuning import TOP, chosen, coarse, core_only, favourite, region, run
 
 SOLVE = ("main", "solve")

@@ -11,7 +11,7 @@ from hpctune.hardware.meters import open_meters
 from hpctune.protocol.tap import Tap
 from hpctune.simulation import node_model
 from hpctune.simulation.virtual.handle import VirtualNode
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 
 
 def test_the_innermost_matching_function_decides():

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from msgspec.structs import replace
 
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 from hpctune.store.run_folder import parts
 from hpctune.store.run_folder.reader import open_run
 from hpctune.store.run_folder.series import read_timeline
@@ -103,7 +103,8 @@ def test_a_folder_removed_during_the_run_is_made_again(tmp_path):
 def test_a_killed_writer_leaves_every_flushed_row_and_never_loaded_pandas(tmp_path):
     script = """
 import itertools, sys
-from hpctune.store.records import NodeRecord, Setting
+from hpctune.store.records import NodeRecord
+from hpctune.model.settings import Setting
 from hpctune.store.run_folder.writer import RunWriter
 record = NodeRecord(run_id="1.0", node="n1")
 writer = RunWriter(sys.argv[1], record)

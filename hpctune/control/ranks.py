@@ -1,0 +1,48 @@
+"""What the control core knows of each rank."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hpctune.model.settings import OWN_SETTING, CallPath, Setting
+
+
+class Switch(NamedTuple):
+    since_s: float
+    asked: Setting  # by the policy
+    applied: Setting  # what the hardware held, which ranks that share a clock can make higher
+
+
+@dataclass(eq=False)
+class RankState:
+    number: int
+    cpus: frozenset[int]
+    leader: int | None
+    booked_s: float  # how far its time is entered in the account
+    share: float = 0.0  # of the node that it stands for, with those that follow it
+    region: CallPath | None = None
+    power_from_s: float = 0.0  # the next window's power counts from here
+    asked: Setting = OWN_SETTING
+    switches: deque[Switch] = field(default_factory=lambda: deque(maxlen=256))
+
+    @property
+    def is_observed(self) -> bool:
+        return self.leader == self.number
+
+    def spans(self, start_s: float, end_s: float) -> list[tuple[Switch, float]]:
+        """What held between two times, the latest first, each with its seconds."""
+        found = []
+        for switch in reversed(self.switches):
+            if switch.since_s < end_s:
+                found.append((switch, end_s - max(switch.since_s, start_s)))
+                end_s = switch.since_s
+            if end_s <= start_s:
+                break
+        return found
+
+    def shares(self, start_s: float, end_s: float, *, applied: bool = False) -> dict[Setting, float]:
+        shares: dict[Setting, float] = {}
+        for switch, seconds in self.spans(start_s, end_s):
+            setting = switch.applied if applied else switch.asked
+            shares[setting] = shares.get(setting, 0.0) + seconds / (end_s - start_s)
+        return shares

@@ -1,0 +1,63 @@
+"""A lower core clock for ranks that mostly wait for others."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import dataclass
+
+from hpctune.model.settings import CallPath, Grid, Setting
+
+JUDGING_S = 1.5  # behind each judgement; wait shares come from sparse samples
+START_BELOW = 0.65  # all three are a rank's working time against the busiest rank's
+AIM = 0.8
+STOP_ABOVE = 0.93
+MIN_SCALE = 0.2
+
+
+@dataclass(slots=True)
+class _Load:
+    """Of one rank in one region."""
+
+    scale: float = 1.0  # multiplies the clock that the policy asks for
+    busy_share: float = 0.0
+    had_slack: bool = False
+    busy_s: float = 0.0
+    total_s: float = 0.0
+
+
+class Slack:
+    def __init__(self, grid: Grid) -> None:
+        self._axes = [axis for axis in grid.axes if axis.scope == "cpu"]
+        self._loads: defaultdict[CallPath, defaultdict[int, _Load]] = defaultdict(lambda: defaultdict(_Load))
+        self._own_busiest: dict[CallPath, float] = {}
+        self.job_busiest: dict[CallPath, float] = {}
+        self.has_lowered = False
+
+    def add(self, rank: int, region: CallPath, duration_s: float, wait_share: float) -> bool:
+        """True if the rank's clock is to change."""
+        load = self._loads[region][rank]
+        load.busy_s += duration_s * (1 - wait_share)
+        load.total_s += duration_s
+        if load.total_s < JUDGING_S or not self._axes:
+            return False
+        load.busy_share, load.busy_s, load.total_s = load.busy_s / load.total_s, 0.0, 0.0
+        self._own_busiest[region] = max(other.busy_share for other in self._loads[region].values())
+        busiest = max(self._own_busiest[region], self.job_busiest.get(region, 0.0))
+        before, relative = load.scale, load.busy_share / busiest if busiest else 1.0
+        if relative > STOP_ABOVE:
+            load.scale = 1.0
+        elif load.scale < 1 or (relative < START_BELOW and load.had_slack):
+            # Work stretches at most in proportion to the clock, so this step cannot pass the aim.
+            load.scale = min(1.0, max(MIN_SCALE, load.scale * relative / AIM))
+        load.had_slack = relative < START_BELOW  # once is not enough: the busiest rank's figure may be stale
+        self.has_lowered |= load.scale < 1
+        return load.scale != before
+
+    def busiest(self) -> list[tuple[CallPath, float]]:
+        return list(self._own_busiest.items())
+
+    def lowered(self, setting: Setting, rank: int, region: CallPath) -> Setting:
+        load = self._loads[region].get(rank)
+        if not setting or load is None or load.scale == 1:
+            return setting
+        lower = {a.name: a.steps_mhz[bisect_left(a.steps_mhz, setting[a.name] * load.scale)] for a in self._axes}
+        return Setting({**setting, **lower})

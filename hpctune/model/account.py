@@ -1,0 +1,142 @@
+"""A job's account: what each node spent, and what the same work costs untuned.
+
+Entries hold joules and seconds only, so they can be added. `job_saving` alone makes percentages of them.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import median_low
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from hpctune.model.settings import CallPath
+
+INTERVAL_SIGMAS = 2.0
+MAX_MARGIN_PERCENT = 10.0  # a wider interval says nothing
+MAX_UNMETERED_SHARE = 0.1  # of the node-seconds; less is filled in at the mean power
+OVERHEAD_DOUBT = 0.25  # of the overhead, which rests in part on the usual cost of an interrupt
+# Comparisons of neighbours in time miss what acts over longer, as that a cooler chip leaks less.
+SLOW_EFFECTS_DOUBT = 0.02  # of the saving
+
+
+class Estimate(Struct, frozen=True):
+    """A measured percentage with its 95% interval."""
+
+    percent: float
+    low: float
+    high: float
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """One span of a node's time. Its joules are as metered, without the power offset."""
+
+    region: CallPath | None
+    seconds: float
+    joules: float
+    lost_s: float = 0.0  # this span's work takes `seconds - lost_s` at the node's own setting,
+    saved_j: float = 0.0  # and `joules + saved_j`
+    sigma_s: float = 0.0  # the standard error of `lost_s`
+    sigma_j: float = 0.0  # that of `saved_j`, apart from what `sigma_s` brings with it
+
+
+class NodeAccount(Struct, frozen=True):
+    """The entries cover all of the node's time, but for suspensions. One that was not tuned saves zero."""
+
+    entries: list[Entry] = []
+    compared: bool = False  # whether tuned windows were set against windows at the node's own setting
+    tuned_s: float = 0.0  # during which a policy held the knobs
+    overhead_s: float = 0.0  # that hpctune's own work took from the job
+    unmetered_s: float = 0.0  # whose joules the entries lack
+    suspended_s: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return sum(entry.seconds for entry in self.entries)
+
+
+class Saving(NamedTuple):
+    """Against the same work without hpctune. Energy includes the power offset."""
+
+    energy: Estimate | None  # None where the meters missed too much
+    slowdown: Estimate
+    saved_j: tuple[float, float, float] | None  # with the ends of its interval
+
+
+class _NodeTotals(NamedTuple):
+    seconds: float
+    joules: float
+    lost_s: float
+    saved_j: float
+    sigma_s: float
+    sigma_j: float
+    guessed_j: float
+
+
+def job_saving(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int = 0) -> Saving | None:
+    """From each node's account and power offset. None if nothing was compared, or too little to tell."""
+    accounts = [(account, offset_w) for account, offset_w in accounts if account.seconds > 0]
+    compared = [account for account, _ in accounts if account.compared]
+    metered_s = sum(account.seconds - account.unmetered_s for account, _ in accounts)
+    if not compared or metered_s <= 0:
+        return None
+    mean_w = sum(entry.joules for account, _ in accounts for entry in account.entries) / metered_s
+    nodes = [_totals(account, offset_w, mean_w) for account, offset_w in accounts]
+    longest_s = max(account.tuned_s for account in compared)
+    slowdown = _slowdown(
+        [node for node, (account, _) in zip(nodes, accounts, strict=True) if _led(account, longest_s)]
+    )
+    if slowdown.high - slowdown.percent > MAX_MARGIN_PERCENT:
+        return None
+    node_seconds = sum(node.seconds for node in nodes)
+    if 1 - metered_s / node_seconds > MAX_UNMETERED_SHARE:
+        return Saving(None, slowdown, None)
+
+    absent_j = missing_nodes * sum(node.joules for node in nodes) / len(nodes)
+    spent_j, saved_j = sum(node.joules for node in nodes) + absent_j, sum(node.saved_j for node in nodes)
+    # A job's nodes wait for each other, so their errors are alike and do not average out.
+    margin_j = INTERVAL_SIGMAS * math.hypot(sum(node.sigma_j for node in nodes), SLOW_EFFECTS_DOUBT * saved_j)
+    margin_j += abs(saved_j) * sum(node.guessed_j for node in nodes) / spent_j
+    # For the same reason a node that was not tuned may have lost as much time as the tuned ones.
+    job_loss = max(0.0, 1 - 1 / (1 + slowdown.percent / 100))
+    waited_j = absent_j * job_loss + sum(
+        node.joules * max(0.0, job_loss - node.lost_s / node.seconds)
+        for node, (account, _) in zip(nodes, accounts, strict=True)
+        if not _led(account, longest_s)
+    )
+    joules = saved_j, saved_j - margin_j - waited_j, saved_j + margin_j
+    if spent_j + joules[1] <= 0 or 100 * margin_j / spent_j > MAX_MARGIN_PERCENT:
+        return Saving(None, slowdown, None)
+    return Saving(Estimate(*(round(100 * j / (spent_j + j), 3) for j in joules)), slowdown, joules)
+
+
+def _led(account: NodeAccount, longest_s: float) -> bool:
+    """Whether the node was tuned whenever any was, and so saw all of the job's slowdown."""
+    return account.compared and account.tuned_s >= 0.95 * longest_s
+
+
+def _totals(account: NodeAccount, offset_w: float, mean_w: float) -> _NodeTotals:
+    entries, seconds, guessed_j = account.entries, account.seconds, account.unmetered_s * mean_w
+    joules = sum(entry.joules for entry in entries) + guessed_j + offset_w * seconds
+    tuning_s, watts = sum(entry.lost_s for entry in entries), joules / seconds
+    overhead_sigma_s = OVERHEAD_DOUBT * account.overhead_s
+    time_sigmas_j = (e.sigma_s * ((e.joules + e.saved_j) / e.seconds + offset_w) for e in entries if e.seconds)
+    return _NodeTotals(
+        seconds,
+        joules,
+        lost_s=tuning_s + account.overhead_s,
+        saved_j=sum(entry.saved_j for entry in entries) - offset_w * tuning_s - watts * account.overhead_s,
+        sigma_s=math.hypot(overhead_sigma_s, *(entry.sigma_s for entry in entries)),
+        sigma_j=math.hypot(watts * overhead_sigma_s, *time_sigmas_j, *(entry.sigma_j for entry in entries)),
+        guessed_j=guessed_j,
+    )
+
+
+def _slowdown(nodes: list[_NodeTotals]) -> Estimate:
+    """The middle node's, since the worst of many is mostly the unluckiest; unless one is surely worse."""
+    loss, sigma = median_low((node.lost_s / node.seconds, node.sigma_s / node.seconds) for node in nodes)
+    worst = max(nodes, key=lambda node: (node.lost_s - 2 * INTERVAL_SIGMAS * node.sigma_s) / node.seconds)
+    if (worst.lost_s - 2 * INTERVAL_SIGMAS * worst.sigma_s) / worst.seconds > loss:
+        loss, sigma = worst.lost_s / worst.seconds, worst.sigma_s / worst.seconds
+    losses = (min(0.99, loss + side * INTERVAL_SIGMAS * sigma) for side in (0, -1, 1))
+    return Estimate(*(round(100 * loss / (1 - loss), 3) for loss in losses))

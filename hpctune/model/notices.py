@@ -1,0 +1,28 @@
+"""One line for the user about what was missing or went wrong, with the fix."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+NoticeKind = Literal[
+    "no-meter",  # the node has none
+    "meter",  # one is unreadable, or has gaps
+    "no-knobs",  # the node has none
+    "no-rights",  # to set them
+    "not-tuning",  # for any other reason
+    "knobs",  # some are left alone, or misbehave
+    "stopped",  # tuning ended before the job did
+    "restore",  # a value could not be put back
+    "suspended",
+    "sampling",
+    "network",
+    "storage",
+    "other",
+]
+
+
+class Notice(NamedTuple):
+    kind: NoticeKind
+    line: str
+
+
+Notify = Callable[[Notice], None]

@@ -1,0 +1,53 @@
+"""What comparisons say about the arms' effects, in a form that adds up."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+
+UNKNOWN_SIGMA = 0.3  # of an effect that nothing was measured about
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    """The log-likelihood of effects θ on these arms is pull·θ − θ·precision·θ / 2.
+
+    An effect is the logarithm of a ratio to the reference, which is therefore never among the arms.
+    """
+
+    arms: Ints = field(default_factory=lambda: np.zeros(0, np.intp))  # ascending
+    precision: Floats = field(default_factory=lambda: np.zeros((0, 0)))
+    pull: Floats = field(default_factory=lambda: np.zeros(0))
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        if not len(self.arms) or not len(other.arms):
+            return self if len(self.arms) else other
+        arms = np.union1d(self.arms, other.arms)
+        precision, pull = np.zeros((len(arms), len(arms))), np.zeros(len(arms))
+        for part in (self, other):
+            places = arms.searchsorted(part.arms)
+            precision[places[:, None], places] += part.precision
+            pull[places] += part.pull
+        return Evidence(arms, precision, pull)
+
+    def __mul__(self, weight: float) -> "Evidence":
+        return Evidence(self.arms, self.precision * weight, self.pull * weight)
+
+    def alone(self) -> tuple[Floats, Floats]:
+        """The effects and their covariance from measurement alone, with no shape assumed."""
+        covariance = np.linalg.inv(self.precision + np.eye(len(self.arms)) / UNKNOWN_SIGMA**2)
+        return covariance @ self.pull, covariance
+
+    def only(self, kept: NDArray[np.bool_]) -> "Evidence":
+        """What it says about some of its arms, whatever the effects of the others."""
+        gone = ~kept
+        others = self.precision[np.ix_(gone, gone)] + np.eye(int(gone.sum())) / UNKNOWN_SIGMA**2
+        through = np.linalg.solve(others, self.precision[np.ix_(gone, kept)]).T
+        return Evidence(
+            self.arms[kept],
+            self.precision[np.ix_(kept, kept)] - through @ self.precision[np.ix_(gone, kept)],
+            self.pull[kept] - through @ self.pull[gone],
+        )

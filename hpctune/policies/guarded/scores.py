@@ -1,0 +1,64 @@
+"""What each arm of a region promises and risks, ready for quick decisions."""
+
+import numpy as np
+
+from hpctune.policies.guarded.arms import REFERENCE, TOP
+from hpctune.policies.guarded.evidence import Floats
+from hpctune.policies.guarded.learner import RegionLearner
+from hpctune.policies.policy import JobState
+
+# The price of time, rung by rung: how much energy a setting must save for each unit of time it adds.
+PRICES = np.array([0, 0.05, 0.1, 0.16, 0.23, 0.3, 0.4, 0.5, 0.62, 0.75, 0.9, 1.1, 1.35, 1.7, 2.2, 3, 5, 10, 50])
+
+TRIAL_SIGMAS = 2.5  # a trial must be affordable even if it is this much slower than expected
+MAX_TRIAL_PRICE = 1.0  # else dear time would draw slow trials, which make time dearer still
+MIN_GAIN = 0.003  # the node's own setting wins unless another is this much better
+
+
+class Scores:
+    """Energy plus priced time, in units of the region's energy at the reference. Lower is better."""
+
+    def __init__(self, learner: RegionLearner, state: JobState, time_exponent: int) -> None:
+        time, power = self._beliefs = learner.time, learner.power
+        self._noise = [comparisons.variance for comparisons in learner.comparisons]
+        self.watts = (learner.watts or state.mean_w) + state.offset_w
+        # The offset does not fall with the clocks, nor does the power of nodes that do not follow.
+        self._reach = state.following_share * (1 - state.offset_w / self.watts) if self.watts else 1.0
+        self.loss = learner.loss
+        self.worst_loss: Floats = -np.expm1(
+            -np.maximum(time.highest, time.mean + TRIAL_SIGMAS * np.sqrt(time.variance))
+        )
+        self.time: Floats = np.exp(time.mean)
+        self.energy: Floats = self.time * (1 + self._reach * np.expm1(power.mean))
+        # A product of energy and time prices time at their ratio, which tuning lowers to about 0.85.
+        dearness = (state.mean_w + state.offset_w) / self.watts if state.mean_w and self.watts else 1.0
+        self.prices: Floats = dearness * (PRICES + 0.85 * time_exponent)
+        self.fallback = TOP if learner.top_differs else REFERENCE
+        handicap = np.full(len(self.time), MIN_GAIN)
+        handicap[REFERENCE], handicap[TOP] = 0.0, 0.0 if learner.top_differs else np.inf
+        self.table: Floats = self.energy + handicap + self.prices[:, None] * self.time
+        self.best = self.table.argmin(axis=1)  # at each rung
+        self._against: dict[int, tuple[Floats, Floats]] = {}
+
+    def doubts(self, arm: int) -> tuple[Floats, Floats]:
+        """The variances of each arm's time and power against this one's."""
+        if arm not in self._against:
+            time, power = (belief.variance_against(arm) for belief in self._beliefs)
+            self._against[arm] = time, power * self._reach**2
+        return self._against[arm]
+
+    def hope(self, rung: int, pending: Floats) -> Floats:
+        """By how much each arm may beat the best, as a standard deviation, once pending trials are in."""
+        time, power = self.doubts(int(self.best[rung]))
+        price = min(float(self.prices[rung]), MAX_TRIAL_PRICE)
+        doubt = (self.energy + price * self.time) ** 2 * time + self.energy**2 * power
+        hope: Floats = np.sqrt(doubt / (1 + pending * doubt / sum(self._noise)))
+        return hope
+
+    def telling(self, rung: int, pending: Floats) -> Floats:
+        """The variance of the best arm's slowdown that one comparison of each arm with it would remove."""
+        best, variance = int(self.best[rung]), self._beliefs[0].variance
+        apart = self.doubts(best)[0]
+        shared = (variance - variance[best] - apart) / 2
+        telling: Floats = shared**2 / (apart + self._noise[0]) / (1 + pending * apart / self._noise[0]) ** 2
+        return telling

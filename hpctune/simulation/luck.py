@@ -1,0 +1,52 @@
+"""Noise, outliers, drift, jumps, interruptions and the differences between nodes."""
+
+import math
+
+import numpy as np
+
+from hpctune.control.overhead import STEP_S
+from hpctune.simulation.scenario import Conditions
+
+DRIFT_S = 50.0
+JUMP_S = 8.0
+SAMPLED_STEPS = 2000
+
+
+class Luck:
+    def __init__(self, conditions: Conditions, agent_count: int) -> None:
+        self._conditions = conditions
+        chance = self._chance = np.random.default_rng(conditions.seed)
+        self._shape = (-(-conditions.nodes // agent_count), agent_count, conditions.ranks_per_node)
+        differ = conditions.nodes > 1
+        self._speed = chance.normal(0, conditions.node_speed_spread * differ, (*self._shape[:2], 1))
+        self._power = chance.normal(0, conditions.node_power_spread * differ, agent_count)
+        self._drift = chance.normal(0, conditions.drift, 2)
+        self._level = 0.0
+        self._recorded = np.log([*conditions.recorded, *conditions.recorded[::-1]] or [1.0])
+        self._place = int(chance.integers(len(self._recorded)))
+
+    def visit_length(self, spread: float) -> float:
+        return math.exp(self._chance.normal(-(spread**2) / 2, spread)) if spread else 1.0
+
+    def next_window(self, window_s: float, progress: float) -> tuple[list[list[float]], list[float]]:
+        """Factors on time, by agent and rank, and on power, by agent."""
+        conditions, chance = self._conditions, self._chance
+        if conditions.drift:
+            kept = math.exp(-window_s / DRIFT_S)
+            self._drift = kept * self._drift + chance.normal(0, conditions.drift * math.sqrt(1 - kept**2), 2)
+        if conditions.jump and chance.random() < window_s / JUMP_S:
+            self._level = math.log1p(chance.uniform(0, conditions.jump))
+        self._place = (self._place + 1) % len(self._recorded)
+        common = self._drift[0] + self._level + self._recorded[self._place] + math.log1p(conditions.growth * progress)
+        log_time = (self._speed + chance.normal(common, conditions.noise, self._shape)).max(axis=0)
+        if chance.random() < conditions.outlier_chance:
+            log_time[chance.integers(len(log_time))] += math.log1p(10 ** chance.uniform(-1, 0))
+        log_power = self._power + chance.normal(self._drift[1] / 2, conditions.noise / 2, len(self._power))
+        return np.exp(log_time).tolist(), np.exp(log_power).tolist()
+
+    def interrupted_share(self) -> float:
+        """Of the job's time, if at every step it waits for the longest interruption of any node."""
+        conditions = self._conditions
+        counts = self._chance.poisson(conditions.nodes * conditions.interrupts_hz * STEP_S, SAMPLED_STEPS)
+        longest = self._chance.random(SAMPLED_STEPS) ** (1 / np.maximum(counts, 1))
+        return float((np.quantile(conditions.interrupts_s, longest) * (counts > 0)).mean() / STEP_S)
