@@ -15,8 +15,8 @@ import timeit
 from pathlib import Path
 
 from hpctune import marks
+from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.choose import open_sampler
-from hpctune.sampling.enriched import Enriched
 
 RATE_HZ = 100
 WATCH_S = 4.0
@@ -41,12 +41,12 @@ CALLS = {
 }
 
 
-def hpctune_cpu_s(command: list[str], enriched: bool) -> float:
+def hpctune_cpu_s(command: list[str], annotated: bool) -> float:
     with subprocess.Popen(["sh", "-c", 'read go; exec "$@"', "sh", *command], stdin=subprocess.PIPE) as job:
         try:
             began_s = time.process_time()
             native = open_sampler("perf", job.pid, RATE_HZ, None)
-            sampler = Enriched(native) if enriched else native
+            sampler = AnnotatingSampler(native) if annotated else native
             job.stdin.close()
             until_s = time.monotonic() + WATCH_S
             while time.monotonic() < until_s:
@@ -78,10 +78,10 @@ def compare_samplers(rounds: int, folder: Path) -> None:
     subprocess.run(["gcc", "-xc", "-", "-o", folder / "spin"], input=NATIVE_PROGRAM, text=True, check=True)
     python, native = [sys.executable, "-c", PYTHON_PROGRAM], [str(folder / "spin")]
     cases = {
-        "C program, native stacks only": lambda: hpctune_cpu_s(native, enriched=False),
-        "C program, looking for marks": lambda: hpctune_cpu_s(native, enriched=True),
-        "Python, native stacks only": lambda: hpctune_cpu_s(python, enriched=False),
-        "Python, both kinds of frames": lambda: hpctune_cpu_s(python, enriched=True),
+        "C program, native stacks only": lambda: hpctune_cpu_s(native, annotated=False),
+        "C program, looking for marks": lambda: hpctune_cpu_s(native, annotated=True),
+        "Python, native stacks only": lambda: hpctune_cpu_s(python, annotated=False),
+        "Python, both kinds of frames": lambda: hpctune_cpu_s(python, annotated=True),
     }
     if shutil.which("py-spy"):
         cases["Python, py-spy --native"] = lambda: py_spy_cpu_s(python, "--native")

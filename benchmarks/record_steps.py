@@ -23,7 +23,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.agreement import CODES
-from hpctune.regions.rank import Rank
+from hpctune.regions.rank import RankTracker
 from hpctune.regions.work import HitRates
 from hpctune.sampling.sampler import Hit
 from tests.support.jobs import MELT
@@ -66,9 +66,12 @@ def step_ends_s(code: str, seconds: float) -> list[float]:
         return list(map(float, subprocess.check_output([sys.executable, "-c", SOLVER, str(seconds)]).split()))
     hits_s = defaultdict(list)
     with SampledJob("perf", ["sh", "-c", 'exec "$@" >output 2>&1', "sh", *command(code)], rate_hz=25) as job:
-        rank, end_s = Rank(job.sampler.probe_slots, 0.5, HitRates(200, 400)), time.monotonic() + seconds
+        rank, end_s = (
+            RankTracker(job.sampler.probe_slots, 0.5, HitRates(200, 400)),
+            time.monotonic() + seconds,
+        )
         while (now_s := time.monotonic()) < end_s:
-            for event in job.sampler.wait(rank.tracker.patience_s(now_s), ()):
+            for event in job.sampler.wait(rank.tracker.timeout_s(now_s), ()):
                 rank.feed(event)
                 if isinstance(event, Hit) and not event.frames:
                     hits_s[event.address].append(event.time_s)

@@ -9,10 +9,10 @@ from hpctune.config.run_options import RunOptions
 from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Meeting
 from hpctune.protocol.tap import Tap
-from hpctune.regions.rank import Rank
-from hpctune.regions.tracker import Entered
+from hpctune.regions.rank import RankTracker
+from hpctune.regions.tracker import RegionChange
 from hpctune.regions.work import HitRates
-from hpctune.sampling.enriched import Enriched
+from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.sampler import Sampler
 from hpctune.slurm.placement import Placement
 
@@ -28,7 +28,7 @@ NAMING_S = 0.3
 SEARCH_S = 60.0
 
 
-class Follower:
+class Observer:
     def __init__(
         self,
         sampler: Sampler,
@@ -38,10 +38,10 @@ class Follower:
         meeting: Meeting,
         rate_hz: float,
     ) -> None:
-        self._sampler = Enriched(sampler)
+        self._sampler = AnnotatingSampler(sampler)
         self._channel = channel
         pace = max(1.0, (placement.local_size or 1) / RANKS_AT_FULL_PACE)
-        self._rank = Rank(sampler.probe_slots, WINDOW_S * pace, HIT_RATES[sampler.name])
+        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, HIT_RATES[sampler.name])
         self._tap = Tap(meeting.tap_socket, placement.rank) if options.virtual_node else None
         self._full_rate_hz = self._rate_hz = rate_hz
         if sampler.name == "ptrace" and options.sample_rate is None:
@@ -58,8 +58,8 @@ class Follower:
 
     def look(self, wake_fds: Sequence[int]) -> None:
         rank, tracker = self._rank, self._rank.tracker
-        patience_s = tracker.patience_s(time.monotonic())
-        for event in self._sampler.wait(min(patience_s, 0.1) if self._tap else patience_s, wake_fds):
+        timeout_s = tracker.timeout_s(time.monotonic())
+        for event in self._sampler.wait(min(timeout_s, 0.1) if self._tap else timeout_s, wake_fds):
             rank.feed(event)
         now_s = time.monotonic()
         if rank.lead:
@@ -90,12 +90,12 @@ class Follower:
         self._report(time.monotonic())
 
     def _pass_news(self) -> None:
-        news = self._rank.tracker.take_news()
+        news = self._rank.tracker.take_events()
         for index, item in enumerate(news):
-            if not isinstance(item, Entered):
+            if not isinstance(item, RegionChange):
                 self._channel.queue(messages.Worked(item.region.path, *item[1:]))
             # The instant between one region's return and the next one's entry is not worth a setting.
-            elif item.region or not any(isinstance(later, Entered) for later in news[index + 1 :]):
+            elif item.region or not any(isinstance(later, RegionChange) for later in news[index + 1 :]):
                 self._channel.queue(messages.InRegion(item.time_s, item.region.path if item.region else None))
         if news:
             with contextlib.suppress(OSError):  # the watcher's own flush reports it

@@ -38,7 +38,7 @@ def watch_rank(
     # Imported only now, to keep the job's wait short.
     from hpctune.protocol import messages
     from hpctune.rank import agent_link as link
-    from hpctune.rank.observer import Follower
+    from hpctune.rank.observer import Observer
 
     folder = options.out or os.path.abspath(placement.default_folder_name)
     options = msgspec.structs.replace(options, out=None)
@@ -58,17 +58,17 @@ def watch_rank(
         )
         channel.flush()
         wrapper = _WrapperNews(news)
-        follower = Follower(sampler, channel, options, placement, meeting, rate_hz) if sampler else None
+        observer = Observer(sampler, channel, options, placement, meeting, rate_hz) if sampler else None
         while not wrapper.ended:
             try:
-                if follower:
-                    follower.look((news, channel.fileno()))
+                if observer:
+                    observer.look((news, channel.fileno()))
                 else:
                     _pause((news, channel.fileno()), 0 if notices else 1)
             except Exception as error:
                 notices.append(f"sampling stopped: {describe(error)}. The job went on untuned.")
                 channel.queue(messages.InRegion(time.monotonic(), None))
-                follower = None
+                observer = None
                 _close(sampler)
             while notices:
                 channel.queue(messages.Notice(notices.pop()))
@@ -77,9 +77,9 @@ def watch_rank(
             channel.flush()
             for farewell in channel.receive():  # this early, it tells of the agent's failure
                 raise ConnectionAbortedError(*farewell.lines[:1])
-        if follower:
+        if observer:
             with contextlib.suppress(Exception):
-                follower.finish()
+                observer.finish()
         channel.queue(messages.Goodbye(wrapper.exit_status))
         for line in link.await_farewell(channel).lines:
             say(line)

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from hpctune.regions.tracker import Tracker
-from hpctune.regions.tree import Call, CallTree
+from hpctune.regions.tracker import RegionTracker
+from hpctune.regions.tree import CallNode, CallTree
 from hpctune.regions.work import HitRates
 from hpctune.sampling.sampler import Event, Exec, Hit, Sample
 
@@ -12,18 +12,18 @@ ELECTION_S = 0.5
 LEAD_KEEPS_SHARE = 0.1
 
 
-class Rank:
+class RankTracker:
     """Regions follow one thread, the leading one. The others only add to the profile."""
 
     def __init__(self, probe_slots: int, window_s: float, hit_rates: HitRates) -> None:
         self._tree = CallTree()
-        self.tracker = Tracker(self._tree, probe_slots, window_s, hit_rates)
+        self.tracker = RegionTracker(self._tree, probe_slots, window_s, hit_rates)
         self.lead: tuple[int, int] | None = None  # process and thread
         self.lead_time_s = 0.0  # sampled since it took the lead, or ran exec
         self.sampled_s = 0.0
         self.hits = 0
         self.threads: set[int] = set()  # seen since the caller last emptied this
-        self._profile: dict[Call, float] = defaultdict(float)
+        self._profile: dict[CallNode, float] = defaultdict(float)
         self._recent_s: dict[tuple[int, int], float] = defaultdict(float)
         self._elected_s = 0.0
 
@@ -37,7 +37,7 @@ class Rank:
         elif isinstance(event, Exec) and self.lead and event.pid == self.lead[0]:
             self._hand_over(None, event.time_s)
 
-    def take_profile(self) -> dict[Call, float]:
+    def take_profile(self) -> dict[CallNode, float]:
         """Sampled time by innermost call, since this was last asked."""
         profile, self._profile = self._profile, defaultdict(float)
         return profile

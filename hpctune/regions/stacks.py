@@ -19,7 +19,7 @@ _LIBC_MODULE = re.compile(r"(libc|libpthread|ld|ld-linux[\w\-]*)[.\-]|\[?(linux-
 _START_NAME = re.compile(r"_start$|__libc_start|(__)?clone3?$|start_thread$|thread_start$")
 
 
-class Calls(NamedTuple):
+class SimplifiedStack(NamedTuple):
     frames: tuple[Frame, ...]  # a wait is one last frame called WAIT
     outlined: frozenset[str]  # the bodies of OpenMP constructs, and nameless code that Python calls
     recursive: frozenset[str]
@@ -27,7 +27,7 @@ class Calls(NamedTuple):
     worker: bool  # an OpenMP worker's stack, which lacks the function that opened the construct
 
 
-def simplify(frames: tuple[Frame, ...], complete: bool) -> Calls:
+def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
     if complete:
         frames = _without_start_up(frames)
     kept: list[Frame] = []
@@ -57,7 +57,7 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> Calls:
     if in_mpi or in_openmp:
         kept.append(Frame(WAIT))
     worker = bool(frames) and _is_openmp(frames[0])
-    return Calls(tuple(kept), frozenset(outlined), frozenset(recursive), polling, worker)
+    return SimplifiedStack(tuple(kept), frozenset(outlined), frozenset(recursive), polling, worker)
 
 
 def _is_openmp(frame: Frame) -> bool:

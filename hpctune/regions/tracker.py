@@ -7,11 +7,11 @@ from collections import deque
 from statistics import median_low
 from typing import NamedTuple
 
-from hpctune.regions.census import MAX_STRAY_HITS, Census
-from hpctune.regions.heat import Heat
-from hpctune.regions.stay import Region, Stay
-from hpctune.regions.tree import LONG_VISIT_S, Call, CallTree, Stack
-from hpctune.regions.windows import Measured, Odometer
+from hpctune.regions.hot_lines import HotLines
+from hpctune.regions.state import ActiveRegion, RegionState
+from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack, CallTree
+from hpctune.regions.visit_lengths import MAX_STRAY_HITS, VisitLengths
+from hpctune.regions.windows import WindowCutter, WorkWindow
 from hpctune.regions.work import HITS_TO_JUDGE_RATE, HitRates, WorkSearch
 from hpctune.sampling.sampler import Hit, Probe, Sample
 
@@ -25,39 +25,41 @@ STRAY_PERIOD_S = 5.0
 SAMPLES_PER_STAY = 40
 
 
-class Entered(NamedTuple):
+class RegionChange(NamedTuple):
     time_s: float
-    region: Call | None
+    region: CallNode | None
 
 
-class Tracker:
+class RegionTracker:
     def __init__(self, tree: CallTree, probe_slots: int, window_s: float, hit_rates: HitRates) -> None:
-        self.position: Stack | None = None
+        self.position: CallStack | None = None
         self._tree = tree
         self._slots = probe_slots
         self._window_s = window_s
         self._hit_rates = hit_rates
-        self._census = Census(can_probe=probe_slots > 0)
-        self._known: dict[Call, Region] = {}
-        self._regions: set[Call] = set()  # those of the known that meet the rule now
-        self._stay: Stay | None = None
+        self._lengths = VisitLengths(can_probe=probe_slots > 0)
+        self._known: dict[CallNode, RegionState] = {}
+        self._regions: set[CallNode] = set()  # those of the known that meet the rule now
+        self._active: ActiveRegion | None = None
         self._stays_s: deque[float] = deque(maxlen=8)
-        self._previous: Region | None = None
+        self._previous: RegionState | None = None
         self._armed: set[int] = set()
         self._withheld: set[int] = set()  # edges that lie too near the code that is running
-        self._outside_heat = Heat()
+        self._outside_hot_lines = HotLines()
         self._returned_blind = False  # a region has just returned, and some entry had no probe
         self._reviewed_s = self._moved_s = 0.0
         self._sampled_s = self._waited_s = 0.0  # since the last window
-        self._news: list[Entered | Measured] = []
+        self._events: list[RegionChange | WorkWindow] = []
 
     @property
-    def regions(self) -> set[Call]:
+    def regions(self) -> set[CallNode]:
         return self._regions
 
     @property
     def reads_instructions(self) -> bool:
-        return bool(self._stay and self._stay.odometer and self._stay.odometer.measure.kind == "instructions")
+        return bool(
+            self._active and self._active.cutter and self._active.cutter.measure.kind == "instructions"
+        )
 
     @property
     def needed_rate_hz(self) -> float:
@@ -66,52 +68,55 @@ class Tracker:
             return 0.0
         return SAMPLES_PER_STAY / max(LONG_VISIT_S, median_low(self._stays_s or [0.0]))
 
-    def take_news(self) -> list[Entered | Measured]:
-        news, self._news = self._news, []
+    def take_events(self) -> list[RegionChange | WorkWindow]:
+        news, self._events = self._events, []
         return news
 
-    def sample(self, sample: Sample, stack: Stack) -> None:
+    def sample(self, sample: Sample, stack: CallStack) -> None:
         self.position = stack
-        self._census.sample(stack, sample.weight_s, sample.time_s)
+        self._lengths.sample(stack, sample.weight_s, sample.time_s)
         self._tree.add_time(stack, sample.weight_s)
         self._sampled_s += sample.weight_s
         self._waited_s += sample.weight_s if stack.waiting else 0.0
-        seen, stay = self._region_of(stack), self._stay
+        seen, active = self._region_of(stack), self._active
         if sample.address:
-            (self._known[seen].add_heat if seen else self._outside_heat.add)(sample.address)
-        if self._returned_blind and seen and self._previous and self._previous.heat.is_hot(seen.entry):
+            (self._known[seen].add_sample if seen else self._outside_hot_lines.add)(sample.address)
+        if self._returned_blind and seen and self._previous and self._previous.hot_lines.is_hot(seen.entry):
             self._previous.unseen_successor = stack
             self._move(seen, self._moved_s, stack, from_entry=True)
-        elif stay is None:
+        elif active is None:
             # A region is known for one only some way into a visit. The timeline can say when that began.
-            since_s = max(self._moved_s, self._census.seen_since_s(seen)) if seen else sample.time_s
+            since_s = max(self._moved_s, self._lengths.seen_since_s(seen)) if seen else sample.time_s
             self._move(seen, since_s, stack)
-        elif seen is stay.call:
-            if stay.presumed_by:  # it may have been called from another line
-                stay.return_address = _return_address(seen, stack)
-            stay.doubted_s = stay.presumed_by = None
-        elif stay.doubted_s is None and (not sample.complete or stay.return_address in self._armed):
-            stay.doubted_s = sample.time_s  # one badly unwound stack must not end a visit
+        elif seen is active.call:
+            if active.presumed_by:  # it may have been called from another line
+                active.return_address = _return_address(seen, stack)
+            active.doubted_s = active.presumed_by = None
+        elif active.doubted_s is None and (not sample.complete or active.return_address in self._armed):
+            active.doubted_s = sample.time_s  # one badly unwound stack must not end a visit
         else:
-            self._move(seen, stay.doubted_s or sample.time_s, stack, returned=stay.call not in stack.calls)
+            self._move(
+                seen, active.doubted_s or sample.time_s, stack, returned=active.call not in stack.calls
+            )
 
     def hit(self, hit: Hit) -> None:
-        stay = self._stay
-        if stay and stay.region.counter and hit.address == stay.region.counted_at:
-            stay.region.search.counted(hit.time_s)
-            if stay.odometer:
-                self._publish(stay.odometer.advance(hit.time_s, 1))
+        active = self._active
+        if active and active.region.counter and hit.address == active.region.counted_at:
+            active.region.search.counted(hit.time_s)
+            if active.cutter:
+                self._publish(active.cutter.advance(hit.time_s, 1))
         if not hit.frames:
             return
         stack = self.position = self._tree.locate(hit.frames, hit.complete)
-        if stay and hit.address == stay.return_address:
-            self._return(stay, hit.time_s, stack)
+        if active and hit.address == active.return_address:
+            self._return(active, hit.time_s, stack)
             return
         call = self._tree.home_of(stack.calls[-1])
-        self._census.entered(call, hit.address)
+        self._lengths.entered(call, hit.address)
         if call in self._regions and call.entry == hit.address:
-            returned = stay is not None and (
-                stay.call is call or (stay.return_address in self._withheld and stay.call not in stack.calls)
+            returned = active is not None and (
+                active.call is call
+                or (active.return_address in self._withheld and active.call not in stack.calls)
             )
             self._move(call, hit.time_s, stack, returned=returned, exact=True, from_entry=True)
         else:
@@ -119,20 +124,20 @@ class Tracker:
 
     def progress(self, total: float, time_s: float) -> None:
         """The program's own count of its work, and when it last moved."""
-        stay = self._stay
-        if stay is None or time_s < stay.since_s or total == stay.reading or self.reads_instructions:
+        active = self._active
+        if active is None or time_s < active.since_s or total == active.reading or self.reads_instructions:
             return
-        stay.region.has_progress |= stay.reading is not None
-        if stay.odometer and stay.odometer.measure.kind == "progress":
-            self._publish(stay.odometer.advance(time_s, total - (stay.reading or 0)))
-        stay.reading = total
+        active.region.has_progress |= active.reading is not None
+        if active.cutter and active.cutter.measure.kind == "progress":
+            self._publish(active.cutter.advance(time_s, total - (active.reading or 0)))
+        active.reading = total
 
     def instructions(self, total: int, time_s: float) -> None:
         """Those retired while spinning in a wait are left out, by the samples' share of waiting."""
-        if (stay := self._stay) and stay.odometer and stay.call.time_s > stay.time_s:
-            working = 1 - (stay.call.wait_s - stay.wait_s) / (stay.call.time_s - stay.time_s)
-            self._publish(stay.odometer.advance(time_s, (total - (stay.reading or 0)) * working))
-            stay.reading, stay.wait_s, stay.time_s = total, stay.call.wait_s, stay.call.time_s
+        if (active := self._active) and active.cutter and active.call.time_s > active.time_s:
+            working = 1 - (active.call.wait_s - active.wait_s) / (active.call.time_s - active.time_s)
+            self._publish(active.cutter.advance(time_s, (total - (active.reading or 0)) * working))
+            active.reading, active.wait_s, active.time_s = total, active.call.wait_s, active.call.time_s
 
     def interrupt(self, time_s: float) -> None:
         """The thread is gone or runs another program."""
@@ -144,40 +149,40 @@ class Tracker:
         if now_s - self._reviewed_s >= REVIEW_S:
             self._reviewed_s = now_s
             self._regions = {
-                c for c in self._census.long_calls if c.time_s > MIN_REGION_TIME_S and c.is_region()
+                c for c in self._lengths.long_calls if c.time_s > MIN_REGION_TIME_S and c.is_region()
             }
             for call in self._regions - self._known.keys():
                 search = WorkSearch(call, self._window_s, self._hit_rates if self._slots else None)
-                self._known[call] = Region(search)
-                self._outside_heat = Heat()  # it holds the new region's samples
-        if (stay := self._stay) is None or now_s - stay.region.reviewed_s < REVIEW_S:
+                self._known[call] = RegionState(search)
+                self._outside_hot_lines = HotLines()  # it holds the new region's samples
+        if (active := self._active) is None or now_s - active.region.reviewed_s < REVIEW_S:
             return
-        region = stay.region
+        region = active.region
         region.reviewed_s = now_s
         if region.measure is None:
             region.measure = region.search.conclude(
                 has_progress=region.has_progress, has_instructions=has_instructions
             )
-            region.worked_at_s = stay.call.time_s
-            self._start_odometer(stay)
-        elif region.measure.counter and stay.call.time_s - region.worked_at_s > STALLED_COUNTER_S:
-            self._drop_counter(stay, region.measure.counter)
+            region.worked_at_s = active.call.time_s
+            self._start_windows(active)
+        elif region.measure.counter and active.call.time_s - region.worked_at_s > STALLED_COUNTER_S:
+            self._drop_counter(active, region.measure.counter)
 
     def probes(self, now_s: float) -> list[Probe]:
         """What to arm until the next look, most needed first."""
-        stay, wanted = self._stay, []
-        if stay and (counted_at := self._place_counter(stay)):
+        active, wanted = self._active, []
+        if active and (counted_at := self._place_counter(active)):
             allowance = (
-                2 * self._hit_rates.highest_hz * self._window_s if stay.odometer else 2 * HITS_TO_JUDGE_RATE
+                2 * self._hit_rates.highest_hz * self._window_s if active.cutter else 2 * HITS_TO_JUDGE_RATE
             )
             wanted.append(Probe(counted_at, round(allowance)))
         successor = self._previous.successor if self._previous else None
-        undecided = self._census.wanted(now_s)
+        undecided = self._lengths.wanted(now_s)
         others = sorted(self._regions, key=lambda call: self._known[call].entered_s)
-        first = [stay.return_address if stay else 0, successor.entry if successor in self._regions else 0]
+        first = [active.return_address if active else 0, successor.entry if successor in self._regions else 0]
         last = [call.entry for call in others]
-        heat = stay.region.heat if stay else self._outside_heat
-        self._withheld = set(filter(heat.is_hot, first + last))
+        hot_lines = active.region.hot_lines if active else self._outside_hot_lines
+        self._withheld = set(filter(hot_lines.is_hot, first + last))
         first, last = ([edge for edge in edges if edge not in self._withheld] for edges in (first, last))
         by_address = {probe.address: probe for probe in wanted}
         # An undecided call gets its probe even in hot code: it needs it for a few tenths of a second only.
@@ -185,16 +190,16 @@ class Tracker:
             by_address.setdefault(address, Probe(address, EDGE_HITS, urgent=True))
         chosen = [probe for probe in by_address.values() if probe.address][: self._slots]
         self._armed = {probe.address for probe in chosen if probe.urgent}
-        self._census.note_armed([call for call in undecided if call.entry in self._armed])
+        self._lengths.note_armed([call for call in undecided if call.entry in self._armed])
         return chosen
 
-    def patience_s(self, now_s: float) -> float:
+    def timeout_s(self, now_s: float) -> float:
         """How long samples may pile up before a change of region or a full window is noticed too late."""
-        stay = self._stay
-        limit_s = 0.3 if stay and stay.region.measure else 0.1
+        active = self._active
+        limit_s = 0.3 if active and active.region.measure else 0.1
         if rate_hz := self.needed_rate_hz:
             limit_s = min(limit_s, max(0.04, 1 / rate_hz))
-        due_s = stay.odometer.due_s() if stay and stay.odometer else None
+        due_s = active.cutter.due_s() if active and active.cutter else None
         if due_s is None:
             return limit_s
         # Overdue means slower than expected, so look again soon; long overdue means stalled.
@@ -208,103 +213,103 @@ class Tracker:
             if len(strays_s) == MAX_STRAY_HITS and hit.time_s - strays_s[0] < STRAY_PERIOD_S:
                 call.crowded, call.entry = True, 0
 
-    def _region_of(self, stack: Stack) -> Call | None:
+    def _region_of(self, stack: CallStack) -> CallNode | None:
         for call in reversed(stack.calls):
             if call in self._regions:
                 return call
         return None
 
-    def _place_counter(self, stay: Stay) -> int:
-        region, counter = stay.region, stay.region.counter
+    def _place_counter(self, active: ActiveRegion) -> int:
+        region, counter = active.region, active.region.counter
         if counter is None or not counter.entry:
             return 0
-        if region.move_count(counter, taken=stay.return_address):
+        if region.move_count(counter, taken=active.return_address):
             if not region.counted_at:
-                self._drop_counter(stay, counter)
+                self._drop_counter(active, counter)
             region.search.interrupted()
-            self._start_odometer(stay)
+            self._start_windows(active)
         return region.counted_at
 
-    def _return(self, stay: Stay, time_s: float, stack: Stack) -> None:
+    def _return(self, active: ActiveRegion, time_s: float, stack: CallStack) -> None:
         """Where the next region's entry could not be probed, it is taken to start at once, as last time."""
-        outer = next((call for call in tuple(stay.call.lineage())[1:] if call in self._regions), None)
-        expected = stay.region.unseen_successor
+        outer = next((call for call in tuple(active.call.lineage())[1:] if call in self._regions), None)
+        expected = active.region.unseen_successor
         following = self._region_of(expected) if expected else None
         if following and following.entry in self._withheld:
             self.position = expected
             self._move(following, time_s, expected, returned=True, exact=True, from_entry=True)
-            if self._stay:
-                self._stay.presumed_by = stay.region
+            if self._active:
+                self._active.presumed_by = active.region
         else:
             self._move(outer, time_s, stack, returned=True, exact=True)
             self._returned_blind = bool(self._withheld) and outer is None
 
     def _move(
         self,
-        call: Call | None,
+        call: CallNode | None,
         time_s: float,
-        stack: Stack | None,
+        stack: CallStack | None,
         returned: bool = False,
         exact: bool = False,
         from_entry: bool = False,
     ) -> None:
         self._returned_blind = False
-        if (stay := self._stay) is None and call is None:
+        if (active := self._active) is None and call is None:
             return
-        if stay:
-            self._end(stay, time_s, returned, exact and stay.from_entry)
-        self._stay, self._moved_s = None, time_s
+        if active:
+            self._end(active, time_s, returned, exact and active.from_entry)
+        self._active, self._moved_s = None, time_s
         if call is not None and stack is not None:
             region = self._known[call]
             region.entered_s = time_s
             if self._previous:
                 self._previous.successor = call
             self._previous = region
-            self._stay = Stay(call, region, time_s, _return_address(call, stack), from_entry)
-            self._start_odometer(self._stay)
-        self._news.append(Entered(time_s, call))
+            self._active = ActiveRegion(call, region, time_s, _return_address(call, stack), from_entry)
+            self._start_windows(self._active)
+        self._events.append(RegionChange(time_s, call))
 
-    def _end(self, stay: Stay, time_s: float, returned: bool, exact: bool) -> None:
-        region, duration_s = stay.region, time_s - stay.since_s
+    def _end(self, active: ActiveRegion, time_s: float, returned: bool, exact: bool) -> None:
+        region, duration_s = active.region, time_s - active.since_s
         self._stays_s.append(duration_s)
         region.search.interrupted()
-        if stay.odometer:
-            self._publish(stay.odometer.close())
-        if stay.presumed_by:
-            stay.presumed_by.unseen_successor = None
+        if active.cutter:
+            self._publish(active.cutter.close())
+        if active.presumed_by:
+            active.presumed_by.unseen_successor = None
             return
-        unprobed = not (self._slots and stay.call.entry) or stay.return_address in self._withheld
+        unprobed = not (self._slots and active.call.entry) or active.return_address in self._withheld
         if not returned or not (exact or unprobed):
             return
         region.brief_visits = region.brief_visits + 1 if duration_s < LONG_VISIT_S / 2 else 0
         if region.brief_visits >= MAX_BRIEF_VISITS:
-            self._census.judge(stay.call, long=False)
-            self._regions.discard(stay.call)
+            self._lengths.judge(active.call, long=False)
+            self._regions.discard(active.call)
         elif region.measure is None:
             region.search.visited(duration_s, exact)
         elif region.measure.kind == "visit" and not region.brief_visits:
-            self._publish(Measured(stay.call, region.measure.unit, stay.since_s, time_s, 1))
+            self._publish(WorkWindow(active.call, region.measure.unit, active.since_s, time_s, 1))
 
-    def _start_odometer(self, stay: Stay) -> None:
-        if (measure := stay.region.measure) and measure.kind != "visit":
-            stay.odometer = Odometer(stay.call, measure, self._window_s)
+    def _start_windows(self, active: ActiveRegion) -> None:
+        if (measure := active.region.measure) and measure.kind != "visit":
+            active.cutter = WindowCutter(active.call, measure, self._window_s)
 
-    def _drop_counter(self, stay: Stay, counter: Call) -> None:
-        stay.region.search.reject(counter)
-        stay.region.measure = stay.odometer = None
+    def _drop_counter(self, active: ActiveRegion, counter: CallNode) -> None:
+        active.region.search.reject(counter)
+        active.region.measure = active.cutter = None
 
-    def _publish(self, window: Measured | None) -> None:
-        if window is None or (stay := self._stay) is None:
+    def _publish(self, window: WorkWindow | None) -> None:
+        if window is None or (active := self._active) is None:
             return
-        counter = stay.region.measure.counter if stay.region.measure else None
+        counter = active.region.measure.counter if active.region.measure else None
         if counter and window.work > 1.5 * self._hit_rates.highest_hz * (window.end_s - window.start_s):
-            self._drop_counter(stay, counter)  # it turned hot: costly, and its probe misses hits
+            self._drop_counter(active, counter)  # it turned hot: costly, and its probe misses hits
             return
-        stay.region.worked_at_s = stay.call.time_s
+        active.region.worked_at_s = active.call.time_s
         wait_share = self._waited_s / self._sampled_s if self._sampled_s else 0.0
         self._sampled_s = self._waited_s = 0.0
-        self._news.append(window._replace(wait_share=wait_share))
+        self._events.append(window._replace(wait_share=wait_share))
 
 
-def _return_address(call: Call, stack: Stack) -> int:
+def _return_address(call: CallNode, stack: CallStack) -> int:
     return 0 if call.recursive else stack.return_addresses.get(call, 0)

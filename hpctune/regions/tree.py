@@ -14,12 +14,12 @@ MAX_CACHED_STACKS = 4096
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class CallNode:
     """A function as reached by one path. Times are those of the rank's leading thread."""
 
     name: str
-    caller: "Call | None" = None
-    callees: dict[str, "Call"] = field(default_factory=dict)
+    caller: "CallNode | None" = None
+    callees: dict[str, "CallNode"] = field(default_factory=dict)
     time_s: float = 0.0  # callees included
     wait_s: float = 0.0  # likewise
     polling_s: float = 0.0  # in its own MPI_Test calls and the like
@@ -40,9 +40,9 @@ class Call:
         """A runtime's own frames, or a loop that mostly polls."""
         return self.name == WAIT or self.polling_s > 0.5 * self.time_s or self.wait_s > 0.98 * self.time_s
 
-    def lineage(self) -> Iterator["Call"]:
+    def lineage(self) -> Iterator["CallNode"]:
         """Itself, then its callers outwards."""
-        call: Call | None = self
+        call: CallNode | None = self
         while call is not None:
             yield call
             call = call.caller
@@ -65,27 +65,32 @@ class Call:
         )
 
 
-class Stack(NamedTuple):
+class CallStack(NamedTuple):
     """A sampled stack as a place in the tree."""
 
-    calls: tuple[Call, ...]  # outermost first; never empty
-    return_addresses: dict[Call, int]
+    calls: tuple[CallNode, ...]  # outermost first; never empty
+    return_addresses: dict[CallNode, int]
     waiting: bool
     polling: bool
 
 
 class CallTree:
     def __init__(self) -> None:
-        self.root = Call("")
+        self.root = CallNode("")
         self._size = 0
-        self._newest_named: dict[str, Call] = {}
-        self._cache: dict[tuple[Frame, ...], Stack] = {}
+        self._newest_named: dict[str, CallNode] = {}
+        self._cache: dict[tuple[Frame, ...], CallStack] = {}
         # Hashing a deep stack costs more than the rest of a sample. Samplers reuse their tuples.
-        self._cache_by_identity: dict[int, tuple[tuple[Frame, ...], Stack]] = {}
+        self._cache_by_identity: dict[int, tuple[tuple[Frame, ...], CallStack]] = {}
 
     def locate(
-        self, frames: tuple[Frame, ...], complete: bool, opener: Call | None = None, *, addressed: bool = True
-    ) -> Stack:
+        self,
+        frames: tuple[Frame, ...],
+        complete: bool,
+        opener: CallNode | None = None,
+        *,
+        addressed: bool = True,
+    ) -> CallStack:
         """`opener` is where the leading thread is: the best guess at whom an OpenMP worker serves.
 
         Only an `addressed` stack, which is one of the leading process, tells where its functions begin.
@@ -102,12 +107,12 @@ class CallTree:
             self._cache_by_identity[id(frames)] = frames, stack
         return stack
 
-    def home_of(self, call: Call) -> Call:
+    def home_of(self, call: CallNode) -> CallNode:
         """A function with a huge frame shows its callers at its entry, but never in a sample."""
         cut_off = self.root.callees.get(CUT_OFF)
         return cut_off.callees.get(call.name, call) if cut_off and not call.time_s else call
 
-    def add_time(self, stack: Stack, time_s: float) -> None:
+    def add_time(self, stack: CallStack, time_s: float) -> None:
         for call in stack.calls:
             call.time_s += time_s
         if stack.waiting:
@@ -130,8 +135,8 @@ class CallTree:
         self._cache_by_identity.clear()
 
     def _insert(
-        self, raw: tuple[Frame, ...], complete: bool, opener: Call | None, addressed: bool
-    ) -> tuple[Stack, bool]:
+        self, raw: tuple[Frame, ...], complete: bool, opener: CallNode | None, addressed: bool
+    ) -> tuple[CallStack, bool]:
         """Also says whether the same frames will always mean the same place."""
         calls = simplify(raw, complete)
         call, grafted = self.root, calls.worker or not complete
@@ -149,9 +154,9 @@ class CallTree:
                 call.return_address = frame.return_address
             return_addresses[call] = frame.return_address
         lineage = tuple(call.lineage())[-2::-1]
-        return Stack(lineage, return_addresses, call.name == WAIT, calls.polling), not grafted
+        return CallStack(lineage, return_addresses, call.name == WAIT, calls.polling), not grafted
 
-    def _graft_point(self, outermost: str, worker: bool, opener: Call | None) -> Call:
+    def _graft_point(self, outermost: str, worker: bool, opener: CallNode | None) -> CallNode:
         known = self._newest_named.get(outermost)
         if worker and opener is not None:
             for call in opener.lineage():
@@ -163,8 +168,8 @@ class CallTree:
             return known.caller
         return self._callee(self.root, CUT_OFF)
 
-    def _callee(self, caller: Call, name: str) -> Call:
+    def _callee(self, caller: CallNode, name: str) -> CallNode:
         if name not in caller.callees:
-            caller.callees[name] = self._newest_named[name] = Call(name, caller)
+            caller.callees[name] = self._newest_named[name] = CallNode(name, caller)
             self._size += 1
         return caller.callees[name]

@@ -1,15 +1,15 @@
-"""Cuts a rank's stay in a region into windows, each with the work done in it."""
+"""Cuts a rank's active in a region into windows, each with the work done in it."""
 
 from typing import NamedTuple
 
-from hpctune.regions.tree import LONG_VISIT_S, Call
-from hpctune.regions.work import Measure
+from hpctune.regions.tree import LONG_VISIT_S, CallNode
+from hpctune.regions.work import WorkMeasure
 
 
-class Measured(NamedTuple):
+class WorkWindow(NamedTuple):
     """A finished window."""
 
-    region: Call
+    region: CallNode
     unit: str
     start_s: float
     end_s: float
@@ -17,10 +17,10 @@ class Measured(NamedTuple):
     wait_share: float = 0.0
 
 
-class Odometer:
+class WindowCutter:
     """Windows run from one reading of the work to a later one, so that they hold whole units."""
 
-    def __init__(self, region: Call, measure: Measure, window_s: float) -> None:
+    def __init__(self, region: CallNode, measure: WorkMeasure, window_s: float) -> None:
         self.measure = measure
         self._region = region
         self._window_s = window_s
@@ -29,7 +29,7 @@ class Odometer:
         self._end_s = 0.0
         self._work = 0.0
 
-    def advance(self, time_s: float, work: float) -> Measured | None:
+    def advance(self, time_s: float, work: float) -> WorkWindow | None:
         """`work` was finished at `time_s`. The first reading only starts the window."""
         if self._start_s is None:
             self._start_s = time_s
@@ -42,11 +42,11 @@ class Odometer:
             full = elapsed_s >= self._window_s
         return self.close() if full else None
 
-    def close(self) -> Measured | None:
+    def close(self) -> WorkWindow | None:
         """End the window at the last reading, unless it is too short to measure."""
         if self._start_s is None or self._work <= 0 or self._end_s - self._start_s < LONG_VISIT_S:
             return None
-        window = Measured(self._region, self.measure.unit, self._start_s, self._end_s, self._work)
+        window = WorkWindow(self._region, self.measure.unit, self._start_s, self._end_s, self._work)
         self._start_s, self._work = self._end_s, 0.0
         self._usual_s = window.end_s - window.start_s
         return window

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from hpctune.regions.tree import Call
+from hpctune.regions.tree import CallNode
 
 HITS_TO_JUDGE_RATE = 40
 TRIAL_S = 2.0
@@ -25,9 +25,9 @@ class HitRates(NamedTuple):
     highest_hz: float
 
 
-class Measure(NamedTuple):
+class WorkMeasure(NamedTuple):
     kind: Literal["visit", "count", "progress", "instructions"]
-    counter: Call | None = None
+    counter: CallNode | None = None
     counts_per_window: int = 1
 
     @property
@@ -38,8 +38,8 @@ class Measure(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Trial:
-    counter: Call
+class _CounterTrial:
+    counter: CallNode
     began_s: float  # of the region's own time
     gaps_s: list[float] = field(default_factory=list)
     last_hit_s: float | None = None
@@ -48,19 +48,19 @@ class _Trial:
 class WorkSearch:
     """In order of trust: progress marks, steady visits, a callee's entries, any visits, instructions."""
 
-    def __init__(self, region: Call, window_s: float, hit_rates: HitRates | None) -> None:
+    def __init__(self, region: CallNode, window_s: float, hit_rates: HitRates | None) -> None:
         self._region = region
         self._window_s = window_s
         self._hit_rates = hit_rates  # None where there are no probes
         self._rate_limit_hz = hit_rates.preferred_hz if hit_rates else 0.0
         self._visits_s: list[float] = []
         self._visits_exact = False
-        self._rejected: set[Call] = set()
-        self._trial: _Trial | None = None
+        self._rejected: set[CallNode] = set()
+        self._trial: _CounterTrial | None = None
         self._began_s = region.time_s
 
     @property
-    def on_trial(self) -> Call | None:
+    def on_trial(self) -> CallNode | None:
         return self._trial.counter if self._trial else None
 
     def visited(self, duration_s: float, exact: bool) -> None:
@@ -77,36 +77,36 @@ class WorkSearch:
                 trial.gaps_s.append(time_s - trial.last_hit_s)
             trial.last_hit_s = time_s
 
-    def reject(self, counter: Call) -> None:
+    def reject(self, counter: CallNode) -> None:
         self._rejected.add(counter)
         self._trial = None
 
-    def conclude(self, *, has_progress: bool, has_instructions: bool) -> Measure | None:
+    def conclude(self, *, has_progress: bool, has_instructions: bool) -> WorkMeasure | None:
         """The measure, once there is one. Also moves the trials on."""
         if has_progress:
-            return Measure("progress")
+            return WorkMeasure("progress")
         steady = len(self._visits_s) >= STEADY_VISITS and _variation(self._visits_s) < STEADY_VARIATION
         if steady and self._visits_exact and max(self._visits_s) < MAX_VISIT_S:
-            return Measure("visit")
+            return WorkMeasure("visit")
         if self._trial and (measure := self._judge(self._trial)):
             return measure
         if self._hit_rates and self._rejected and not (self._trial or self._next_candidate()):
             self._allow_dearer_counters(self._hit_rates.highest_hz)
         if self._trial is None and (counter := self._next_candidate()):
-            self._trial = _Trial(counter, self._region.time_s)
+            self._trial = _CounterTrial(counter, self._region.time_s)
         if self._trial or self._region.time_s - self._began_s < TRIAL_S:
             return None
         # Runs of samples may each hold any number of visits; only steady ones can be believed.
         if steady or (self._visits_exact and len(self._visits_s) >= STEADY_VISITS):
-            return Measure("visit")
-        return Measure("instructions") if has_instructions else None
+            return WorkMeasure("visit")
+        return WorkMeasure("instructions") if has_instructions else None
 
     def _allow_dearer_counters(self, limit_hz: float) -> None:
         if limit_hz > self._rate_limit_hz:
             self._rate_limit_hz = limit_hz
             self._rejected.clear()
 
-    def _judge(self, trial: _Trial) -> Measure | None:
+    def _judge(self, trial: _CounterTrial) -> WorkMeasure | None:
         gaps_s, spent_s = trial.gaps_s, self._region.time_s - trial.began_s
         limit_hz = self._rate_limit_hz
         # The median, because a probe that ran out of hits leaves one long gap after each burst.
@@ -116,12 +116,12 @@ class WorkSearch:
         if hot or (spent_s > MAX_TRIAL_S and len(gaps_s) < MIN_TRIAL_GAPS) or trial.counter.is_wait:
             self.reject(trial.counter)
         elif spent_s > TRIAL_S and len(gaps_s) >= MIN_TRIAL_GAPS:
-            return Measure("count", trial.counter, counts_per_window(gaps_s, self._window_s))
+            return WorkMeasure("count", trial.counter, counts_per_window(gaps_s, self._window_s))
         elif spent_s > TRIAL_S and trial.last_hit_s is None and not gaps_s:
             self.reject(trial.counter)
         return None
 
-    def _next_candidate(self) -> Call | None:
+    def _next_candidate(self) -> CallNode | None:
         if not self._hit_rates or len(self._rejected) >= MAX_CANDIDATES * (1 + self._region.time_s // 60):
             return None
         floor_s = MIN_TIME_SHARE * (self._region.time_s - self._region.wait_s)

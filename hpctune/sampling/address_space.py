@@ -16,7 +16,7 @@ _RELOAD_GAP_S = 0.25  # a garbled stack must not make every sample read /proc
 _MAX_SITES = 8192
 
 
-class Site(NamedTuple):
+class CodeSite(NamedTuple):
     function: Frame  # with no return address, and with no name for a PLT stub
     rule: Rule | None  # None where the code has no unwind table
 
@@ -24,14 +24,14 @@ class Site(NamedTuple):
 class AddressSpace:
     def __init__(self, pid: int, modules: Modules) -> None:
         self.pid, self.machine = pid, modules.machine
-        self.sites: dict[int, Site] = {}
+        self.sites: dict[int, CodeSite] = {}
         self.stacks: dict[tuple[object, ...], tuple[Frame, ...]] = {}  # the unwinder's, void with the sites
         self.is_current = True  # False once /proc describes a later program than this one
         self.has_expired = False  # the mappings are to be read again before the next stack
         self._modules = modules
         self._mappings: list[Mapping] = []
         self._loaded: dict[Mapping, tuple[Module, int] | None] = {}
-        self._shared_sites: dict[tuple[Frame, int], Site] = {}
+        self._shared_sites: dict[tuple[Frame, int], CodeSite] = {}
         self._next_reload_s = 0.0
 
     def add(self, mapping: Mapping) -> None:
@@ -47,7 +47,7 @@ class AddressSpace:
         if self._mappings == before:
             self._next_reload_s = time.monotonic() + _RELOAD_GAP_S
 
-    def site(self, address: int) -> Site | None:
+    def site(self, address: int) -> CodeSite | None:
         """None where there is no code."""
         mapping = self._mapping_at(address)
         if mapping is None and time.monotonic() >= self._next_reload_s:
@@ -64,7 +64,9 @@ class AddressSpace:
             function, rule = Frame(f"[{name}]", mapping.file_name if mapping.inode else ""), None
         if len(self.sites) >= _MAX_SITES:
             self._forget_sites()
-        site = self.sites[address] = self._shared_sites.setdefault((function, id(rule)), Site(function, rule))
+        site = self.sites[address] = self._shared_sites.setdefault(
+            (function, id(rule)), CodeSite(function, rule)
+        )
         return site
 
     def build_id(self) -> str | None:

@@ -22,7 +22,7 @@ _CHANGES_BEGUN = _HEAD.size + _SLOTS * _MARK.size
 BLOCK_BYTES = _CHANGES_BEGUN + 8
 
 
-class Progress(NamedTuple):
+class ProgressTotal(NamedTuple):
     total: float
     time_s: float  # of the latest progress mark, on the clock of time.monotonic()
 
@@ -33,12 +33,12 @@ class Mark(NamedTuple):
     caller: int  # the return address of the function that made it; in Python, that function's code object
 
 
-class Block(NamedTuple):
+class MarksBlock(NamedTuple):
     marks: tuple[Mark, ...]  # outermost first
-    progress: Progress | None
+    progress: ProgressTotal | None
 
 
-def parse_block(data: bytes) -> Block | None:
+def parse_block(data: bytes) -> MarksBlock | None:
     """None for a block that was being changed, is damaged, or has another version."""
     if len(data) < BLOCK_BYTES:
         return None
@@ -53,7 +53,7 @@ def parse_block(data: bytes) -> Block | None:
         for caller, kind, name, value in slots
         if name[0] and (value[0] or kind != _PARAMETER)
     )
-    return Block(marks, Progress(total, time_s) if total > 0 else None)
+    return MarksBlock(marks, ProgressTotal(total, time_s) if total > 0 else None)
 
 
 def _text(field: bytes) -> str:
@@ -66,7 +66,7 @@ class Marks:
     def __init__(self, pid: int, now_s: float) -> None:
         self._pid = pid
         self._since_s = self._next_search_s = now_s
-        self._blocks: dict[int, Block] = {}
+        self._blocks: dict[int, MarksBlock] = {}
         self._values: dict[str, set[str]] = {}
 
     def __bool__(self) -> bool:
@@ -85,13 +85,13 @@ class Marks:
             return
         for found in re.finditer(_MAPPING_NAME, maps):
             line = maps[maps.rfind(b"\n", 0, found.start()) + 1 : found.start()]
-            self._blocks.setdefault(int(line.partition(b"-")[0], 16), Block((), None))
+            self._blocks.setdefault(int(line.partition(b"-")[0], 16), MarksBlock((), None))
 
-    def progress(self) -> Progress | None:
+    def progress(self) -> ProgressTotal | None:
         parts = [block.progress for block in self._read() if block.progress]
         if not parts:
             return None
-        return Progress(sum(part.total for part in parts), max(part.time_s for part in parts))
+        return ProgressTotal(sum(part.total for part in parts), max(part.time_s for part in parts))
 
     def splice(self, frames: tuple[Frame, ...], callers: Sequence[int], root: int) -> tuple[Frame, ...]:
         """Put each mark under the function that made it, known by its entry in `callers`.
@@ -123,7 +123,7 @@ class Marks:
             values.add(mark.value)
         return f"{mark.name}={mark.value if mark.value in values else OTHER}"
 
-    def _read(self) -> list[Block]:
+    def _read(self) -> list[MarksBlock]:
         """A block that cannot be read just now stays as it last was."""
         for address, last in self._blocks.items():
             self._blocks[address] = parse_block(read_memory(self._pid, address, BLOCK_BYTES)) or last

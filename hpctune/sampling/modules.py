@@ -5,7 +5,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from hpctune.sampling.binary.elf import BadElfError, ElfFile, OpenFile
-from hpctune.sampling.binary.module import Module, Origin
+from hpctune.sampling.binary.module import FileOrigin, Module
 from hpctune.sampling.machine import Machine
 from hpctune.sampling.memory import Mapping, read_mappings, read_memory
 
@@ -23,12 +23,12 @@ class Modules:
         """The module behind a mapping of code, and how far the loader moved it."""
         with suppress(BadElfError):
             if mapping.inode or mapping.path == "[vdso]":
-                origin = Origin(mapping.file_name, _path(mapping), (f"/proc/{pid}/root", ""))
+                origin = FileOrigin(mapping.file_name, _path(mapping), (f"/proc/{pid}/root", ""))
                 module = self._from_file(pid, mapping, origin) or self._from_memory(pid, mapping, origin)
                 return module, module.elf.load_bias(*mapping[:3])
         return None
 
-    def _from_file(self, pid: int, mapping: Mapping, origin: Origin) -> Module | None:
+    def _from_file(self, pid: int, mapping: Mapping, origin: FileOrigin) -> Module | None:
         file = _open_mapped_file(pid, mapping) if mapping.inode else None
         if file is None:
             return None
@@ -37,7 +37,7 @@ class Modules:
         self._open[key] = module
         return module
 
-    def _from_memory(self, pid: int, mapping: Mapping, origin: Origin) -> Module:
+    def _from_memory(self, pid: int, mapping: Mapping, origin: FileOrigin) -> Module:
         parts = [
             part for part in read_mappings(pid) if (part.inode, _path(part)) == (mapping.inode, origin.path)
         ]

@@ -14,7 +14,7 @@ from hpctune.sampling.unwind import unwind
 _MAX_SPACES = 16
 
 
-class Stacks:
+class StackReader:
     def __init__(self, machine: Machine, cache_dir: Path | None, refresh_s: float) -> None:
         self._pc = machine.pc
         self._modules = Modules(machine, cache_dir)

@@ -28,7 +28,7 @@ def unwind(
 ) -> tuple[tuple[Frame, ...], bool]:
     """The frames, outermost first, and whether they reach the thread's first function.
     The same stack gives the same tuple object. `stack` starts at the stack pointer."""
-    walk = _Walk(space, registers, stack)
+    walk = _StackWalk(space, registers, stack)
     try:
         walk.run()
         complete = walk.is_credible()
@@ -52,7 +52,7 @@ def _frame(function: Frame, return_address: int) -> Frame:
     return function._replace(return_address=return_address)
 
 
-class _Walk:
+class _StackWalk:
     """Steps from callee to caller. Most steps need only the stack pointer, so any other register is
     recovered when a rule asks for it."""
 

@@ -3,9 +3,9 @@
 import zlib
 from collections import defaultdict
 
-from hpctune.regions.heat import LINE_BYTES
-from hpctune.regions.rank import Rank
-from hpctune.regions.tracker import Entered
+from hpctune.regions.hot_lines import LINE_BYTES
+from hpctune.regions.rank import RankTracker
+from hpctune.regions.tracker import RegionChange
 from hpctune.regions.work import HitRates
 from hpctune.sampling.sampler import Frame, Hit, Sample
 
@@ -31,7 +31,7 @@ class Script:
 
     def __init__(self, slots=4, loops=None):
         self.loops, self.slowed_s = loops or {}, 0.0
-        self.rank = Rank(slots, window_s=0.5, hit_rates=HitRates(200, 400))
+        self.rank = RankTracker(slots, window_s=0.5, hit_rates=HitRates(200, 400))
         self.now_s, self.hits = 100.0, 0
         self.windows, self.moves = defaultdict(list), []
         self._stack = [frame("main")]
@@ -90,12 +90,12 @@ class Script:
 
     def _look(self):
         tracker = self.rank.tracker
-        for item in tracker.take_news():
-            if isinstance(item, Entered):
+        for item in tracker.take_events():
+            if isinstance(item, RegionChange):
                 self.moves.append((item.time_s, item.region and item.region.name))
             else:
                 self.windows[item.region.name].append(item)
         tracker.review(self.now_s, has_instructions=False)
         self._probes = {probe.address: probe for probe in tracker.probes(self.now_s)}
         self._allowed = {address: probe.limit for address, probe in self._probes.items()}
-        self._look_s = self.now_s + tracker.patience_s(self.now_s)
+        self._look_s = self.now_s + tracker.timeout_s(self.now_s)

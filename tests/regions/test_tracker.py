@@ -233,7 +233,7 @@ def test_exec_ends_the_region_and_voids_its_probes():
         script.run("a", 0.3)
     script.call("a")
     script.rank.feed(Exec(script.now_s, PID))
-    assert script.rank.tracker.take_news()[-1].region is None
+    assert script.rank.tracker.take_events()[-1].region is None
     assert script.rank.tracker.probes(script.now_s) == []
 
 

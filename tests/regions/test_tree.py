@@ -1,12 +1,12 @@
 import pytest
 
 from hpctune.regions import tree as trees
-from hpctune.regions.tree import Call, CallTree
+from hpctune.regions.tree import CallNode, CallTree
 from hpctune.sampling.sampler import Frame
 
 
 def call(own_s, long, **callees):
-    made = Call("f", time_s=own_s + sum(callee.time_s for callee in callees.values()), long=long)
+    made = CallNode("f", time_s=own_s + sum(callee.time_s for callee in callees.values()), long=long)
     made.callees = callees
     return made
 
@@ -43,10 +43,10 @@ def test_a_caller_is_not_taken_while_a_callee_may_prove_long():
 
 
 def test_waiting_is_never_a_region():
-    assert not Call("[wait]", time_s=9, long=True).is_region()
-    assert not Call("barrier_wrapper", time_s=9, wait_s=9, long=True).is_region()
-    assert not Call("poll", time_s=9, wait_s=6, polling_s=6, long=True).is_region()
-    assert Call("step_of_an_idle_rank", time_s=9, wait_s=7, long=True).is_region()
+    assert not CallNode("[wait]", time_s=9, long=True).is_region()
+    assert not CallNode("barrier_wrapper", time_s=9, wait_s=9, long=True).is_region()
+    assert not CallNode("poll", time_s=9, wait_s=6, polling_s=6, long=True).is_region()
+    assert CallNode("step_of_an_idle_rank", time_s=9, wait_s=7, long=True).is_region()
 
 
 def test_a_worker_thread_counts_under_the_function_that_opened_the_construct():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from hpctune.sampling.binary.elf import BadElfError, ElfFile
 from hpctune.sampling.binary.expression import evaluate
-from hpctune.sampling.binary.module import Module, Origin
+from hpctune.sampling.binary.module import FileOrigin, Module
 from hpctune.sampling.binary.names import source_name
 from hpctune.sampling.binary.ranges import Ranges
 from hpctune.sampling.binary.rules import UNDEFINED
@@ -28,7 +28,7 @@ ARM_GCC = "aarch64-linux-gnu-gcc"
 
 def module_of(data, machine=None, cache_dir=None):
     elf = ElfFile(lambda offset, size: data[offset : offset + size])
-    return Module(elf, machine or this_machine(), Origin("program"), cache_dir)
+    return Module(elf, machine or this_machine(), FileOrigin("program"), cache_dir)
 
 
 @pytest.mark.parametrize(

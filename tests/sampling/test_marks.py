@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpctune.marks
-from hpctune.sampling.enriched import Enriched
+from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.marks import BLOCK_BYTES, MAX_VALUES, Mark, Marks, parse_block
 from hpctune.sampling.sampler import Exec, Frame, Hit, Probe, Sample
-from tests.support.enriched import EnrichedJob
+from tests.support.annotated import AnnotatedJob
 
 SOURCES = Path(__file__).with_name("marked")
 INCLUDE = Path(hpctune.marks.__file__).with_name("include")
@@ -45,7 +45,7 @@ def build(language, folder, *flags):
 
 def watch_until_done(command):
     """The stacks of the main thread, and the progress at the end."""
-    with EnrichedJob(*command, "stay") as job:
+    with AnnotatedJob(*command, "stay") as job:
         assert job.hear() == "done"
         stacks = [sample.frames for sample in job.found(Sample) if sample.tid == job.pid]
         return stacks, job.sampler.progress(job.pid)
@@ -173,7 +173,7 @@ STACK = (Frame("_start", "app"), Frame("start", "libc.so.6"), Frame("main", "app
 def test_a_native_program_without_marks_passes_through_untouched():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         replay = Replay([Sample(time.monotonic(), process.pid, process.pid, 0.01, STACK)])
-        sampler = Enriched(replay)
+        sampler = AnnotatingSampler(replay)
         assert sampler.wait(0, [])[0] is replay.events[0]
         assert sampler.progress(process.pid) is None
     assert not replay.is_prompt
@@ -184,7 +184,7 @@ def test_hits_get_marks_too_but_not_the_samples_of_an_earlier_program():
     replay = Replay(
         [Sample(now_s - 2, pid, pid, 0.01, STACK), Exec(now_s - 1, pid), Hit(now_s, pid, 8, STACK)]
     )
-    sampler = Enriched(replay)
+    sampler = AnnotatingSampler(replay)
     sampler.arm(pid, pid, [Probe(8, 1, urgent=True)])
     with hpctune.marks.region("solve"):
         sample, _, hit = sampler.wait(0, [])
@@ -196,7 +196,7 @@ def test_hits_get_marks_too_but_not_the_samples_of_an_earlier_program():
 def test_reading_marks_promptly_wakes_the_caller_only_as_it_asked():
     pid = os.getpid()
     replay = Replay([Sample(time.monotonic(), pid, pid, 0.01, STACK)])
-    sampler = Enriched(replay)
+    sampler = AnnotatingSampler(replay)
     with hpctune.marks.region("solve"):
         sampler.wait(0, [])
         began_s = time.monotonic()

@@ -5,7 +5,14 @@ from hypothesis import strategies as st
 
 from hpctune.sampling.machine import AARCH64, X86_64
 from hpctune.sampling.memory import Mapping
-from hpctune.sampling.perf.records import Executed, Forked, Lost, Mapped, Sampled, parse_records
+from hpctune.sampling.perf.records import (
+    ExecRecord,
+    ForkRecord,
+    LostRecord,
+    MappingRecord,
+    SampleRecord,
+    parse_records,
+)
 
 TRAILER = struct.pack("<QQ", 2_000_000_000, 5)
 
@@ -36,13 +43,15 @@ STREAM = [
 
 def test_each_kind_of_record():
     assert list(parse_records(b"".join(STREAM), X86_64)) == [
-        Sampled(1.5, 5, (0, 3, 2, 1, 4, 5, 6, 7, 9, 10, 11, 12, 13, 14, 15, 16, 8), memoryview(b"12345678")),
-        Sampled(1.0, 6),
-        Sampled(1.0, 5),
-        Mapped(2.0, Mapping(4096, 12288, 512, 77, "/a b")),
-        Forked(2.0, 10, 11),
-        Executed(2.0),
-        Lost(2.0, 3),
+        SampleRecord(
+            1.5, 5, (0, 3, 2, 1, 4, 5, 6, 7, 9, 10, 11, 12, 13, 14, 15, 16, 8), memoryview(b"12345678")
+        ),
+        SampleRecord(1.0, 6),
+        SampleRecord(1.0, 5),
+        MappingRecord(2.0, Mapping(4096, 12288, 512, 77, "/a b")),
+        ForkRecord(2.0, 10, 11),
+        ExecRecord(2.0),
+        LostRecord(2.0, 3),
     ]
 
 
@@ -64,4 +73,4 @@ def test_damage_never_raises_and_spares_the_records_before_it(victim, changes, l
 
     found = list(parse_records(STREAM[1] + bytes(damaged[:length]), X86_64))
 
-    assert found[0] == Sampled(1.0, 6)
+    assert found[0] == SampleRecord(1.0, 6)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hpctune.sampling.perf.seat import ring_size
+from hpctune.sampling.perf.thread_events import ring_size
 from hpctune.sampling.sampler import Sample
 from tests.support.sampled import SampledJob, build, names, samples_of, time_in, usual_sample
 

@@ -6,11 +6,11 @@ import struct
 
 import pytest
 
-from hpctune.sampling.address_space import AddressSpace, Site
+from hpctune.sampling.address_space import AddressSpace, CodeSite
 from hpctune.sampling.binary.cursor import Cursor
 from hpctune.sampling.binary.elf import BadElfError
 from hpctune.sampling.binary.implied import entry_rule, x86_prologue_rule
-from hpctune.sampling.binary.rules import Common, FunctionRules
+from hpctune.sampling.binary.rules import CommonEntry, FunctionRules
 from hpctune.sampling.machine import AARCH64, X86_64, this_machine
 from hpctune.sampling.memory import read_mappings
 from hpctune.sampling.modules import Modules
@@ -18,8 +18,8 @@ from hpctune.sampling.sampler import Frame
 from hpctune.sampling.unwind import MAX_DEPTH, unwind
 
 SP = 0x7000_0000
-ARM = Common(4, -8, 30, 0, False, False, bytes.fromhex("0c1f00"))
-X86 = Common(1, -8, 16, 0, False, False, bytes.fromhex("0c0708 9001"))
+ARM = CommonEntry(4, -8, 30, 0, False, False, bytes.fromhex("0c1f00"))
+X86 = CommonEntry(1, -8, 16, 0, False, False, bytes.fromhex("0c0708 9001"))
 
 
 class Constructed(AddressSpace):
@@ -34,7 +34,7 @@ class Constructed(AddressSpace):
             return None
         (name, code), start = self._functions[(address >> 12) - 1], address & ~0xFFF
         rules = FunctionRules(self._common, start, Cursor(bytes.fromhex(code)))
-        return Site(Frame(name, entry=start), rules.at(address))
+        return CodeSite(Frame(name, entry=start), rules.at(address))
 
 
 def unwound(space, pc, words, **values):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hpctune.sampling.binary.cursor import Cursor
 from hpctune.sampling.binary.elf import EH_FRAME_HEADER, BadElfError, ElfFile
 from hpctune.sampling.binary.ranges import Ranges
-from hpctune.sampling.binary.rules import Common, FunctionRules
+from hpctune.sampling.binary.rules import CommonEntry, FunctionRules
 
 _MAX_ENTRY_BYTES = 1 << 20
 _SEARCH_TABLE = struct.Struct("<4s4xI")
@@ -19,10 +19,10 @@ _USUAL_ENCODINGS = b"\x01\x1b\x03\x3b"  # the one layout of .eh_frame_hdr that l
 _DEBUG_COMMON_ID = 0xFFFFFFFF
 
 
-class Description(NamedTuple):
+class FrameDescription(NamedTuple):
     start: int
     end: int
-    common: Common
+    common: CommonEntry
     instructions: Cursor
 
     def rules(self) -> FunctionRules:
@@ -34,9 +34,9 @@ class _Entries:
 
     def __init__(self, read: Callable[[int, int], bytes], is_debug_frame: bool = False) -> None:
         self._read, self._is_debug_frame = read, is_debug_frame
-        self._commons: dict[int, Common] = {}
+        self._commons: dict[int, CommonEntry] = {}
 
-    def description(self, address: int) -> Description | None:
+    def description(self, address: int) -> FrameDescription | None:
         """None for an entry of the other kind, a CIE."""
         entry = self._entry(address)
         link = entry.fixed(4)
@@ -50,7 +50,7 @@ class _Entries:
         end = start + entry.pointer(common.pointer_encoding & 0x0F)
         if common.has_augmentation:
             entry.block()
-        return Description(start, end, common, entry)
+        return FrameDescription(start, end, common, entry)
 
     def scan(self, address: int, end: int) -> Iterator[tuple[int, int, int]]:
         with suppress(BadElfError):
@@ -67,7 +67,7 @@ class _Entries:
         return Cursor(self._read(address + 4, size), address + 4)
 
 
-def _parse_common(entry: Cursor) -> Common:
+def _parse_common(entry: Cursor) -> CommonEntry:
     entry.take(4)
     version = entry.fixed(1)
     augmentation = entry.data[entry.at : entry.at + 16].partition(b"\0")[0]
@@ -85,7 +85,7 @@ def _parse_common(entry: Cursor) -> Common:
             elif letter == "L":
                 operands.take(1)
     is_signal_frame, instructions = b"S" in augmentation, entry.data[entry.at :]
-    return Common(
+    return CommonEntry(
         code_factor, data_factor, return_register, encoding, has_augmentation, is_signal_frame, instructions
     )
 
@@ -97,7 +97,7 @@ class SearchTable:
         self._elf, self._rows_at, self._base, self._count = elf, offset + _SEARCH_TABLE.size, address, count
         self._entries = _Entries(lambda address, size: elf.read(elf.offset_of(address), size))
 
-    def find(self, address: int) -> Description | None:
+    def find(self, address: int) -> FrameDescription | None:
         row = bisect_right(range(self._count), address, key=lambda row: self._field(row, 0)) - 1
         found = self._entries.description(self._field(row, 1)) if row >= 0 else None
         return found if found and found.start <= address < found.end else None
@@ -125,7 +125,7 @@ class ScannedTable:
     def _index(self) -> Ranges:
         return Ranges(lambda: self._entries.scan(*self._span), self._cache)
 
-    def find(self, address: int) -> Description | None:
+    def find(self, address: int) -> FrameDescription | None:
         rows = self._index.covering(address)
         return self._entries.description(rows[0][1]) if rows else None
 

@@ -23,7 +23,7 @@ class BadElfError(Exception):
     """The data are damaged, or of a kind that is not read here."""
 
 
-class Segment(NamedTuple):
+class ElfSegment(NamedTuple):
     type: int
     flags: int
     offset: int
@@ -31,7 +31,7 @@ class Segment(NamedTuple):
     size: int  # in the file
 
 
-class Section(NamedTuple):
+class ElfSection(NamedTuple):
     type: int
     flags: int
     address: int
@@ -51,18 +51,18 @@ class ElfFile:
         if magic != b"\x7fELF\x02\x01":
             raise BadElfError("not a 64-bit little-endian ELF file")
         table = self.read(segments_at, segment_count * _SEGMENT.size)
-        self.segments = [Segment(*fields) for fields in _SEGMENT.iter_unpack(table)]
-        self.sections: list[Section] = []
-        self.named_sections: dict[str, Section] = {}
+        self.segments = [ElfSegment(*fields) for fields in _SEGMENT.iter_unpack(table)]
+        self.sections: list[ElfSection] = []
+        self.named_sections: dict[str, ElfSection] = {}
         with suppress(BadElfError):  # a program runs without them, and they are not loaded into its memory
             self._read_sections(sections_at, section_count, names_index)
 
     def _read_sections(self, offset: int, count: int, names_index: int) -> None:
         rows = list(_SECTION.iter_unpack(self.read(offset, count * _SECTION.size)))
         if names_index < count:
-            self.sections = [Section(*row[1:]) for row in rows]
+            self.sections = [ElfSection(*row[1:]) for row in rows]
             names_at = self.sections[names_index].offset
-            self.named_sections = {self.text(names_at + row[0], 32): Section(*row[1:]) for row in rows}
+            self.named_sections = {self.text(names_at + row[0], 32): ElfSection(*row[1:]) for row in rows}
 
     def read_some(self, offset: int, size: int) -> bytes:
         if not (0 <= offset < 1 << 62 and 0 <= size <= MAX_TABLE_BYTES):
@@ -81,7 +81,7 @@ class ElfFile:
     def text(self, offset: int, longest: int = 4096) -> str:
         return self.read_some(offset, longest).partition(b"\0")[0].decode(errors="replace")
 
-    def contents(self, section: Section) -> bytes:
+    def contents(self, section: ElfSection) -> bytes:
         if section.type == NOBITS:
             return b""
         data = self.read(section.offset, section.size)
@@ -92,7 +92,7 @@ class ElfFile:
         except zlib.error as error:
             raise BadElfError(str(error)) from error
 
-    def segment(self, type: int) -> Segment | None:
+    def segment(self, type: int) -> ElfSegment | None:
         return next((segment for segment in self.segments if segment.type == type), None)
 
     def offset_of(self, address: int) -> int:

@@ -2,7 +2,7 @@
 
 import re
 
-from hpctune.sampling.binary.rules import Place, Rule
+from hpctune.sampling.binary.rules import RegisterPlace, Rule
 from hpctune.sampling.machine import AARCH64, X86_64, Machine
 
 PROLOGUE_BYTES = 384
@@ -24,7 +24,7 @@ _ARM_SIGNAL_REGISTERS_AT = 312  # in the kernel's rt_sigframe
 
 def entry_rule(machine: Machine) -> Rule:
     """At a function's first instruction, and all through a stub."""
-    saved: dict[int, int | Place] = {machine.link: -8} if machine.link == machine.pc else {}
+    saved: dict[int, int | RegisterPlace] = {machine.link: -8} if machine.link == machine.pc else {}
     return Rule(machine.sp, machine.entry_cfa_offset, b"", saved, machine.link)
 
 
@@ -60,5 +60,7 @@ def arm_signal_rule() -> Rule:
         offset = _ARM_SIGNAL_REGISTERS_AT + 8 * register
         return bytes((0x70 + AARCH64.sp, offset & 0x7F | 0x80, offset >> 7))  # DW_OP_breg31
 
-    saved: dict[int, int | Place] = {n: Place("at_expression", code=slot(n)) for n in range(AARCH64.pc + 1)}
+    saved: dict[int, int | RegisterPlace] = {
+        n: RegisterPlace("at_expression", code=slot(n)) for n in range(AARCH64.pc + 1)
+    }
     return Rule(-1, 0, slot(AARCH64.sp) + b"\x06", saved, AARCH64.pc, is_signal_frame=True)

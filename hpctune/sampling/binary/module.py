@@ -22,7 +22,7 @@ class Function(NamedTuple):
     entry: int  # in the file's own addresses; 0 where it has none that a call reaches
 
 
-class Origin(NamedTuple):
+class FileOrigin(NamedTuple):
     """Where a file came from."""
 
     name: str
@@ -34,7 +34,9 @@ class Origin(NamedTuple):
 class Module:
     """Damaged data cost the names or rules that they held, and never raise."""
 
-    def __init__(self, elf: ElfFile, machine: Machine, origin: Origin, cache_dir: Path | None = None) -> None:
+    def __init__(
+        self, elf: ElfFile, machine: Machine, origin: FileOrigin, cache_dir: Path | None = None
+    ) -> None:
         if elf.machine != machine.elf_machine:
             raise BadElfError("built for another processor")
         self.elf, self._machine, self._origin = elf, machine, origin
@@ -105,11 +107,11 @@ class Module:
             self._functions[start] = Function(name, start if is_entry else 0)
         return self._functions[start]
 
-    def _description(self, address: int) -> cfi.Description | None:
+    def _description(self, address: int) -> cfi.FrameDescription | None:
         found = self._eh_frame.find(address) if self._eh_frame else None
         return found or (self._debug_frame.find(address) if self._debug_frame else None)
 
-    def _rules(self, description: cfi.Description) -> FunctionRules:
+    def _rules(self, description: cfi.FrameDescription) -> FunctionRules:
         rules = self._decoded.pop(description.start, None) or description.rules()
         self._decoded[description.start] = rules
         if len(self._decoded) > _DECODED_FUNCTIONS:

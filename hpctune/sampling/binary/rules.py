@@ -13,7 +13,7 @@ _MAX_REGISTER = 32  # higher numbers are vector registers, which never lead to a
 _MAX_REMEMBERED = 64
 
 
-class Place(NamedTuple):
+class RegisterPlace(NamedTuple):
     """Where a caller's register is, other than in the usual slot at an offset from the CFA."""
 
     kind: Literal["undefined", "register", "cfa_plus", "at_expression", "expression"]
@@ -21,19 +21,19 @@ class Place(NamedTuple):
     code: bytes = b""
 
 
-UNDEFINED = Place("undefined")
+UNDEFINED = RegisterPlace("undefined")
 
 
 class Rule(NamedTuple):
     cfa_register: int  # -1 where `cfa_code` gives the CFA
     cfa_offset: int
     cfa_code: bytes
-    saved: dict[int, int | Place]  # by register; an int is the offset of its slot from the CFA
+    saved: dict[int, int | RegisterPlace]  # by register; an int is the offset of its slot from the CFA
     return_register: int
     is_signal_frame: bool = False
 
 
-class Common(NamedTuple):
+class CommonEntry(NamedTuple):
     """A common information entry (CIE): what many functions share."""
 
     code_factor: int
@@ -48,11 +48,11 @@ class Common(NamedTuple):
 class FunctionRules:
     """Decodes only as far as the highest address that was asked for."""
 
-    def __init__(self, common: Common, start: int, instructions: Cursor) -> None:
+    def __init__(self, common: CommonEntry, start: int, instructions: Cursor) -> None:
         self._common = common
         self._location = start
         self._rule = Rule(-1, 0, b"", {}, common.return_register, common.is_signal_frame)
-        self._initial: dict[int, int | Place] = {}
+        self._initial: dict[int, int | RegisterPlace] = {}
         self._remembered: list[Rule] = []
         self._ends: list[int] = []
         self._rules: list[Rule] = []
@@ -92,7 +92,7 @@ class FunctionRules:
             case 0x07 | 0x08:  # undefined, same_value
                 self._save(code.leb128(), UNDEFINED if op == 0x07 else None)
             case 0x09:  # register
-                self._save(code.leb128(), Place("register", code.leb128()))
+                self._save(code.leb128(), RegisterPlace("register", code.leb128()))
             case 0x0A if len(self._remembered) < _MAX_REMEMBERED:  # remember_state
                 self._remembered.append(self._rule)
             case 0x0B if self._remembered:  # restore_state
@@ -106,11 +106,11 @@ class FunctionRules:
             case 0x0F:  # def_cfa_expression
                 self._set_cfa(-1, self._rule.cfa_offset, code.block())
             case 0x10:  # expression
-                self._save(code.leb128(), Place("at_expression", code=code.block()))
+                self._save(code.leb128(), RegisterPlace("at_expression", code=code.block()))
             case 0x16:  # val_expression
-                self._save(code.leb128(), Place("expression", code=code.block()))
+                self._save(code.leb128(), RegisterPlace("expression", code=code.block()))
             case 0x14 | 0x15:  # val_offset
-                self._save(code.leb128(), Place("cfa_plus", code.leb128(signed=op == 0x15) * factor))
+                self._save(code.leb128(), RegisterPlace("cfa_plus", code.leb128(signed=op == 0x15) * factor))
             case 0x2E:  # GNU_args_size
                 code.leb128()
             case _:
@@ -124,7 +124,7 @@ class FunctionRules:
     def _set_cfa(self, register: int, offset: int, code: bytes = b"") -> None:
         self._rule = Rule(register, offset, code, *self._rule[3:])
 
-    def _save(self, register: int, place: int | Place | None) -> None:
+    def _save(self, register: int, place: int | RegisterPlace | None) -> None:
         if register <= _MAX_REGISTER:
             saved = dict(self._rule.saved)
             if place is None:

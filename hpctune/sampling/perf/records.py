@@ -15,7 +15,7 @@ _HEADER = struct.Struct("<IHH")
 _TRAILER_BYTES = 16  # time and event id, after every record but a sample
 
 
-class Sampled(NamedTuple):
+class SampleRecord(NamedTuple):
     """A tick of the clock, or a hit of a breakpoint."""
 
     time_s: float
@@ -24,30 +24,30 @@ class Sampled(NamedTuple):
     stack: memoryview = memoryview(b"")
 
 
-class Mapped(NamedTuple):
+class MappingRecord(NamedTuple):
     time_s: float
     mapping: Mapping
 
 
-class Forked(NamedTuple):
+class ForkRecord(NamedTuple):
     time_s: float
     pid: int
     tid: int
 
 
-class Executed(NamedTuple):
+class ExecRecord(NamedTuple):
     time_s: float
 
 
-class Lost(NamedTuple):
+class LostRecord(NamedTuple):
     time_s: float
     records: int
 
 
-Record = Sampled | Mapped | Forked | Executed | Lost
+RingRecord = SampleRecord | MappingRecord | ForkRecord | ExecRecord | LostRecord
 
 
-def parse_records(data: bytes, machine: Machine) -> Iterator[Record]:
+def parse_records(data: bytes, machine: Machine) -> Iterator[RingRecord]:
     """Skips kinds that are of no use here, and stops at a record that is cut short."""
     view, at = memoryview(data), 0
     try:
@@ -63,28 +63,28 @@ def parse_records(data: bytes, machine: Machine) -> Iterator[Record]:
         return
 
 
-def _sample(body: memoryview, machine: Machine) -> Sampled:
+def _sample(body: memoryview, machine: Machine) -> SampleRecord:
     event_id, time_ns = struct.unpack_from("<QQ", body)
     if len(body) == 16 or struct.unpack_from("<Q", body, 16)[0] != _ABI_64:
-        return Sampled(time_ns / 1e9, event_id)
+        return SampleRecord(time_ns / 1e9, event_id)
     order = machine.perf_register_order
     *values, room = struct.unpack_from(f"<{len(order) + 1}Q", body, 24)
     stack_at = 32 + 8 * len(order)
     filled = struct.unpack_from("<Q", body, min(stack_at + room, len(body)))[0] if room else 0
     registers = tuple([values[index] for index in order])
-    return Sampled(time_ns / 1e9, event_id, registers, body[stack_at : stack_at + min(filled, room)])
+    return SampleRecord(time_ns / 1e9, event_id, registers, body[stack_at : stack_at + min(filled, room)])
 
 
-def _side_record(type: int, misc: int, body: memoryview) -> Record | None:
+def _side_record(type: int, misc: int, body: memoryview) -> RingRecord | None:
     time_s = struct.unpack_from("<Q", body, len(body) - _TRAILER_BYTES)[0] / 1e9
     if type == _MMAP2:
         start, size, offset, inode = struct.unpack_from("<8xQQQ8xQ", body)
         path = os.fsdecode(bytes(body[64:-_TRAILER_BYTES]).partition(b"\0")[0])
-        return Mapped(time_s, Mapping(start, start + size, offset, inode, path))
+        return MappingRecord(time_s, Mapping(start, start + size, offset, inode, path))
     if type == _FORK:
-        return Forked(time_s, *struct.unpack_from("<I4xI", body))
+        return ForkRecord(time_s, *struct.unpack_from("<I4xI", body))
     if type == _COMM and misc & _COMM_IS_EXEC:
-        return Executed(time_s)
+        return ExecRecord(time_s)
     if type == _LOST:
-        return Lost(time_s, *struct.unpack_from("<8xQ", body))
+        return LostRecord(time_s, *struct.unpack_from("<8xQ", body))
     return None

@@ -10,16 +10,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hpctune.model.errors import HpctuneError
-from hpctune.sampling.census import Census, Thread
 from hpctune.sampling.machine import this_machine
 from hpctune.sampling.perf import breakpoints, events
-from hpctune.sampling.perf.records import Executed, Forked, Lost, Mapped, Record, Sampled
-from hpctune.sampling.perf.seat import Seat
-from hpctune.sampling.perf.seating import Seating
+from hpctune.sampling.perf.records import (
+    ExecRecord,
+    ForkRecord,
+    LostRecord,
+    MappingRecord,
+    RingRecord,
+    SampleRecord,
+)
+from hpctune.sampling.perf.rotation import ThreadRotation
+from hpctune.sampling.perf.thread_events import ThreadEvents
 from hpctune.sampling.sampler import Event, Exec, Hit, Probe, Sample
+from hpctune.sampling.threads import JobThread, ThreadList
 
 if TYPE_CHECKING:
-    from hpctune.sampling.stacks import Stacks
+    from hpctune.sampling.stacks import StackReader
 
 _ROUND_S = 0.5
 _ROUND_SLACK_S = 0.3
@@ -32,59 +39,59 @@ class PerfSampler:
 
     def __init__(self, pid: int, rate_hz: float, cache_dir: Path | None) -> None:
         self._machine = this_machine()
-        self._census = Census(pid)
+        self._threads = ThreadList(pid)
         self._cache_dir = cache_dir
         self._counters: dict[int, events.PerfEvent | None] = {}
         self._events: list[Event] = []
         self._is_urgent = False
         self._forks_left = _PROMPT_FORKS_PER_ROUND
-        self._next_round_s = time.monotonic() + _ROUND_S / 4
+        self._next_scan_s = time.monotonic() + _ROUND_S / 4
         try:
-            self._seating = Seating(self._machine, self._census.add(pid, pid), 1 / rate_hz)
+            self._rotation = ThreadRotation(self._machine, self._threads.add(pid, pid), 1 / rate_hz)
         except OSError as error:
             raise HpctuneError(_refusal(error)) from error
         self.probe_slots = breakpoints.count_slots(self._machine, pid)
         self.hit_cost_s = breakpoints.measure_hit_cost_s(self._machine)
 
     @cached_property
-    def _stacks(self) -> "Stacks":
-        from hpctune.sampling.stacks import Stacks  # not while the job is held
+    def _stacks(self) -> "StackReader":
+        from hpctune.sampling.stacks import StackReader  # not while the job is held
 
-        return Stacks(self._machine, self._cache_dir, _REFRESH_S)
+        return StackReader(self._machine, self._cache_dir, _REFRESH_S)
 
     def wait(self, timeout_s: float, wake_fds: Sequence[int]) -> list[Event]:
         deadline_s = time.monotonic() + timeout_s
         while True:
             # A round that is nearly due waits for the caller's next look, which spares a wake-up.
-            until_s = deadline_s if deadline_s < self._next_round_s + _ROUND_SLACK_S else self._next_round_s
+            until_s = deadline_s if deadline_s < self._next_scan_s + _ROUND_SLACK_S else self._next_scan_s
             pause_s = 0 if self._is_urgent else until_s - time.monotonic()
             is_woken = self._poll(max(pause_s, 0), wake_fds)
             self._collect()
             now_s = time.monotonic()
-            if now_s >= self._next_round_s + (_ROUND_S if self._is_urgent else 0):
-                self._take_round(now_s)
+            if now_s >= self._next_scan_s + (_ROUND_S if self._is_urgent else 0):
+                self._scan_threads(now_s)
             if is_woken or self._is_urgent or now_s >= deadline_s:
                 found, self._events, self._is_urgent = self._events, [], False
                 return sorted(found, key=lambda event: event.time_s)
 
     def arm(self, pid: int, tid: int, probes: Sequence[Probe]) -> None:
-        seats = self._seating.kept
+        seats = self._rotation.kept
         for seat in seats.values():
             if seat.probes and seat.thread.tid != tid:
                 seat.arm(())
         if probes and tid not in seats:
-            self._seating.keep(self._census.add(pid, tid), by_force=True)
+            self._rotation.keep(self._threads.add(pid, tid), by_force=True)
         if tid in seats:
             seats[tid].arm(probes[: self.probe_slots])
 
     def set_rate(self, rate_hz: float) -> None:
-        if self._seating.period_s != 1 / rate_hz:
-            self._seating.period_s = 1 / rate_hz
+        if self._rotation.period_s != 1 / rate_hz:
+            self._rotation.period_s = 1 / rate_hz
             self._restart_clocks()
 
     def wake_on_samples(self, enabled: bool) -> None:
-        if self._seating.wakes_on_samples != enabled:
-            self._seating.wakes_on_samples = enabled
+        if self._rotation.wakes_on_samples != enabled:
+            self._rotation.wakes_on_samples = enabled
             self._restart_clocks()
 
     def instructions(self, tid: int) -> int | None:
@@ -102,7 +109,7 @@ class PerfSampler:
         return self._stacks.space(pid).build_id()
 
     def close(self) -> None:
-        self._seating.close()
+        self._rotation.close()
         self._close_counters(self._counters)
 
     def _close_counters(self, tids: Iterable[int]) -> None:
@@ -112,11 +119,11 @@ class PerfSampler:
 
     def _restart_clocks(self) -> None:
         self._collect()
-        for seat in self._seating:
-            self._seating.start_clock(seat)
+        for seat in self._rotation:
+            self._rotation.start_clock(seat)
 
     def _poll(self, timeout_s: float, wake_fds: Sequence[int]) -> bool:
-        live = [seat for seat in self._seating if not seat.has_ended]
+        live = [seat for seat in self._rotation if not seat.has_ended]
         seats = {seat.ring.event.fd: seat for seat in live}
         if self._forks_left > 0:
             seats |= {seat.task_ring.event.fd: seat for seat in live if seat.task_ring}
@@ -130,43 +137,43 @@ class PerfSampler:
         return any(fd in wake_fds for fd, _ in ready)
 
     def _collect(self) -> None:
-        records = [(record, seat) for seat in self._seating for record in seat.take()]
+        records = [(record, seat) for seat in self._rotation for record in seat.take()]
         records.sort(key=lambda pair: pair[0].time_s)
-        execs_s = {seat.thread.pid: record.time_s for record, seat in records if type(record) is Executed}
-        newcomers: list[Thread] = []
+        execs_s = {seat.thread.pid: record.time_s for record, seat in records if type(record) is ExecRecord}
+        newcomers: list[JobThread] = []
         for record, seat in records:
             if seat.thread.pid in execs_s:
                 self._stacks.space(seat.thread.pid).is_current = record.time_s > execs_s[seat.thread.pid]
             self._handle(record, seat, newcomers)
-        for seat in self._seating:
+        for seat in self._rotation:
             seat.retired_probes.clear()
         for thread in newcomers:
-            self._seating.welcome(thread)
+            self._rotation.welcome(thread)
             if thread.is_main:  # there is no record of what it mapped before
                 self._stacks.space(thread.pid).reload()
 
-    def _handle(self, record: Record, seat: Seat, newcomers: list[Thread]) -> None:
+    def _handle(self, record: RingRecord, seat: ThreadEvents, newcomers: list[JobThread]) -> None:
         pid = seat.thread.pid
         match record:
-            case Sampled():
+            case SampleRecord():
                 self._handle_sample(record, seat)
-            case Mapped():
+            case MappingRecord():
                 self._stacks.space(pid).add(record.mapping)
-            case Executed():
+            case ExecRecord():
                 seat.arm(())
                 seat.retired_probes.clear()
                 self._stacks.forget(pid)
                 self._events.append(Exec(record.time_s, pid))
-            case Forked():
+            case ForkRecord():
                 self._forks_left -= 1
                 if self._forks_left >= 0:
-                    newcomers.append(self._census.add(record.pid, record.tid))
-            case Lost():
+                    newcomers.append(self._threads.add(record.pid, record.tid))
+            case LostRecord():
                 for armed in seat.probes.values():
                     armed.is_spent = True  # it may be
                 self._stacks.space(pid).reload()
 
-    def _handle_sample(self, record: Sampled, seat: Seat) -> None:
+    def _handle_sample(self, record: SampleRecord, seat: ThreadEvents) -> None:
         time_s, event_id, registers, stack = record
         pid, tid = seat.thread.pid, seat.thread.tid
         if armed := seat.probes.get(event_id) or seat.retired_probes.get(event_id):
@@ -178,22 +185,22 @@ class PerfSampler:
             self._events.append(hit)
         elif event_id in seat.clock_ids:
             frames, complete = self._stacks.read(pid, registers, stack)
-            weight_s = seat.count_sample(complete) * self._seating.threads_stood_for(seat)
+            weight_s = seat.count_sample(complete) * self._rotation.threads_stood_for(seat)
             address = self._stacks.address(registers)
             self._events.append(Sample(time_s, pid, tid, weight_s, frames, complete, address))
-            self._is_urgent |= self._seating.wakes_on_samples
+            self._is_urgent |= self._rotation.wakes_on_samples
 
-    def _take_round(self, now_s: float) -> None:
-        self._next_round_s, self._forks_left = now_s + _ROUND_S, _PROMPT_FORKS_PER_ROUND
+    def _scan_threads(self, now_s: float) -> None:
+        self._next_scan_s, self._forks_left = now_s + _ROUND_S, _PROMPT_FORKS_PER_ROUND
         self._stacks.refresh_if_due()
-        for pid in self._census.take_round():
+        for pid in self._threads.scan():
             if not any(
-                seat.thread.tid == pid and seat.task_ring and not seat.has_ended for seat in self._seating
+                seat.thread.tid == pid and seat.task_ring and not seat.has_ended for seat in self._rotation
             ):
                 self._stacks.forget(pid)
                 self._events.append(Exec(now_s, pid))
-        self._seating.review(self._census.threads.values(), now_s)
-        self._close_counters(self._counters.keys() - self._census.threads.keys())
+        self._rotation.review(self._threads.threads.values(), now_s)
+        self._close_counters(self._counters.keys() - self._threads.threads.keys())
 
 
 def _refusal(error: OSError) -> str:

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hpctune.model.errors import HpctuneError
-from hpctune.sampling.census import read_task_file
 from hpctune.sampling.machine import this_machine
-from hpctune.sampling.ptrace.tracee import visit
+from hpctune.sampling.ptrace.tracee import stop_once
 from hpctune.sampling.ptrace.tracer import QUIET_HIT, Tracer, receive, send
 from hpctune.sampling.sampler import Event, Exec, Frame, Hit, Probe, Sample
+from hpctune.sampling.threads import read_task_file
 
 if TYPE_CHECKING:
-    from hpctune.sampling.stacks import Stacks
+    from hpctune.sampling.stacks import StackReader
 
 _REFRESH_S = 2.0
 _LET_GO_S = 0.5
@@ -73,7 +73,7 @@ class PtraceSampler:
                 if first < last:
                     os.closerange(first, last)
             try:
-                slots = visit(self._machine, pid, pid)
+                slots = stop_once(self._machine, pid, pid)
             except OSError as error:
                 send(link, "refused", error.strerror)
             else:
@@ -84,10 +84,10 @@ class PtraceSampler:
             os._exit(0)
 
     @cached_property
-    def _stacks(self) -> "Stacks":
-        from hpctune.sampling.stacks import Stacks  # not while the job is held
+    def _stacks(self) -> "StackReader":
+        from hpctune.sampling.stacks import StackReader  # not while the job is held
 
-        return Stacks(self._machine, self._cache_dir, _REFRESH_S)
+        return StackReader(self._machine, self._cache_dir, _REFRESH_S)
 
     def wait(self, timeout_s: float, wake_fds: Sequence[int]) -> list[Event]:
         deadline_s = time.monotonic() + timeout_s
@@ -142,7 +142,7 @@ class PtraceSampler:
         while self._probed:
             tid, pid = self._probed.popitem()
             with suppress(OSError):
-                visit(self._machine, pid, tid)
+                stop_once(self._machine, pid, tid)
 
     def _reap_tracer(self) -> None:
         tracer_pid, self._tracer_pid = self._tracer_pid, 0

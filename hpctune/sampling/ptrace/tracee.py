@@ -10,21 +10,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from hpctune.sampling.census import read_task_file
 from hpctune.sampling.machine import X86_64, Machine
 from hpctune.sampling.ptrace import calls
+from hpctune.sampling.threads import read_task_file
 
 _ANY_CHANGE = os.WEXITED | os.WSTOPPED | 0x40000000  # __WALL, for threads
 _EXEC_EVENT, _STOP_EVENT = 4, 128
 _STEPPED, _BREAKPOINT = 2, 4  # TRAP_TRACE, TRAP_HWBKPT
 
 
-class Change(NamedTuple):
+class TraceeChange(NamedTuple):
     tid: int
     status: int | None  # of a stop; None when the thread has ended
 
 
-class Stop(NamedTuple):
+class TraceeStop(NamedTuple):
     registers: tuple[int, ...]
     hit: int = 0  # the address of a breakpoint
     signal: int = 0  # the job's own, to be passed on
@@ -32,7 +32,7 @@ class Stop(NamedTuple):
     is_exec: bool = False
 
 
-def next_change(tid: int | None = None) -> Change | None:
+def next_change(tid: int | None = None) -> TraceeChange | None:
     """Waits for this thread, or with no `tid` looks whether any has stopped or ended."""
     which, flags = ((os.P_PID, tid), 0) if tid else ((os.P_ALL, 0), os.WNOHANG)
     with suppress(ChildProcessError):
@@ -43,7 +43,7 @@ def next_change(tid: int | None = None) -> Change | None:
                 os.waitid(os.P_PID, found.si_pid, _ANY_CHANGE)
             elif found.si_status == signal.SIGTRAP:
                 os.waitid(os.P_PID, found.si_pid, _ANY_CHANGE & ~os.WEXITED | os.WNOHANG)
-            return Change(found.si_pid, None if has_ended else found.si_status)
+            return TraceeChange(found.si_pid, None if has_ended else found.si_status)
     return None
 
 
@@ -68,20 +68,20 @@ class Tracee:
         with suppress(ProcessLookupError):  # its end is reported instead
             calls.ptrace(calls.INTERRUPT, self.tid)
 
-    def examine(self, status: int) -> Stop:
+    def examine(self, status: int) -> TraceeStop:
         event, number = divmod(status, 256)
         raw = calls.raw_registers(self.tid)
         registers = calls.dwarf_registers(self._machine, raw)
         if event == _EXEC_EVENT or (event == _STOP_EVENT and number != signal.SIGTRAP):
-            return Stop(registers, must_let_go=True, is_exec=event == _EXEC_EVENT)
+            return TraceeStop(registers, must_let_go=True, is_exec=event == _EXEC_EVENT)
         code = calls.signal_code(self.tid) if status == signal.SIGTRAP and self.may_trap else 0
         if code == _BREAKPOINT and registers:
-            return Stop(registers, hit=self._note_hit(registers[self._machine.pc]))
+            return TraceeStop(registers, hit=self._note_hit(registers[self._machine.pc]))
         if code == _STEPPED and self._machine is not X86_64:
             self._stepping_from = 0
-            return Stop(registers)
+            return TraceeStop(registers)
         calls.undo_interruption(self._machine, self.tid, raw)
-        return Stop(registers, signal=0 if event else number)
+        return TraceeStop(registers, signal=0 if event else number)
 
     def _note_hit(self, address: int) -> int:
         """x86-64 goes on past a breakpoint by itself. aarch64 needs a single step with it lifted,
@@ -91,7 +91,7 @@ class Tracee:
         is_repeat, self._stepping_from = self._stepping_from == address, address
         return 0 if is_repeat else address
 
-    def resume(self, stop: Stop, breakpoints: Sequence[int]) -> bool:
+    def resume(self, stop: TraceeStop, breakpoints: Sequence[int]) -> bool:
         """Lets it go on with these breakpoints. True if it is still attached."""
         if stop.must_let_go or (breakpoints and not self.may_trap and self._trap_is_in("SigBlk", "SigIgn")):
             breakpoints = ()  # a hit would reset how the job treats SIGTRAP
@@ -127,7 +127,7 @@ class Tracee:
         return any(mask >> signal.SIGTRAP - 1 & 1 for mask in masks)
 
 
-def visit(machine: Machine, pid: int, tid: int) -> int:
+def stop_once(machine: Machine, pid: int, tid: int) -> int:
     """Stops a thread once, and clears any breakpoints that it has. Gives the number of slots for them."""
     tracee, slots = Tracee(machine, pid, tid), 0
     tracee.breakpoints, tracee.may_trap = (0,), True

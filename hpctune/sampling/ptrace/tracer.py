@@ -17,17 +17,17 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from hpctune.sampling.census import Census, Thread, read_status
 from hpctune.sampling.machine import Machine
 from hpctune.sampling.memory import libc, read_memory
-from hpctune.sampling.ptrace.tracee import Stop, Tracee, next_change
+from hpctune.sampling.ptrace.tracee import Tracee, TraceeStop, next_change
 from hpctune.sampling.sampler import Probe
+from hpctune.sampling.threads import JobThread, ThreadList, read_status
 
 STACK_BYTES = 32 << 10
 QUIET_HIT = struct.Struct("<dQQ")  # time, thread and address: sent through a pipe that wakes nobody
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
-_MAIN_THREADS_PER_BEAT, _OTHER_THREADS_PER_BEAT = 2, 1
-_SHORTEST_ROUND_S, _LONGEST_ROUND_S = 0.02, 0.5
+_MAIN_THREADS_PER_TICK, _OTHER_THREADS_PER_TICK = 2, 1
+_SHORTEST_SCAN_GAP_S, _LONGEST_SCAN_GAP_S = 0.02, 0.5
 
 
 def send(link: socket.socket, *message: Any) -> bool:
@@ -52,13 +52,13 @@ def receive(link: socket.socket, flags: int = socket.MSG_DONTWAIT) -> Any:
 class Tracer:
     def __init__(self, machine: Machine, pid: int, rate_hz: float, link: socket.socket, hits_fd: int) -> None:
         self._machine, self._rate_hz, self._link, self._hits_fd = machine, rate_hz, link, hits_fd
-        self._census = Census(pid)
-        self._census.take_round()
+        self._threads = ThreadList(pid)
+        self._threads.scan()
         self._tracees: dict[int, Tracee] = {}
         self._due_ticks: dict[int, int] = {}  # the CPU time of threads that have yet to stop for a sample
         self._counted_ticks: dict[int, int] = {}  # the CPU time that samples have stood for
         self._last_turns_s: dict[int, float] = {}
-        self._probed: Thread | None = None
+        self._probed: JobThread | None = None
         self._probes: dict[int, Probe] = {}  # by address; the limit counts down
         self._unsent_execs: dict[int, float] = {}
 
@@ -73,31 +73,33 @@ class Tracer:
             self._let_go(stops_fd)
 
     def _serve(self, stops_fd: int) -> None:
-        started_s = next_beat_s = next_round_s = time.monotonic()
+        started_s = next_tick_s = next_scan_s = time.monotonic()
         while True:
             ready, _, _ = select.select(
-                [stops_fd, self._link.fileno()], [], [], max(next_beat_s - time.monotonic(), 0)
+                [stops_fd, self._link.fileno()], [], [], max(next_tick_s - time.monotonic(), 0)
             )
             if stops_fd in ready:
                 self._answer_stops(stops_fd)
             if self._link.fileno() in ready:
                 self._obey()
-                next_beat_s = min(next_beat_s, time.monotonic() + 1.5 / self._rate_hz)
-            if (now_s := time.monotonic()) < next_beat_s:
+                next_tick_s = min(next_tick_s, time.monotonic() + 1.5 / self._rate_hz)
+            if (now_s := time.monotonic()) < next_tick_s:
                 continue
             # Uneven gaps cannot stay in step with the program's own period.
-            next_beat_s = now_s + random.uniform(0.5, 1.5) / self._rate_hz
-            if now_s >= next_round_s:  # often at first, when launcher scripts start the real program
-                next_round_s = now_s + min(max((now_s - started_s) / 4, _SHORTEST_ROUND_S), _LONGEST_ROUND_S)
-                self._take_round()
-            self._beat(now_s)
+            next_tick_s = now_s + random.uniform(0.5, 1.5) / self._rate_hz
+            if now_s >= next_scan_s:  # often at first, when launcher scripts start the real program
+                next_scan_s = now_s + min(
+                    max((now_s - started_s) / 4, _SHORTEST_SCAN_GAP_S), _LONGEST_SCAN_GAP_S
+                )
+                self._scan_threads()
+            self._tick(now_s)
 
     def _let_go(self, stops_fd: int) -> None:
         self._probes.clear()
         while self._tracees:
             for tracee in self._tracees.values():
                 tracee.interrupt()
-            select.select([stops_fd], [], [], _LONGEST_ROUND_S)
+            select.select([stops_fd], [], [], _LONGEST_SCAN_GAP_S)
             self._answer_stops(stops_fd)
             self._forget_vanished()
 
@@ -107,14 +109,14 @@ class Tracer:
                 case ("rate", rate_hz):
                     self._rate_hz = rate_hz
                 case ("arm", pid, tid, probes):
-                    self._probed = self._census.add(pid, tid)
+                    self._probed = self._threads.add(pid, tid)
                     self._probes = {fields[0]: Probe(*fields) for fields in probes}
         self._apply_probes()
 
-    def _take_round(self) -> None:
-        for pid in self._census.take_round():
+    def _scan_threads(self) -> None:
+        for pid in self._threads.scan():
             self._note_exec(pid)
-        threads = self._census.threads
+        threads = self._threads.threads
         for tid in self._last_turns_s.keys() - threads.keys():
             del self._last_turns_s[tid]
             self._counted_ticks.pop(tid, None)
@@ -131,19 +133,19 @@ class Tracer:
         self._tracees.pop(tid, None)
         self._due_ticks.pop(tid, None)
 
-    def _beat(self, now_s: float) -> None:
+    def _tick(self, now_s: float) -> None:
         """Samples the busy threads that have waited longest. Each sample stands for all the CPU time
         since the thread's last, so the rate need not grow with their number."""
-        busy = [thread for thread in self._census.threads.values() if thread.is_busy]
+        busy = [thread for thread in self._threads.threads.values() if thread.is_busy]
         busy.sort(key=lambda thread: self._last_turns_s.get(thread.tid, 0))
-        mains = [thread for thread in busy if thread.is_main][:_MAIN_THREADS_PER_BEAT]
-        others = [thread for thread in busy if not thread.is_main][:_OTHER_THREADS_PER_BEAT]
+        mains = [thread for thread in busy if thread.is_main][:_MAIN_THREADS_PER_TICK]
+        others = [thread for thread in busy if not thread.is_main][:_OTHER_THREADS_PER_TICK]
         for thread in mains + others:
             self._request_sample(thread, now_s)
         self._apply_probes()
         self._send_execs()
 
-    def _request_sample(self, thread: Thread, now_s: float) -> None:
+    def _request_sample(self, thread: JobThread, now_s: float) -> None:
         pid, tid = thread.pid, thread.tid
         self._last_turns_s[tid] = now_s
         status = read_status(pid, tid)
@@ -173,14 +175,14 @@ class Tracer:
         """A sleeping thread's breakpoints change once it is seen to run, or stops anyway."""
         armed = {tid: set(tracee.breakpoints) for tid, tracee in self._tracees.items()}
         for tid in {*armed, *([self._probed.tid] if self._probed else [])}:
-            thread = self._census.threads.get(tid)
+            thread = self._threads.threads.get(tid)
             if thread and armed.get(tid, set()) != set(self._wanted_breakpoints(tid)):
                 status = read_status(thread.pid, tid)
                 if status and status.state == b"R":
                     with suppress(OSError):
                         self._interrupt(thread)
 
-    def _interrupt(self, thread: Thread) -> None:
+    def _interrupt(self, thread: JobThread) -> None:
         tracee = self._tracees.get(thread.tid)
         if tracee is None:
             tracee = Tracee(self._machine, thread.pid, thread.tid)
@@ -229,7 +231,7 @@ class Tracer:
             with suppress(OSError):
                 os.write(self._hits_fd, QUIET_HIT.pack(now_s, tid, stop.hit))
 
-    def _count_hit(self, tid: int, stop: Stop) -> Probe | None:
+    def _count_hit(self, tid: int, stop: TraceeStop) -> Probe | None:
         if stop.hit not in self._wanted_breakpoints(tid):
             return None
         probe = self._probes[stop.hit]
@@ -237,7 +239,7 @@ class Tracer:
         return probe
 
     def _note_exec(self, pid: int) -> None:
-        if (thread := self._census.threads.get(pid)) and (status := read_status(pid, pid)):
+        if (thread := self._threads.threads.get(pid)) and (status := read_status(pid, pid)):
             thread.has_made_exec(status)  # so that the census does not find it again
         if self._probed and self._probed.pid == pid:
             self._probes.clear()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpctune.sampling.machine import this_machine
 from hpctune.sampling.memory import read_mappings, read_memory
 from hpctune.sampling.modules import Modules
-from hpctune.sampling.python.layout import RUNTIME_HEAD_BYTES, Layout, layout_of
+from hpctune.sampling.python.layout import RUNTIME_HEAD_BYTES, InterpreterLayout, layout_of
 from hpctune.sampling.sampler import Frame
 
 # The last two first appeared in 3.9 and 3.10, which have no Py_Version.
@@ -24,12 +24,12 @@ _REUSES_OF_NAMES = 10
 _HIDDEN_FILES = ("<frozen importlib", "<frozen runpy", "<frozen zipimport")
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     frame: Frame
     identity: int  # the address of its code object; for a native call, its return address
 
 
-Stack = list[list[Call]]  # outermost first: one list for each native call of the evaluation loop
+PythonStack = list[list[CallSite]]  # outermost first: one list for each native call of the evaluation loop
 
 
 class TornError(Exception):
@@ -54,18 +54,18 @@ def find_interpreter(pid: int, module_name: str) -> "Interpreter | None":
 
 
 class Interpreter:
-    def __init__(self, pid: int, layout: Layout, runtime: int, code_type: int) -> None:
+    def __init__(self, pid: int, layout: InterpreterLayout, runtime: int, code_type: int) -> None:
         self._pid, self._layout, self._runtime, self._code_type = pid, layout, runtime, code_type
         self._frame_bytes = max(
             layout.frame_previous + 8, layout.frame_code + 8, (layout.frame_entry_flag or 0) + 1
         )
         self._states: dict[int, int] = {}
         self._tid_in_pthread: int | None = None
-        self._calls: dict[int, Call | None] = {}
+        self._calls: dict[int, CallSite | None] = {}
         self._pages: dict[int, bytes] = {}
         self._walks = 0
 
-    def stack(self, tid: int) -> Stack:
+    def stack(self, tid: int) -> PythonStack:
         """Empty for a thread that runs no Python code. Raises TornError if the stack moved meanwhile."""
         self._pages.clear()
         address = self._thread_state(tid)
@@ -75,9 +75,9 @@ class Interpreter:
         # A freed code object's address is soon reused, so only names from the last walk are trusted.
         self._walks += 1
         known = self._calls if self._walks % _REUSES_OF_NAMES else {}
-        seen: dict[int, Call | None] = {}
-        stack: Stack = []
-        calls: list[Call] = []
+        seen: dict[int, CallSite | None] = {}
+        stack: PythonStack = []
+        calls: list[CallSite] = []
         code = 0
         for _ in range(MAX_FRAMES):
             if not address:
@@ -103,7 +103,7 @@ class Interpreter:
         flags = self._layout.code_flags
         return flags is not None and bool(self._pointer(code + flags) & _GENERATOR_FLAGS)
 
-    def _call(self, code: int) -> Call | None:
+    def _call(self, code: int) -> CallSite | None:
         """None for the machinery of `import` and `python -m`."""
         layout = self._layout
         fields = self._read(code, max(layout.code_file, layout.code_name) + 8)
@@ -115,7 +115,7 @@ class Interpreter:
             return None
         if file in ("__init__.py", "__main__.py"):
             file = os.path.join(os.path.basename(folder), file)
-        return Call(Frame(file if name == "<module>" else name, file, kind="python"), code)
+        return CallSite(Frame(file if name == "<module>" else name, file, kind="python"), code)
 
     def _text(self, address: int) -> str:
         layout = self._layout

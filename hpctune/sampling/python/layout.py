@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 
-class Layout(NamedTuple):
+class InterpreterLayout(NamedTuple):
     minor: int
     runtime_interpreter: int  # _PyRuntimeState.interpreters.main
     interpreter_threads: int
@@ -26,16 +26,16 @@ class Layout(NamedTuple):
 
 # CPython keeps these fixed across the patch releases of a version.
 _FIXED = {
-    9: Layout(9, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 36),
-    10: Layout(10, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 36),
-    11: Layout(11, 48, 16, 8, 160, (56, 8), 48, 32, 68, 112, 128, 48),
-    12: Layout(12, 48, 72, 8, 144, (56, 0), 8, 0, 70, 112, 128, text_ascii=40, text_wide=56),
+    9: InterpreterLayout(9, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 36),
+    10: InterpreterLayout(10, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 36),
+    11: InterpreterLayout(11, 48, 16, 8, 160, (56, 8), 48, 32, 68, 112, 128, 48),
+    12: InterpreterLayout(12, 48, 72, 8, 144, (56, 0), 8, 0, 70, 112, 128, text_ascii=40, text_wide=56),
 }
 
 RUNTIME_HEAD_BYTES = 568
 
 
-def layout_of(minor: int, runtime_head: bytes) -> Layout | None:
+def layout_of(minor: int, runtime_head: bytes) -> InterpreterLayout | None:
     """None for other versions. From 3.13 on, the runtime begins with its own table of offsets."""
     if minor != 13:
         return _FIXED.get(minor)
@@ -45,7 +45,7 @@ def layout_of(minor: int, runtime_head: bytes) -> Layout | None:
     def listed(place: int) -> int:
         return int(struct.unpack_from("Q", runtime_head, place)[0])
 
-    return Layout(
+    return InterpreterLayout(
         minor=13,
         runtime_interpreter=listed(40) + 8,  # `main` follows the listed `head`
         interpreter_threads=listed(72),

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from hpctune.sampling.python.interpreter import Call, Stack
+from hpctune.sampling.python.interpreter import CallSite, PythonStack
 from hpctune.sampling.sampler import Frame
 
 BETWEEN_PROGRAMS = Frame("[python]", kind="python")  # the interpreter starts, compiles or shuts down
@@ -12,7 +12,7 @@ BETWEEN_PROGRAMS = Frame("[python]", kind="python")  # the interpreter starts, c
 _EVALUATION_LOOP = "_PyEval_EvalFrameDefault"
 
 
-class Merged(NamedTuple):
+class MergedStack(NamedTuple):
     frames: tuple[Frame, ...]
     callers: tuple[int, ...]  # the identity of each frame, for placing marks
     is_embedded: bool  # another program calls the interpreter, and its frames come first
@@ -25,7 +25,7 @@ def interpreter_module(frames: tuple[Frame, ...]) -> str | None:
     return None
 
 
-def merge(native: tuple[Frame, ...], complete: bool, python: Stack) -> Merged:
+def merge(native: tuple[Frame, ...], complete: bool, python: PythonStack) -> MergedStack:
     """Replace the interpreter's own frames; keep those of the code around it and of what it calls."""
     host, *called = _foreign_runs(native)
     leaf = called.pop() if called else []
@@ -37,21 +37,21 @@ def merge(native: tuple[Frame, ...], complete: bool, python: Stack) -> Merged:
         if index < len(between):
             calls += between[index]
     if not any(python):
-        calls.append(Call(BETWEEN_PROGRAMS, 0))
+        calls.append(CallSite(BETWEEN_PROGRAMS, 0))
     frames, callers = zip(*calls, *leaf, strict=True)
-    return Merged(frames, callers, complete and bool(host))
+    return MergedStack(frames, callers, complete and bool(host))
 
 
 @lru_cache(maxsize=64)
-def _foreign_runs(native: tuple[Frame, ...]) -> list[list[Call]]:
+def _foreign_runs(native: tuple[Frame, ...]) -> list[list[CallSite]]:
     """The frames that are not the interpreter's: before its first evaluation loop, then after each."""
-    runs: list[list[Call]] = [[]]
+    runs: list[list[CallSite]] = [[]]
     in_interpreter = False
     for frame in native:
         if not _is_interpreter(frame.module):
             if in_interpreter and len(runs) == 1:  # called by the interpreter with no Python code running
                 runs.append([])
-            runs[-1].append(Call(frame, frame.return_address))
+            runs[-1].append(CallSite(frame, frame.return_address))
         elif frame.name == _EVALUATION_LOOP:
             runs.append([])
         else:  # a program's _start comes before libc's frames

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hpctune.sampling.python.merge import interpreter_module
-from tests.support.enriched import paths_to, samples_of
+from tests.support.annotated import paths_to, samples_of
 
 TARGET = str(Path(__file__).with_name("target.py"))
 THIS_MINOR = sys.version_info.minor

@@ -1,6 +1,6 @@
 import pytest
 
-from hpctune.sampling.python.interpreter import Call
+from hpctune.sampling.python.interpreter import CallSite
 from hpctune.sampling.python.merge import interpreter_module, merge
 from hpctune.sampling.sampler import Frame
 
@@ -13,7 +13,7 @@ def native(text):
 
 def merged(native_text, python_text, complete=True):
     loops = [loop.split() for loop in python_text.split("|")]
-    python = [[Call(Frame(name, kind="python"), 1) for name in loop] for loop in loops]
+    python = [[CallSite(Frame(name, kind="python"), 1) for name in loop] for loop in loops]
     result = merge(native(native_text), complete, python)
     assert len(result.callers) == len(result.frames)
     return " ".join(frame.name for frame in result.frames)

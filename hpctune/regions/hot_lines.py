@@ -10,7 +10,7 @@ RECENT_SAMPLES = 512
 HOT_SAMPLES = 3  # a line with fewer costs under half a percent
 
 
-class Heat:
+class HotLines:
     """The cache lines of the latest samples."""
 
     def __init__(self) -> None:

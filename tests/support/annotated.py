@@ -1,23 +1,23 @@
-"""Runs a real program under the enriched sampler."""
+"""Runs a real program under the annotated sampler."""
 
 from collections import Counter
 
-from hpctune.sampling.enriched import Enriched
+from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.sampler import Sample
 from tests.support.sampled import SampledJob, names
 
 RATE_HZ = 250
 
 
-class EnrichedJob(SampledJob):
+class AnnotatedJob(SampledJob):
     def __init__(self, *command, kind="auto"):
         super().__init__(kind, [str(word) for word in command], rate_hz=RATE_HZ)
-        self.sampler = Enriched(self.sampler)
+        self.sampler = AnnotatingSampler(self.sampler)
 
 
 def samples_of(*command, kind="auto"):
     """All the samples of a program that ends by itself."""
-    with EnrichedJob(*command, kind=kind) as job:
+    with AnnotatedJob(*command, kind=kind) as job:
         assert job.finish() == 0
         return job.found(Sample)
 

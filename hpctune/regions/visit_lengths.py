@@ -10,27 +10,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hpctune.regions.stacks import WAIT
-from hpctune.regions.tree import LONG_VISIT_S, Call, Stack
+from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack
 
 ENOUGH_ENTRIES = 6
 ENOUGH_PROBED_S = 0.3
-PATIENCE_S = 3.0
+UNDECIDED_FOR_S = 3.0
 MAX_STRAY_HITS = 64  # entries by other paths, each of which costs the job a trap
 ENOUGH_RUNS = 5
 SURELY_LONG_RUN_S = 0.15  # a program's rhythm can beat with the sampler's, and lengthen the runs
 ENDLESS_RUN_S = 1.5
 
 
-class _Run(NamedTuple):
+class _SampleRun(NamedTuple):
     """Unbroken samples in a call."""
 
-    call: Call
+    call: CallNode
     began_s: float  # of the call's own time
     since_s: float  # on the clock
 
 
 @dataclass(slots=True)
-class _Evidence:
+class _VisitEvidence:
     seen_s: float = 0.0
     probed_s: float = 0.0
     entries: int = 0
@@ -39,16 +39,16 @@ class _Evidence:
     runs_s: deque[float] = field(default_factory=lambda: deque(maxlen=16))
 
 
-class Census:
+class VisitLengths:
     def __init__(self, can_probe: bool) -> None:
-        self.long_calls: list[Call] = []
+        self.long_calls: list[CallNode] = []
         self._can_probe = can_probe
-        self._open: dict[Call, _Evidence] = {}
-        self._armed: set[Call] = set()
-        self._retry_at_s: dict[Call, float] = {}  # of the call's own time
-        self._runs: list[_Run] = []  # one for each call on the stack
+        self._open: dict[CallNode, _VisitEvidence] = {}
+        self._armed: set[CallNode] = set()
+        self._retry_at_s: dict[CallNode, float] = {}  # of the call's own time
+        self._runs: list[_SampleRun] = []  # one for each call on the stack
 
-    def sample(self, stack: Stack, weight_s: float, time_s: float) -> None:
+    def sample(self, stack: CallStack, weight_s: float, time_s: float) -> None:
         """Call this before the sample's time is added to the tree."""
         shared = 0
         for run, call in zip(self._runs, stack.calls, strict=False):
@@ -58,17 +58,17 @@ class Census:
         for call, began_s, _ in self._runs[shared:]:
             if call in self._open:
                 self._open[call].runs_s.append(call.time_s - began_s)
-        self._runs[shared:] = [_Run(call, call.time_s, time_s) for call in stack.calls[shared:]]
+        self._runs[shared:] = [_SampleRun(call, call.time_s, time_s) for call in stack.calls[shared:]]
         for call, began_s, _ in reversed(self._runs):
             if call.long:
                 break
             self._weigh(call, call.time_s + weight_s - began_s, weight_s, time_s)
 
-    def seen_since_s(self, call: Call) -> float:
+    def seen_since_s(self, call: CallNode) -> float:
         """When the samples' present run in this call began."""
         return next(run.since_s for run in self._runs if run.call is call)
 
-    def entered(self, call: Call | None, address: int) -> None:
+    def entered(self, call: CallNode | None, address: int) -> None:
         for armed in [armed for armed in self._armed if armed.entry == address and armed in self._open]:
             evidence = self._open[armed]
             evidence.entries += armed is call
@@ -76,7 +76,7 @@ class Census:
             if evidence.entries >= ENOUGH_ENTRIES and evidence.probed_s < LONG_VISIT_S * evidence.entries:
                 self.judge(armed, long=False)
 
-    def wanted(self, now_s: float) -> list[Call]:
+    def wanted(self, now_s: float) -> list[CallNode]:
         """Calls to probe, best first. A long call settles all its callers, so the deepest go first."""
         if not self._open:
             return []
@@ -84,7 +84,7 @@ class Census:
         recent = [
             call
             for call, evidence in self._open.items()
-            if self._probeable(call, evidence) and now_s - evidence.seen_s < PATIENCE_S
+            if self._probeable(call, evidence) and now_s - evidence.seen_s < UNDECIDED_FOR_S
         ]
         lingering = {run.call for run in self._runs if now_s - run.since_s > ENOUGH_PROBED_S}
         # An armed call keeps its probe, or in a cycle of calls none would be watched for a whole visit.
@@ -92,13 +92,13 @@ class Census:
             recent, key=lambda call: (call not in lingering, call not in self._armed, -depth.get(call, -1))
         )
 
-    def note_armed(self, calls: Collection[Call]) -> None:
+    def note_armed(self, calls: Collection[CallNode]) -> None:
         for call in calls:
             if call not in self._armed and call in self._open:
                 self._open[call].armings += 1
         self._armed = set(calls)
 
-    def judge(self, call: Call, *, long: bool) -> None:
+    def judge(self, call: CallNode, *, long: bool) -> None:
         for settled in call.lineage() if long else [call]:
             if long and not settled.long and settled.caller:
                 self.long_calls.append(settled)
@@ -107,22 +107,22 @@ class Census:
             settled.long = long
             self._open.pop(settled, None)
         if not long:  # a later phase may call it with more to do
-            self._retry_at_s[call] = 2 * call.time_s + PATIENCE_S
+            self._retry_at_s[call] = 2 * call.time_s + UNDECIDED_FOR_S
 
-    def _probeable(self, call: Call, evidence: _Evidence) -> bool:
+    def _probeable(self, call: CallNode, evidence: _VisitEvidence) -> bool:
         return self._can_probe and call.entry != 0 and evidence.stray_hits < MAX_STRAY_HITS
 
-    def _weigh(self, call: Call, run_s: float, weight_s: float, time_s: float) -> None:
+    def _weigh(self, call: CallNode, run_s: float, weight_s: float, time_s: float) -> None:
         evidence = self._open.get(call)
         if evidence is None:
             if run_s <= LONG_VISIT_S or call.name == WAIT or call.time_s < self._retry_at_s.get(call, 0):
                 return
-            evidence = self._open[call] = _Evidence()
+            evidence = self._open[call] = _VisitEvidence()
             call.may_be_long = True
         evidence.seen_s = time_s
         if self._probeable(call, evidence):
             evidence.probed_s += weight_s if call in self._armed else 0.0
-            visits = evidence.entries + (evidence.armings if evidence.probed_s < PATIENCE_S else 0)
+            visits = evidence.entries + (evidence.armings if evidence.probed_s < UNDECIDED_FOR_S else 0)
             if evidence.probed_s > max(ENOUGH_PROBED_S, LONG_VISIT_S * visits):
                 self.judge(call, long=True)
         elif run_s > ENDLESS_RUN_S:

@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hpctune.sampling.census import Thread
 from hpctune.sampling.machine import Machine
 from hpctune.sampling.perf import events
-from hpctune.sampling.perf.records import Record, parse_records
+from hpctune.sampling.perf.records import RingRecord, parse_records
 from hpctune.sampling.sampler import Probe
+from hpctune.sampling.threads import JobThread
 
 _LARGEST_RING_BYTES = 512 << 10
 _SMALLEST_RING_BYTES = 16 << 10
@@ -52,8 +52,8 @@ class ArmedProbe:
             self._allowed += missing
 
 
-class Seat:
-    def __init__(self, machine: Machine, thread: Thread, ring_bytes: int) -> None:
+class ThreadEvents:
+    def __init__(self, machine: Machine, thread: JobThread, ring_bytes: int) -> None:
         self.thread, self._machine = thread, machine
         self.probes: dict[int, ArmedProbe] = {}  # by event id
         self.retired_probes: dict[int, ArmedProbe] = {}  # their last hits may still be in the ring
@@ -104,7 +104,7 @@ class Seat:
         weight_s, self._owed_s = self._period_s + self._owed_s, 0
         return weight_s
 
-    def take(self) -> list[Record]:
+    def take(self) -> list[RingRecord]:
         records = list(parse_records(self.ring.take(), self._machine))
         if self.task_ring and (data := self.task_ring.take()):
             records += parse_records(data, self._machine)

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hpctune.sampling.marks import Marks, Progress
-from hpctune.sampling.python.interpreter import Interpreter, Stack, TornError, find_interpreter
+from hpctune.sampling.marks import Marks, ProgressTotal
+from hpctune.sampling.python.interpreter import Interpreter, PythonStack, TornError, find_interpreter
 from hpctune.sampling.python.merge import interpreter_module, merge
 from hpctune.sampling.sampler import Event, Exec, Frame, Hit, Probe, Sample, Sampler
 
@@ -16,13 +16,13 @@ _READ_ATTEMPTS = 3
 _STALE_AFTER_S = 0.5  # until then, a thread's last reading stands in for one that fails
 
 
-class Enriched:
+class AnnotatingSampler:
     """A Sampler. Memory tells only of the present, so while it is needed, each sample is taken at once."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self.name, self.probe_slots, self.hit_cost_s = sampler.name, sampler.probe_slots, sampler.hit_cost_s
-        self._processes: dict[int, _Process] = {}  # the one used last comes last
+        self._processes: dict[int, _ProcessAnnotator] = {}  # the one used last comes last
         self._probed_pid = 0
         self._urgent: set[int] = set()
         self._prompt_until_s = 0.0
@@ -33,7 +33,7 @@ class Enriched:
         events: list[Event] = []
         while True:
             wakes_for_us = self._is_prompt and not self._caller_wants_prompt
-            batch = self._enrich_all(self._sampler.wait(timeout_s, wake_fds))
+            batch = self._annotate_all(self._sampler.wait(timeout_s, wake_fds))
             events += batch
             timeout_s = deadline_s - time.monotonic()
             has_sample = any(isinstance(event, Sample) for event in batch)
@@ -42,7 +42,7 @@ class Enriched:
             if not (wakes_for_us and has_sample) or is_urgent or timeout_s <= 0:
                 return events
 
-    def progress(self, pid: int) -> Progress | None:
+    def progress(self, pid: int) -> ProgressTotal | None:
         """None until the process has made a progress mark."""
         return self._process(pid, time.monotonic()).marks.progress()
 
@@ -71,7 +71,7 @@ class Enriched:
     def close(self) -> None:
         self._sampler.close()
 
-    def _enrich_all(self, events: list[Event]) -> list[Event]:
+    def _annotate_all(self, events: list[Event]) -> list[Event]:
         now_s = time.monotonic()
         execs_s = {event.pid: event.time_s for event in events if isinstance(event, Exec)}
         for pid in execs_s:
@@ -81,20 +81,20 @@ class Enriched:
                 continue
             pid = event.pid if isinstance(event, Sample) else self._probed_pid
             if event.time_s >= execs_s.get(pid, 0):  # else the memory is a later program's
-                events[index] = self._enrich(event, pid, now_s)
+                events[index] = self._annotate(event, pid, now_s)
         self._set_prompt(self._caller_wants_prompt or now_s < self._prompt_until_s)
         return events
 
-    def _enrich(self, event: Sample | Hit, pid: int, now_s: float) -> Sample | Hit:
+    def _annotate(self, event: Sample | Hit, pid: int, now_s: float) -> Sample | Hit:
         frames, complete = self._process(pid, now_s).stack(event, now_s)
         if frames is event.frames:
             return event
         self._prompt_until_s = now_s + _PROMPT_FOR_S
         return event._replace(frames=frames, complete=complete)
 
-    def _process(self, pid: int, now_s: float) -> "_Process":
+    def _process(self, pid: int, now_s: float) -> "_ProcessAnnotator":
         known = self._processes.pop(pid, None)
-        process = self._processes[pid] = known or _Process(pid, now_s)
+        process = self._processes[pid] = known or _ProcessAnnotator(pid, now_s)
         if len(self._processes) > _MAX_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process.marks.search(now_s)
@@ -106,13 +106,13 @@ class Enriched:
             self._sampler.wake_on_samples(is_prompt)
 
 
-class _Process:
+class _ProcessAnnotator:
     def __init__(self, pid: int, now_s: float) -> None:
         self._pid = pid
         self.marks = Marks(pid, now_s)
         self._interpreters: dict[str, Interpreter | None] = {}
         self._is_embedded = False
-        self._readings: dict[int, tuple[float, Stack]] = {}  # each thread's latest
+        self._readings: dict[int, tuple[float, PythonStack]] = {}  # each thread's latest
 
     def stack(self, event: Sample | Hit, now_s: float) -> tuple[tuple[Frame, ...], bool]:
         frames, complete, callers = event.frames, event.complete, None
@@ -126,7 +126,7 @@ class _Process:
             frames = self.marks.splice(frames, callers, _after_root(frames))
         return frames, complete
 
-    def _python_stack(self, event: Sample | Hit, now_s: float) -> Stack | None:
+    def _python_stack(self, event: Sample | Hit, now_s: float) -> PythonStack | None:
         module = interpreter_module(event.frames)
         if module is None:
             return None
