@@ -1,6 +1,7 @@
 """Option values from the site's file, the user's file and the environment."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from hpctune.model.errors import HpctuneError
 
 SITE_FILE = Path("/etc/hpctune/config.toml")
 MAX_FILE_BYTES = 1 << 20
+MAX_KEY_PARTS = 8  # tomllib's time and memory grow with the square of their number
+_NEXT_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 
 
 def site_file() -> Path:
@@ -28,9 +31,18 @@ def read_file(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise HpctuneError(f"{path} is over 1 MiB, too large for a configuration file: replace it.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if _has_long_key(text):
+            raise HpctuneError(f"{path} has a key of over {MAX_KEY_PARTS} dotted parts: correct the file.")
+        return tomllib.loads(text)
     except (OSError, ValueError, RecursionError) as error:
         raise HpctuneError(f"cannot read {path} ({error}): correct or remove the file.") from error
+
+
+def _has_long_key(text: str) -> bool:
+    """A key ends at `=`, or at the `]` of a table's header. Dots in a comment or a value do not."""
+    runs = re.finditer(f"(?:{_NEXT_KEY_PART}){{{MAX_KEY_PARTS},}}+", text)
+    return any(text.startswith(("=", "]"), run.end()) or len(run[0]) > 255 for run in runs)
 
 
 def option_name(key: str) -> str:

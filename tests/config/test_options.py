@@ -67,3 +67,18 @@ def test_the_programs_own_flags_are_not_ours_even_without_the_separator():
 )
 def test_options_reach_the_ranks_of_a_prefixed_line_unchanged(options):
     assert parse(*as_flags(options)) == options
+
+
+@pytest.mark.parametrize("part", ["a", ' "a.b" ', "'\\'", '"\\""'])
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]", "[[{}]]", "x = {{ {} = 1 }}", "{}"])
+def test_a_key_of_very_many_parts_is_refused_before_it_is_parsed(tmp_path, monkeypatch, form, part):
+    monkeypatch.setattr("tomllib.loads", lambda _: pytest.fail("parsed"))
+    (tmp_path / "c.toml").write_text(form.format(".".join([part] * 40_000)))
+    with pytest.raises(HpctuneError, match="over 8 dotted parts"):
+        config.read_file(tmp_path / "c.toml")
+
+
+def test_dots_in_comments_and_values_are_no_key(tmp_path):
+    name = ".".join("abcdefghijkl")
+    (tmp_path / "c.toml").write_text(f"# {'.' * 300} see {name}\nrun.out = '{name}'\n")
+    assert config.read_file(tmp_path / "c.toml") == {"run": {"out": name}}
