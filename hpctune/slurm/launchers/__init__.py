@@ -4,6 +4,7 @@ import os
 
 from hpctune.slurm.launchers import line, shell
 from hpctune.slurm.launchers.grammar import UnsafeLineError
+from hpctune.slurm.launchers.program import find_executable
 
 __all__ = ["find_as_launcher", "wrap_ranks"]
 
@@ -32,6 +33,6 @@ def wrap_ranks(command: list[str], wrapper: list[str]) -> list[str] | None:
 def find_as_launcher(command: list[str]) -> list[str]:
     """Launchers look for a program in the working directory after PATH. So must a wrapper in their place."""
     program = command[0]
-    if not line.find_executable(program, os.environ.get("PATH")) and line.find_executable(program, "."):
+    if not find_executable(program, os.environ.get("PATH")) and find_executable(program, "."):
         return [f"./{program}", *command[1:]]
     return command

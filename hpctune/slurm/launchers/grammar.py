@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from hpctune.model.errors import HpctuneError
 
+LIBRARY = r"\.so(\.\d+)*$"
+
 
 class UnsafeLineError(HpctuneError):
     """A launch line that cannot be rewritten safely."""
@@ -18,13 +20,15 @@ class UnsafeLineError(HpctuneError):
         )
 
 
-class Option(NamedTuple):
+class LauncherOption(NamedTuple):
     name: str  # spelt out, without dashes
-    values: int | None  # how many of the next words it takes; None for an unknown option
+    values: tuple[int, ...]  # how many of the next words it takes; several numbers where that is in doubt
 
 
 class Grammar(NamedTuple):
-    read_option: Callable[[str, str], Option]  # from a word that starts with a dash, and the next word
+    read_option: Callable[
+        [str, str], LauncherOption
+    ]  # from a word that starts with a dash, and the next word
     refused: Mapping[str, str]  # options that rule out a rewrite, each with its reason
     copies_program_unless: str = ""  # the option without which the launcher runs a copy of the program
 
@@ -33,9 +37,9 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-def read_plain_option(word: str, flags: frozenset[str], valued: frozenset[str]) -> Option:
+def read_plain_option(word: str, flags: frozenset[str], valued: frozenset[str]) -> LauncherOption:
     """For launchers that take any number of dashes and no abbreviations."""
     name, equals, _ = word.lstrip("-").partition("=")
     if equals or name in flags:
-        return Option(name, 0)
-    return Option(name, 1 if name in valued else None)
+        return LauncherOption(name, (0,))
+    return LauncherOption(name, (1,) if name in valued else (0, 1, 2))

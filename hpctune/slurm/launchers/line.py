@@ -4,7 +4,8 @@ import itertools
 import os
 
 from hpctune.slurm.launchers import hydra, open_mpi, pals, srun
-from hpctune.slurm.launchers.grammar import Grammar, Option, UnsafeLineError, names
+from hpctune.slurm.launchers.grammar import Grammar, UnsafeLineError, names
+from hpctune.slurm.launchers.program import OptionReadings, find_executable
 
 # By the name of the command, or of the file that it links to.
 _GRAMMARS = {
@@ -65,24 +66,18 @@ def find_programs(words: list[str], search_path: str | None) -> list[int] | None
         return None
     if name in _UNREAD_LAUNCHERS:
         raise UnsafeLineError(name, "hpctune does not know its options")
-    readings, refusals = [], []
-    for grammar in _possible_grammars(words[start], search_path):
-        try:
-            readings.append(_read_line(words, start, grammar, search_path))
-        except UnsafeLineError as refusal:
-            refusals.append(refusal)
-    if not readings:
-        raise refusals[0]
-    if any(reading != readings[0] for reading in readings):
+    colons = [index for index in range(start, len(words)) if words[index] == ":"]
+    spans = [(before + 1, end) for before, end in itertools.pairwise([start, *colons, len(words)])]
+    lines = [
+        (grammar, {first: OptionReadings(words[first:end], grammar) for first, end in spans})
+        for grammar in _possible_grammars(words[start], search_path)
+    ]
+    # Where the make is unknown, a launcher that does not know the options is not the one that was meant.
+    known = [line for line in lines if not any(part.doubtful for part in line[1].values())]
+    found = [_positions(words[start], *line, search_path) for line in known or lines]
+    if any(positions != found[0] for positions in found):
         raise UnsafeLineError(name, "Open MPI and MPICH would read its options differently")
-    return readings[0]
-
-
-def find_executable(word: str, search_path: str | None) -> str | None:
-    """Like shutil.which, whose import costs each rank more than all of this package."""
-    folders = [""] if "/" in word else (search_path or os.defpath).split(os.pathsep)
-    paths = (os.path.join(folder, word) for folder in folders)
-    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+    return found[0]
 
 
 def _possible_grammars(launcher: str, search_path: str | None) -> list[Grammar]:
@@ -98,49 +93,27 @@ def _possible_grammars(launcher: str, search_path: str | None) -> list[Grammar]:
     return beside or list(neighbours.values())
 
 
-def _read_line(words: list[str], start: int, grammar: Grammar, search_path: str | None) -> list[int]:
-    colons = [index for index in range(start, len(words)) if words[index] == ":"]
+def _positions(
+    launcher: str, grammar: Grammar, parts: dict[int, OptionReadings], search_path: str | None
+) -> list[int]:
     positions = []
     given: set[str] = set()
-    for before, end in zip([start, *colons], [*colons, len(words)], strict=True):
-        part = words[before + 1 : end]
-        options, index = _read_options(part, grammar)
-        given.update(option.name for _, option in options)
-        if is_wrapped(part[index:]):
+    for first, part in parts.items():
+        given.update(option.name for option in part.options.values())
+        if part.operands and is_wrapped(part.words[part.operands[0] :]):
             continue
-        for word, option in options:
-            if option.name in grammar.refused:
-                raise UnsafeLineError(words[start], f"{word!r} {grammar.refused[option.name]}")
-        if index >= len(part):
-            continue
-        if options and options[-1][1].values is None and not _has_one_executable(part[index:], search_path):
-            reason = f"{part[index]!r} could be the program or the value of {options[-1][0]!r}"
-            raise UnsafeLineError(words[start], reason)
-        positions.append(before + 1 + index)
+        program = part.program(search_path) if part.operands else None
+        for index, option in part.options.items():
+            if option.name in grammar.refused and not (isinstance(program, int) and index > program):
+                raise UnsafeLineError(launcher, f"{part.words[index]!r} {grammar.refused[option.name]}")
+        if isinstance(program, str):
+            raise UnsafeLineError(launcher, program)
+        if program is not None:
+            positions.append(first + program)
     if positions and grammar.copies_program_unless not in {"", *given}:
         reason = f"without --{grammar.copies_program_unless} it would run a copy of hpctune that cannot start"
-        raise UnsafeLineError(words[start], reason)
+        raise UnsafeLineError(launcher, reason)
     return positions
-
-
-def _read_options(part: list[str], grammar: Grammar) -> tuple[list[tuple[str, Option]], int]:
-    """The options, each with its word, and the index that follows them."""
-    options: list[tuple[str, Option]] = []
-    index = 0
-    while index < len(part) and part[index].startswith("-") and part[index] != "-":
-        word, following = part[index], "".join(part[index + 1 : index + 2])
-        option = Option(word, 0) if word == "--" else grammar.read_option(word, following)
-        options.append((word, option))
-        index += 1 + (option.values or 0)
-        if word == "--":
-            break
-    return options, index
-
-
-def _has_one_executable(words: list[str], search_path: str | None) -> bool:
-    """Whether the first word names an executable, and no other does."""
-    first, *others = (find_executable(word, f"{search_path or os.defpath}:.") for word in words)
-    return bool(first) and not any(others)
 
 
 def is_wrapped(words: list[str]) -> bool:

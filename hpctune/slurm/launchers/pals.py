@@ -1,6 +1,6 @@
 """The mpiexec of HPE Cray's PALS."""
 
-from hpctune.slurm.launchers.grammar import Grammar, Option, names, read_plain_option
+from hpctune.slurm.launchers.grammar import Grammar, LauncherOption, names, read_plain_option
 
 _VALUED = names("""
     configfile cpu-bind d depth env envlist genv genvlist gpu-bind host hostfile hostlist hosts mem-bind n np
@@ -12,7 +12,7 @@ _FLAGS = names("""
 """)
 
 
-def _read_option(word: str, following: str) -> Option:
+def _read_option(word: str, following: str) -> LauncherOption:
     return read_plain_option(word, _FLAGS, _VALUED)
 
 

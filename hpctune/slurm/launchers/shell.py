@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hpctune.slurm.launchers import line
 from hpctune.slurm.launchers.grammar import UnsafeLineError, names
+from hpctune.slurm.launchers.program import find_executable
 
 _SHELLS = names("sh bash dash ksh zsh")
 _KEYWORDS = names("if then elif else while until do ! {")
@@ -34,7 +35,7 @@ class _Launch(NamedTuple):
 def wrap_ranks(command: list[str], wrapper: list[str], search_path: str | None) -> list[str] | None:
     """As the package's `wrap_ranks`, for a command that may be a shell or a shell script."""
     if os.path.basename(command[0]) not in _SHELLS:
-        script = _read_script(line.find_executable(command[0], search_path))
+        script = _read_script(find_executable(command[0], search_path))
         first_line = script.partition("\n")[0]
         is_shell = first_line.startswith("#!") and not _SHELLS.isdisjoint(re.split(r"[/\s]", first_line))
         return _check_script(command, command[0], script) if is_shell else None

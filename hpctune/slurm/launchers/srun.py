@@ -1,6 +1,6 @@
 """Slurm's srun, which reads its options with getopt_long."""
 
-from hpctune.slurm.launchers.grammar import Grammar, Option, names
+from hpctune.slurm.launchers.grammar import Grammar, LauncherOption, names
 
 _SHORT_VALUED = "AbBcCdDeFGiJLmMnNopqrStTwWx"
 _SHORT_FLAGS = "EhHlOQsuvVXZ"
@@ -28,27 +28,27 @@ _VALUED = names("""
 """)
 
 
-def _read_option(word: str, following: str) -> Option:
+def _read_option(word: str, following: str) -> LauncherOption:
     return _read_long(word[2:]) if word.startswith("--") else _read_bundle(word[1:])
 
 
-def _read_long(text: str) -> Option:
+def _read_long(text: str) -> LauncherOption:
     name, equals, _ = text.partition("=")
     if name not in _FLAGS | _VALUED:
         completions = [known for known in _FLAGS | _VALUED if known.startswith(name)]
         if len(completions) != 1:  # SPANK plugins add options of their own
-            return Option(name, 0 if equals else None)
+            return LauncherOption(name, (0,) if equals else (0, 1))
         name = completions[0]
-    return Option(name, 0 if equals or name in _FLAGS else 1)
+    return LauncherOption(name, (0,) if equals or name in _FLAGS else (1,))
 
 
-def _read_bundle(letters: str) -> Option:
+def _read_bundle(letters: str) -> LauncherOption:
     rest = letters.lstrip(_SHORT_FLAGS)
     if not rest or rest[0] in _SHORT_OPTIONAL:
-        return Option(letters, 0)
+        return LauncherOption(letters, (0,))
     if rest[0] in _SHORT_VALUED:
-        return Option(rest[0], 0 if rest[1:] else 1)
-    return Option(letters, None)
+        return LauncherOption(rest[0], (0,) if rest[1:] else (1,))
+    return LauncherOption(letters, (0, 1))
 
 
 GRAMMAR = Grammar(

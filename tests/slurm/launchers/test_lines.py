@@ -1,9 +1,10 @@
 """In these lines, @ stands where the wrapper must go."""
 
+import contextlib
 import shlex
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from hpctune.model.errors import HpctuneError
@@ -35,7 +36,7 @@ def refusal(line):
         "srun --part debug --ntasks-per-n 4 --time 5 --excl=x --cpu_bind cores @ app",
         "srun --exclusive --pty --nice --kill-on-bad-exit @ app 5",
         "srun -J srun -o hpctune --comment -- -- @ -app",
-        "srun --plugin-option=1 --plugin-flag -n 2 @ app",
+        "srun --plugin-option=1 -n 2 @ app",
         "srun -n1 @ ocean -v : -n 2 --mem 1G @ air",
         "srun -n1 : -n2 @ air",
         "srun -n2 @ bash -c 'srun --help'",
@@ -95,12 +96,75 @@ def test_a_colon_in_the_wrapper_would_split_the_line(install):
         wrap_ranks(["srun", "app"], ["hpctune", "run", "--out", ":", "--"])
 
 
-def test_after_an_unknown_option_the_program_must_be_beyond_doubt(install):
-    install("bin/app")
-    install("bin/test")
-    check("srun --plugin @ app input")
-    assert "'value' could be the program" in refusal("srun --plugin value app")
-    assert "'test' could be the program" in refusal("srun --plugin test -n 4 app")
+@pytest.fixture
+def programs(install):
+    for name in ("bin/app", "bin/test", "app", "libVT.so"):
+        install(name)
+    install("input").chmod(0o644)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "srun --plugin @ app input",
+        "srun --plugin -n 2 @ app 100",
+        "srun --plugin 3 -n 2 @ ./app",
+        "mpiexec.hydra -trace libVT.so @ ./app",
+        "mpiexec.hydra -trace @ ./app input",
+        "mpiexec.hydra -n 2 -check_mpi /opt/libVTmc.so.1 -l @ ./app",
+        "mpiexec.hydra -tune input -n 2 @ ./app",
+        "prterun --dvm file:dvm.uri -n 2 @ ./app",
+        "prterun --dvm 'prte-n1-7.0;tcp://n1:5' @ ./app",
+        "prterun --display-topo 0 @ ./app",
+        "orterun --display-topo @ ./app 5 -s",
+    ],
+)
+def test_an_option_of_doubtful_length_is_passed_where_only_one_word_can_be_the_program(programs, line):
+    check(line)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "srun --plugin value app",
+        "srun --plugin test -n 4 app",
+        "srun --plugin test /local/to/nodes/app",
+        "srun --plugin ./missing",
+        "orterun --new-option -x app test",
+        "orterun --new-option 1 test app",
+        "prterun --dvm system app",
+    ],
+)
+def test_two_words_that_could_be_the_program_leave_the_line_alone(programs, line):
+    assert "could be the program" in refusal(line)
+
+
+@pytest.mark.parametrize("line", ["orterun --verbose high app", "orterun --timeout app water", "srun -l 4 x"])
+def test_a_launcher_that_has_changed_an_option_leaves_the_line_alone(programs, line):
+    assert "is not found as one" in refusal(line)
+
+
+def test_a_refusal_by_one_possible_make_is_not_overruled_by_the_other(programs):
+    assert "in a file" in refusal("mpiexec --app test")
+    assert "would copy hpctune" in refusal("prterun --preload-bin app")
+
+
+VALUES = st.sampled_from(["4", "-x", "-n", "-v", "test", "input", "value", "libVT.so", "a:b", "./missing"])
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from(["orterun", "mpiexec.hydra", "mpiexec"]),
+    st.lists(st.just(["-n", "2"]) | st.lists(VALUES, max_size=2).map(["--new"].__add__), max_size=3),
+    st.sampled_from(["app", "./app", "remote", "/remote/app"]),
+    st.lists(VALUES, max_size=3),
+)
+def test_whatever_an_unknown_option_takes_the_wrapper_is_never_misplaced(
+    programs, launcher, options, program, arguments
+):
+    start = [launcher, *(word for option in options for word in option)]
+    with contextlib.suppress(HpctuneError):
+        assert wrap_ranks([*start, program, *arguments], ["W"]) == [*start, "W", program, *arguments]
 
 
 def test_a_program_is_looked_for_on_the_path_and_then_in_the_working_directory(install):
@@ -127,7 +191,8 @@ def test_intels_mpirun_is_known_by_its_neighbour(install):
 def test_an_mpiexec_of_unknown_make_is_rewritten_only_where_the_makes_agree(install):
     install("bin/app")
     check("mpiexec -genv A 1 -n 2 @ app")
-    assert "differently" in refusal("mpiexec -genv app 1 b")
+    assert "would copy hpctune" in refusal("mpiexec -s 0 app")
+    assert "could be the program" in refusal("mpiexec -genv app 1 --new b")
 
 
 def test_pals_is_rewritten_only_when_it_copies_no_program(install):
