@@ -73,11 +73,11 @@ def simulate(
     """Try a policy on measured or modelled surfaces. Every figure is simulated."""
     from threadpoolctl import threadpool_limits
 
+    from hpctune.model.settings import Setting
     from hpctune.policies.options import PolicyOptions
     from hpctune.simulation import study
     from hpctune.simulation.scenario import Conditions
     from hpctune.simulation.tables import read_workloads
-    from hpctune.model.settings import Setting
     from hpctune.views.simulation import report_study
 
     given = Setting(core=core_mhz, uncore=uncore_mhz)

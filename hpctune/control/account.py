@@ -80,4 +80,6 @@ def _discounted(entry: Entry, unsure_share: float) -> Entry:
     """Knobs that were overruled saved nothing, for anything up to that share of the time."""
     kept = 1 - unsure_share / 2
     doubt_j = abs(entry.saved_j) * unsure_share / 4
-    return replace(entry, lost_s=entry.lost_s * kept, saved_j=entry.saved_j * kept, sigma_j=entry.sigma_j + doubt_j)
+    return replace(
+        entry, lost_s=entry.lost_s * kept, saved_j=entry.saved_j * kept, sigma_j=entry.sigma_j + doubt_j
+    )

@@ -20,7 +20,9 @@ class Arbiter:
         writes = []
         for axis in self._grid.axes:
             top_mhz, wanted_mhz = axis.steps_mhz[-1], dict[int, int]()
-            asked = sorted(((s.get(axis.name, top_mhz), cpus) for s, cpus in requests.items()), key=lambda a: a[0])
+            asked = sorted(
+                ((s.get(axis.name, top_mhz), cpus) for s, cpus in requests.items()), key=lambda a: a[0]
+            )
             for mhz, cpus in asked:
                 wanted_mhz |= dict.fromkeys(self._groups_of(axis.name, cpus), mhz)
             # An idle core is left alone. A package with no rank may still hold the memory of any of them.
@@ -36,7 +38,9 @@ class Arbiter:
         """What a rank on these CPUs runs at."""
         return Setting(
             {
-                name: max(map(held_mhz.__getitem__, self._groups_of(name, cpus)), default=self._grid.top[name])
+                name: max(
+                    map(held_mhz.__getitem__, self._groups_of(name, cpus)), default=self._grid.top[name]
+                )
                 for name, held_mhz in self._held_mhz.items()
             }
         )

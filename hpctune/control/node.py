@@ -15,7 +15,6 @@ from hpctune.control.slack import Slack
 from hpctune.model import events
 from hpctune.model.account import NodeAccount, job_saving
 from hpctune.model.events import Command, Event, Restore, TimelineRow
-from hpctune.model.notices import Notice
 from hpctune.model.outcome import Outcome
 from hpctune.model.plan import Down, Message, Report
 from hpctune.model.settings import OWN_SETTING, Grid, Setting
@@ -26,7 +25,7 @@ SIDE_BY_SIDE_SHARE = 0.25  # of the beats, with observed ranks in different regi
 
 
 class NodeControl:
-    """`grid` has the axes whose knobs are held. `number` is 0 on the job's first node, and rises with rank."""
+    """`grid` has the axes whose knobs are held. `number` is 0 on the first node, and rises with rank."""
 
     def __init__(
         self,
@@ -69,13 +68,16 @@ class NodeControl:
             case Message():
                 self._pool.receive(event, now_s)
             case events.Waited() if self.policy.is_bounded:
-                self._is_unsettled |= self._slack.add(event.rank, event.region, event.duration_s, event.wait_share)
+                self._is_unsettled |= self._slack.add(
+                    event.rank, event.region, event.duration_s, event.wait_share
+                )
             case events.RankSeen() | events.RankLeft():
-                self._seat(event, now_s)
+                self._change_ranks(event, now_s)
             case events.Interrupted():
                 self._overhead.add(event, now_s, self._pool.node_count)
             case events.NodesFound():
-                self._pool.place(event.numbers)
+                self._pool.place(event.numbers, event.own)
+                self._leads = self._leads if event.own is None else event.own == 0
             case events.Suspended():
                 self._leave_out(event.since_s, now_s)
             case events.Stop() if self.holds_knobs:
@@ -122,7 +124,7 @@ class NodeControl:
             self._tuning_since_s = now_s
         self._is_tuning = may_tune
 
-    def _seat(self, event: events.RankSeen | events.RankLeft, now_s: float) -> None:
+    def _change_ranks(self, event: events.RankSeen | events.RankLeft, now_s: float) -> None:
         self._book(now_s)
         rank = self.ranks.get(event.rank)
         if rank and rank.region is not None and getattr(event, "leader", None) != rank.number:
@@ -164,11 +166,13 @@ class NodeControl:
             shares=rank.shares(start_s - late_s, end_s - late_s),
             applied_shares=rank.shares(start_s, end_s, applied=True) if not self.policy.is_bounded else {},
             watts=watts,
-            power_shares=rank.shares(from_s - lag_s / 2 - late_s, end_s - lag_s / 2 - late_s) if watts else {},
+            power_shares=rank.shares(from_s - lag_s / 2 - late_s, end_s - lag_s / 2 - late_s)
+            if watts
+            else {},
             offset_w=self.offset_w,
         )
         self.policy.observe(measurement)
-        if self.policy.is_bounded and OWN_SETTING not in measurement.shares or not self._slack.has_lowered:
+        if (self.policy.is_bounded and OWN_SETTING not in measurement.shares) or not self._slack.has_lowered:
             self.handle(events.Waited(rank.number, window.region, end_s - start_s, window.wait_share), end_s)
 
     def _beat(self, now_s: float) -> None:
@@ -185,7 +189,11 @@ class NodeControl:
             self._slack.job_busiest = dict(in_touch.busiest if in_touch else ())
         own = policy.report(self._state(now_s))
         own.trials = [replace(trial, end_s=trial.end_s - pool.plan_offset_s) for trial in own.trials]
-        own.following, own.overhead_s, own.busiest = int(self._is_tuning), self._overhead.total_s, self._slack.busiest()
+        own.following, own.overhead_s, own.busiest = (
+            int(self._is_tuning),
+            self._overhead.total_s,
+            self._slack.busiest(),
+        )
         report = self.job_report = pool.gather(own, now_s)
         if self._leads:
             self._slack.job_busiest = dict(report.busiest)
@@ -211,7 +219,10 @@ class NodeControl:
             following_share=max(1, self.job_report.following) / self._pool.node_count,
             side_by_side=side_by_side,
             lowers_waiting_ranks=self._slack.has_lowered
-            or any(share > 1.3 * dict(self._slack.busiest()).get(path, 1) for path, share in self.job_report.busiest),
+            or any(
+                share > 1.3 * dict(self._slack.busiest()).get(path, 1)
+                for path, share in self.job_report.busiest
+            ),
         )
 
     def _book(self, until_s: float) -> None:
@@ -247,7 +258,10 @@ class NodeControl:
         # Ranks that follow nobody get what the policy gives outside regions.
         elsewhere = self.policy.elsewhere if self._is_tuning else OWN_SETTING
         asked = {rank.number: rank.asked for rank in self._observed}
-        wishes = [(asked.get(leader, elsewhere) if leader is not None else elsewhere, cpus) for leader, cpus in self._cpus.items()]
+        wishes = [
+            (asked.get(leader, elsewhere) if leader is not None else elsewhere, cpus)
+            for leader, cpus in self._cpus.items()
+        ]
         if self._slack.has_lowered:
             wishes = [(self._lowered(rank, elsewhere), rank.cpus) for rank in self.ranks.values()]
         requests: dict[Setting, frozenset[int]] = {}

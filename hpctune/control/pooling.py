@@ -23,7 +23,8 @@ class Pool:
         self.latest: Down | None = None
         self.plan_offset_s = 0.0  # added to the plan's times, gives this node's
 
-    def place(self, numbers: list[int]) -> None:
+    def place(self, numbers: list[int], own: int | None = None) -> None:
+        self._number = self._number if own is None else own
         self._numbers = sorted({*numbers, self._number})
         self._parent_place = parent_of(self._numbers.index(self._number))
 
@@ -38,7 +39,8 @@ class Pool:
 
     def is_in_touch(self, now_s: float) -> bool:
         return bool(
-            self.latest and now_s - self.latest.plan.written_s - self.plan_offset_s <= self.lead_s + PLAN_LIFE_S
+            self.latest
+            and now_s - self.latest.plan.written_s - self.plan_offset_s <= self.lead_s + PLAN_LIFE_S
         )
 
     def receive(self, message: Message, now_s: float) -> None:

@@ -59,5 +59,7 @@ class Slack:
         load = self._loads[region].get(rank)
         if not setting or load is None or load.scale == 1:
             return setting
-        lower = {a.name: a.steps_mhz[bisect_left(a.steps_mhz, setting[a.name] * load.scale)] for a in self._axes}
+        lower = {
+            a.name: a.steps_mhz[bisect_left(a.steps_mhz, setting[a.name] * load.scale)] for a in self._axes
+        }
         return Setting({**setting, **lower})

@@ -120,7 +120,9 @@ def _totals(account: NodeAccount, offset_w: float, mean_w: float) -> _NodeTotals
     joules = sum(entry.joules for entry in entries) + guessed_j + offset_w * seconds
     tuning_s, watts = sum(entry.lost_s for entry in entries), joules / seconds
     overhead_sigma_s = OVERHEAD_DOUBT * account.overhead_s
-    time_sigmas_j = (e.sigma_s * ((e.joules + e.saved_j) / e.seconds + offset_w) for e in entries if e.seconds)
+    time_sigmas_j = (
+        e.sigma_s * ((e.joules + e.saved_j) / e.seconds + offset_w) for e in entries if e.seconds
+    )
     return _NodeTotals(
         seconds,
         joules,

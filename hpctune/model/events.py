@@ -78,6 +78,7 @@ class NodesFound(_Event):
     """The numbers of the job's nodes, in ascending order. The lowest plans for all."""
 
     numbers: list[int]
+    own: int | None = None  # this node's, where the core was made before that was known
 
 
 class Stop(_Event):

@@ -10,7 +10,7 @@ from hpctune.store.learned_records import Case
 
 
 def make_policy(options: PolicyOptions, grid: Grid, leads: bool, stored: list[Case]) -> Policy:
-    """The policy for one node, which `leads` if it is the job's first. `stored` is what earlier runs exported."""
+    """For one node, which `leads` if it is the job's first. `stored` is what earlier runs exported."""
     if options.restart == "discard":
         stored = []
     match options.name:

@@ -56,7 +56,9 @@ class PaperPolicy(Policy):
         self._stored = {(q_map.local_rank, q_map.path): q_map for q_map in self._case.q_maps}
         self._ranks: set[int] = set()
         self._walks: dict[tuple[int, CallPath], _Walk] = {}
-        self._offset_w: float | None = None  # the first, since the learner compares its energies with old ones
+        self._offset_w: float | None = (
+            None  # the first, since the learner compares its energies with old ones
+        )
 
     def _local_rank(self, rank: int) -> int:
         return sum(other < rank for other in self._ranks)
@@ -81,7 +83,10 @@ class PaperPolicy(Policy):
             return
         if self._offset_w is None:
             self._offset_w = measurement.offset_w
-        walk, state = self._walk(window.rank, window.region), self._grid.nearest(max(shares, key=shares.__getitem__))
+        walk, state = (
+            self._walk(window.rank, window.region),
+            self._grid.nearest(max(shares, key=shares.__getitem__)),
+        )
         if walk.unit not in ("", window.unit):
             walk.learner.forget_energies()
             walk.open, walk.sums = _Sums(), {}

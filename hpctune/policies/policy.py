@@ -37,7 +37,7 @@ class JobState(NamedTuple):
 
 
 class Policy:
-    """Chooses settings for the observed ranks of one node. This base class is `monitor`: it asks for nothing."""
+    """Chooses settings for a node's observed ranks. This base class is `monitor`: it asks for nothing."""
 
     is_ready = False  # to be given the knobs
     needs_meter = False

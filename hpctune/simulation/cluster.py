@@ -1,4 +1,4 @@
-"""The nodes of a modelled job: each has the production control core, with modelled knobs, meter and network."""
+"""A modelled job's nodes: each has the production control core, with modelled knobs, meter and network."""
 
 import heapq
 import math
@@ -24,7 +24,10 @@ class ModelledNode:
 
     def __init__(self, number: int, grid: Grid, conditions: Conditions) -> None:
         self.number, self._conditions = number, conditions
-        self.faults: set[FaultKind] = {f.kind for f in conditions.faults if f.node == number} & {"late", "unlike"}
+        self.faults: set[FaultKind] = {f.kind for f in conditions.faults if f.node == number} & {
+            "late",
+            "unlike",
+        }
         if "unlike" in self.faults:
             grid = Grid(tuple(replace(axis, steps_mhz=axis.steps_mhz[::-2][::-1]) for axis in grid.axes))
         self.grid, cpus = grid, [frozenset({cpu}) for cpu in range(conditions.ranks_per_node)]
@@ -44,13 +47,17 @@ class ModelledNode:
         if "overruled" in self.faults:
             return self.grid.top
         if cpu not in self._settings:
-            held = {axis.name: self._mhz.get((axis.name, cpu * (axis.scope == "cpu"))) for axis in self.grid.axes}
+            held = {
+                axis.name: self._mhz.get((axis.name, cpu * (axis.scope == "cpu"))) for axis in self.grid.axes
+            }
             self._settings[cpu] = Setting(held)
         return self._settings[cpu]
 
     def tell(self, news: list[events.Event], now_s: float) -> list[Message]:
         """As the agent does: read the meter, hand the news over, and carry out the commands."""
-        self.control.handle(events.MeterRead(None if "meter" in self.faults else self._shown_j(now_s), 0.0), now_s)
+        self.control.handle(
+            events.MeterRead(None if "meter" in self.faults else self._shown_j(now_s), 0.0), now_s
+        )
         for event in news:
             self.control.handle(event, now_s)
         messages = []
@@ -65,7 +72,9 @@ class ModelledNode:
         while self._writes and self._writes[0][0] <= now_s + 1e-9:
             axis, group, self._mhz[axis, group] = self._writes.pop(0)[1]
             self._settings = {}
-        self.next_switch_s = min(self.control.next_switch_s(now_s), self._writes[0][0] if self._writes else math.inf)
+        self.next_switch_s = min(
+            self.control.next_switch_s(now_s), self._writes[0][0] if self._writes else math.inf
+        )
         return messages
 
     def _shown_j(self, now_s: float) -> float:
@@ -77,7 +86,9 @@ class ModelledNode:
 
 
 class Cluster:
-    def __init__(self, options: PolicyOptions, grid: Grid, conditions: Conditions, stored: list[Case]) -> None:
+    def __init__(
+        self, options: PolicyOptions, grid: Grid, conditions: Conditions, stored: list[Case]
+    ) -> None:
         self._options, self._conditions, self._stored = options, conditions, stored
         self._chance, self._serial = random.Random(conditions.seed), count()
         self.nodes = [ModelledNode(number, grid, conditions) for number in self._chosen_numbers()]
@@ -92,7 +103,7 @@ class Cluster:
         node.control.policy = make_policy(options, node.grid, node.number == 0, self._stored)
 
     def _chosen_numbers(self) -> list[int]:
-        """The nodes that run the control core: whole branches of the real tree, so that messages go as far."""
+        """The nodes that run the control core: whole branches of the tree, so that messages go as far."""
         nodes, agents = self._conditions.nodes, self._conditions.agents
         chosen, number = {0}, nodes - 1
         while len(chosen) < agents < nodes:
@@ -111,7 +122,11 @@ class Cluster:
                 self._post(node, message, now_s)
 
     def _post(self, sender: ModelledNode, message: Message, now_s: float) -> None:
-        luck, loss, receiver = self._chance.random(), self._conditions.message_loss, self.by_number.get(message.node)
+        luck, loss, receiver = (
+            self._chance.random(),
+            self._conditions.message_loss,
+            self.by_number.get(message.node),
+        )
         if luck < loss or receiver is None or "lost" in sender.faults | receiver.faults:
             return
         if receiver.number == 0 and isinstance(message.body, Up):  # each node speaks for those that copy it

@@ -57,7 +57,13 @@ class _Rank:
 
 
 class _Simulation:
-    def __init__(self, regions: Sequence[ModelledRegion], options: PolicyOptions, conditions: Conditions, stored: list[Case]) -> None:
+    def __init__(
+        self,
+        regions: Sequence[ModelledRegion],
+        options: PolicyOptions,
+        conditions: Conditions,
+        stored: list[Case],
+    ) -> None:
         self._conditions = conditions
         self.cluster = Cluster(options, regions[0].surfaces[0].grid, conditions, stored)
         self._luck = Luck(conditions, len(self.cluster.nodes))
@@ -70,7 +76,9 @@ class _Simulation:
             node.tell([events.RankSeen(cpu, frozenset({cpu}), leaders[cpu]) for cpu in cpus], 0.0)
         self.now_s = self.untuned_s = self.untuned_j = self.idle_s = 0.0
         self._beat_s, self._start_up_s, self._told_start_up_s = BEAT_S, conditions.start_up_s, 0.0
-        self._heat = self._untuned_heat = -0.5  # power against that of a warm node at its own setting, less one
+        self._heat = (
+            self._untuned_heat
+        ) = -0.5  # power against that of a warm node at its own setting, less one
         self._stops: list[tuple[float, ModelledNode]] = []
         self._units = 1
 
@@ -119,7 +127,9 @@ class _Simulation:
         untuned_s = max(rank.left_s for ranks in self.ranks for rank in ranks)
         own_w = fmean(rank.surface.points[rank.surface.grid.top][1] for rank in self.ranks[0] if rank.surface)
         self.untuned_s += untuned_s
-        self.untuned_j += untuned_s * own_w * sum(power_luck) * (1 + self._conditions.warming * self._untuned_heat)
+        self.untuned_j += (
+            untuned_s * own_w * sum(power_luck) * (1 + self._conditions.warming * self._untuned_heat)
+        )
         self._untuned_heat *= math.exp(-untuned_s / COOLING_S)
         start_s, start_j = self.now_s, self.cluster.nodes[0].energy_j
         self._run(power_luck, untuned_s)
@@ -131,7 +141,11 @@ class _Simulation:
             for rank in ranks if ranks[0].path else ():
                 waited, own_unit = 1 - rank.busy_s / duration_s, unit + "s" * (self._units > 1)
                 if rank.is_observed:
-                    node.unsent.append(events.Window(rank.number, rank.path, own_unit, start_s, self.now_s, self._units, waited))
+                    node.unsent.append(
+                        events.Window(
+                            rank.number, rank.path, own_unit, start_s, self.now_s, self._units, waited
+                        )
+                    )
                 elif rank.number == visited:
                     node.unsent.append(events.Waited(rank.number, rank.path, duration_s, waited))
 
@@ -139,7 +153,10 @@ class _Simulation:
         """Until the slowest rank has done its work."""
         nodes, heat = self.cluster.nodes, 1 + self._conditions.warming * self._heat
         start_up_s = min(self._start_up_s, untuned_s / 2)
-        self._start_up_s, self._told_start_up_s = self._start_up_s - start_up_s, self._told_start_up_s + start_up_s
+        self._start_up_s, self._told_start_up_s = (
+            self._start_up_s - start_up_s,
+            self._told_start_up_s + start_up_s,
+        )
         slowed = self._slowed + start_up_s / untuned_s
         while True:
             for node, ranks, luck in zip(nodes, self.ranks, power_luck, strict=True):
@@ -148,7 +165,9 @@ class _Simulation:
             until_s = min(end_s, self._beat_s, *(node.next_switch_s for node in nodes))
             passed_s, self.now_s = max(0.0, until_s - self.now_s), max(until_s, self.now_s)
             for node, ranks in zip(nodes, self.ranks, strict=True):
-                node.energy_j += node.watts * passed_s  # a waiting rank spins, and draws as much as a working one
+                node.energy_j += (
+                    node.watts * passed_s
+                )  # a waiting rank spins, and draws as much as a working one
                 for rank in ranks:
                     rank.busy_s += min(passed_s, rank.left_s * rank.time)
                     rank.left_s = max(0.0, rank.left_s - passed_s / rank.time)
@@ -175,13 +194,18 @@ class _Simulation:
         conditions, self._beat_s = self._conditions, self._beat_s + BEAT_S
         each_s = fmean(conditions.interrupts_s)
         in_step_s, self._told_start_up_s = BEAT_S * conditions.overhead + self._told_start_up_s, 0.0
-        self.cluster.beat(self.now_s, [events.Interrupted(in_step_s, BEAT_S * conditions.interrupts_hz * each_s, each_s)])
+        self.cluster.beat(
+            self.now_s, [events.Interrupted(in_step_s, BEAT_S * conditions.interrupts_hz * each_s, each_s)]
+        )
         while self._stops and self._stops[0][0] <= self.now_s:
             self._stops.pop(0)[1].tell([events.Stop(unsure_s=NOTICED_AFTER_S + 1)], self.now_s)
 
 
 def run_job(
-    regions: Sequence[ModelledRegion], options: PolicyOptions, conditions: Conditions, stored: Sequence[Case] = ()
+    regions: Sequence[ModelledRegion],
+    options: PolicyOptions,
+    conditions: Conditions,
+    stored: Sequence[Case] = (),
 ) -> Result:
     """All regions must share one grid. `stored` is what an earlier run has `learned`."""
     job, slowdowns = _Simulation(regions, options, conditions, list(stored)), []

@@ -37,7 +37,12 @@ class Luck:
         if conditions.jump and chance.random() < window_s / JUMP_S:
             self._level = math.log1p(chance.uniform(0, conditions.jump))
         self._place = (self._place + 1) % len(self._recorded)
-        common = self._drift[0] + self._level + self._recorded[self._place] + math.log1p(conditions.growth * progress)
+        common = (
+            self._drift[0]
+            + self._level
+            + self._recorded[self._place]
+            + math.log1p(conditions.growth * progress)
+        )
         log_time = (self._speed + chance.normal(common, conditions.noise, self._shape)).max(axis=0)
         if chance.random() < conditions.outlier_chance:
             log_time[chance.integers(len(log_time))] += math.log1p(10 ** chance.uniform(-1, 0))

@@ -6,8 +6,7 @@ The constants come from `benchmarks/fit_node_model.py`; docs/benchmarks/node-mod
 
 from typing import NamedTuple
 
-from hpctune.model.settings import Axis, Grid
-from hpctune.model.settings import Setting
+from hpctune.model.settings import Axis, Grid, Setting
 
 CORE_MHZ, UNCORE_MHZ = tuple(range(1200, 2401, 100)), tuple(range(1200, 3001, 100))
 GRID = Grid((Axis("core", CORE_MHZ, "cpu"), Axis("uncore", UNCORE_MHZ)))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpctune.simulation.scenario import ModelledRegion
 from hpctune.model.settings import Setting
+from hpctune.simulation.scenario import ModelledRegion
 
 
 class Best(NamedTuple):
@@ -38,13 +38,17 @@ def _best(
     )
 
 
-def best_fixed(regions: Sequence[ModelledRegion], max_slowdown_percent: float, time_exponent: int = 0) -> Best:
+def best_fixed(
+    regions: Sequence[ModelledRegion], max_slowdown_percent: float, time_exponent: int = 0
+) -> Best:
     """One setting for the whole job."""
     costs = [_cost(regions, setting) for setting in regions[0].surfaces[0].points]
     return _best(regions, costs, max_slowdown_percent, time_exponent)
 
 
-def best_per_region(regions: Sequence[ModelledRegion], max_slowdown_percent: float, time_exponent: int = 0) -> Best:
+def best_per_region(
+    regions: Sequence[ModelledRegion], max_slowdown_percent: float, time_exponent: int = 0
+) -> Best:
     """One setting for each region. Exact: only choices that lose on both time and energy are dropped."""
     front = [_Cost(0.0, 0.0, ())]
     for region in regions:

@@ -14,7 +14,9 @@ class ModelledRegion:
     surfaces: tuple[Surface, ...]  # with several, a node's ranks take them in turn, each as its own region
     visit_s: float = 0.5
     window_s: float | None = None  # of the counted windows that a visit is cut into; None if it is one window
-    length_spread: float = 0.0  # of the logarithm of a visit's work, as in a solver that runs until it converges
+    length_spread: float = (
+        0.0  # of the logarithm of a visit's work, as in a solver that runs until it converges
+    )
     loads: tuple[float, ...] = (1.0,)  # the ranks' shares of the time, taken in turn
     changes_to: "ModelledRegion | None" = None  # how the region behaves in the second half of the run
 

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
+from hpctune.model.account import Estimate
 from hpctune.model.errors import HpctuneError
 from hpctune.policies.options import OBJECTIVES, PolicyOptions
 from hpctune.simulation.job import run_job
@@ -14,7 +15,6 @@ from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.scenario import Conditions, ModelledRegion
 from hpctune.simulation.surfaces import dense_surface, rugged_surface
 from hpctune.simulation.tables import Workload
-from hpctune.model.account import Estimate
 
 MEMORY_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0)
 RUGGED_COUNT = 8
@@ -66,7 +66,9 @@ def one_job_per_machine(workloads: Sequence[Workload]) -> list[StudyJob]:
                 "clocks: pick some with --workload."
             )
         scale = LONGEST_VISIT_S / max(part.default_s for part in parts)
-        regions = [ModelledRegion(p.name, (p.surface,), max(SHORTEST_VISIT_S, p.default_s * scale)) for p in parts]
+        regions = [
+            ModelledRegion(p.name, (p.surface,), max(SHORTEST_VISIT_S, p.default_s * scale)) for p in parts
+        ]
         jobs.append((machine, f"{len(parts)} regions", regions))
     return jobs
 
@@ -95,4 +97,12 @@ def study(job: StudyJob, options: PolicyOptions, conditions: Conditions, runs: i
         best_per_region(regions, *limits).saving_percent,
     )
     saving, slowdown, fixed, per_region = (round(figure, 3) + 0.0 for figure in figures)
-    return Finding(machine, name, saving, slowdown, fixed, per_region, result.reported.energy if result.reported else None)
+    return Finding(
+        machine,
+        name,
+        saving,
+        slowdown,
+        fixed,
+        per_region,
+        result.reported.energy if result.reported else None,
+    )

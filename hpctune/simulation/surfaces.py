@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from hpctune.model.settings import Axis, Grid, Setting
 from hpctune.simulation import node_model
-from hpctune.model.settings import Axis, Grid
-from hpctune.model.settings import Setting
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,15 @@ class Surface:
     @cached_property
     def grid(self) -> Grid:
         """An axis called `core` has a clock for each CPU. The others are shared."""
-        steps = {name: tuple(sorted({setting[name] for setting in self.points})) for name in next(iter(self.points))}
-        return Grid(tuple(Axis(n, mhz, "cpu" if n == "core" else "package", self.switch_s) for n, mhz in steps.items()))
+        steps = {
+            name: tuple(sorted({setting[name] for setting in self.points}))
+            for name in next(iter(self.points))
+        }
+        return Grid(
+            tuple(
+                Axis(n, mhz, "cpu" if n == "core" else "package", self.switch_s) for n, mhz in steps.items()
+            )
+        )
 
     def granted(self, asked: Setting) -> Setting:
         """Where a table has a gap, the nearest measured setting that is no slower on any clock."""
@@ -74,7 +80,9 @@ def rugged_surface(seed: int) -> Surface:
         return time, watts * (1 + 0.012 * math.sin(core_mhz / 170 - uncore_mhz / 110 + phases[1]))
 
     points = {
-        Setting(core=core, uncore=uncore): point(core, uncore) for core in range(1000, 3001, 200) for uncore in range(1000, 2401, 100)
+        Setting(core=core, uncore=uncore): point(core, uncore)
+        for core in range(1000, 3001, 200)
+        for uncore in range(1000, 2401, 100)
     }
     default_time = point(3000, 2400)[0]
     return Surface({setting: (float(t / default_time), float(w)) for setting, (t, w) in points.items()})

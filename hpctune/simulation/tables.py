@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
+from hpctune.model.settings import Setting
 from hpctune.simulation.surfaces import Surface
 from hpctune.store.power_logs.table import Table, read_table
-from hpctune.model.settings import Setting
 
 AXES = ("core", "uncore", "gpu")
 MAX_SURFACES = 1000
@@ -45,7 +45,9 @@ def _column(table: Table, path: Path, name: str) -> NDArray[np.float64]:
 def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
     """One surface for each machine and workload, in the file's order. Repeats give their median."""
     table = read_table(path, decimal)
-    if not (table.find("time_s") and table.find("energy_j") and table.find(*(f"{axis}_mhz" for axis in AXES))):
+    if not (
+        table.find("time_s") and table.find("energy_j") and table.find(*(f"{axis}_mhz" for axis in AXES))
+    ):
         raise HpctuneError(
             f"{path} is not a surface table: it needs the columns core_mhz, time_s and energy_j."
         )
@@ -83,7 +85,9 @@ def _surface(medians: dict[Setting, tuple[float, float]], where: str) -> Surface
             raise HpctuneError(f"{where} gives {axis}_mhz in only some rows: fill or drop the others.")
     grid = Surface(medians).grid
     if any(len(axis.steps_mhz) > MAX_CLOCKS for axis in grid.axes):
-        raise HpctuneError(f"{where} has over {MAX_CLOCKS} clocks on one axis: round them to the steps asked for.")
+        raise HpctuneError(
+            f"{where} has over {MAX_CLOCKS} clocks on one axis: round them to the steps asked for."
+        )
     if grid.top not in medians:
         clocks_text = " and ".join(map(str, grid.top.values()))
         raise HpctuneError(

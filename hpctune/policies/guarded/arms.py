@@ -19,7 +19,9 @@ def _thinned(grid: Grid) -> Grid:
     while math.prod(len(axis.steps_mhz) for axis in axes) > MAX_SETTINGS:
         longest = max(axes, key=lambda axis: len(axis.steps_mhz))
         steps, cut = longest.steps_mhz, len(longest.steps_mhz) * 2 // 3
-        axes[axes.index(longest)] = replace(longest, steps_mhz=steps[:cut:2] + steps[cut:] if cut > 1 else steps[1:])
+        axes[axes.index(longest)] = replace(
+            longest, steps_mhz=steps[:cut:2] + steps[cut:] if cut > 1 else steps[1:]
+        )
     return Grid(tuple(axes))
 
 
@@ -32,7 +34,10 @@ class Arms:
         # Arms of one kind agree on the axes that all ranks share. The reference is a kind of its own.
         shared = [axis.name for axis in grid.axes if axis.scope != "cpu"]
         kinds: dict[Setting | None, int] = {}
-        keys = (Setting({name: setting[name] for name in shared}) if setting else None for setting in self.settings)
+        keys = (
+            Setting({name: setting[name] for name in shared}) if setting else None
+            for setting in self.settings
+        )
         self.kinds = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
 
     def __len__(self) -> int:

@@ -9,7 +9,10 @@ from hpctune.policies.guarded.evidence import Evidence
 from hpctune.policies.guarded.learner import HINT, RegionLearner
 from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
 
-SAME_INPUT = (0.3, 0.1)  # how far log time per work and log power at the reference may be from the stored ones
+SAME_INPUT = (
+    0.3,
+    0.1,
+)  # how far log time per work and log power at the reference may be from the stored ones
 MAX_STORED_ARMS = 48
 RUN_AGEING = 0.95  # the weight that evidence keeps from one run to the next
 MIN_STORED_SIGMA = 0.002  # so that no evidence is ever final
@@ -41,8 +44,12 @@ def recall(memory: RegionMemory, arms: Arms, is_same: bool) -> tuple[Evidence, E
 
     def restored(stored: StoredEvidence) -> Evidence:
         precision = np.array(stored.precision).reshape(len(order), len(order))[np.ix_(order, order)]
-        strengths, shapes = np.linalg.eigh(precision)  # rounding, or a damaged file, must not leave it negative
-        evidence = Evidence(numbers[order], shapes * np.maximum(strengths, 0) @ shapes.T, np.array(stored.pull)[order])
+        strengths, shapes = np.linalg.eigh(
+            precision
+        )  # rounding, or a damaged file, must not leave it negative
+        evidence = Evidence(
+            numbers[order], shapes * np.maximum(strengths, 0) @ shapes.T, np.array(stored.pull)[order]
+        )
         return evidence.only(evidence.arms > 0) * (RUN_AGEING if is_same else HINT)
 
     return restored(memory.time), restored(memory.power)
@@ -58,7 +65,11 @@ def remember(learner: RegionLearner, arms: Arms, chosen: int, unit: str) -> Regi
     def stored(evidence: Evidence) -> StoredEvidence:
         evidence = evidence.only(np.isin(evidence.arms, kept)) + blank
         blur = np.linalg.inv(np.eye(len(kept)) + MIN_STORED_SIGMA**2 * evidence.precision)
-        return StoredEvidence((blur @ evidence.precision).round(2).ravel().tolist(), (blur @ evidence.pull).round(3).tolist())
+        return StoredEvidence(
+            (blur @ evidence.precision).round(2).ravel().tolist(), (blur @ evidence.pull).round(3).tolist()
+        )
 
     settings = [arms.settings[arm] for arm in kept]
-    return RegionMemory(learner.path, arms.settings[max(chosen, 1)], reference, unit, settings, stored(time), stored(power))
+    return RegionMemory(
+        learner.path, arms.settings[max(chosen, 1)], reference, unit, settings, stored(time), stored(power)
+    )

@@ -1,7 +1,7 @@
 """Compares each window with its neighbours in time, for one quantity of one region.
 
-A reading is the effects of the arms that it ran on, by their shares, plus a level that wanders and jumps, plus noise.
-Jumps and noise have heavy tails, so a jump or an outlier costs the comparisons across it, and no others.
+A reading is the effects of the arms that it ran on, by their shares, plus a level that wanders, plus noise.
+Level and noise have heavy tails, so a jump or an outlier costs the comparisons across it, and no others.
 """
 
 from dataclasses import dataclass
@@ -61,7 +61,9 @@ class Comparisons:
         rows.append(_Row(end_s, value, shares, source != self._source))
         self._source = source
         steady = rows[-2 * NEIGHBOURS - 1 :]
-        if len(steady) > 2 * NEIGHBOURS and all(row.shares == shares and not row.starts_afresh for row in steady):
+        if len(steady) > 2 * NEIGHBOURS and all(
+            row.shares == shares and not row.starts_afresh for row in steady
+        ):
             del rows[-NEIGHBOURS - 1]
 
     def reference_surprise(self, effects: Floats) -> float | None:
@@ -73,7 +75,10 @@ class Comparisons:
         first = len(rows) - 2 - at_reference[-3::-1].index(False) if False in at_reference[:-3] else 0
         if first < 2 or any(row.starts_afresh for row in rows[first - 1 :]):
             return None
-        levels = [row.value - sum(effects[arm] * share for arm, share in row.shares.items()) for row in rows[first - 2 :]]
+        levels = [
+            row.value - sum(effects[arm] * share for arm, share in row.shares.items())
+            for row in rows[first - 2 :]
+        ]
         middle = median(levels[2:-2])
         return float(median([0.0, middle - min(levels[:2]), middle - min(levels[-2:])]))
 
@@ -96,7 +101,9 @@ class Comparisons:
                     design[place, column[arm]] = share
         values, levels = self._levelled()
         noise = self._weigh(
-            values - design @ expected[arms], levels, (design * (expected_variance[arms] + LEEWAY**2)) @ design.T
+            values - design @ expected[arms],
+            levels,
+            (design * (expected_variance[arms] + LEEWAY**2)) @ design.T,
         )
         weighted = np.linalg.solve(noise, design).T / OVERCONFIDENCE
         self._open = Evidence(arms, weighted @ design, weighted @ values)
@@ -114,21 +121,26 @@ class Comparisons:
         return values - values[starts], np.where(fresh > 0, 0.0, gaps)
 
     def _weigh(self, misses: Floats, gaps: Floats, arms_covariance: Floats) -> Floats:
-        """Fits a variance to each row's noise and jump, by MacKay's rule. Returns the readings' covariance."""
+        """Fits a variance to each row's noise and jump, by MacKay's rule. Returns the rows' covariance."""
         scales = np.array([(row.noise_scale, row.jump_scale) for row in self._rows]).T
         places = np.arange(len(misses))
         earlier, counted = np.minimum.outer(places, places), np.array([np.ones(len(gaps)), gaps > 0])
         usual, guess_rows = np.array([counted[0], gaps]), self._guess_rows * np.array([1, 0.3])
         for round_number in range(ROUNDS + 1):
             variances = self._variances[:, None] * usual * scales
-            covariance: Floats = np.cumsum(np.where(gaps > 0, variances[1], 1.0))[earlier] + np.diag(variances[0])
+            covariance: Floats = np.cumsum(np.where(gaps > 0, variances[1], 1.0))[earlier] + np.diag(
+                variances[0]
+            )
             if round_number == ROUNDS:
                 break
             precision = np.linalg.inv(covariance + arms_covariance)
             pull = precision @ misses
             # A jump moves every later row, so its figures are sums over those.
             pulls = np.array([pull, pull[::-1].cumsum()[::-1]])
-            known = variances * [precision.diagonal(), precision[::-1, ::-1].cumsum(0).cumsum(1).diagonal()[::-1]]
+            known = variances * [
+                precision.diagonal(),
+                precision[::-1, ::-1].cumsum(0).cumsum(1).diagonal()[::-1],
+            ]
             squares = variances * pulls**2
             scales = (TAIL_FREEDOM + squares * scales) / (TAIL_FREEDOM + known)
             total = guess_rows * self._guess + squares.sum(axis=1) * self._variances

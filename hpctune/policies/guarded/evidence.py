@@ -38,7 +38,8 @@ class Evidence:
 
     def alone(self) -> tuple[Floats, Floats]:
         """The effects and their covariance from measurement alone, with no shape assumed."""
-        covariance = np.linalg.inv(self.precision + np.eye(len(self.arms)) / UNKNOWN_SIGMA**2)
+        precision: Floats = self.precision + np.eye(len(self.arms)) / UNKNOWN_SIGMA**2
+        covariance = np.linalg.inv(precision).astype(float, copy=False)
         return covariance @ self.pull, covariance
 
     def only(self, kept: NDArray[np.bool_]) -> "Evidence":

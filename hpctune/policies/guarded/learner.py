@@ -27,6 +27,9 @@ SMOOTHING = 0.2
 class RegionLearner:
     """Pairs are of time per unit of work and of metered power."""
 
+    time: Belief
+    power: Belief
+
     def __init__(self, path: CallPath, arms: Arms, top_differs: bool) -> None:
         self.path, self._arms, self.top_differs = path, arms, top_differs
         self.comparisons = Comparisons(), Comparisons()
@@ -60,7 +63,9 @@ class RegionLearner:
         time.add(trial.source, trial.end_s, trial.log_time, trial.time_shares)
         if trial.log_power is not None:
             power.add("", trial.end_s, trial.log_power, trial.power_shares)
-            self._levels.append((trial.log_time - self.time.mean[arm], trial.log_power - self.power.mean[arm]))
+            self._levels.append(
+                (trial.log_time - self.time.mean[arm], trial.log_power - self.power.mean[arm])
+            )
         if arm == REFERENCE:
             self.reference_s = self.total_s
         if (surprise := time.reference_surprise(self.time.mean)) is not None:
@@ -127,8 +132,13 @@ class RegionLearner:
     def lost_s(self, seconds: Floats | None = None) -> tuple[float, float]:
         """The time that tuning has cost so far, by the beliefs, and its variance."""
         seconds = self._seconds if seconds is None else seconds
-        variance = self.time.variance_of(seconds * (1 - self.loss))
+        untuned_s = seconds * (1 - self.loss)
+        variance = max(0.0, float(untuned_s @ self.time.covariance_with(untuned_s)))
         return self._closed_loss[0] + float(seconds @ self.loss), self._closed_loss[1] + variance
+
+    def lost_covariance(self) -> Floats:
+        """Of each arm's effect with the time lost."""
+        return self.time.covariance_with(self._seconds * (1 - self.loss))
 
     def entries(self) -> list[Entry]:
         return self._closed_entries + self._entry(self._seconds, self._joules)

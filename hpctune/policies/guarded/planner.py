@@ -21,7 +21,7 @@ SPENDING_SHARE = 0.2  # spare time or debt is spread over this share of the job 
 SPENDING_STEPS = 20  # or this many steps
 OPTIMISM_SIGMAS = (1.3, 0.5)  # how much doubt counts in an arm's favour, at first and in the end
 OPTIMISM_STEPS = 50  # until it is halfway between
-TELLING_WEIGHT = 1.0
+TELLING_WEIGHT = 2.0
 MIN_TELLING_PRICE = 0.15  # comparisons are worth something even with time to spare: they measure the saving
 REFERENCE_GAP = 2.5  # steps between references are at most this times the root of the steps so far
 WINDOWS_PER_STEP = 2.0
@@ -88,7 +88,10 @@ class Planner:
         self._recent_s = kept * self._recent_s + passed_s * known
         for schedule in self.schedules.values():
             total_s = schedule.learner.total_s
-            schedule.recent_s, schedule.counted_s = kept * schedule.recent_s + total_s - schedule.counted_s, total_s
+            schedule.recent_s, schedule.counted_s = (
+                kept * schedule.recent_s + total_s - schedule.counted_s,
+                total_s,
+            )
             while len(schedule.steps) > 16 and schedule.steps[1].start_s < now_s:
                 del schedule.steps[0]
         running = [schedule for schedule in self.schedules.values() if schedule.is_running(now_s)]
@@ -118,9 +121,13 @@ class Planner:
     def _step_s(self, schedule: Schedule, state: JobState) -> float:
         """The shortest step that gives a comparison."""
         learner = schedule.learner
-        return max(learner.cycle_s if schedule.by_visit else WINDOWS_PER_STEP * learner.window_s, 4 * state.blur_s)
+        return max(
+            learner.cycle_s if schedule.by_visit else WINDOWS_PER_STEP * learner.window_s, 4 * state.blur_s
+        )
 
-    def _add_steps(self, together: list[Schedule], start_s: float, state: JobState, *, in_slots: bool) -> None:
+    def _add_steps(
+        self, together: list[Schedule], start_s: float, state: JobState, *, in_slots: bool
+    ) -> None:
         """Regions that run side by side share the meter and some clocks, so they choose as one."""
         step_s = max(self._step_s(schedule, state) for schedule in together)
         if in_slots:
@@ -130,7 +137,9 @@ class Planner:
             by_kind = np.full((len(values), self._arms.kinds.max() + 1), np.inf)
             for lowest, each in zip(by_kind, values, strict=True):
                 np.minimum.at(lowest, self._arms.kinds, each)
-            values = tuple(np.where(self._arms.kinds == by_kind.sum(axis=0).argmin(), each, np.inf) for each in values)
+            values = tuple(
+                np.where(self._arms.kinds == by_kind.sum(axis=0).argmin(), each, np.inf) for each in values
+            )
         arms = tuple(int(each.argmin()) for each in values)
         if arms == resting and in_slots:
             hold_s = min(MAX_HOLD_S, HOLD_SHARE * together[0].learner.total_s)
@@ -144,7 +153,9 @@ class Planner:
                 own_s = schedule.learner.total_s + (start_s + step_s - state.now_s) * schedule.duty
                 schedule.reference_due_s = own_s + REFERENCE_GAP * math.sqrt(own_s * step_s * schedule.duty)
 
-    def _values(self, schedule: Schedule, start_s: float, step_s: float, state: JobState) -> tuple[Floats, int]:
+    def _values(
+        self, schedule: Schedule, start_s: float, step_s: float, state: JobState
+    ) -> tuple[Floats, int]:
         """Each arm's score less what can be learned from it, or infinity; and the arm with the best score."""
         learner, last = schedule.learner, schedule.steps[-1].arm
         top_differs = state.side_by_side or state.lowers_waiting_ranks
@@ -165,10 +176,12 @@ class Planner:
         pending = schedule.pending(len(self._arms))
         first, end = OPTIMISM_SIGMAS
         age = schedule.switches + self.earlier_steps
-        worth = (end + (first - end) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)) * scores.hope(rung, pending)
+        worth = (end + (first - end) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)) * scores.hope(
+            rung, last, pending
+        )
         price = min(max(float(scores.prices[rung]), MIN_TELLING_PRICE), MAX_TRIAL_PRICE)
-        freed_s = BOUND_SIGMAS * learner.total_s**2 * scores.telling(rung, pending) / (2 * doubt_s or 1.0)
-        worth += TELLING_WEIGHT * price * freed_s / busy_s
+        freed_s = BOUND_SIGMAS * scores.telling(last, pending[REFERENCE]) / (2 * doubt_s or 1.0)
+        worth[REFERENCE] += TELLING_WEIGHT * price * freed_s / busy_s
         worth[last] = 0.0  # a step is compared with its neighbours, so one like the last tells nothing
         # Even in debt, the best arm stays open: the price has seen to it that it pays debt off.
         affordable = scores.worst_loss * busy_s <= spare_s - doubt_s + self.max_loss * busy_s
@@ -190,7 +203,9 @@ class Planner:
         spare_s = (self.max_loss - state.overhead_s / max(state.elapsed_s, 1e-3)) * elapsed_s - lost_s
         doubt_s, losses = math.sqrt(variance), np.zeros(len(PRICES))
         for each in sharing:
-            share = 1.0 if state.side_by_side else each.recent_s / self._recent_s if self._recent_s else each.duty
+            share = (
+                1.0 if state.side_by_side else each.recent_s / self._recent_s if self._recent_s else each.duty
+            )
             losses += share * self.scores(each, state).loss[self.scores(each, state).best]
         surplus_s = spare_s - BOUND_SIGMAS * doubt_s
         allowed = self.max_loss - state.overhead_share - BOUND_SIGMAS * doubt_s / elapsed_s
@@ -205,6 +220,8 @@ class Planner:
         for start_s, arm in reversed(schedule.steps):
             if end_s <= state.now_s - BEAT_S:
                 break
-            total_s += (end_s - max(start_s, state.now_s - BEAT_S)) * max(0.0, scores.loss[arm] - self.max_loss)
+            total_s += (end_s - max(start_s, state.now_s - BEAT_S)) * max(
+                0.0, scores.loss[arm] - self.max_loss
+            )
             end_s = start_s
         return float(total_s * schedule.duty)

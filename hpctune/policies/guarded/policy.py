@@ -1,4 +1,4 @@
-"""One node's `guarded` policy. Every node follows the plan and compares its own windows; the first also plans."""
+"""`guarded` on one node. Every node follows the plan and compares its own windows; the first also plans."""
 
 import math
 
@@ -30,7 +30,11 @@ class GuardedPolicy(Policy):
 
     def __init__(self, options: PolicyOptions, grid: Grid, leads: bool, stored: list[Case]) -> None:
         self._options, self._arms, self._stored = options, Arms(grid), stored
-        self._planner = Planner(self._arms, options.max_slowdown_percent, OBJECTIVES[options.objective]) if leads else None
+        self._planner = (
+            Planner(self._arms, options.max_slowdown_percent, OBJECTIVES[options.objective])
+            if leads
+            else None
+        )
         self.is_ready = leads
         self._schedules: dict[CallPath, Schedule] = {}  # of this node's own regions
         self._steps: dict[CallPath, list[Step]] = {}  # as the first node planned them
@@ -50,7 +54,9 @@ class GuardedPolicy(Policy):
         return schedule.steps if self._planner else self._steps.get(schedule.learner.path, [])
 
     def _arm_at(self, region: CallPath | None, now_s: float) -> int:
-        return next((arm for start_s, arm in reversed(self._planned(region)) if start_s <= now_s + EARLY_S), REFERENCE)
+        return next(
+            (arm for start_s, arm in reversed(self._planned(region)) if start_s <= now_s + EARLY_S), REFERENCE
+        )
 
     def enter(self, rank: int, region: CallPath, state: JobState) -> None:
         self._visits.pop(rank, None)
@@ -138,7 +144,9 @@ class GuardedPolicy(Policy):
         planner = self._planner
         for trial in report.trials:
             if trial.region not in planner.schedules and len(planner.schedules) < MAX_REGIONS:
-                planner.schedules[trial.region] = Schedule(RegionLearner(trial.region, self._arms, True), is_remote=True)
+                planner.schedules[trial.region] = Schedule(
+                    RegionLearner(trial.region, self._arms, True), is_remote=True
+                )
             schedule = planner.schedules.get(trial.region)
             arms = trial.time_shares.keys() | trial.power_shares.keys()
             if schedule and schedule.is_remote and all(0 <= arm < len(self._arms) for arm in arms):
@@ -150,7 +158,9 @@ class GuardedPolicy(Policy):
         planner.beat(self._with_other_nodes(state))
         since_s = state.now_s - 1
         regions = [
-            RegionPlan(path, s.steps[max(0, sum(step.start_s < since_s for step in s.steps) - 1) :], s.is_remote)
+            RegionPlan(
+                path, s.steps[max(0, sum(step.start_s < since_s for step in s.steps) - 1) :], s.is_remote
+            )
             for path, s in planner.schedules.items()
         ]
         return Plan(state.now_s, self._arms.checksum, regions)
@@ -160,14 +170,21 @@ class GuardedPolicy(Policy):
         others = self._planner.schedules.values() if self._planner else ()
         return state._replace(
             side_by_side=state.side_by_side
-            or any(s.is_remote and s.is_running(state.now_s) and s.learner.windows.total() > WINDOWS_FOR_OTHER_WORK for s in others)
+            or any(
+                s.is_remote
+                and s.is_running(state.now_s)
+                and s.learner.windows.total() > WINDOWS_FOR_OTHER_WORK
+                for s in others
+            )
         )
 
     def follow(self, plan: Plan | None, offset_s: float) -> None:
         self.is_ready = plan is not None and plan.grid_checksum == self._arms.checksum
         regions = plan.regions if plan and self.is_ready else []
         self._steps = {
-            region.path: [Step(start_s + offset_s, arm) for start_s, arm in region.steps if 0 <= arm < len(self._arms)]
+            region.path: [
+                Step(start_s + offset_s, arm) for start_s, arm in region.steps if 0 <= arm < len(self._arms)
+            ]
             for region in regions
         }
         self._known_to_leader = {region.path for region in regions if not region.needs_windows}
@@ -221,5 +238,7 @@ class GuardedPolicy(Policy):
             is_named=bool(self._options.case),
             memories=list(filter(None, memories)),
             switches=self._planner.earlier_steps + switches,
-            expected_saving_percent=forecast and round(forecast.within_bound - 100 * state.overhead_share, 1),
+            expected_saving_percent=round(forecast.within_bound - 100 * state.overhead_share, 1)
+            if forecast
+            else None,
         )

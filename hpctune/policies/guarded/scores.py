@@ -8,7 +8,9 @@ from hpctune.policies.guarded.learner import RegionLearner
 from hpctune.policies.policy import JobState
 
 # The price of time, rung by rung: how much energy a setting must save for each unit of time it adds.
-PRICES = np.array([0, 0.05, 0.1, 0.16, 0.23, 0.3, 0.4, 0.5, 0.62, 0.75, 0.9, 1.1, 1.35, 1.7, 2.2, 3, 5, 10, 50])
+PRICES = np.array(
+    [0, 0.05, 0.1, 0.16, 0.23, 0.3, 0.4, 0.5, 0.62, 0.75, 0.9, 1.1, 1.35, 1.7, 2.2, 3, 5, 10, 50]
+)
 
 TRIAL_SIGMAS = 2.5  # a trial must be affordable even if it is this much slower than expected
 MAX_TRIAL_PRICE = 1.0  # else dear time would draw slow trials, which make time dearer still
@@ -38,6 +40,7 @@ class Scores:
         handicap[REFERENCE], handicap[TOP] = 0.0, 0.0 if learner.top_differs else np.inf
         self.table: Floats = self.energy + handicap + self.prices[:, None] * self.time
         self.best = self.table.argmin(axis=1)  # at each rung
+        self._lost_covariance = learner.lost_covariance()
         self._against: dict[int, tuple[Floats, Floats]] = {}
 
     def doubts(self, arm: int) -> tuple[Floats, Floats]:
@@ -47,18 +50,17 @@ class Scores:
             self._against[arm] = time, power * self._reach**2
         return self._against[arm]
 
-    def hope(self, rung: int, pending: Floats) -> Floats:
-        """By how much each arm may beat the best, as a standard deviation, once pending trials are in."""
-        time, power = self.doubts(int(self.best[rung]))
+    def hope(self, rung: int, against: int, pending: Floats) -> Floats:
+        """By how much each arm's score may be off against this one's, once the pending trials are in."""
+        time, power = self.doubts(against)
         price = min(float(self.prices[rung]), MAX_TRIAL_PRICE)
         doubt = (self.energy + price * self.time) ** 2 * time + self.energy**2 * power
         hope: Floats = np.sqrt(doubt / (1 + pending * doubt / sum(self._noise)))
         return hope
 
-    def telling(self, rung: int, pending: Floats) -> Floats:
-        """The variance of the best arm's slowdown that one comparison of each arm with it would remove."""
-        best, variance = int(self.best[rung]), self._beliefs[0].variance
-        apart = self.doubts(best)[0]
-        shared = (variance - variance[best] - apart) / 2
-        telling: Floats = shared**2 / (apart + self._noise[0]) / (1 + pending * apart / self._noise[0]) ** 2
-        return telling
+    def telling(self, arm: int, pending: float) -> float:
+        """The variance of the time lost so far that one comparison of this arm with the reference removes."""
+        variance, noise = float(self._beliefs[0].variance[arm]), self._noise[0]
+        return float(
+            self._lost_covariance[arm] ** 2 / (variance + noise) / (1 + pending * variance / noise) ** 2
+        )

@@ -28,7 +28,9 @@ def chosen_arms(known: Known, state: JobState, allowed_loss: float) -> list[int]
             tried, now = np.array(sorted(learner.windows), np.intp), arms[place]
             costs = shares[place] * (scores.loss[tried] - scores.loss[now])
             gains = shares[place] * scores.watts * (scores.table[0, now] - scores.table[0, tried])
-            fits = (gains > 0) & (scores.loss[tried] <= allowed_loss if state.side_by_side else costs <= spare)
+            fits = (gains > 0) & (
+                scores.loss[tried] <= allowed_loss if state.side_by_side else costs <= spare
+            )
             bargains += [
                 (gain / max(cost, 1e-9), gain, cost, place, arm)
                 for gain, cost, arm in zip(gains[fits], costs[fits], tried[fits].tolist(), strict=True)
@@ -73,5 +75,5 @@ def forecast(known: Known, state: JobState, max_loss: float) -> Forecast | None:
     savings = -100 * extra_w / (untuned_w + (1 - tunable) * whole_w)
     curve = np.maximum.accumulate(losses[::-1]), savings[::-1]
     wider_loss = 1 - 1 / (1 + WIDER_BOUND_PERCENT / 100)
-    figures = (np.interp(loss, *curve) for loss in (max_loss, wider_loss, 1.0))
-    return Forecast(*(round(float(figure), 2) for figure in figures), tunable_share=round(tunable, 3))
+    within, wider, free = (round(float(np.interp(loss, *curve)), 2) for loss in (max_loss, wider_loss, 1.0))
+    return Forecast(within, wider, free, round(tunable, 3))

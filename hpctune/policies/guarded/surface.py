@@ -72,14 +72,17 @@ class Belief:
         self.highest: Floats = bent.max(axis=1)
         self._scatter = (bent - self.mean[:, None]) / np.sqrt(KEPT_SURFACES)
         self.variance: Floats = np.maximum(
-            self._kernel.diagonal() - (self._reach * self._gain).sum(axis=0) + (self._scatter**2).sum(axis=1), 0
+            self._kernel.diagonal() - (self._reach * self._gain).sum(axis=0) + (self._scatter**2).sum(axis=1),
+            0,
         )
 
-    def variance_of(self, weights: Floats) -> float:
-        """The variance of a weighted sum over the arms."""
-        scattered = weights @ self._scatter
-        explained = (self._reach @ weights) @ (self._gain @ weights)
-        return max(0.0, float(weights @ self._kernel @ weights - explained + scattered @ scattered))
+    def covariance_with(self, weights: Floats) -> Floats:
+        """Of each arm's effect with a weighted sum of them all."""
+        used = weights.nonzero()[0]
+        explained = (self._gain @ weights) @ self._reach
+        scattered = self._scatter @ (weights @ self._scatter)
+        covariance: Floats = weights[used] @ self._kernel[used] - explained + scattered
+        return covariance
 
     def variance_against(self, arm: int) -> Floats:
         """The variance of each arm's difference from this one."""
@@ -92,7 +95,9 @@ class Belief:
 def priors(grid: Grid, top_differs: bool) -> tuple[Prior, Prior]:
     """For time and for power. `top_differs` says that even the top arm is not the reference."""
     settings = [grid.top, *reversed(grid.settings())]
-    stretch = np.array([[grid.top[axis.name] / setting[axis.name] for axis in grid.axes] for setting in settings])
+    stretch = np.array(
+        [[grid.top[axis.name] / setting[axis.name] for axis in grid.axes] for setting in settings]
+    )
     chance = np.random.default_rng(0)
     return (
         _prior(stretch, _time_surfaces(stretch, chance), TIME_ROUGHNESS, SHARED_STEP / 4 * top_differs),
