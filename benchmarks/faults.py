@@ -9,7 +9,7 @@ from tests.support.faults import FAULTS, Trial, Verdict, build
 from tests.support.hooked import public_folder
 
 AT_ONCE = 3
-COLUMNS = ("landed", "while_tuned", "broken_job", "node_changed", "unreadable")
+COLUMNS = ("landed", "while_tuned", "claimed", "broken_job", "node_changed", "unreadable", "wrong_saving")
 
 
 def strike(programs: Path, seed: int) -> Verdict:
@@ -21,7 +21,7 @@ def strike(programs: Path, seed: int) -> Verdict:
                 verdict = Trial(folder, programs, fault, seed).run()
             except Exception as error:  # such as a run that hangs
                 verdict = Verdict(fault, "unknown", landed=True, broken_job=[repr(error)])
-            if verdict.broken_job or verdict.node_changed or verdict.unreadable:
+            if verdict.harms:
                 print(f"seed {seed}: {verdict}\n{(folder / 'stderr').read_text()}", file=sys.stderr)
                 return verdict
         if verdict.landed:
@@ -40,11 +40,11 @@ def main(count: int = 500, first_seed: int = 0) -> int:
         for column in COLUMNS
         if getattr(one, column)
     )
-    print("| Fault | Struck | While tuned | Broken jobs | Nodes left changed | Unreadable runs |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Fault | Struck | While tuned | Savings claimed | Broken jobs | Nodes left changed |", end="")
+    print(" Unreadable runs | Wrong savings |\n|---" + "|--:" * len(COLUMNS) + "|")
     for row in (*FAULTS, "all"):
         print(f"| {row} | {' | '.join(str(counts[row, column]) for column in COLUMNS)} |")
-    return int(any(counts["all", column] for column in COLUMNS[2:]))
+    return int(any(counts["all", column] for column in COLUMNS[3:]))
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ def main() -> int:
         return run_hook(arguments[0])
     elif arguments == ["_agent"]:
         from hpctune.agent.serving import serve
+        from hpctune.simulation.virtual.handle import VirtualNode
         from hpctune.views.summary import summary_lines
 
-        serve(summary_lines)
+        serve(summary_lines, VirtualNode)
     from hpctune.cli import app
 
     return app.main(arguments)

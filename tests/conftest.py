@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.faults import build
+from tests.support.hooked import public_folder
 from tests.support.slurm import cluster
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -47,3 +49,10 @@ def slurm():
     """The two-node cluster, shared by all tests. Mark them `needs(*tests.support.slurm.TOOLS)`."""
     with cluster() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def programs():
+    """The folder of the fault campaign's compiled job. Mark its tests `needs("gcc")`."""
+    with public_folder() as folder:
+        yield build(folder)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hpctune.model.errors import HpctuneError
+from hpctune.model.notices import Notice
 from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.reader import open_run
 
@@ -15,31 +16,38 @@ PATIENCE_S = 0.6
 
 Summarise = Callable[[Iterable[NodeRecord], Path | str], list[str]]
 
-_NO_METER, _NO_KNOB = "this node has no power meter", "this node has no frequency control"
+_BARE_NODE = (
+    "this node has no power meter and no frequency control, so the job was only profiled: "
+    "see `hpctune doctor`."
+)
 
 
-def closing_lines(own: NodeRecord, notices: list[str], folder: Path, summarise: Summarise) -> list[str]:
+def closing_lines(own: NodeRecord, notices: list[Notice], folder: Path, summarise: Summarise) -> list[str]:
     records = [own, *_other_nodes(own, folder)]
-    lines = list(dict.fromkeys(notices + [line for record in records for line in record.notices]))
-    missing = [line for line in lines if _NO_METER in line or _NO_KNOB in line]
-    if len(missing) == 2:
-        lines = [line for line in lines if line not in missing]
-        lines.append(
-            f"{_NO_METER} and no frequency control, so the job was only profiled: see `hpctune doctor`."
-        )
+    kinds: dict[str, str] = {line: kind for kind, line in notices}
+    for record in records:
+        kinds |= zip(record.notices, record.notice_kinds, strict=False)
+    lines = list(kinds)
+    if {"no-meter", "no-knobs"} <= set(kinds.values()):
+        lines = [*(line for line in lines if kinds[line] not in ("no-meter", "no-knobs")), _BARE_NODE]
     with contextlib.suppress(OSError, ValueError):
         folder = folder.relative_to(os.getcwd())
     return lines + summarise(records, folder)
 
 
 def _other_nodes(own: NodeRecord, folder: Path) -> list[NodeRecord]:
+    """Not every launcher says how many there are, so they are sought until their ranks add up."""
     others: list[NodeRecord] = []
+
+    def are_all_found() -> bool:
+        ranks = sum(len(record.ranks) for record in (own, *others))
+        return len(others) + 1 >= own.node_count and ranks >= (own.rank_count or 0)
+
+    is_small = max(own.node_count, (own.rank_count or 0) / len(own.ranks)) <= MAX_NODES_READ
     deadline_s = time.monotonic() + PATIENCE_S
-    while 1 < own.node_count <= MAX_NODES_READ and time.monotonic() < deadline_s:
+    while is_small and not are_all_found() and time.monotonic() < deadline_s:
+        time.sleep(0.02)
         with contextlib.suppress(HpctuneError):
             records = open_run(folder).records()
             others = [r for r in records if r.run_id == own.run_id and r.node != own.node and r.finished]
-        if len(others) + 1 >= own.node_count:
-            break
-        time.sleep(0.05)
     return others

@@ -3,238 +3,256 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
-import msgspec
+from msgspec.structs import replace
 
-from hpctune.agent import tuner
-from hpctune.agent.energy import EnergyLog
-from hpctune.agent.errands import Recorder, in_background
-from hpctune.agent.overhead import Overhead
-from hpctune.agent.ranks import RankState, Tally
-from hpctune.agent.steering import Steering
-from hpctune.config.site import slowdown_cap_percent
-from hpctune.hardware.control import Control, repair, take_control
+from hpctune.agent import setup
+from hpctune.agent.costs import OwnCosts
+from hpctune.agent.driver import Driver
+from hpctune.agent.power_log import PowerLog
+from hpctune.agent.profile import NodeProfile
+from hpctune.agent.recorder import Recorder, in_background
+from hpctune.config.site import read_site
+from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.meters import open_meters
+from hpctune.hardware.restoring import repair
 from hpctune.hardware.roots import Roots, cpu_model
+from hpctune.model import events
+from hpctune.model.account import job_saving
 from hpctune.model.errors import HpctuneError
+from hpctune.model.notices import Notice
+from hpctune.policies.policy import Policy
 from hpctune.protocol import messages
-from hpctune.protocol.rendezvous import Meeting
-from hpctune.protocol.stderr import describe
-from hpctune.simulation.virtual.handle import CPU_MODEL, VirtualNode
+from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.store import learned
-from hpctune.store.records import NodeRecord
-from hpctune.model.outcome import Outcome
+from hpctune.store.records import NodeRecord, VirtualAccount
+
+if TYPE_CHECKING:
+    from hpctune.protocol.peers import Peers
 
 MAX_NOTICES = 20
+COSTS_S = 2.0  # at least, between two reports of them to the core: the watchers' own come in clusters
 
 
-class Node:
-    """Its own times count from the start of the run; those in messages are the machine's."""
+class StandIn(Protocol):
+    """Modelled hardware, for a user who asks for the virtual node."""
 
-    def __init__(self, hello: messages.Hello, meeting: Meeting) -> None:
+    roots: Roots
+    cpu_model: str
+
+    def taken_s(self, rank: int) -> float: ...
+
+    def stop(self) -> VirtualAccount | None: ...
+
+
+StartStandIn = Callable[[Path, Path, str], StandIn]
+
+
+class NodeRun:
+    def __init__(self, hello: messages.Hello, rendezvous: Rendezvous, start_stand_in: StartStandIn) -> None:
         self.placement, self.options = hello.placement, hello.options
         self.folder = Path(os.fsdecode(hello.folder))
-        self.notices: list[str] = []
-        self.ranks: list[RankState] = []
-        self.running: list[RankState] = []
-        self._origin_s = hello.time_s
+        self.notices: list[Notice] = []
+        self.joined_s: dict[int, float] = {}  # by rank
+        self.wall_offset_s = time.time() - time.monotonic()
+        self._start_s = self._left_s = self._costs_s = hello.time_s
+        self._news: list[events.Event] = []
+        self._number = self.placement.node_index
         self._program: messages.Program | None = None
-        self._tally = Tally()
-        self._overhead = Overhead()
+        self._has_policy = False
+        self._profile, self._costs = NodeProfile(), OwnCosts()
         self._exit_status: int | None = None
-        self._virtual = (
-            VirtualNode(meeting.folder, meeting.tap_socket, self.options.virtual_profile)
-            if self.options.virtual_node
-            else None
-        )
+        self._virtual = None
+        if self.options.virtual_node:
+            self._virtual = start_stand_in(
+                rendezvous.folder, rendezvous.tap_socket, self.options.virtual_profile
+            )
         roots = self._roots = self._virtual.roots if self._virtual else Roots.from_environ()
-        self._energy = EnergyLog(open_meters(roots, self.notify), self.options.power_offset)
-        if roots.is_simulated and not self._virtual and self._energy.meters.domains:
-            self.notify(f"HPCTUNE_SYSFS_ROOT is set, so power comes from {roots.sysfs}, not from /sys.")
-        self._energy.sample(self.now_s())
-        self._steering = Steering(self._take_control(roots), self.running, self.now_s, self.notify)
+        self._power = PowerLog(open_meters(roots, self.notify), self.options.power_offset, self._start_s)
+        if roots.is_simulated and not self._virtual and self._power.meters.domains:
+            line = f"HPCTUNE_SYSFS_ROOT is set, so power comes from {roots.sysfs}, not from /sys."
+            self.notify(Notice("other", line))
+        self._power.sample(time.monotonic())
+        self.driver = Driver(self._take_knobs(), self._power, self._start_s, self.wall_offset_s, self.notify)
         self._recorder = Recorder(self.folder, self.notify)
         self._constant = NodeRecord(
             run_id=self.placement.run_id,
             job_id=self.placement.job_id,
             node=self.placement.node,
-            node_count=self.placement.node_count or 1,
+            rank_count=self.placement.size,
+            node_list=self.placement.node_list,
             command=hello.command,
-            cpu_model=CPU_MODEL if self._virtual else cpu_model(),
+            cpu_model=self._virtual.cpu_model if self._virtual else cpu_model(),
             policy=self.options.policy,
-            tuned=self._steering.is_active,
+            tuned=self.driver.core.holds_knobs,
             max_slowdown_percent=self.options.max_slowdown,
             sampler=hello.sampler,
             simulated=self._virtual is not None,
-            started_unix_s=time.time() - self.now_s(),
-            grid=self._steering.grid,
+            started_unix_s=self._start_s + self.wall_offset_s,
+            grid=self.driver.grid.fields(),
         )
 
-    def now_s(self) -> float:
-        return time.monotonic() - self._origin_s
+    def notify(self, notice: Notice) -> None:
+        notice = notice._replace(line=notice.line.encode(errors="replace").decode())
+        if notice not in self.notices and len(self.notices) < MAX_NOTICES:
+            self.notices.append(notice)
 
-    def notify(self, line: str) -> None:
-        if line not in self.notices and len(self.notices) < MAX_NOTICES:
-            self.notices.append(line.encode(errors="replace").decode())
+    def join(self, hello: messages.Hello) -> None:
+        rank = hello.placement.rank
+        self.joined_s[rank] = hello.time_s
+        self._news.append(events.RankSeen(rank, hello.cpus, rank))
+        # Where the launcher does not number the nodes, each goes by its first rank, whenever that joins.
+        if self._number is None and hello.placement.local_rank == 0:
+            self._number = rank
+        self._make_policy()
 
-    def join(self, hello: messages.Hello) -> RankState:
-        rank = RankState(hello.placement.rank, hello.cpus, max(0.0, hello.time_s - self._origin_s))
-        self._book_all()
-        self.ranks.append(rank)
-        self.running.append(rank)
-        self._steering.moved(rank, rank.joined_s)
-        self._steering.reseat()
-        if len(self.ranks) == 1 and not tuner.needs_program(self.options):
-            self._start_tuner()
-        return rank
+    def leave(self, rank: int, exit_status: int | None) -> None:
+        self._left_s, self._exit_status = time.monotonic(), self._exit_status or exit_status
+        self._news.append(events.RankLeft(rank))
 
-    def leave(self, rank: RankState, exit_status: int | None) -> None:
-        self._book_all()
-        rank.left_s, rank.region = self.now_s(), None
-        self._exit_status = self._exit_status or exit_status
-        self._steering.moved(rank, rank.left_s)
-        self.running.remove(rank)
-        self._steering.reseat()
-
-    def take(self, rank: RankState, message: messages.FromWatcher) -> None:
+    def take(self, rank: int, message: messages.FromWatcher) -> None:
         match message:
-            case messages.InRegion():
-                time_s = message.time_s - self._origin_s
-                self._energy.read(self.now_s())
-                self._tally.book(rank, time_s, self._energy.at_j(time_s), len(self.running))
-                rank.region = message.region
-                self._steering.moved(rank, time_s)
-            case messages.Worked():
-                message.start_s -= self._origin_s
-                message.end_s -= self._origin_s
-                self._energy.read(self.now_s())
-                self._tally.add_window(message)
-                self._steering.worked(rank, message, self._energy.window_j(message.start_s, message.end_s))
             case messages.Sampled():
-                self._tally.add_stacks(message.stacks)
-                rank.regions = message.regions
-                elapsed_s = self.now_s() - rank.joined_s
-                simulated_s = self._virtual.taken_s(rank.number) if self._virtual else 0.0
-                self._overhead.add(rank.number, message.costs, time.process_time(), elapsed_s, simulated_s)
-            case messages.Bound():
-                rank.cpus = message.cpus
-                self._steering.reseat()
-            case messages.Program() if self._program is None:
-                self._program = message
-                if tuner.needs_program(self.options):
-                    self._start_tuner()
-            case messages.Notice():
-                self.notify(message.line)
-            case messages.Stopping() if self._steering.is_active:
+                now_s, simulated_s = time.monotonic(), self._virtual.taken_s(rank) if self._virtual else 0.0
+                self._profile.add(rank, message)
+                self._costs.add(
+                    rank, message.costs, time.process_time(), now_s - self.joined_s[rank], simulated_s
+                )
+                if now_s - self._costs_s > COSTS_S:
+                    self._costs_s = now_s
+                    self._news.append(self._costs.take_news())
+            case messages.Program():
+                self._program = self._program or message
+                self._make_policy()
+            case messages.Noticed():
+                self.notify(message.notice)
+            case messages.Stopping() if self.driver.core.holds_knobs:
                 self.release()
                 self.flush()
+            case _ if isinstance(message, events.FromRank):
+                self._news.append(message)
 
-    def settle(self) -> None:
-        self._steering.settle()
+    def suspend(self, since_s: float) -> None:
+        self._news.insert(0, events.Suspended(since_s))
+
+    def settle(self, beat_s: float | None = None) -> None:
+        """Once for all the messages that came together."""
+        news, self._news = self._news, []
+        self.driver.tell(news, time.monotonic(), beat_s)
 
     def release(self) -> None:
-        self._steering.release()
+        self.driver.stop(time.monotonic())
         self._retry_restore()
 
     def sample_power(self) -> None:
-        self._energy.sample(self.now_s())
-
-    def tick(self) -> None:
-        now_s = self.now_s()
-        self._energy.read(now_s)
-        self._steering.tick(now_s, self._energy.with_offset_j, self._overhead.time_share)
+        self._power.sample(time.monotonic())
 
     def flush(self) -> None:
         self._retry_restore()
-        self._book_all()
-        self._recorder.flush(self._record(), self._energy.take_rows(), self._steering.take_rows())
+        self._recorder.flush(self._record(time.monotonic()), self._power.take_rows(), self.driver.take_rows())
 
     def finish(self) -> tuple[NodeRecord, list[Future[None]]]:
         """Restore the node first. Gives the final record, and the writes still under way."""
+        self._news.append(self._costs.take_news())
+        self.settle()
         self.release()
         self.sample_power()
-        record = self._record()
+        record = self._record(time.monotonic())
         record.finished, record.exit_status = True, self._exit_status
-        record.runtime_s = max(rank.left_s or record.runtime_s for rank in self.ranks)
+        record.runtime_s = self._left_s - self._start_s
         record.virtual = self._virtual.stop() if self._virtual else None
-        self._energy.meters.close()
-        self._recorder.flush(record, self._energy.take_rows(), self._steering.take_rows())
-        if self._steering.tuner.peers:
-            self._steering.tuner.peers.close()
-        return record, [self._recorder.done, self.save_learned()]
+        self._power.meters.close()
+        self._recorder.flush(record, self._power.take_rows(), self.driver.take_rows())
+        if self.driver.peers:
+            self.driver.peers.close()
+        return record, [self._recorder.done, self.save_learned(record)]
 
-    def save_learned(self) -> Future[None]:
-        program, maps = self._program, self._steering.tuner.policy.export()
+    def save_learned(self, final: NodeRecord | None = None) -> Future[None]:
+        """A run counts, with what it saved, once it has ended."""
+        core, program = self.driver.core, self._program
+        case = self.driver.export(time.monotonic())
+        if case and final and final.account:
+            saving = job_saving([(final.account, final.power_offset_w)])
+            saved_j = saving.saved_j[0] if saving and saving.saved_j else 0.0
+            case = replace(case, runs=1, saved_j=saved_j * max(1, core.job_report.following))
 
         def save() -> None:
             try:
-                if program and maps:
-                    learned.save(program.build_id, self._constant.cpu_model, program.name, maps)
+                if program and case:
+                    learned.save(program.build_id, self._constant.cpu_model, program.name, case)
             except HpctuneError as error:
-                self.notify(f"what was learned is not kept for the next run: {error}")
+                self.notify(Notice("storage", f"what was learned is not kept for the next run: {error}"))
 
         return in_background(save)
 
-    def _take_control(self, roots: Roots) -> Control | None:
+    def _take_knobs(self) -> HeldKnobs | None:
         if self.options.policy == "monitor":
             return None
         try:
-            cap_percent = slowdown_cap_percent()
+            cap_percent = read_site().max_slowdown
+            if cap_percent is not None and self.options.max_slowdown > cap_percent:
+                self.notify(Notice("other", f"this site caps --max-slowdown at {cap_percent:g}%."))
+                self.options = replace(self.options, max_slowdown=cap_percent)
+            return setup.knobs_for(
+                self.options, self._roots, self._power.meters, self.placement.job_id, self.notify
+            )
         except HpctuneError as error:
-            self.notify(f"not tuning: {error}")
+            self.notify(Notice(error.kind or "not-tuning", f"not tuning: {str(error).rstrip('.')}."))
             return None
-        if cap_percent is not None and self.options.max_slowdown > cap_percent:
-            self.notify(f"this site caps --max-slowdown at {cap_percent:g}%.")
-            self.options = msgspec.structs.replace(self.options, max_slowdown=cap_percent)
-        cores = "SLURM_CPU_FREQ_REQ" not in os.environ
-        virtual = self._virtual is not None
-        control = take_control(roots, self.placement.job_id, cores=cores, notify=self.notify, granted=virtual)
-        metered = any(domain.in_total for domain in self._energy.meters.domains)
-        if control and not metered and self.options.policy != "static":
-            control.restore()  # there is nothing to learn from, as the meters' notice has said
-            return None
-        return control
 
     def _retry_restore(self) -> None:
         """What made a restore fail may have passed. The first failure has been reported."""
-        if self._constant.tuned and not self._steering.is_active:
+        if self._constant.tuned and not self.driver.core.holds_knobs:
             with contextlib.suppress(HpctuneError, OSError):
                 repair(self._roots)
 
-    def _start_tuner(self) -> None:
-        if self._steering.is_active:
-            node = tuner.node_context(self.placement, sorted(rank.number for rank in self.ranks))
-            facts = self.options, self._steering.grid, node, self._program, self._constant.cpu_model
-            run = self.folder, self.placement.run_id
-            self._steering.expect(in_background(lambda: tuner.make_tuner(*facts, run, self.notify)))
+    def _make_policy(self) -> None:
+        """Once, as soon as all that it needs is known."""
+        options, placement, number = self.options, self.placement, self._number
+        pools = options.policy == "guarded" and placement.node_count != 1
+        if (
+            self._has_policy
+            or (pools and number is None)
+            or (setup.needs_program(options) and not self._program)
+        ):
+            return
+        self._has_policy = True
+        facts = self.driver.grid, number == 0, self._program, self._constant.cpu_model
 
-    def _book_all(self) -> None:
-        now_s = self.now_s()
-        self._energy.read(now_s)
-        for rank in self.running:
-            if rank.region is not None:
-                self._tally.book(rank, now_s, self._energy.at_j(now_s), len(self.running))
+        def make() -> tuple[Policy, "Peers | None"]:
+            peers = None
+            if pools and number is not None:
+                from hpctune.protocol.peers import Peers
 
-    def _record(self) -> NodeRecord:
-        energy = self._energy
-        try:
-            outcome = self._steering.tuner.policy.outcome()
-        except Exception as error:
-            outcome = Outcome(remark=f"the policy failed ({describe(error)})")
-        return msgspec.structs.replace(
+                peers = Peers(self.folder, placement, number, read_site())
+            return setup.policy_for(options, *facts, self.notify), peers
+
+        if self.driver.core.holds_knobs:
+            self.driver.coming = in_background(make)
+
+    def _record(self, now_s: float) -> NodeRecord:
+        power, core, peers = self._power, self.driver.core, self.driver.peers
+        account, outcome = self.driver.results(now_s)
+        running = {rank.region for rank in core.ranks.values()}
+        return replace(
             self._constant,
-            ranks=sorted(rank.number for rank in self.ranks),
-            runtime_s=self.now_s(),
-            domains=list(energy.meters.domains),
-            energy_j=energy.metered_j,
-            energy_partial=energy.meters.partial,
-            power_offset_w=energy.offset[0],
-            power_offset_source=energy.offset[1],
-            overhead_percent=self._overhead.cpu_percent(time.process_time()),
-            regions=self._tally.regions(self.ranks, metered=energy.metered_j is not None),
-            stacks=self._tally.stacks(),
+            node_count=self.placement.node_count or (len(peers.numbers) if peers else 0) or 1,
+            ranks=sorted(self.joined_s),
+            runtime_s=now_s - self._start_s,
+            domains=list(power.meters.domains),
+            energy_j=power.metered_j,
+            energy_partial=power.meters.partial,
+            power_offset_w=power.offset[0],
+            power_offset_source=power.offset[1],
+            overhead_percent=self._costs.cpu_percent(time.process_time()),
+            regions=self._profile.regions(core.account.regions, running, power.metered_j is not None),
+            stacks=self._profile.stacks(),
             outcome=outcome,
-            notices=list(self.notices),
+            account=account,
+            notices=[notice.line for notice in self.notices],
+            notice_kinds=[notice.kind for notice in self.notices],
         )

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 import os
 import selectors
 import socket
@@ -9,27 +10,27 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from hpctune.agent.closing import Summarise, closing_lines
-from hpctune.agent.errands import in_background
-from hpctune.agent.node import Node
-from hpctune.agent.ranks import RankState
+from hpctune.agent.node import NodeRun, StartStandIn
+from hpctune.agent.recorder import in_background
+from hpctune.model.notices import Notice
+from hpctune.model.plan import BEAT_S, SLOT_S
 from hpctune.protocol import messages
 from hpctune.protocol.messages import Channel, FromWatcher
-from hpctune.protocol.rendezvous import Meeting
+from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import describe
-from hpctune.rank.children import rename
 
-TICK_S = 0.1
-FIRST_FLUSH_S = 1.0
 FLUSH_S = 5.0
 SAVE_S = 300.0
 LATECOMER_S = 1.0  # how long a run that has ended waits for ranks that have yet to start
 FIRST_RANK_S = 30.0
 WRITE_LIMIT_S = 20.0
+SUSPENDED_AFTER_S = 2.0  # a wake-up that comes this late
 
 
 @dataclass
@@ -47,17 +48,19 @@ class _Chore:
 
 
 class Server:
-    def __init__(self, listener: socket.socket, summarise: Summarise) -> None:
+    def __init__(self, listener: socket.socket, summarise: Summarise, start_stand_in: StartStandIn) -> None:
         self._listener = listener
-        self._summarise = summarise
+        self._summarise, self._start_stand_in = summarise, start_stand_in
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._decoder: msgspec.json.Decoder[FromWatcher] = msgspec.json.Decoder(FromWatcher)
-        self._ranks: dict[Channel[FromWatcher], RankState | None] = {}
+        self._ranks: dict[Channel[FromWatcher], int | None] = {}
         self._last: Channel[FromWatcher] | None = None  # kept waiting for the final flush
         self._chores: list[_Chore] = []
         self._ends_s = time.monotonic() + FIRST_RANK_S  # if no watcher is connected by then
-        self._node: Node | None = None
+        self._node: NodeRun | None = None
+        self._beat_s = self._awake_s = 0.0
+        self._pid = self._stopped_beats = 0
 
     def run(self) -> None:
         try:
@@ -67,12 +70,16 @@ class Server:
                 self._finish(self._node)
         except Exception as error:
             if self._node:
-                self._node.release()
+                self._node.driver.restore()
             for channel in [*self._ranks, self._last]:
                 _dismiss(channel, [f"the agent failed ({describe(error)})"])
 
     def _turn(self) -> None:
-        due_s = min((chore.due_s for chore in self._chores), default=time.monotonic() + TICK_S)
+        node, due_s = self._node, time.monotonic() + SLOT_S
+        if node:
+            due_s = min(self._beat_s, node.driver.next_switch_s, *(chore.due_s for chore in self._chores))
+            if node.driver.coming or not self._ranks:  # a policy or the end is near
+                due_s = min(due_s, time.monotonic() + SLOT_S)
         for key, _ in self._selector.select(due_s - time.monotonic()):
             if key.data is None:
                 channel = Channel(self._listener.accept()[0], self._decoder)
@@ -80,11 +87,19 @@ class Server:
                 self._ranks[channel] = None
             else:
                 self._hear(key.data)
-        if self._node:
-            self._node.settle()
+        if node := self._node:
+            now_s, beat_s = time.monotonic(), None
+            if now_s >= self._beat_s:
+                beat_s = now_s - (now_s - self._beat_s) % BEAT_S
+                self._beat_s = beat_s + BEAT_S
+                self._stopped_beats = (self._stopped_beats + 1) * _is_stopped(self._pid)
+            # Slurm stops the agent with the job. Ctrl-Z stops the job alone.
+            if now_s - self._awake_s > SUSPENDED_AFTER_S or self._stopped_beats > 1:
+                node.suspend(self._awake_s)
+            self._awake_s = now_s
+            node.settle(beat_s)
             for chore in self._chores:
-                chore.run_if_due(time.monotonic())
-            self._node.settle()
+                chore.run_if_due(now_s)
 
     def _hear(self, channel: Channel[FromWatcher]) -> None:
         try:
@@ -93,48 +108,57 @@ class Server:
             heard = [messages.Goodbye(None)]
         for message in heard:
             if isinstance(message, messages.Hello):
-                self._ranks[channel] = (self._node or self._begin(message)).join(message)
+                (self._node or self._begin(message)).join(message)
+                self._ranks[channel] = message.placement.rank
             elif isinstance(message, messages.Goodbye):
                 self._part(channel, message.exit_status)
-            elif self._node and (rank := self._ranks[channel]):
+            elif self._node and (rank := self._ranks[channel]) is not None:
                 self._node.take(rank, message)
 
-    def _begin(self, hello: messages.Hello) -> Node:
-        self._meeting = Meeting(hello.placement)
-        self._meeting.occupy()
-        node = self._node = Node(hello, self._meeting)
+    def _begin(self, hello: messages.Hello) -> NodeRun:
+        self._rendezvous = Rendezvous(hello.placement)
+        self._rendezvous.occupy()
+        node = self._node = NodeRun(hello, self._rendezvous, self._start_stand_in)
         now_s, power_s = time.monotonic(), 1 / hello.options.power_rate
+
+        def aligned_s(period_s: float) -> float:
+            """All nodes wake at the same instants, so the job loses one interruption, not one each."""
+            return now_s + period_s - (now_s + node.wall_offset_s) % period_s
+
+        self._pid, self._awake_s, self._beat_s = hello.pid, now_s, aligned_s(BEAT_S)
         self._chores = [
-            _Chore(node.sample_power, power_s, now_s + power_s),
-            _Chore(node.tick, TICK_S, now_s + TICK_S),
-            _Chore(node.flush, FLUSH_S, now_s + FIRST_FLUSH_S),
-            _Chore(node.save_learned, SAVE_S, now_s + SAVE_S),
+            _Chore(node.sample_power, power_s, aligned_s(power_s)),
+            _Chore(node.flush, math.inf, self._beat_s + BEAT_S),
+            _Chore(node.flush, FLUSH_S, aligned_s(FLUSH_S)),
+            _Chore(node.save_learned, SAVE_S, aligned_s(FLUSH_S) + SAVE_S),
         ]
         return node
 
     def _part(self, channel: Channel[FromWatcher], exit_status: int | None) -> None:
         self._selector.unregister(channel)
         rank, node = self._ranks.pop(channel), self._node
-        if node and rank:
+        if node and rank is not None:
             node.leave(rank, exit_status)
         _dismiss(self._last, [])
         self._last = None if self._ranks else channel
         if self._ranks:
             _dismiss(channel, [])
-        all_came = node is None or len(node.ranks) >= (node.placement.local_size or 1)
+        all_came = node is None or len(node.joined_s) >= (node.placement.local_size or 1)
         self._ends_s = time.monotonic() + (0 if all_came else LATECOMER_S)
 
-    def _finish(self, node: Node) -> None:
+    def _finish(self, node: NodeRun) -> None:
         record, writes = node.finish()
-        with self._meeting.turn():
+        with self._rendezvous.turn():
             self._listener.close()
-            self._meeting.remove()
+            self._rendezvous.remove()
         done, late = concurrent.futures.wait(writes, WRITE_LIMIT_S)
         if late:
-            node.notify(f"{node.folder} does not answer, so the last records may be missing.")
+            node.notify(
+                Notice("storage", f"{node.folder} does not answer, so the last records may be missing.")
+            )
         for error in filter(None, (write.exception() for write in done)):
-            node.notify(f"the run was not recorded: {describe(error)}.")
-        lines = [line for line in node.notices if line not in record.notices]  # no record holds these
+            node.notify(Notice("storage", f"the run was not recorded: {describe(error)}."))
+        lines = [line for _, line in node.notices if line not in record.notices]  # no record holds these
         if 0 in record.ranks and not late:
             with contextlib.suppress(TimeoutError):
                 closing = in_background(
@@ -144,6 +168,14 @@ class Server:
         _dismiss(self._last, lines)
 
 
+def _is_stopped(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as status:
+            return status.read(128).rpartition(b") ")[2].startswith(b"T")
+    except OSError:
+        return False
+
+
 def _dismiss(channel: Channel[FromWatcher] | None, lines: list[str]) -> None:
     if channel:
         with contextlib.suppress(OSError), channel.connection:
@@ -151,11 +183,11 @@ def _dismiss(channel: Channel[FromWatcher] | None, lines: list[str]) -> None:
             channel.flush()
 
 
-def serve(summarise: Summarise) -> NoReturn:
+def serve(summarise: Summarise, start_stand_in: StartStandIn) -> NoReturn:
     """Standard input is the listening socket."""
-    rename("hpctune-agent")
+    Path("/proc/self/comm").write_text("hpctune-agent")
     with contextlib.suppress(OSError):  # all that the job may use, not just the first rank's CPUs
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
     sys.setswitchinterval(0.001)  # the writing thread must not hold up a change of setting
-    Server(socket.socket(fileno=0), summarise).run()
+    Server(socket.socket(fileno=0), summarise, start_stand_in).run()
     os._exit(0)

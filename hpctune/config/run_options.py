@@ -45,6 +45,16 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         Literal["discard", "continue", "reuse"],
         _about("MODE", "What to do with the maps of earlier runs: discard, continue or reuse."),
     ] = "continue"
+    case: Annotated[
+        str | None,
+        _about(
+            "NAME", "Keeps what is learned about this input apart. By default hpctune tells inputs apart."
+        ),
+    ] = None
+    tune: Annotated[
+        str,
+        _about("AXIS,...", "The clocks to tune, as in 'core,uncore'. By default all that the site has lent."),
+    ] = ""
     sampler: Annotated[
         Literal["auto", "perf", "ptrace"],
         _about("NAME", "perf, ptrace, or auto, which takes perf events where they are allowed."),

@@ -28,6 +28,9 @@ class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     peer_interface: str = ""
     peer_ports: tuple[Port, Port] | None = None
 
+    def floor_mhz(self, axis: str) -> int:
+        return int(getattr(self, f"min_{axis}_mhz", 0))
+
 
 def read_site(path: Path | None = None) -> Site:
     path = path or config.site_file()
@@ -39,8 +42,3 @@ def read_site(path: Path | None = None) -> Site:
         return msgspec.convert(table, Site, strict=False)
     except msgspec.ValidationError as error:
         raise HpctuneError(f"the [site] table of {path} is wrong ({error}): correct it.") from error
-
-
-def slowdown_cap_percent() -> float | None:
-    """The most that the site lets `--max-slowdown` be."""
-    return read_site().max_slowdown

@@ -21,6 +21,7 @@ from hpctune.model.settings import OWN_SETTING, Grid, Setting
 from hpctune.policies.policy import JobState, Measurement, Policy
 from hpctune.store.learned_records import Case
 
+PROMPT_METER_S = 0.02
 SIDE_BY_SIDE_SHARE = 0.25  # of the beats, with observed ranks in different regions
 
 
@@ -101,7 +102,10 @@ class NodeControl:
     def next_switch_s(self, now_s: float) -> float:
         if not self._is_tuning:
             return math.inf
-        return min((self.policy.next_switch_s(r.region, now_s) for r in self._observed), default=math.inf)
+        times_s = [self.policy.next_switch_s(rank.region, now_s) for rank in self._observed]
+        if self._energy.lag_s > PROMPT_METER_S:  # it must be read once it has caught up with an entry
+            times_s += [rank.power_from_s for rank in self._observed if rank.power_from_s > now_s]
+        return min(times_s, default=math.inf)
 
     def results(self, now_s: float) -> tuple[NodeAccount, Outcome]:
         self._count_tuned_time(now_s)

@@ -8,11 +8,10 @@ from hpctune import __version__
 from hpctune.doctor import hardware_checks, setup_checks
 from hpctune.doctor.check import Check
 from hpctune.doctor.probe import ProbeResult
-from hpctune.hardware.knobs import axis_mhz, find_knobs
+from hpctune.hardware.knobs import AXES, axis_mhz, find_knobs
 from hpctune.hardware.meters import open_meters
 from hpctune.hardware.roots import Roots, cpu_model
 from hpctune.store.records import Domain
-from hpctune.model.settings import Grid
 
 
 class Diagnosis(Struct, kw_only=True):
@@ -26,7 +25,7 @@ class Diagnosis(Struct, kw_only=True):
     uid: int
     simulated: bool  # a tree of files stands in for the kernel's
     checks: list[Check]
-    grid: Grid
+    grid: dict[str, tuple[int, ...]]  # the steps of each axis, as `AXIS_mhz`
     domains: list[Domain]
     probe: ProbeResult | None = None
     sweep: str | None = None  # the table that was written
@@ -34,12 +33,12 @@ class Diagnosis(Struct, kw_only=True):
 
 def diagnose(roots: Roots) -> Diagnosis:
     """Looks, and changes nothing."""
-    meters = open_meters(roots, lambda line: None)
+    meters = open_meters(roots, lambda notice: None)
     try:
         meter_checks = list(hardware_checks.check_meters(roots, meters))
     finally:
         meters.close()
-    core, uncore = find_knobs(roots, "core"), find_knobs(roots, "uncore")
+    knobs = {axis: find_knobs(roots, axis) for axis in AXES}
     return Diagnosis(
         node=os.environ.get("SLURMD_NODENAME") or os.uname().nodename,
         kernel=f"{os.uname().release} {os.uname().machine}",
@@ -48,13 +47,12 @@ def diagnose(roots: Roots) -> Diagnosis:
         simulated=roots.is_simulated,
         checks=[
             *meter_checks,
-            *hardware_checks.check_cores(roots, core),
-            *hardware_checks.check_uncore(roots, uncore),
+            *hardware_checks.check_axes(roots, knobs),
             *setup_checks.check_sampler(),
             *setup_checks.check_site(),
             *setup_checks.check_hooks(roots),
             *setup_checks.check_leftovers(roots),
         ],
-        grid=Grid(axis_mhz(core), axis_mhz(uncore)),
+        grid={f"{axis}_mhz": axis_mhz(some) for axis, some in knobs.items()},
         domains=meters.domains,
     )

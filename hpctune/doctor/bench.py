@@ -13,12 +13,12 @@ from statistics import fmean
 from msgspec import Struct
 
 from hpctune.doctor import load, worker
-from hpctune.hardware.control import Control, take_control
+from hpctune.hardware.holding import HeldKnobs, take_knobs
 from hpctune.hardware.meters import Meters, open_meters
 from hpctune.hardware.roots import Roots, cpu_model
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import processes
 from hpctune.model.settings import Setting
+from hpctune.privileged import processes
 
 TICK_S = 0.1
 SETTLE_S = 0.1
@@ -38,7 +38,7 @@ class Point(Struct, frozen=True):
 
 @dataclass
 class Bench:
-    control: Control
+    held: HeldKnobs
     meters: Meters
     machine: str
     clock: Callable[[], float] = time.monotonic
@@ -46,23 +46,18 @@ class Bench:
     run_load: Callable[[str], AbstractContextManager[Callable[[], float | None]]] = load.running
     make_step: Callable[[str], worker.Step] = lambda name: worker.LOADS[name](load.NODE_BUFFER_BYTES)
 
-    def apply(self, setting: Setting) -> None:
-        cpus = (cpu for knob in self.control.knobs["core"] for cpu in knob.cpus)
-        self.control.set_core(cpus, setting.core_mhz)
-        self.control.set_uncore(setting.uncore_mhz)
-
     def measure(self, name: str, settings: list[Setting], each_s: float) -> list[Point]:
         with self.run_load(name) as work_done:
             while work_done() is None:
                 self.sleep(TICK_S)
             points = []
             for setting in settings:
-                self.apply(setting)
+                self.held.apply(setting)
                 self.sleep(SETTLE_S)
                 points.append(
                     self.watch(name, setting, work_done, self._timer(max(each_s - SETTLE_S, TICK_S)))
                 )
-        self.apply(Setting())
+        self.held.apply(Setting())
         return points
 
     def _timer(self, duration_s: float) -> Callable[[], bool]:
@@ -83,7 +78,7 @@ class Bench:
         joules: dict[str, float] = defaultdict(float)
         seconds: dict[str, float] = defaultdict(float)
         speeds_khz, now_s, going = [], start_s, True
-        busy = [knob for knob in self.control.knobs["core"] if knob.cpus & os.sched_getaffinity(0)]
+        busy = [knob for knob in self.held.knobs.get("core", ()) if knob.cpus & os.sched_getaffinity(0)]
         while going:
             speeds_khz += [khz for knob in busy[:4] if (khz := knob.read_speed_khz())]
             going, previous_s, now_s = tick(), now_s, self.clock()
@@ -95,7 +90,8 @@ class Bench:
         total = [domain.name for domain in self.meters.domains if domain.in_total]
         return Point(
             name,
-            *setting,
+            setting.get("core"),
+            setting.get("uncore"),
             work_per_s=((work_done() or 0) - start_work) / (now_s - start_s),
             watts=sum(by_domain[domain] for domain in total)
             if total and by_domain.keys() >= {*total}
@@ -111,25 +107,25 @@ def open_bench(roots: Roots) -> Iterator[Bench]:
     job_id = os.environ.get("SLURM_JOB_ID")
     if job_id is None and not roots.is_simulated and (jobs := processes.running_jobs()):
         raise HpctuneError(f"probing would slow job {min(jobs)}: run it with `srun --exclusive`.")
-    notices: list[str] = []
-    control = take_control(roots, job_id, cores="SLURM_CPU_FREQ_REQ" not in os.environ, notify=notices.append)
-    if control is None:
-        raise HpctuneError(notices[-1].replace("not tuning", "cannot probe", 1))
+    try:
+        held = take_knobs(roots, job_id, lambda notice: None)
+    except HpctuneError as error:
+        raise HpctuneError(f"cannot probe: {str(error).rstrip('.')}.") from error
     handlers = {
         number: signal.signal(number, lambda number, frame: sys.exit(128 + number))
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
         if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
     }
     try:
-        meters = open_meters(roots, notices.append)
+        meters = open_meters(roots, lambda notice: None)
         try:
-            yield Bench(control, meters, "simulated " * roots.is_simulated + cpu_model())
+            yield Bench(held, meters, "simulated " * roots.is_simulated + cpu_model())
         finally:
             meters.close()
     finally:
         for number in handlers:
             signal.signal(number, signal.SIG_IGN)  # Slurm sends SIGTERM twice, and people Ctrl-C
-        failures = control.restore()
+        failures = held.restore()
         for number, handler in handlers.items():
             signal.signal(number, handler)
         if failures:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, files, topology
-from hpctune.hardware.control import is_writable
+from hpctune.hardware.holding import is_writable
 from hpctune.hardware.knobs import axis_mhz, cpufreq
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.meters import Meters, unmetered_gpus
@@ -71,7 +71,16 @@ def _check_readings(meters: Meters) -> Iterator[Check]:
     yield Check("meters", "ok", summary)
 
 
-def check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
+def check_axes(roots: Roots, knobs: dict[str, list[Knob]]) -> Iterator[Check]:
+    """An axis with no advice of its own is listed if the node has it."""
+    for axis, some in knobs.items():
+        if check := {"core": _check_cores, "uncore": _check_uncore}.get(axis):
+            yield from check(roots, some)
+        elif some:
+            yield from _check_knobs(roots, axis, some, f"{len(some)} knob" + "s" * (len(some) > 1), "")
+
+
+def _check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
     if not knobs:
         yield Check(
             "core",
@@ -96,7 +105,7 @@ def check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
         yield Check("core", "warning", "Slurm sets this step's core frequency.", "Leave out --cpu-freq.")
 
 
-def check_uncore(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
+def _check_uncore(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
     if knobs:
         yield from _check_knobs(roots, "uncore", knobs, f"{len(knobs)} domain" + "s" * (len(knobs) > 1), "")
     elif (model := topology.x86_model(roots)) and model.vendor == topology.INTEL:

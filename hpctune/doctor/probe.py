@@ -11,10 +11,9 @@ from msgspec import Struct
 from hpctune.doctor.bench import Bench, Point
 from hpctune.doctor.check import Check
 from hpctune.doctor.worker import Step
-from hpctune.hardware.knobs import Axis
 from hpctune.model.settings import Setting
 
-LOAD_OF_AXIS: dict[Axis, str] = {"core": "compute", "uncore": "memory"}
+LOAD_OF_AXIS = {"core": "compute", "uncore": "memory"}
 # Top, bottom, bottom, top and so on: a drift in temperature or load then favours neither.
 ORDER = (True, False, False, True, True, False, False, True)
 # Every low point must lie this far under every high one. With no effect, 1 order in 70 would do so at all.
@@ -47,26 +46,21 @@ class ProbeResult(Struct, frozen=True):
 
 
 def probe_node(bench: Bench, seconds: float) -> ProbeResult:
-    grid = bench.control.grid
-    lows = {"core": Setting(core_mhz=min(grid.core_mhz, default=None))} if len(grid.core_mhz) > 1 else {}
-    if len(grid.uncore_mhz) > 1:
-        lows["uncore"] = Setting(uncore_mhz=grid.uncore_mhz[0])
+    axes = [axis for axis in bench.held.grid.axes if axis.name in LOAD_OF_AXIS and len(axis.steps_mhz) > 1]
     results, points = [], []
-    for axis, load in LOAD_OF_AXIS.items():
-        if low := lows.get(axis):
-            settings = [Setting() if high else low for high in ORDER]
-            measured = bench.measure(load, settings, 0.9 * seconds / len(lows) / len(ORDER))
-            results.append(_judge(bench, axis, low, measured))
-            points += measured
+    for axis in axes:
+        settings = [Setting({axis.name: None if high else axis.steps_mhz[0]}) for high in ORDER]
+        measured = bench.measure(LOAD_OF_AXIS[axis.name], settings, 0.9 * seconds / len(axes) / len(ORDER))
+        results.append(_judge(bench, axis.name, axis.steps_mhz[0], measured))
+        points += measured
     passed = bool(results) and all(result.moves_speed and result.moves_power for result in results)
     return ProbeResult(passed, results, points, *bench.meters.power_offset())
 
 
-def _judge(bench: Bench, axis: Axis, low: Setting, points: list[Point]) -> AxisResult:
+def _judge(bench: Bench, axis: str, low_mhz: int, points: list[Point]) -> AxisResult:
     speed_ratio, moves_speed = _effect([point.work_per_s for point in points], MIN_SPEED_DROP)
     power_ratio, moves_power = _effect([point.watts for point in points], MIN_POWER_DROP)
-    down_ms, up_ms = _time_switches(bench, axis, low) if moves_speed else (None, None)
-    low_mhz = low.core_mhz or low.uncore_mhz or 0
+    down_ms, up_ms = _time_switches(bench, axis, low_mhz) if moves_speed else (None, None)
     return AxisResult(axis, low_mhz, speed_ratio, power_ratio, moves_speed, moves_power, down_ms, up_ms)
 
 
@@ -78,14 +72,16 @@ def _effect(values: list[float | None], min_drop: float) -> tuple[float | None, 
     return median(lows) / median(highs), max(lows) < min(highs) * (1 - min_drop)
 
 
-def _time_switches(bench: Bench, axis: Axis, low: Setting) -> tuple[float | None, float | None]:
+def _time_switches(bench: Bench, axis: str, low_mhz: int) -> tuple[float | None, float | None]:
     """One thread times short steps of work across a write, as a rank would meet it."""
     allowed = os.sched_getaffinity(0)
-    cpu = min((cpu for cpu in allowed if bench.control.core_groups([cpu])), default=min(allowed))
-    write: Callable[[int | None], None] = partial(bench.control.set_core, [cpu])
-    if axis == "uncore":
-        write = bench.control.set_uncore
-    low_mhz = low.core_mhz or low.uncore_mhz
+    served = (
+        (cpu, group)
+        for group, cpus in enumerate(bench.held.groups[axis])
+        for cpu in allowed & (cpus or allowed)
+    )
+    cpu, group = min(served, default=(min(allowed), 0))
+    write = partial(bench.held.set, axis, group)
     os.sched_setaffinity(0, {cpu})
     try:
         step = bench.make_step(LOAD_OF_AXIS[axis])

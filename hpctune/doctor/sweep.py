@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 from collections.abc import Callable, Iterator
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import TextIO
@@ -16,10 +16,10 @@ from hpctune.hardware import files
 from hpctune.hardware.knobs import cpufreq
 from hpctune.hardware.meters.meter import Meter, Scope
 from hpctune.model.errors import HpctuneError
-from hpctune.model.settings import Setting
+from hpctune.model.settings import Grid, Setting
 
 COLUMNS = ("machine", "workload", "core_mhz", "uncore_mhz", "repeat", "time_s", "energy_j", "energy_scope")
-CORE_STEPS, UNCORE_STEPS = 5, 4
+STEPS = {"core": 5, "uncore": 4}
 MIN_POINT_S = 0.3
 
 
@@ -53,17 +53,21 @@ def _rows(
     bench: Bench, command: list[str], seconds: float, repeats: int, progress: Callable[[str], None]
 ) -> Iterator[tuple[object, ...]]:
     domains, scope = _energy_scope(bench.meters.choice.total)
-    grid = bench.control.grid
-    axes = _spread(grid.core_mhz, CORE_STEPS), _spread(grid.uncore_mhz, UNCORE_STEPS)
-    settings = [Setting(*pair) for pair in product(*axes)]
-    has_turbo = any(map(cpufreq.stands_for_turbo, bench.control.knobs["core"]))
+    grid = bench.held.grid
+    swept = (
+        replace(axis, steps_mhz=_spread(axis.steps_mhz, STEPS[axis.name]))
+        for axis in grid.axes
+        if axis.name in STEPS
+    )
+    settings = Grid(tuple(swept)).settings()
+    has_turbo = any(map(cpufreq.stands_for_turbo, bench.held.knobs.get("core", ())))
     turbo_mhz = 0
     work: dict[str, float] = {}  # of one row: a run of the command, or about a second of a load
     for repeat in range(repeats):
         Random(repeat).shuffle(settings)  # so that warming up does not pass for an effect of frequency
         for point in _points(bench, command, settings, seconds / repeats, progress):
             core_mhz = point.core_mhz
-            if has_turbo and core_mhz == grid.default.core_mhz:
+            if has_turbo and core_mhz == grid.top["core"]:
                 core_mhz = turbo_mhz = turbo_mhz or max(
                     round(point.delivered_core_mhz or 0, -2), core_mhz or 0
                 )
@@ -90,12 +94,11 @@ def _create(path: Path) -> TextIO:
         ) from error
 
 
-def _spread(axis: tuple[int, ...], count: int) -> list[int | None]:
+def _spread(steps_mhz: tuple[int, ...], count: int) -> tuple[int, ...]:
     """Evenly spaced steps, both ends included."""
-    picks = sorted(
-        {axis[round(index * (len(axis) - 1) / (count - 1))] for index in range(count)} if axis else ()
+    return tuple(
+        sorted({steps_mhz[round(index * (len(steps_mhz) - 1) / (count - 1))] for index in range(count)})
     )
-    return [*picks] or [None]
 
 
 def _label(text: str) -> str:
@@ -117,7 +120,7 @@ def _points(
 
 
 def _run_command(bench: Bench, command: list[str], setting: Setting) -> Point:
-    bench.apply(setting)
+    bench.held.apply(setting)
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     except OSError as error:

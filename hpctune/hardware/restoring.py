@@ -96,8 +96,8 @@ def repair(roots: Roots) -> list[str]:
     failures = []
     for path in own_journals(roots):
         try:
-            with locked(turn_lock(path), TURN_WAIT_S):
-                failures += _repair(roots, path)
+            with locked(turn_lock(path), TURN_WAIT_S) as has_turn:
+                failures += _repair(roots, path) if has_turn else [f"another process keeps {path} locked"]
         except (OSError, HpctuneError) as error:
             failures.append(str(error))
     return failures

@@ -43,6 +43,14 @@ def die_of(roots: Roots, cpu: int) -> tuple[int, int]:
     return max(package, 0), max(die, 0)
 
 
+def cpus_by_package(roots: Roots) -> dict[int, frozenset[int]]:
+    packages = {cpu: die_of(roots, cpu)[0] for cpu in online_cpus(roots)}
+    return {
+        package: frozenset(cpu for cpu in packages if packages[cpu] == package)
+        for package in set(packages.values())
+    }
+
+
 def x86_model(roots: Roots) -> X86Model | None:
     found = re.search(r"x86,ven(\w{4})fam(\w{4})mod(\w{4})", files.optional_line(roots.cpu / "modalias"))
     return X86Model(*(int(field, 16) for field in found.groups())) if found else None

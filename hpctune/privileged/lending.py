@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hpctune.config.site import Site
 from hpctune.hardware import allocation, files, restoring
-from hpctune.hardware.knobs import BACK_ENDS, find_knobs
+from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import processes
@@ -29,7 +29,7 @@ def perf_paranoid_path(roots: Roots) -> Path:
 
 
 def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) -> Loan:
-    knobs = [knob for axis in BACK_ENDS for knob in find_knobs(roots, axis) if knob.usable]
+    knobs = [knob for axis in AXES for knob in find_knobs(roots, axis) if knob.usable]
     values = [saved for knob in knobs for saved in knob.saved()]
     rights = {
         Path(saved.path): stat.S_IRUSR | stat.S_IWUSR

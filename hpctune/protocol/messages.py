@@ -1,4 +1,7 @@
-"""What watchers and their agent tell each other: a line of JSON each, timed by time.monotonic()."""
+"""What watchers and their agent tell each other: a line of JSON each, timed by time.monotonic().
+
+Beside these, watchers send the control core's own events, which the agent hands on as they are.
+"""
 
 import socket
 from typing import Generic, NamedTuple, TypeVar
@@ -6,8 +9,10 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from hpctune.config.run_options import RunOptions
-from hpctune.slurm.placement import Placement
+from hpctune.model.events import FromRank
+from hpctune.model.notices import Notice
 from hpctune.model.settings import CallPath
+from hpctune.slurm.placement import Placement
 
 MAX_BACKLOG_BYTES = 16 << 20
 
@@ -18,12 +23,13 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 
 class Hello(_Message):
     time_s: float
+    pid: int  # of the program
     placement: Placement
     command: list[str]
     options: RunOptions
     folder: bytes  # a path need not be valid text
     sampler: str | None
-    cpus: list[int]
+    cpus: frozenset[int]
 
 
 class Program(_Message):
@@ -31,26 +37,6 @@ class Program(_Message):
 
     build_id: str
     name: str
-
-
-class Bound(_Message):
-    """The CPUs that the rank's threads may run on have changed."""
-
-    cpus: list[int]
-
-
-class InRegion(_Message):
-    time_s: float
-    region: CallPath | None
-
-
-class Worked(_Message):
-    region: CallPath
-    unit: str
-    start_s: float
-    end_s: float
-    work: float
-    wait_share: float
 
 
 class Costs(NamedTuple):
@@ -68,8 +54,8 @@ class Sampled(_Message):
     costs: Costs
 
 
-class Notice(_Message):
-    line: str
+class Noticed(_Message):
+    notice: Notice
 
 
 class Stopping(_Message):
@@ -86,7 +72,7 @@ class Farewell(_Message):
     lines: list[str]
 
 
-FromWatcher = Hello | Program | Bound | InRegion | Worked | Sampled | Notice | Stopping | Goodbye
+FromWatcher = FromRank | Hello | Program | Sampled | Noticed | Stopping | Goodbye
 Incoming = TypeVar("Incoming")
 
 

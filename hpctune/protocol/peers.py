@@ -1,4 +1,4 @@
-"""Carries letters between the agents of one job, and never blocks.
+"""Carries messages between the agents of one job, and never blocks.
 
 A node with children in the tree listens, and leaves its address and a fresh CurveZMQ key in a file that
 only its user can read. That key is the job's secret: without it the handshake fails, so a stranger's
@@ -6,28 +6,30 @@ message is never decoded. Files and name look-ups are left to a thread of their 
 """
 
 import contextlib
+import math
 import os
 import queue
 import socket
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import zmq
 
 from hpctune.config.site import Site
-from hpctune.model.tree import has_children
-from hpctune.policies.policy import Letter
+from hpctune.model.events import NodesFound
+from hpctune.model.plan import Down, Message, Up, parent_of
+from hpctune.protocol.roster import Roster
+from hpctune.slurm.placement import Placement
 
-MAX_LETTER_BYTES = 4 << 20
-MAX_LETTERS_PER_POLL = 512
+MAX_MESSAGE_BYTES = 4 << 20
+MAX_MESSAGES_PER_POLL = 512
 QUEUE_LENGTH = 8  # for each peer; a plan that has waited longer is of no use
-LOOK_UP_PERIOD_S = 0.5
+LOOK_UP_PERIOD_S = 0.4
 
 _Socket = zmq.Socket[bytes]
 
@@ -41,7 +43,7 @@ class _Card(msgspec.Struct):
 
 class _Envelope(msgspec.Struct, array_like=True):
     sender: int
-    body: dict[str, Any]
+    body: Down | Up
 
 
 def listening_address(site: Site, environ: Mapping[str, str]) -> str:
@@ -59,58 +61,72 @@ def listening_address(site: Site, environ: Mapping[str, str]) -> str:
 class Peers:
     """One agent's end. Use it from one thread. `problem` says what went wrong, if anything did."""
 
-    def __init__(self, run_folder: Path, run_id: str, node_index: int, node_count: int, site: Site) -> None:
+    def __init__(self, run_folder: Path, placement: Placement, number: int, site: Site) -> None:
         self.problem: str | None = None
-        self._cards = run_folder / ".peers" / run_id
-        self._index = node_index
+        self.numbers: list[int] = []  # of the job's nodes, once they are found
+        self._cards = run_folder / ".peers" / placement.run_id
+        self._number, self._site = number, site
+        self._roster = Roster(self._cards, placement, number)
         self._context = zmq.Context()
         self._listener: _Socket | None = None
+        self._has_children = False
         self._routes: dict[int, bytes] = {}  # to the nodes that have called this one
         self._calls: dict[int, _Socket] = {}  # to the nodes that this one has called
         self._next_look_up_s: dict[int, float] = {}
-        self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._next_count_s = 0.0
+        self._slow_tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._sequels: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._runner = threading.Thread(target=self._run_errands, name="hpctune-peers", daemon=True)
+        self._runner = threading.Thread(target=self._run_slow_tasks, name="hpctune-peers", daemon=True)
         self._runner.start()
-        if has_children(node_index, node_count):
-            self._errands.put(partial(self._find_address, site))
 
-    def send(self, letters: Iterable[Letter]) -> None:
-        """A letter for a node that is unknown as yet, gone or slow is dropped."""
-        for letter in letters:
-            payload = msgspec.msgpack.encode(_Envelope(self._index, dict(letter.body)))
-            with contextlib.suppress(zmq.ZMQError):
-                if self._listener is not None and letter.node in self._routes:
-                    self._listener.send(self._routes[letter.node], zmq.NOBLOCK | zmq.SNDMORE)
-                    self._listener.send(payload, zmq.NOBLOCK)
-                elif letter.node in self._calls:
-                    self._calls[letter.node].send(payload, zmq.NOBLOCK)
-                elif self._next_look_up_s.get(letter.node, 0.0) <= time.monotonic():
-                    self._next_look_up_s[letter.node] = float("inf")
-                    self._errands.put(partial(self._read_card, letter.node))
-
-    def receive(self) -> list[Letter]:
-        """The letters that have arrived. Call it about ten times a second."""
+    def advance(self) -> list[NodesFound]:
+        """Go on with finding and calling the other nodes. This costs nothing once they are found."""
+        if time.monotonic() >= self._next_count_s:
+            self._next_count_s = math.inf
+            self._slow_tasks.put(self._count_nodes)
+        known = self.numbers
         while not self._sequels.empty():
             self._attempt(self._sequels.get())
-        letters: list[Letter] = []
+        return [NodesFound(self.numbers, self._number)] if self.numbers != known else []
+
+    def send(self, message: Message) -> None:
+        """A message for a node that is unknown as yet, gone or slow is dropped."""
+        node = message.node
+        payload = msgspec.msgpack.encode(_Envelope(self._number, message.body), enc_hook=lambda n: n.item())
+        with contextlib.suppress(zmq.ZMQError):
+            if self._listener is not None and node in self._routes:
+                self._listener.send(self._routes[node], zmq.NOBLOCK | zmq.SNDMORE)
+                self._listener.send(payload, zmq.NOBLOCK)
+            elif node in self._calls:
+                self._calls[node].send(payload, zmq.NOBLOCK)
+            elif self._next_look_up_s.get(node, 0.0) <= time.monotonic():
+                self._next_look_up_s[node] = math.inf
+                self._slow_tasks.put(partial(self._read_card, node))
+
+    def receive(self) -> list[Message]:
+        messages: list[Message] = []
         for source in filter(None, (*self._calls.values(), self._listener)):
             with contextlib.suppress(zmq.ZMQError):
-                for _ in range(MAX_LETTERS_PER_POLL):
+                for _ in range(MAX_MESSAGES_PER_POLL):
                     *route, payload = source.recv_multipart(zmq.NOBLOCK)
                     with contextlib.suppress(msgspec.DecodeError, RecursionError):
                         envelope = msgspec.msgpack.decode(payload, type=_Envelope)
-                        letters.append(Letter(envelope.sender, envelope.body))
+                        messages.append(Message(envelope.sender, envelope.body))
                         if source is self._listener:
                             self._routes[envelope.sender] = route[0]
-        return letters
+        return messages
 
     def close(self) -> None:
         self._context.destroy(linger=0)
-        if self._listener is not None:
-            self._errands.put(self._remove_card)
-        self._errands.put(None)
+        self._slow_tasks.put(self._tidy)
+        self._slow_tasks.put(None)
         self._runner.join(timeout=0.5)
+
+    def _take_place(self, numbers: list[int]) -> None:
+        self.numbers = numbers
+        if not self._has_children and numbers.index(self._number) <= parent_of(len(numbers) - 1):
+            self._has_children = True
+            self._slow_tasks.put(self._find_address)
 
     def _attempt(self, action: Callable[[], None]) -> None:
         try:
@@ -123,12 +139,12 @@ class Peers:
 
     def _new_socket(self, kind: int) -> _Socket:
         made = self._context.socket(kind)
-        made.linger, made.maxmsgsize = 0, MAX_LETTER_BYTES
+        made.linger, made.maxmsgsize = 0, MAX_MESSAGE_BYTES
         made.sndhwm = made.rcvhwm = QUEUE_LENGTH
         return made
 
-    def _listen(self, address: str, site: Site) -> None:
-        listener = self._new_socket(zmq.ROUTER)
+    def _listen(self, address: str) -> None:
+        site, listener = self._site, self._new_socket(zmq.ROUTER)
         key, listener.curve_secretkey = zmq.curve_keypair()
         listener.curve_server = True
         if site.peer_ports is None:
@@ -138,7 +154,7 @@ class Peers:
             listener.bind_to_random_port(f"tcp://{address}", first, last + 1, max_tries=1000)
         self._listener = listener
         card = _Card(listener.getsockopt_string(zmq.LAST_ENDPOINT), key.decode())
-        self._errands.put(partial(self._write_card, card))
+        self._slow_tasks.put(partial(self._write_card, card))
 
     def _call(self, node: int, card: _Card) -> None:
         call = self._new_socket(zmq.DEALER)
@@ -148,22 +164,27 @@ class Peers:
         call.connect(card.endpoint)
         self._calls[node] = call
 
-    # The rest runs in the errand thread, and touches no socket of the messaging library.
+    # The rest runs in the thread of slow tasks, and touches no socket of the messaging library.
 
-    def _run_errands(self) -> None:
-        for errand in iter(self._errands.get, None):
-            self._attempt(errand)
+    def _run_slow_tasks(self) -> None:
+        for task in iter(self._slow_tasks.get, None):
+            self._attempt(task)
 
-    def _find_address(self, site: Site) -> None:
-        self._sequels.put(partial(self._listen, listening_address(site, os.environ), site))
+    def _count_nodes(self) -> None:
+        numbers, wait_s = self._roster.look(time.monotonic())
+        if numbers:
+            self._sequels.put(partial(self._take_place, numbers))
+        self._next_count_s = time.monotonic() + wait_s
+
+    def _find_address(self) -> None:
+        self._sequels.put(partial(self._listen, listening_address(self._site, os.environ)))
 
     def _write_card(self, card: _Card) -> None:
-        self._cards.parent.mkdir(parents=True, exist_ok=True)
-        self._cards.mkdir(mode=0o700, exist_ok=True)
-        draft = self._cards / f"{self._index}.{os.getpid()}"
+        self._roster.make_folder()
+        draft = self._cards / f"{self._number}.{os.getpid()}"
         with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
             file.write(msgspec.json.encode(card))
-        draft.replace(self._cards / str(self._index))
+        draft.replace(self._cards / str(self._number))
 
     def _read_card(self, node: int) -> None:
         with (
@@ -177,8 +198,10 @@ class Peers:
             self.problem = f"{file.name} is open to other users, so this node stays at its defaults."
         self._next_look_up_s[node] = time.monotonic() + LOOK_UP_PERIOD_S
 
-    def _remove_card(self) -> None:
+    def _tidy(self) -> None:
         with contextlib.suppress(OSError):
-            (self._cards / str(self._index)).unlink()
+            self._roster.withdraw()
+            if self._has_children:
+                (self._cards / str(self._number)).unlink(missing_ok=True)
             self._cards.rmdir()
             self._cards.parent.rmdir()

@@ -14,7 +14,7 @@ from hpctune.slurm.placement import Placement
 ABANDONED_S = 60
 
 
-class Meeting:
+class Rendezvous:
     def __init__(self, placement: Placement) -> None:
         self._home = private_dir(Roots.from_environ())
         self.folder = self._home / f"run-{short_name(placement.run_id, placement.node)}"

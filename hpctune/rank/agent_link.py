@@ -9,7 +9,7 @@ import msgspec
 
 from hpctune.hardware.roots import Roots
 from hpctune.protocol.messages import Channel, Farewell
-from hpctune.protocol.rendezvous import Meeting
+from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import say
 
 # One thread and no preloaded tool: the agent shares its CPUs with the job.
@@ -22,14 +22,14 @@ _AGENT_ENVIRONMENT = {
 }
 
 
-def connect(meeting: Meeting) -> Channel[Farewell]:
+def connect(rendezvous: Rendezvous) -> Channel[Farewell]:
     connection = socket.socket(socket.AF_UNIX)
-    with meeting.turn():
+    with rendezvous.turn():
         try:
-            connection.connect(str(meeting.agent_socket))
+            connection.connect(str(rendezvous.agent_socket))
         except (FileNotFoundError, ConnectionRefusedError):
-            _start_agent(meeting)
-            connection.connect(str(meeting.agent_socket))
+            _start_agent(rendezvous)
+            connection.connect(str(rendezvous.agent_socket))
     return Channel(connection, msgspec.json.Decoder(Farewell))
 
 
@@ -52,12 +52,12 @@ def repair_node() -> None:
         say(f"{failure.rstrip('.')}. Run `hpctune restore` on this node.")
 
 
-def _start_agent(meeting: Meeting) -> None:
+def _start_agent(rendezvous: Rendezvous) -> None:
     """It gets its socket already listening, as stdin, so no rank waits for it to load."""
-    meeting.folder.mkdir(mode=0o700, exist_ok=True)
-    meeting.agent_socket.unlink(missing_ok=True)
+    rendezvous.folder.mkdir(mode=0o700, exist_ok=True)
+    rendezvous.agent_socket.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(meeting.agent_socket))
+        listener.bind(str(rendezvous.agent_socket))
         listener.listen(4096)
         files: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0)]
         if not os.environ.get("HPCTUNE_DEBUG"):  # a launcher waits for all who hold the job's stderr

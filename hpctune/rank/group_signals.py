@@ -15,13 +15,13 @@ STRAGGLER_S = 0.01
 ANSWER_S = 1.0
 
 
-class Witness:
+class GroupListener:
     def __init__(self) -> None:
         questions, self._questions = os.pipe()
         self._answers, answers = os.pipe()
         self.descriptors = (self._questions, self._answers)
         self._trusted = True
-        self.pid = fork_helper("hpctune-witness", lambda: _answer(questions, answers), (questions, answers))
+        self.pid = fork_helper("hpctune-signals", lambda: _answer(questions, answers), (questions, answers))
         os.close(questions)
         os.close(answers)
 

@@ -6,8 +6,9 @@ import time
 from collections.abc import Sequence
 
 from hpctune.config.run_options import RunOptions
+from hpctune.model import events
 from hpctune.protocol import messages
-from hpctune.protocol.rendezvous import Meeting
+from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.tap import Tap
 from hpctune.regions.rank import RankTracker
 from hpctune.regions.tracker import RegionChange
@@ -35,14 +36,14 @@ class Observer:
         channel: messages.Channel[messages.Farewell],
         options: RunOptions,
         placement: Placement,
-        meeting: Meeting,
+        rendezvous: Rendezvous,
         rate_hz: float,
     ) -> None:
         self._sampler = AnnotatingSampler(sampler)
-        self._channel = channel
+        self._channel, self._number = channel, placement.rank
         pace = max(1.0, (placement.local_size or 1) / RANKS_AT_FULL_PACE)
         self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, HIT_RATES[sampler.name])
-        self._tap = Tap(meeting.tap_socket, placement.rank) if options.virtual_node else None
+        self._tap = Tap(rendezvous.tap_socket, placement.rank) if options.virtual_node else None
         self._full_rate_hz = self._rate_hz = rate_hz
         if sampler.name == "ptrace" and options.sample_rate is None:
             self._full_rate_hz = self._rate_hz = PTRACE_RATE_HZ
@@ -93,10 +94,12 @@ class Observer:
         news = self._rank.tracker.take_events()
         for index, item in enumerate(news):
             if not isinstance(item, RegionChange):
-                self._channel.queue(messages.Worked(item.region.path, *item[1:]))
+                self._channel.queue(events.Window(self._number, item.region.path, *item[1:]))
             # The instant between one region's return and the next one's entry is not worth a setting.
             elif item.region or not any(isinstance(later, RegionChange) for later in news[index + 1 :]):
-                self._channel.queue(messages.InRegion(item.time_s, item.region.path if item.region else None))
+                self._channel.queue(
+                    events.RegionEntered(self._number, item.time_s, item.region.path if item.region else None)
+                )
         if news:
             with contextlib.suppress(OSError):  # the watcher's own flush reports it
                 self._channel.flush()
@@ -162,4 +165,4 @@ class Observer:
         self._rank.threads.clear()
         if cpus and cpus != self._cpus:
             self._cpus = cpus
-            self._channel.queue(messages.Bound(sorted(cpus)))
+            self._channel.queue(events.RankSeen(self._number, frozenset(cpus), self._number))

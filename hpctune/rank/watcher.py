@@ -9,7 +9,8 @@ import msgspec
 
 from hpctune.config.run_options import RunOptions
 from hpctune.model.errors import HpctuneError
-from hpctune.protocol.rendezvous import Meeting
+from hpctune.model.notices import Notice
+from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import describe, say
 from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.sampler import Sampler
@@ -22,20 +23,21 @@ def watch_rank(
     job: int, command: list[str], options: RunOptions, placement: Placement, news: int, release: int
 ) -> None:
     """The job waits until `release` is closed. The wrapper writes to `news`: last of all, the exit status."""
-    meeting = Meeting(placement)
-    meeting.folder.mkdir(mode=0o700, exist_ok=True)
+    rendezvous = Rendezvous(placement)
+    rendezvous.folder.mkdir(mode=0o700, exist_ok=True)
     rate_hz = options.sample_rate or DEFAULT_RATE_HZ
     sampler: Sampler | None = None
     notices = []
     try:
-        sampler = open_sampler(options.sampler, job, rate_hz, meeting.folder)
+        sampler = open_sampler(options.sampler, job, rate_hz, rendezvous.folder)
     except Exception as error:
         notices.append(f"cannot sample the program, so it has no regions: {describe(error)}.")
-    cpus = sorted(os.sched_getaffinity(0))
+    cpus = frozenset(os.sched_getaffinity(0))
     os.close(release)
     started_s = time.monotonic()
 
     # Imported only now, to keep the job's wait short.
+    from hpctune.model.events import RegionEntered
     from hpctune.protocol import messages
     from hpctune.rank import agent_link as link
     from hpctune.rank.observer import Observer
@@ -44,10 +46,11 @@ def watch_rank(
     options = msgspec.structs.replace(options, out=None)
     words = [word.encode(errors="replace").decode() for word in command]
     try:
-        channel = link.connect(meeting)
+        channel = link.connect(rendezvous)
         channel.queue(
             messages.Hello(
                 started_s,
+                job,
                 placement,
                 words,
                 options,
@@ -58,7 +61,7 @@ def watch_rank(
         )
         channel.flush()
         wrapper = _WrapperNews(news)
-        observer = Observer(sampler, channel, options, placement, meeting, rate_hz) if sampler else None
+        observer = Observer(sampler, channel, options, placement, rendezvous, rate_hz) if sampler else None
         while not wrapper.ended:
             try:
                 if observer:
@@ -67,11 +70,11 @@ def watch_rank(
                     _pause((news, channel.fileno()), 0 if notices else 1)
             except Exception as error:
                 notices.append(f"sampling stopped: {describe(error)}. The job went on untuned.")
-                channel.queue(messages.InRegion(time.monotonic(), None))
+                channel.queue(RegionEntered(placement.rank, time.monotonic(), None))
                 observer = None
                 _close(sampler)
             while notices:
-                channel.queue(messages.Notice(notices.pop()))
+                channel.queue(messages.Noticed(Notice("sampling", notices.pop())))
             if wrapper.says_stopping():
                 channel.queue(messages.Stopping())
             channel.flush()

@@ -12,7 +12,7 @@ from hpctune.config.run_options import RunOptions
 from hpctune.protocol.stderr import describe, say
 from hpctune.rank import origin as origins
 from hpctune.rank.children import close_others, fork_helper
-from hpctune.rank.group_signals import Witness
+from hpctune.rank.group_signals import GroupListener
 from hpctune.rank.origin import Origin
 from hpctune.slurm.placement import Placement
 
@@ -52,29 +52,29 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
         os.read(ready, 1)
         watch_rank(job, command, options, placement, news, release)
 
-    watcher, witness = None, None
+    watcher, listener = None, None
     try:
         watcher = fork_helper("hpctune-watcher", watch, (release, ready, news))
-        witness = Witness()
-        close_others((tell, *witness.descriptors))
+        listener = GroupListener()
+        close_others((tell, *listener.descriptors))
     except Exception as error:
         say(f"cannot watch the job ({describe(error)}). It goes on untuned.")
         os.closerange(release, release + 1)
         os.closerange(announce, announce + 1)
     try:
-        status = _relay_until_exit(job, watcher, witness, tell)
+        status = _relay_until_exit(job, watcher, listener, tell)
     except Exception as error:  # the caller would start the job a second time
         say(f"can no longer pass signals on ({describe(error)}).")
         status = os.waitpid(job, 0)[1]
     try:
-        _wind_up(watcher, witness, tell, status)
+        _wind_up(watcher, listener, tell, status)
     except Exception as error:
         say(f"could not finish its records ({describe(error)}). Run `hpctune doctor` on this node.")
     finally:
         _end_like(status)
 
 
-def _relay_until_exit(job: int, watcher: int | None, witness: Witness | None, tell: int) -> int:
+def _relay_until_exit(job: int, watcher: int | None, listener: GroupListener | None, tell: int) -> int:
     while True:
         received = signal.sigwaitinfo(signal.valid_signals())
         number = received.si_signo
@@ -93,7 +93,7 @@ def _relay_until_exit(job: int, watcher: int | None, witness: Witness | None, te
             delivered = False
             with contextlib.suppress(OSError):
                 delivered = (
-                    witness is not None and witness.also_got(number) and os.getpgid(job) == os.getpgrp()
+                    listener is not None and listener.also_got(number) and os.getpgid(job) == os.getpgrp()
                 )
             with contextlib.suppress(OSError):
                 if not delivered:
@@ -103,11 +103,11 @@ def _relay_until_exit(job: int, watcher: int | None, witness: Witness | None, te
                     os.write(tell, b"stopping\n")
 
 
-def _wind_up(watcher: int | None, witness: Witness | None, tell: int, status: int) -> None:
+def _wind_up(watcher: int | None, listener: GroupListener | None, tell: int, status: int) -> None:
     """Wait for the last flush, since Slurm kills what is left of a step when its last task ends."""
-    if witness is not None:
-        os.kill(witness.pid, signal.SIGKILL)
-        os.waitpid(witness.pid, 0)
+    if listener is not None:
+        os.kill(listener.pid, signal.SIGKILL)
+        os.waitpid(listener.pid, 0)
     if watcher is None:
         return
     code = os.waitstatus_to_exitcode(status)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from msgspec.structs import replace
 
@@ -24,6 +23,10 @@ NOTICED_AFTER_S = 5.0  # that the knobs are overruled
 SUSPENSION_S = 12.0
 VISITING_S = 2.0  # the watcher's turn at each rank that it does not follow all the time
 COOLING_S = 20.0
+
+
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class _Simulation:
                 load = region.loads[(node.number * len(ranks) + rank.number) % len(region.loads)]
                 rank.left_s, rank.busy_s = window_s * load * luck[rank.number], 0.0
         untuned_s = max(rank.left_s for ranks in self.ranks for rank in ranks)
-        own_w = fmean(rank.surface.points[rank.surface.grid.top][1] for rank in self.ranks[0] if rank.surface)
+        own_w = _mean([rank.surface.points[rank.surface.grid.top][1] for rank in self.ranks[0] if rank.surface])
         self.untuned_s += untuned_s
         self.untuned_j += (
             untuned_s * own_w * sum(power_luck) * (1 + self._conditions.warming * self._untuned_heat)
@@ -160,7 +163,7 @@ class _Simulation:
         slowed = self._slowed + start_up_s / untuned_s
         while True:
             for node, ranks, luck in zip(nodes, self.ranks, power_luck, strict=True):
-                node.watts = luck * heat * fmean(self._take_setting(node, rank, slowed) for rank in ranks)
+                node.watts = luck * heat * _mean([self._take_setting(node, rank, slowed) for rank in ranks])
             end_s = self.now_s + max(rank.left_s * rank.time for ranks in self.ranks for rank in ranks)
             until_s = min(end_s, self._beat_s, *(node.next_switch_s for node in nodes))
             passed_s, self.now_s = max(0.0, until_s - self.now_s), max(until_s, self.now_s)
@@ -192,7 +195,7 @@ class _Simulation:
 
     def _beat(self) -> None:
         conditions, self._beat_s = self._conditions, self._beat_s + BEAT_S
-        each_s = fmean(conditions.interrupts_s)
+        each_s = _mean(conditions.interrupts_s)
         in_step_s, self._told_start_up_s = BEAT_S * conditions.overhead + self._told_start_up_s, 0.0
         self.cluster.beat(
             self.now_s, [events.Interrupted(in_step_s, BEAT_S * conditions.interrupts_hz * each_s, each_s)]

@@ -26,6 +26,7 @@ class Placement(NamedTuple):
     node_count: int | None
     job_id: str | None
     run_id: str  # shared by the ranks of one launch, and by no other launch
+    node_list: str = ""  # in Slurm's short form
 
     @property
     def default_folder_name(self) -> str:
@@ -138,6 +139,7 @@ def _srun(environ: Environ) -> Placement | None:
         node_count=node_count,
         job_id=_job_id(environ),
         run_id=_within_job(environ, str(step or 0)) + _cluster_mark(environ),
+        node_list=environ.get("SLURM_STEP_NODELIST", ""),
     )
 
 

@@ -132,7 +132,7 @@ def test_sigkill_of_everything_loses_only_the_last_seconds(node, tmp_path):
     assert node.state() == node.before
 
 
-@pytest.mark.parametrize("victims", [["agent"], ["watcher"], ["witness"], ["watcher", "agent"]])
+@pytest.mark.parametrize("victims", [["agent"], ["watcher"], ["signals"], ["watcher", "agent"]])
 def test_the_job_and_the_node_survive_the_death_of_helpers(node, tmp_path, victims):
     command = [*wrap(tmp_path / "r", *STATIC), "sh", "-c", "cat; exit 5"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
@@ -141,7 +141,7 @@ def test_the_job_and_the_node_survive_the_death_of_helpers(node, tmp_path, victi
         for number in signal.SIGSTOP, signal.SIGKILL:
             for victim in victims:
                 os.kill(helpers[f"hpctune-{victim}"], number)
-        if victims != ["witness"]:
+        if victims != ["signals"]:
             wait_for(lambda: node.state() == node.before, "the restore, while the job still runs")
         assert job.communicate(b"fine")[0] == b"fine"
     assert job.returncode == 5
@@ -175,9 +175,58 @@ def test_a_node_with_no_meter_and_no_knob_says_so_in_one_line_and_still_profiles
     result = run(
         *wrap(tmp_path), sys.executable, "-c", "def spin():\n  for _ in range(40_000_000): pass\nspin()"
     )
-    missing = [line for line in result.stderr.splitlines() if " no " in line]
+    missing = [line for line in result.stderr.splitlines() if "doctor" in line]
     assert len(missing) == 1
     assert "no power meter and no frequency control" in missing[0]
     report = as_json("report", tmp_path)
     assert (report["energy_j"], report["saving"], report["simulated"]) == (None, None, False)
     assert report["functions"][0]["name"] == "spin"
+
+
+@pytest.mark.needs("gcc")
+@pytest.mark.parametrize("stops_all", [True, False])
+def test_a_suspension_is_left_out_and_named(node, tmp_path, programs, stops_all):
+    folder = tmp_path / "r"
+    with subprocess.Popen(
+        [*wrap(folder, *STATIC), programs / "job", "0", "steady"], stdin=subprocess.PIPE
+    ) as job:
+        wait_for(lambda: any(folder.glob("nodes/*.json")) and records(folder)[0].regions, "a region")
+        processes = descendants(job.pid)
+        stopped = [pid for name, pid in processes.items() if stops_all or name == "job"]
+        for number, wait_s in (signal.SIGSTOP, 5), (signal.SIGCONT, 1):
+            for pid in stopped:
+                os.kill(pid, number)
+            time.sleep(wait_s)
+    (record,) = records(folder)
+    assert record.account.suspended_s > 3.5
+    assert sum(region.time_s for region in record.regions) < record.runtime_s - 3.5
+    assert sum(stack.time_s for stack in record.stacks) < record.runtime_s - 3.5
+    assert "suspended" in run("hpctune", "report", folder).stdout
+
+
+@pytest.mark.needs("gcc")
+def test_open_mpi_nodes_find_their_leader_though_rank_0_joins_late(tmp_path, programs):
+    """Open MPI 5 numbers no nodes and exports no count of them."""
+    folder, jobs = tmp_path / "r", []
+    with contextlib.ExitStack() as running:
+        nodes = [
+            running.enter_context(fake_node.small(tmp_path / name, os.cpu_count()).powered()) for name in "ab"
+        ]
+        for rank, node, local_rank, local_size in (1, 0, 1, 2), (2, 1, 0, 1), (0, 0, 0, 2):
+            place = {"RANK": rank, "SIZE": 3, "LOCAL_RANK": local_rank, "LOCAL_SIZE": local_size}
+            environment = (
+                os.environ | nodes[node].environ | {"PMIX_NAMESPACE": "7", "SLURMD_NODENAME": "ab"[node]}
+            )
+            environment |= {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in place.items()}
+            command = [*wrap(folder, "--max-slowdown", 100), programs / "job", "0", "steady"]
+            jobs.append(
+                running.enter_context(subprocess.Popen(command, env=environment, stdin=subprocess.PIPE))
+            )
+            running.callback(jobs[-1].kill)
+            if rank:
+                wait_for(lambda rank=rank: len(list(folder.glob("nodes/*.json"))) == rank, "a record")
+        wait_for(lambda: nodes[1].uncore_cap() < 2_400_000, "the second node to follow a plan")
+        for job in jobs:
+            job.stdin.close()
+        assert [job.wait() for job in jobs] == [0, 0, 0]
+    assert [(record.ranks, record.node_count) for record in records(folder)] == [([0, 1], 2), ([2], 2)]

@@ -1,86 +1,140 @@
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import threading
 
-from hpctune.agent.arbiter import Arbiter
-from hpctune.agent.energy import EnergyLog
-from hpctune.agent.overhead import Overhead
-from hpctune.agent.ranks import RankState, Tally
-from hpctune.hardware.control import take_control
-from hpctune.hardware.meters import open_meters
+import pytest
+
+from hpctune.agent import recorder, setup
+from hpctune.agent.costs import OwnCosts
+from hpctune.agent.driver import Driver
+from hpctune.agent.power_log import PowerLog
+from hpctune.config.run_options import RunOptions
+from hpctune.hardware import knobs
+from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.meters import Meters, open_meters
+from hpctune.hardware.meters.choice import Choice
+from hpctune.hardware.meters.meter import Meter, Reading, Scope
+from hpctune.model import events
+from hpctune.model.account import job_saving
+from hpctune.model.errors import HpctuneError
+from hpctune.policies.policy import Policy
 from hpctune.protocol.messages import Costs
-from hpctune.model.settings import Setting
+from hpctune.store.records import NodeRecord
+from hpctune.store.run_folder.reader import open_run
+from hpctune.store.run_folder.writer import RunWriter
 from tests.support import fake_node
 
-
-def rank(cpus, core_mhz=None, uncore_mhz=None):
-    return RankState(0, cpus, 0, request=Setting(core_mhz, uncore_mhz))
+REGION = ("main", "solve")
 
 
-def test_cores_follow_their_own_rank_and_shared_clocks_the_highest_request(tmp_path):
-    node = fake_node.small(tmp_path, cpus=4)
-    control = take_control(node.roots, None, notify=pytest.fail)
-    arbiter = Arbiter(control)
-    ranks = [rank([0], 1300, 1500), rank([1, 2], 2000, 1900), rank([2], 1600, 1600)]
-    assert arbiter.apply(ranks) == [Setting(1300, 1900), Setting(2000, 1900), Setting(2000, 1900)]
-    assert [node.core_cap(cpu) // 1000 for cpu in range(4)] == [1300, 2000, 2000, 3000]
-    assert node.uncore_cap() == 1_900_000
-
-    assert arbiter.apply([ranks[0], rank([3])]) == [Setting(1300, 2400), Setting(3000, 2400)]
-    assert [node.core_cap(cpu) // 1000 for cpu in range(4)] == [1300, 3000, 3000, 3000]
-    assert control.restore() == []
+def drive(node, options, notices):
+    """A driver with one rank in a region, as the agent makes it."""
+    meters = open_meters(node.roots, notices.append)
+    held = setup.knobs_for(options, node.roots, meters, None, notices.append)
+    driver = Driver(held, PowerLog(meters, 0.0, 0.0), 0.0, 0.0, notices.append)
+    driver.core.policy = setup.policy_for(options, held.grid, True, None, "", notices.append)
+    driver.tell([events.RankSeen(0, frozenset({0}), 0), events.RegionEntered(0, 0.01, REGION)], 0.01)
+    return driver
 
 
-@given(st.lists(st.tuples(st.floats(0.01, 1), st.sampled_from([1200, 2400])), min_size=1, max_size=20))
-def test_a_window_is_credited_to_the_setting_that_held_longest(spans):
-    state, time_s, held_s = rank([0]), 0.0, {1200: 0.0, 2400: 0.0}
-    for span_s, mhz in spans:
-        state.applied.append((time_s, Setting(mhz)))
-        time_s += span_s
-        held_s[mhz] += span_s
-    state.applied.append((time_s, Setting(1800)))  # after the window
-    setting, purity = state.main_setting(0, time_s)
-    assert held_s[setting.core_mhz] == pytest.approx(max(held_s.values()))
-    assert purity == pytest.approx(max(held_s.values()) / time_s)
-    assert state.main_setting(-1, time_s) is None
+def test_a_new_axis_is_one_back_end_and_one_line(tmp_path, monkeypatch):
+    node = fake_node.small(tmp_path).put("fabric", max=2000000, min=500000)
+    before, notices, folder = node.state(), [], node.path("fabric")
+
+    def find(roots):
+        limits = {"max_path": folder / "max", "min_path": folder / "min"}
+        own = {"own_max_khz": 2000000, "own_min_khz": 500000}
+        return [Knob(name="fabric", driver="made up", steps_khz=(1000000, 1500000, 2000000), **limits, **own)]
+
+    monkeypatch.setitem(knobs.AXES, "fabric", knobs.AxisKind("package", (find,)))
+    node.counters[next(iter(node.counters))][0] = lambda: int(node.get("fabric/max")) / 20000
+    driver = drive(node, RunOptions(), notices)
+    for tick in range(1, 600):  # the cores matter to the speed, and only the fabric to the power
+        now_s, work = 0.01 + tick / 10, node.core_cap(0) / 3e6
+        node.advance(0.1)
+        driver.tell(
+            [events.Window(0, REGION, "step", now_s - 0.1, now_s, work)], now_s, None if tick % 5 else now_s
+        )
+    account, outcome = driver.results(now_s)
+    driver.stop(now_s)
+
+    assert outcome.maps[0].chosen["fabric"] == 1000
+    assert job_saving([(account, 0.0)]).energy.percent > 25
+    assert (notices, node.state()) == ([], before)
 
 
-def test_a_windows_energy_has_the_offset_and_a_window_over_a_gap_has_none(tmp_path):
+def test_a_policy_that_fails_costs_only_the_tuning_and_its_claim(tmp_path, monkeypatch):
+    node, notices = fake_node.small(tmp_path), []
+    before = node.state()
+    driver = drive(node, RunOptions(policy="static", core_mhz=1500), notices)
+    assert node.core_cap(0) == 1500000
+    monkeypatch.setattr(Policy, "spend", lambda self, *_: 1 / (type(self) is Policy))
+    driver.tell([], 1.0, 1.0)
+    assert [notice.kind for notice in notices] == ["stopped"]
+    assert node.state() == before
+    assert not driver.results(2.0)[0].compared
+
+
+@pytest.mark.parametrize(
+    ("scope", "period_s", "reason"),
+    [
+        (Scope.GPU, 0.1, "does not see the core or uncore"),
+        (Scope.PLATFORM, 0.1, "too slow"),
+        (Scope.MODULE, 1, "too slow"),
+    ],
+)
+def test_no_axis_is_tuned_on_a_meter_that_cannot_see_it(tmp_path, scope, period_s, reason):
+    node, meter = fake_node.small(tmp_path), Meter("m", "a meter", scope, Reading, period_s=period_s)
+    meters = Meters(Choice([meter], [meter], {}, False), 0.0, pytest.fail)
+    with pytest.raises(HpctuneError, match=reason):
+        setup.knobs_for(RunOptions(), node.roots, meters, None, pytest.fail)
+    assert setup.knobs_for(RunOptions(policy="static"), node.roots, meters, None, pytest.fail).restore() == []
+
+
+def test_tune_picks_axes_however_it_is_typed_and_names_a_wrong_one(tmp_path):
     node = fake_node.small(tmp_path)
-    log = EnergyLog(open_meters(node.roots, lambda line: None), given_offset_w=70)
+    driver = drive(node, RunOptions(tune=" Uncore,", policy="static", core_mhz=1500, uncore_mhz=1500), [])
+    assert (node.core_cap(0), node.uncore_cap()) == (3000000, 1500000)
+    driver.restore()
+    with pytest.raises(HpctuneError, match="'cores': use core, uncore"):
+        drive(node, RunOptions(tune="cores"), [])
+
+
+def test_the_core_hears_of_a_gap_and_a_frozen_meter_gives_no_zero(tmp_path):
+    node = fake_node.small(tmp_path)
+    log, totals_j = PowerLog(open_meters(node.roots, lambda notice: None), 70, 0.0), []
     for tenth in range(60):
-        log.sample(tenth / 10)
-        node.advance(0 if 30 <= tenth < 40 else 0.1)  # the counters stick for a second
-        if tenth == 25:
-            assert log.window_j(0.25, 2.25) == pytest.approx(2 * (110 + 70))
-            assert [watts for _, _, name, watts in log.take_rows() if name == "package-0"] == pytest.approx(
-                [100] * 25
-            )
-    assert log.window_j(2.5, 5.5) is None
-    assert log.window_j(4.5, 5.5) == pytest.approx(110 + 70)
+        totals_j.append(log.read(tenth / 10).total_j)
+        node.advance(0 if tenth < 2 or 30 <= tenth < 40 else 0.1)
+    assert totals_j[:3] == [None] * 3
+    assert totals_j[25] - totals_j[5] == pytest.approx(2 * 110)
+    assert totals_j[35:41] == [None] * 6 and totals_j[45]
 
 
-def test_ranks_share_out_the_nodes_energy():
-    tally, ranks = Tally(), [rank([0]), rank([1])]
-    ranks[0].region, ranks[1].region = ("a",), ("b",)
-    for state in ranks:
-        tally.book(state, 10, 1000, sharers=2)
-    assert [(r.path, r.time_s, r.energy_j) for r in tally.regions(ranks, metered=True)] == [
-        (("a",), 5, 500),
-        (("b",), 5, 500),
-    ]
+def test_rows_that_a_hung_file_system_costs_are_counted(tmp_path, monkeypatch):
+    hung, answers, flush = threading.Event(), threading.Event(), RunWriter.flush
+    monkeypatch.setattr(recorder, "MAX_WAITING_FLUSHES", 2)
+    monkeypatch.setattr(RunWriter, "flush", lambda *all_: (hung.set(), answers.wait(), flush(*all_)))
+    writing = recorder.Recorder(tmp_path, pytest.fail)
+    for second in range(1, 11):
+        record = NodeRecord(run_id="r", node="n", finished=second == 10)
+        writing.flush(record, [(second, 1.0, "package-0", 100.0)], [])
+        hung.wait()
+    answers.set()
+    writing.done.result()
+    assert next(iter(open_run(tmp_path).records())).rows_lost == 6
 
 
-@pytest.mark.parametrize(("queued_s", "share"), [(0.0, 0.001), (0.1, 0.011), (5.0, 0.051), (None, 0.051)])
-def test_cpu_time_on_a_spare_core_does_not_count_as_slowdown(queued_s, share):
-    overhead = Overhead()
-    overhead.add(0, Costs(10, 0.2, 0.01, queued_s), agent_cpu_s=0.3, elapsed_s=10, simulated_s=0)
-    assert overhead.time_share == pytest.approx(share)
-    assert overhead.cpu_percent(0.3) == pytest.approx(5)
+@pytest.mark.parametrize(("queued_s", "taken_s"), [(0.0, 0.0), (0.1, 0.1), (5.0, 0.5), (None, 0.5)])
+def test_cpu_time_on_a_spare_core_does_not_count_as_slowdown(queued_s, taken_s):
+    costs = OwnCosts()
+    costs.add(0, Costs(10, 0.2, 0.01, queued_s), agent_cpu_s=0.3, elapsed_s=10, simulated_s=0)
+    news = costs.take_news()
+    assert (news.in_step_s, news.at_random_s) == pytest.approx((taken_s, 0.01))
+    assert costs.take_news().in_step_s == 0
+    assert costs.cpu_percent(0.3) == pytest.approx(5)
 
 
 def test_the_waiting_that_stands_for_a_lower_frequency_is_not_overhead():
-    overhead = Overhead()
+    costs = OwnCosts()
     for turn in 1, 2:
-        overhead.add(0, Costs(10 * turn, 0.2 * turn, 0, 0.6), 0.3 * turn, 10 * turn, simulated_s=0.5 * turn)
-    assert overhead.time_share == pytest.approx(0.01)
+        costs.add(0, Costs(10 * turn, 0.2 * turn, 0, 0.6), 0.3 * turn, 10 * turn, simulated_s=0.5 * turn)
+    assert costs.take_news().in_step_s == pytest.approx(0.2)

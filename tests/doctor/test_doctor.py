@@ -119,7 +119,7 @@ def test_ctrl_c_does_not_cut_a_probes_restore_short(tmp_path, use, monkeypatch):
         return restore_values(*arguments)
 
     with contextlib.suppress(KeyboardInterrupt), open_bench(node.roots) as bench:
-        bench.apply(Setting(1500, 1800))
+        bench.held.apply(Setting(core=1500, uncore=1800))
         assert node.state() != before
         monkeypatch.setattr(restoring, "restore_values", interrupted)
     assert node.state() == before

@@ -10,7 +10,7 @@ from pytest import approx
 from hpctune.doctor.bench import Bench
 from hpctune.doctor.probe import probe_checks, probe_node
 from hpctune.doctor.sweep import sweep_node
-from hpctune.hardware.control import take_control
+from hpctune.hardware.holding import take_knobs
 from hpctune.hardware.meters import open_meters
 from tests.support.fake_kernel import FakeKernel
 from tests.support.fake_node import FakeNode
@@ -55,16 +55,16 @@ class World:
 
     @contextmanager
     def bench(self):
-        control, meters = (
-            take_control(self.node.roots, None, notify=print),
+        held, meters = (
+            take_knobs(self.node.roots, None, print),
             open_meters(self.node.roots, print),
         )
         yield Bench(
-            control, meters, "model", lambda: self.now_s, self.sleep, self.run_load, lambda name: self.step
+            held, meters, "model", lambda: self.now_s, self.sleep, self.run_load, lambda name: self.step
         )
         self.kernel.delay_s = 0
         self.kernel.settle()
-        assert control.restore() == []
+        assert held.restore() == []
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import pytest
 
-from hpctune.hardware.control import take_control
+from hpctune.hardware.holding import take_knobs
+from hpctune.model.errors import HpctuneError
 
 
 @pytest.fixture
@@ -10,13 +11,17 @@ def notices():
 
 @pytest.fixture
 def take(notices):
-    """`take_control` on a fake node; whatever is still held at the end is given back."""
+    """`take_knobs` on a fake node, or None with the reason among the notices. Restores at the end."""
     held = []
 
     def take(node, job_id=None, **options):
-        held.append(take_control(node.roots, job_id, notify=notices.append, **options))
+        try:
+            held.append(take_knobs(node.roots, job_id, lambda notice: notices.append(notice.line), **options))
+        except HpctuneError as error:
+            notices.append(str(error))
+            return None
         return held[-1]
 
     yield take
-    for control in filter(None, held):
-        control.restore()
+    for knobs in held:
+        knobs.restore()

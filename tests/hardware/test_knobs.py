@@ -11,7 +11,7 @@ from hpctune.hardware.knobs import cpufreq
 from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import UNLIMITED, FakeKernel
-from tests.support.fake_node import CPU, UNCORE, FakeNode
+from tests.support.fake_node import CPU, UNCORE, FakeNode, limit, steps
 
 
 @pytest.mark.parametrize(
@@ -30,18 +30,17 @@ def test_every_layout_is_tuned_and_restored(
 ):
     kernel = FakeKernel(node := layout(tmp_path), monkeypatch)
     before = node.state(), [kernel.limits(number) for number in (0, 11)]
-    control = take(node)
-    grid = control.grid
-    assert (grid.core_mhz[0], grid.core_mhz[-1]) == core_ends
-    assert grid.uncore_mhz[:1] + grid.uncore_mhz[-1:] == uncore_ends
+    held = take(node)
+    assert (steps(held, "core")[0], steps(held, "core")[-1]) == core_ends
+    assert steps(held, "uncore")[:1] + steps(held, "uncore")[-1:] == uncore_ends
 
-    control.set_core(range(192), 2000)
-    control.set_uncore(1500)
+    limit(held, "core", 2000, range(192))
+    limit(held, "uncore", 1500)
     kernel.settle()
     assert {policy.limit["max"] for policy in kernel.policies.values()} == {2000000}
-    assert [knob.read_cap_khz() for knob in control.knobs["uncore"]] == [1500000] * len(uncore_ends)
+    assert [knob.read_cap_khz() for knob in held.knobs.get("uncore", ())] == [1500000] * len(uncore_ends)
 
-    assert control.restore() == []
+    assert held.restore() == []
     assert (node.state(), [kernel.limits(number) for number in (0, 11)]) == before
     assert set(kernel.registers.values()) <= {0x0C1E}
     assert notices == []
@@ -62,9 +61,9 @@ def test_a_driver_with_no_table_is_moved_by_its_upper_limit_alone(
 ):
     node = FakeNode(tmp_path).cpus(1).policy([0], 800000, 3500000, driver, governor)
     kernel = FakeKernel(node, monkeypatch)
-    control = take(node)
-    control.set_core([0], 2000)
-    assert control.grid.core_mhz == tuple(range(800, 3501, 100))
+    held = take(node)
+    limit(held, "core", 2000, [0])
+    assert steps(held, "core") == tuple(range(800, 3501, 100))
     assert kernel.limits(0) == (800000, 2000000)
     assert [path.name for path in kernel.writes] == ["scaling_max_freq"]
     assert notices == []
@@ -73,43 +72,43 @@ def test_a_driver_with_no_table_is_moved_by_its_upper_limit_alone(
 def test_amd_pstate_stops_where_it_stops_saving(tmp_path, take):
     node = FakeNode(tmp_path).cpus(1)
     node.policy([0], 400000, 3707054, "amd-pstate", "schedutil", amd_pstate_lowest_nonlinear_freq=1804000)
-    assert take(node).grid.core_mhz == (*range(1900, 3701, 100), 3707)
+    assert steps(take(node), "core") == (*range(1900, 3701, 100), 3707)
 
 
 def test_a_step_that_is_no_whole_megahertz_is_still_reached(tmp_path, take):
     node = FakeNode(tmp_path).cpus(1).policy([0], 1036800, 2016000, table=[1036800, 1497600, 2016000])
-    control = take(node)
-    control.set_core([0], control.grid.core_mhz[1])
+    held = take(node)
+    limit(held, "core", steps(held, "core")[1], [0])
     assert node.core_cap(0) == 1497600
 
 
 def test_the_turbo_entry_is_only_the_top_of_the_grid(tmp_path, monkeypatch, take):
     kernel = FakeKernel(node := fake_node.haswell(tmp_path), monkeypatch)
-    control = take(node)
-    assert cpufreq.stands_for_turbo(control.knobs["core"][0])
-    control.set_core([0], 2500)
+    held = take(node)
+    assert cpufreq.stands_for_turbo(held.knobs["core"][0])
+    limit(held, "core", 2500, [0])
     assert kernel.limits(0)[1] == 2500000
-    control.set_core([0], 2501)
+    limit(held, "core", 2501, [0])
     assert kernel.limits(0)[1] == 2501000
 
 
 def test_a_core_is_slowed_with_its_sibling(tmp_path, monkeypatch, take):
     node = FakeNode(tmp_path).cpus(4, threads=2).policies(range(4), 800000, 3000000)
     kernel = FakeKernel(node, monkeypatch, delay_s=0)
-    control = take(node)
-    control.set_core([3], 1500)
+    held = take(node)
+    limit(held, "core", 1500, [3])
     assert [kernel.core_khz(cpu) for cpu in range(4)] == [3000000, 1500000, 3000000, 1500000]
-    assert control.core_groups([1]) == control.core_groups([3, 99]) == {1}
+    assert held.groups["core"] == [{0, 2}, {1, 3}]
 
 
 def test_an_offline_cpu_is_never_touched(tmp_path, monkeypatch, take):
     node = FakeNode(tmp_path).cpus(4).policies(range(4), 800000, 3000000).put(CPU, online="0,2-3")
     kernel = FakeKernel(node, monkeypatch)
     kernel.policies[1].offline = True
-    control = take(node)
-    control.set_core(range(4), 1000)
+    held = take(node)
+    limit(held, "core", 1000, range(4))
     assert [kernel.limits(cpu)[1] for cpu in range(4)] == [1000000, 3000000, 1000000, 1000000]
-    assert control.restore() == []
+    assert held.restore() == []
     assert {path.parent.name for path in kernel.writes} == {"policy0", "policy2", "policy3"}
 
 
@@ -118,13 +117,13 @@ def test_unequal_cores_keep_to_their_own_range(tmp_path, monkeypatch, take, noti
         FakeNode(tmp_path).cpus(8).policy([0, 1, 2, 3], 200000, 1400000).policy([4, 5, 6, 7], 200000, 2000000)
     )
     kernel = FakeKernel(node, monkeypatch)
-    control = take(node)
-    control.set_core(range(8), 1800)
+    held = take(node)
+    limit(held, "core", 1800, range(8))
     assert (kernel.limits(0)[1], kernel.limits(4)[1]) == (1400000, 1800000)
     assert notices == ["1800 MHz is above the limit of policy0, which stays at 1400 MHz."]
     assert len(kernel.writes) == 1
-    assert control.core_groups([2, 5, 7]) == {0, 4}
-    control.restore()
+    assert held.groups["core"] == [{0, 1, 2, 3}, {4, 5, 6, 7}]
+    held.restore()
     assert (kernel.limits(0)[1], kernel.limits(4)[1]) == (1400000, 2000000)
 
 
@@ -132,7 +131,7 @@ def test_policies_that_are_only_under_each_cpu(tmp_path, take):
     node = FakeNode(tmp_path).cpus(1).policy([0], 800000, 3000000)
     node.path(f"{CPU}/cpu0/cpufreq").unlink()
     node.path(f"{CPU}/cpufreq/policy0").rename(node.path(f"{CPU}/cpu0/cpufreq"))
-    take(node).set_core([0], 900)
+    limit(take(node), "core", 900, [0])
     assert node.get(f"{CPU}/cpu0/cpufreq/scaling_max_freq") == "900000"
 
 
@@ -143,25 +142,25 @@ def test_restoring_means_the_earlier_values(tmp_path, monkeypatch, take, notices
     )
     node.policy([1], 1000000, 3700000).uncore(highest=2400000, max_freq_khz=2000000)
     kernel, before = FakeKernel(node, monkeypatch), node.state()
-    control = take(node)
+    held = take(node)
     assert "already limited to 2100 of 3700 MHz" in notices[0]
-    control.set_core([0, 1], 1000)
-    control.set_uncore(800)
+    limit(held, "core", 1000, [0, 1])
+    limit(held, "uncore", 800)
     assert kernel.limits(0) == (1000000, 1000000)
-    assert control.restore() == []
+    assert held.restore() == []
     assert (kernel.limits(0), kernel.limits(1)) == ((1500000, 2100000), (1000000, 3700000))
     assert node.state() == before
     kernel.writes.clear()
-    assert (control.restore(), kernel.writes) == ([], [])
+    assert (held.restore(), kernel.writes) == ([], [])
 
 
 def test_a_late_limit_is_not_taken_for_the_nodes_own(tmp_path, monkeypatch, take):
     kernel = FakeKernel(node := fake_node.small(tmp_path), monkeypatch, delay_s=0.05)
     first = take(node)
-    first.set_core(range(4), 1300)
+    limit(first, "core", 1300, range(4))
     kernel.settle()
     first.restore()
-    assert take(node).grid.core_mhz[-1] == 3000
+    assert steps(take(node), "core")[-1] == 3000
 
 
 @pytest.mark.parametrize("cause", ["heat", "firmware"])
@@ -173,21 +172,21 @@ def test_a_throttle_is_not_made_permanent(tmp_path, monkeypatch, take, notices, 
         node.put("class/thermal/cooling_device0", type="Processor", cur_state=2)
     else:
         node.put(f"{CPU}/cpufreq/policy0", bios_limit=1800000)
-    control = take(node)
-    control.set_core(range(4), 1300)
-    control.restore()
+    held = take(node)
+    limit(held, "core", 1300, range(4))
+    held.restore()
     assert kernel.policies[0].request["max"] == UNLIMITED
     assert "throttling" in notices[0]
 
 
 def test_a_throttle_at_the_end_is_no_failed_restore(tmp_path, monkeypatch, take):
     kernel = FakeKernel(node := fake_node.small(tmp_path), monkeypatch)
-    control = take(node)
-    control.set_core([0], 1300)
+    held = take(node)
+    limit(held, "core", 1300, [0])
     kernel.policies[0].throttle = 1800000
     node.put("class/thermal/cooling_device0", type="Processor", cur_state=2)
     kernel.settle()
-    assert control.restore() == []
+    assert held.restore() == []
     assert kernel.policies[0].request["max"] == 3000000
 
 
@@ -203,14 +202,14 @@ def test_any_requests_keep_the_limits_in_order_and_are_undone(
 ):
     node = fake_node.small(tmp_path_factory.mktemp("node"), cpus=1)
     kernel, before = FakeKernel(node, monkeypatch, before_qos=before_qos, delay_s=0.001), node.state()
-    control = take(node)
+    held = take(node)
     for mhz in requests:
-        control.set_core([0], mhz)
-        control.set_uncore(mhz)
+        limit(held, "core", mhz, [0])
+        limit(held, "uncore", mhz)
         wanted_khz = max((mhz if mhz is not None else 9000) // 100 * 100000, 800000)
         assert kernel.limits(0) == (min(wanted_khz, 1200000), min(wanted_khz, 3000000))
         assert node.uncore_cap() == min(wanted_khz, 2400000)
-    assert control.restore() == []
+    assert held.restore() == []
     assert (kernel.limits(0), node.state(), kernel.crossed_limits) == ((1200000, 3000000), before, False)
 
 
@@ -223,11 +222,11 @@ def test_with_tpmi_only_the_clusters_are_written(tmp_path, monkeypatch, take, ag
         )
     kernel, before = FakeKernel(node, monkeypatch, root=False), node.state()
     kernel.grant(f"sys/{UNCORE}/*/m??_freq_khz")
-    control = take(node)
-    control.set_uncore(2300)
+    held = take(node)
+    limit(held, "uncore", 2300)
     assert [node.uncore_cap(f"uncore0{n}") for n in range(3)] == [2200000, 2200000, 2300000]
-    control.set_uncore(1000)
-    control.restore()
+    limit(held, "uncore", 1000)
+    held.restore()
     assert {path.parent.name for path in kernel.writes} == {"uncore00", "uncore01", "uncore02"}
     assert node.state() == before
 
@@ -242,10 +241,10 @@ def msr_node(folder, name="msr", bits=0x0C1E, model=(0, 6, 0x3F)):
 @pytest.mark.parametrize("name", ["msr", "msr_safe"])
 def test_the_uncore_register_keeps_its_other_bits(tmp_path, monkeypatch, take, name):
     kernel = FakeKernel(node := msr_node(tmp_path, name, 0xAB0000_9898), monkeypatch)
-    control = take(node)
-    control.set_uncore(1500)
+    held = take(node)
+    limit(held, "uncore", 1500)
     assert kernel.registers == {(0, 0x620): 0xAB0000_8F8F, (1, 0x620): 0xAB0000_8F8F}
-    control.restore()
+    held.restore()
     assert set(kernel.registers.values()) == {0xAB0000_9898}
 
 
@@ -254,7 +253,7 @@ def test_msr_safe_that_drops_the_bits_is_noticed(tmp_path, monkeypatch, take):
     kernel.grant("dev/cpu/*/msr_safe")
     kernel.allow_list[0x620] = 0x7F00
     with pytest.raises(HpctuneError, match="0x7f7f"):
-        take(node).set_uncore(1500)
+        limit(take(node), "uncore", 1500)
 
 
 def test_owning_the_raw_msr_device_grants_nothing(tmp_path, monkeypatch, take):
@@ -281,9 +280,9 @@ def test_the_register_is_left_alone_on_amd_tpmi_and_hypervisors(tmp_path, take, 
 def test_a_site_that_opens_only_the_upper_limit(tmp_path, monkeypatch, take):
     kernel = FakeKernel(node := fake_node.small(tmp_path), monkeypatch, root=False)
     kernel.grant(f"sys/{CPU}/cpufreq/*/scaling_max_freq")
-    control = take(node)
-    control.set_core([0], 800)
-    assert (control.grid.core_mhz[0], control.grid.uncore_mhz, kernel.limits(0)) == (
+    held = take(node)
+    limit(held, "core", 800, [0])
+    assert (steps(held, "core")[0], steps(held, "uncore"), kernel.limits(0)) == (
         1200,
         (),
         (1200000, 1200000),
@@ -293,14 +292,14 @@ def test_a_site_that_opens_only_the_upper_limit(tmp_path, monkeypatch, take):
 def test_a_knob_that_does_nothing_is_noticed_once(tmp_path, monkeypatch, take, notices):
     node = FakeNode(tmp_path).cpus(16).policies(range(16), 800000, 3000000, scaling_cur_freq=0)
     kernel = FakeKernel(node, monkeypatch, delay_s=0)
-    control = take(node)
-    control.set_core(range(16), 1500)
+    held = take(node)
+    limit(held, "core", 1500, range(16))
     for _ in range(20):
-        control.check()
+        held.check()
     assert notices == []
     kernel.policies[13].obeys = False
     for _ in range(20):
-        control.check()
+        held.check()
     assert (
         len(notices) == 1 and "policy13 (intel_pstate) was limited to 1500 MHz but reads 2998" in notices[0]
     )
@@ -312,27 +311,50 @@ def test_an_idle_core_that_shows_its_base_frequency_is_no_fault(tmp_path, take, 
         .cpus(1)
         .policy([0], 800000, 3000000, scaling_cur_freq=2099998, base_frequency=2100000)
     )
-    control = take(node)
-    control.set_core([0], 1000)
+    held = take(node)
+    limit(held, "core", 1000, [0])
     for _ in range(10):
-        control.check()
+        held.check()
     assert notices == []
 
 
 def test_a_limit_that_a_daemon_resets_is_noticed(tmp_path, take):
-    control = take(node := fake_node.small(tmp_path))
-    control.set_uncore(1500)
+    held = take(node := fake_node.small(tmp_path))
+    limit(held, "uncore", 1500)
     node.put(f"{UNCORE}/package_00_die_00", max_freq_khz=2400000)
     with pytest.raises(HpctuneError, match="1500 MHz but reads 2400"):
         for _ in range(5):
-            control.check()
+            held.check()
 
 
 def test_a_refused_write_names_the_file_and_is_undone(tmp_path, monkeypatch, take):
     kernel = FakeKernel(node := fake_node.small(tmp_path), monkeypatch)
-    control = take(node)
+    held = take(node)
     kernel.failing[node.path(f"{CPU}/cpufreq/policy0/scaling_max_freq")] = errno.EIO
     with pytest.raises(HpctuneError, match=f"policy0/scaling_max_freq .{os.strerror(errno.EIO)}"):
-        control.set_core([0], 800)  # the minimum has moved by then
-    assert control.restore() == []
+        limit(held, "core", 800, [0])  # the minimum has moved by then
+    assert held.restore() == []
     assert kernel.limits(0) == (1200000, 3000000)
+
+
+@pytest.mark.parametrize("tpmi", [False, True])
+def test_each_package_has_its_own_uncore(tmp_path, take, tpmi):
+    node = FakeNode(tmp_path).cpus(4, packages=2)
+    names = [f"uncore0{n}" if tpmi else f"package_0{n // 2}_die_0{n % 2}" for n in range(4)]
+    for number, name in enumerate(names):
+        node.uncore(name, **{"package_id": number // 2} if tpmi else {})
+    limit(take(node), "uncore", 1500, [3])
+    assert [node.uncore_cap(name) // 1000 for name in names] == [2500, 2500, 1500, 1500]
+
+
+@pytest.mark.parametrize("mhz", [1500, 2300])
+def test_a_daemon_is_noticed_though_our_own_writes_hide_it_half_the_time(tmp_path, take, mhz):
+    held = take(node := fake_node.small(tmp_path))
+    with pytest.raises(HpctuneError, match="stop the daemon"):
+        for _ in range(8):
+            limit(held, "uncore", None)
+            limit(held, "uncore", mhz)
+            held.check()
+            node.put(f"{fake_node.UNCORE}/package_00_die_00", max_freq_khz=2400000)
+            held.check()
+            assert held.may_be_overruled

@@ -26,7 +26,7 @@ class Rig:
 
     def __init__(self, node):
         self.node, self.notices, self.now_s = node, [], 1000.0
-        self.meters = open_meters(node.roots, self.notices.append)
+        self.meters = open_meters(node.roots, lambda notice: self.notices.append(notice.line))
         self.meters.sample(self.now_s)
 
     def step(self, seconds=1.0, powered=True):

@@ -15,12 +15,12 @@ from pathlib import Path
 import pytest
 
 from hpctune.hardware import allocation, restoring
-from hpctune.hardware.control import take_control
+from hpctune.hardware.holding import take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import DRAIN_STATUS, run_hook
 from tests.support import fake_node
 from tests.support.fake_kernel import UNLIMITED, FakeKernel
-from tests.support.fake_node import CPU, tuning_process
+from tests.support.fake_node import CPU, limit, tuning_process
 from tests.support.hooked import (
     AS_NOBODY,
     HPCTUNE,
@@ -169,10 +169,11 @@ def test_the_hooks_load_nothing_heavy(host):
 )
 def test_a_job_that_is_lent_nothing_is_told_why(host, site, slurm, advice):
     host.configure(site)
-    before, notices = host.node.state(), []
+    before = host.node.state()
     assert host.hook("prolog", **slurm) == 0
-    assert take_control(host.node.roots, JOB, notify=notices.append) is None
-    assert advice in notices[0] and advice in host.log
+    with pytest.raises(HpctuneError) as refusal:
+        take_knobs(host.node.roots, JOB, print)
+    assert advice in str(refusal.value) and advice in host.log
     assert host.node.state() == before
     assert host.hook("epilog") == 0
     assert [path.name for path in allocation.hooks_dir(host.node.roots).iterdir()] == ["lock"]
@@ -186,8 +187,9 @@ def test_opting_in_by_constraint(host):
 
 def test_the_tasks_of_a_heterogeneous_job_know_the_leaders_id(host):
     host.hook("prolog", HET_JOB_ID="5")
-    assert take_control(host.node.roots, "6", notify=print) is None
-    assert take_control(host.node.roots, "5", notify=print).restore() == []
+    with pytest.raises(HpctuneError):
+        take_knobs(host.node.roots, "6", print)
+    assert take_knobs(host.node.roots, "5", print).restore() == []
 
 
 def test_an_epilog_with_no_prolog_does_nothing(host):
@@ -222,15 +224,15 @@ def test_when_a_second_job_comes_to_share_the_node_neither_tunes(host, step):
     before = host.node.state()
     host.hook("prolog")
     step(JOB)
-    control = take_control(host.node.roots, JOB, notify=print)
-    control.set_uncore(1000)
-    control.check()
+    held = take_knobs(host.node.roots, JOB, print)
+    limit(held, "uncore", 1000)
+    held.check()
 
     host.hook("prolog", OTHER_JOB)
     assert f"job {JOB} is on this node too" in host.log and host.node.state() == before
     with pytest.raises(HpctuneError, match="taken back"):
-        control.check()
-    assert control.restore() == []
+        held.check()
+    assert held.restore() == []
     host.node.path(CAP_0).write_text("800000\n")  # through a descriptor that it kept
     host.hook("epilog")
     assert host.node.state() == before

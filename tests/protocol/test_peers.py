@@ -1,21 +1,19 @@
 import json
-import resource
 import socket
 import stat
-import time
 from collections import Counter
 
 import msgspec
+import numpy as np
 import pytest
 import zmq
 
 from hpctune.config.site import Site
-from hpctune.model.tree import parent_of
-from hpctune.policies.policy import Letter
+from hpctune.model.plan import FAN_OUT, Down, Message, Plan, RegionPlan, Report, Step, Up, parent_of
 from hpctune.protocol.peers import Peers, listening_address
-from hpctune.simulation import cluster, job
+from hpctune.protocol.roster import PATIENCE_S, QUIET_S, Roster
+from hpctune.slurm.placement import Placement
 from tests.support.slurm import wait_for
-from tests.support.tuning import TOP, region, run
 
 LOOPBACK = Site(peer_interface="127.0.0.1")
 
@@ -24,8 +22,8 @@ LOOPBACK = Site(peer_interface="127.0.0.1")
 def make_peers(tmp_path):
     made = []
 
-    def make(index, count=2, site=LOOPBACK, run_id="7.0"):
-        made.append(Peers(tmp_path, run_id, index, count, site))
+    def make(index, site=LOOPBACK):
+        made.append(Peers(tmp_path, Placement(index, 2, 0, 1, "n", index, 2, "7", "7.0"), index, site))
         return made[-1]
 
     yield make
@@ -33,34 +31,39 @@ def make_peers(tmp_path):
         peers.close()
 
 
-def deliver(sender, addressee, letter):
-    """Send until the letter arrives, as a policy does; returns it as received."""
+def up(saved_j, name="é"):
+    return Up(Report(saved_j=saved_j, busiest=[((name,), 0.5)]))
+
+
+def deliver(sender, addressee, message):
+    """Send until the message arrives, as a policy does; returns it as received."""
     got = []
 
     def arrived():
-        sender.send([letter])
-        sender.receive()
-        got.extend(each for each in addressee.receive() if each.body == letter.body)
+        sender.advance(), addressee.advance()
+        sender.send(message)
+        got.extend(each for each in addressee.receive() if each.body == message.body)
         return got
 
-    wait_for(arrived, "a letter")
+    wait_for(arrived, "a message")
     return got[0]
 
 
 def card_of(leader, tmp_path):
     path = tmp_path / ".peers/7.0/0"
-    wait_for(lambda: leader.receive() or path.exists(), "the leader's address")
+    wait_for(lambda: (leader.advance(), path.exists())[1], "the leader's address")
     return path
 
 
-def test_letters_go_both_ways_and_the_meeting_place_is_private_and_tidied(make_peers, tmp_path):
+def test_messages_go_both_ways_and_the_folder_is_private_and_tidied(make_peers, tmp_path):
     follower, leader = make_peers(1), make_peers(0)
 
-    assert deliver(follower, leader, Letter(0, {"up": [1.5, "é"]})) == Letter(1, {"up": [1.5, "é"]})
-    assert deliver(leader, follower, Letter(1, {"down": 2})) == Letter(0, {"down": 2})
+    down = Down(0.5, Plan(1.0, 7, [RegionPlan(("main",), [Step(1.5, 2)], False)]), [])
+    assert deliver(follower, leader, Message(0, up(np.float64(1.5)))) == Message(1, up(1.5))
+    assert deliver(leader, follower, Message(1, down)) == Message(0, down)
     assert stat.S_IMODE(card_of(leader, tmp_path).stat().st_mode) == 0o600
     leader.close()
-    wait_for(lambda: not (tmp_path / ".peers").exists(), "the meeting place to go")
+    wait_for(lambda: not (tmp_path / ".peers").exists(), "the folder to go")
 
 
 @pytest.mark.parametrize("has_wrong_key", [False, True])
@@ -74,31 +77,33 @@ def test_a_sender_without_the_secret_is_not_heard(make_peers, tmp_path, has_wron
             stranger.curve_serverkey = zmq.curve_keypair()[0]
         with stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as turned_away:
             stranger.connect(endpoint)
-            stranger.send(msgspec.msgpack.encode([1, {"from": "stranger"}]), zmq.NOBLOCK)
+            stranger.send(msgspec.msgpack.encode([1, up(9)]), zmq.NOBLOCK)
             assert turned_away.poll(30_000)
             stranger.disable_monitor()
 
     assert leader.receive() == []
-    assert deliver(make_peers(1), leader, Letter(0, {"from": "peer"})).node == 1
+    assert deliver(make_peers(1), leader, Message(0, up(1))).node == 1
 
 
 def test_an_address_that_others_could_have_read_is_not_used(make_peers, tmp_path):
     card_of(make_peers(0), tmp_path).chmod(0o644)
     follower = make_peers(1)
 
-    wait_for(lambda: follower.send([Letter(0, {})]) or follower.problem, "a complaint")
+    wait_for(lambda: (follower.send(Message(0, up(1))), follower.problem)[1], "a complaint")
     assert "other users" in follower.problem
 
 
 def test_a_peer_that_reads_nothing_or_has_gone_blocks_nobody(make_peers):
     leader, follower = make_peers(0), make_peers(1)
-    deliver(follower, leader, Letter(0, {}))
-    bulky = {"load": "x" * 100_000}
+    deliver(follower, leader, Message(0, up(1)))
+    bulky = up(1, "x" * 100_000)
 
-    leader.send([Letter(1, bulky)] * 500)
+    for _ in range(500):
+        leader.send(Message(1, bulky))
     assert len(follower.receive()) < 500
     leader.close()
-    follower.send([Letter(0, bulky), Letter(5, bulky)] * 500)
+    for node in [0, 5] * 500:
+        follower.send(Message(node, bulky))
     assert follower.problem is None
 
 
@@ -107,7 +112,7 @@ def test_the_site_chooses_the_port_and_a_taken_one_is_reported(make_peers, tmp_p
         port = taken.getsockname()[1]
         site = Site(peer_interface="lo", peer_ports=(port, port))
         unlucky = make_peers(0, site=site)
-        wait_for(lambda: unlucky.receive() or unlucky.problem, "a complaint")
+        wait_for(lambda: (unlucky.advance(), unlucky.problem)[1], "a complaint")
 
     assert "peer_ports" in unlucky.problem
     assert f"tcp://127.0.0.1:{port}" in card_of(make_peers(0, site=site), tmp_path).read_text()
@@ -117,45 +122,44 @@ def test_a_job_launched_over_loopback_listens_there():
     assert listening_address(Site(), {"SLURM_LAUNCH_NODE_IPADDR": "127.0.1.1"}) == "127.0.0.1"
 
 
-def test_64_agents_tune_in_step_over_loopback(make_peers, monkeypatch):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
-    ends = [make_peers(index, 64) for index in range(64)]
-    met = set()
+def unnumbered(size, local_size=4):
+    return Placement(0, size, 0, local_size, "n", None, None, "7", "7.0")
 
-    def all_met():
-        for index, end in enumerate(ends):
-            met.update(letter.node for letter in end.receive())
-            end.send([Letter(parent_of(index), {})] if index and index not in met else [])
-        return len(met) == 63
 
-    wait_for(all_met, "the agents to meet")
-    clusters = []
+def test_nodes_that_the_launcher_does_not_number_are_found_until_their_ranks_add_up(tmp_path):
+    rosters = {first: Roster(tmp_path / "p", unnumbered(2048), first) for first in range(2044, -1, -4)}
+    first_looks = [roster.look(0)[0] for roster in rosters.values()]  # the node of rank 0 comes last
+    assert not any(first_looks[:-1])
+    numbers = rosters[2044].look(1)[0]
+    assert numbers == first_looks[-1] == list(range(0, 2048, 4))
+    assert max(Counter(map(parent_of, range(1, len(numbers)))).values()) == FAN_OUT
 
-    class Wired(cluster.Cluster):
-        """The job's clock is modelled, so each beat waits for the real network."""
 
-        def tick(self, now_s):
-            self.due = Counter()
-            changed = super().tick(now_s)
-            deadline_s = time.monotonic() + 30
-            while due := +self.due:
-                assert time.monotonic() < deadline_s
-                for node in due:
-                    for letter in filter(lambda letter: letter.body, ends[node].receive()):
-                        self.agents[node].inbox.append((now_s, next(self._serial), letter))
-                        self.due[node] -= 1
-            clusters[:] = [self]
-            return changed
+@pytest.mark.parametrize(("size", "wait_s"), [(12, PATIENCE_S), (None, QUIET_S)])
+def test_a_list_that_may_lack_a_node_is_used_after_a_while_and_still_grows(tmp_path, size, wait_s):
+    first, second, late = (Roster(tmp_path, unnumbered(size), number) for number in (0, 4, 8))
+    second.look(0)
+    assert [first.look(now_s)[0] for now_s in (0, wait_s - 0.1, wait_s)] == [[], [], [0, 4]]
+    late.look(20)
+    first.look(20)
+    assert first.look(20 + wait_s)[0] == [0, 4, 8]
 
-        def _post(self, sender, letter, now_s):
-            ends[sender].send([letter])
-            self.due[letter.node] += 1
 
-    monkeypatch.setattr(job, "Cluster", Wired)
-    result = run(region(0), nodes=64, agents=64, windows=60)
+def test_unnumbered_nodes_form_a_tree_over_loopback(tmp_path):
+    ends = {n: Peers(tmp_path, unnumbered(40 * 4), n, LOOPBACK) for n in range(156, -1, -4)}
+    heard = {}
 
-    settings = {agent.policy.outcome().maps[0].trail[-1] for agent in clusters[0].agents}
-    assert len(settings) == 1 and settings != {TOP}
-    assert result.outcome.nodes_pooled == 64
-    assert result.saving_percent > 5 and result.slowdown_percent < 5
+    def all_heard():
+        for number, end in ends.items():
+            end.advance()
+            heard.update((message.node, number) for message in end.receive())
+            if number and end.numbers:
+                end.send(Message(end.numbers[parent_of(end.numbers.index(number))], up(1)))
+        return len(heard) == 39
+
+    try:
+        wait_for(all_heard, "every node's report")
+    finally:
+        for end in ends.values():
+            end.close()
+    assert Counter(heard.values()) == {0: 16, 4: 16, 8: 7}

@@ -205,7 +205,7 @@ def test_a_mistyped_flag_stops_before_the_job_starts(tmp_path):
 
 
 def test_the_rank_path_loads_no_heavy_library():
-    modules = "launch.start, hpctune.rank.wrapper, hpctune.rank.watcher, hpctune.rank.observer"
+    modules = "rank.start, hpctune.rank.wrapper, hpctune.rank.watcher, hpctune.rank.observer"
     script = f"import sys, hpctune.{modules}, hpctune.rank.agent_link; print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", script).stdout.split())
     assert "hpctune.regions.tracker" in loaded

@@ -24,6 +24,7 @@ class FakeNode:
             root.mkdir(parents=True)
         self.environ = self.roots.to_environ()
         self.counters = {}  # file -> [watts, joules, range in joules, how to print it]
+        self.is_metered = True
 
     def path(self, name):
         return self.roots.sysfs / name
@@ -113,8 +114,9 @@ class FakeNode:
             watts, joules, range_j, spell = counter
             joules += (watts() if callable(watts) else watts) * seconds
             counter[1] = joules % range_j if range_j else joules
-            with self.path(name).open("r+b", buffering=0) as file:
-                file.write(f"{spell(counter[1])}\n".encode())
+            if self.is_metered:
+                with self.path(name).open("r+b", buffering=0) as file:
+                    file.write(f"{spell(counter[1])}\n".encode())
 
     @contextmanager
     def powered(self):
@@ -156,12 +158,23 @@ class FakeNode:
         return int(self.get(f"{UNCORE}/{name}/max_freq_khz"))
 
 
+def limit(held, axis, mhz, cpus=None):
+    """Set the groups of knobs that serve these CPUs, or all."""
+    for group, served in enumerate(held.groups.get(axis, ())):
+        if cpus is None or served & set(cpus):
+            held.set(axis, group, mhz)
+
+
+def steps(held, axis):
+    return held.grid.fields()[f"{axis}_mhz"]
+
+
 TUNE_AND_WAIT = """
 import os, sys
-from hpctune.hardware.control import Roots, take_control
-control = take_control(Roots.from_environ(), os.environ.get("SLURM_JOB_ID"), notify=sys.exit)
-control.set_core(range(999), 900)
-control.set_uncore(1000)
+from hpctune.hardware.holding import Roots, take_knobs
+from hpctune.model.settings import Setting
+held = take_knobs(Roots.from_environ(), os.environ.get("SLURM_JOB_ID"), sys.exit)
+held.apply(Setting(core=900, uncore=1000))
 print("tuned", flush=True)
 sys.stdin.read()
 """

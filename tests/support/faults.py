@@ -1,4 +1,4 @@
-"""One trial: a real `hpctune run` on a fake node, one fault at a seeded moment, and three verdicts."""
+"""One trial: a real `hpctune run` on a fake node, one fault at a seeded moment, and four verdicts."""
 
 import contextlib
 import os
@@ -16,11 +16,18 @@ from hpctune.store.run_folder.reader import open_run
 from hpctune.store.run_folder.series import read_power, read_timeline
 from tests.support import fake_node
 from tests.support.hooked import HPCTUNE
+from tests.support.jobs import as_json
 from tests.support.slurm import wait_for
 
 PROGRAMS = Path(__file__).parents[1] / "faults/programs"
-STATIC = ("--policy", "static", "--core-mhz", "1000", "--uncore-mhz", "1200")
-LEARNING = ("--policy", "paper", "--core-mhz", "2000", "--uncore-mhz", "1800")
+POLICIES = {  # the flags of each, and how the job behaves under it
+    "static": (("--core-mhz", "1000", "--uncore-mhz", "1200"), "light"),
+    "paper": (("--core-mhz", "2000", "--uncore-mhz", "1800"), "busy"),
+    "guarded": (("--power-offset", "0", "--max-slowdown", "30"), "steady"),
+}
+UNTUNED_W = 110
+COMPARING_S = 4.0  # so that there is a saving to get wrong
+CLAIM_SLACK_PERCENT = 2.0
 KILLED = -signal.SIGKILL
 
 
@@ -31,7 +38,19 @@ def build(folder):
 
 
 def tuned_job(programs, out):
-    return "hpctune", "run", *STATIC, "--out", out, "--", programs / "job", 0, "light"
+    return (
+        "hpctune",
+        "run",
+        "--policy",
+        "static",
+        *POLICIES["static"][0],
+        "--out",
+        out,
+        "--",
+        programs / "job",
+        0,
+        "light",
+    )
 
 
 def processes_of(node, owner=None):
@@ -83,26 +102,34 @@ def check_data(folder):
 class Verdict:
     fault: str
     moment: str
-    learning: bool = False
+    policy: str = ""
     landed: bool = False  # its target still existed
     while_tuned: bool = False
     broken_job: list[str] = field(default_factory=list)
     node_changed: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
+    claimed: bool = False  # the report gives a saving
+    wrong_saving: list[str] = field(default_factory=list)
+
+    @property
+    def harms(self):
+        return self.broken_job + self.node_changed + self.unreadable + self.wrong_saving
 
 
 class Trial:
     """The job runs until the trial closes its input, so a slow machine moves no moment past its end."""
 
-    def __init__(self, folder, programs, fault, seed, moment=None):
+    def __init__(self, folder, programs, fault, seed, moment=None, policy=None):
         self.random = random.Random(seed)
         self.folder, self.programs, self.fault = folder, programs, fault
         self.moment = moment or self.random.choices(("start", "tuned", "recorded", "end"), (3, 3, 2, 2))[0]
-        if fault == "fail a write while tuning":
-            self.moment = "tuned"
-        self.learning = fault == "fail a write while tuning" or self.random.random() < 0.15
-        self.sampler = "ptrace" if self.random.random() < 0.15 else "auto"
+        self.policy = policy or self.random.choices(list(POLICIES), (6, 1, 3))[0]
+        if fault in STOP_TUNING:
+            self.moment, self.policy = "tuned", "guarded"
+        self.sampler = "ptrace" if self.random.random() < 0.15 and self.policy != "guarded" else "auto"
         self.node = fake_node.small(folder, os.cpu_count())
+        self._last_w = 100.0
+        self.node.counters[next(iter(self.node.counters))][0] = self._package_w
         self.out = folder / "disk/run"
         self.out.parent.mkdir()
         self.prefix, self.environ = [], {"XDG_STATE_HOME": str(folder / "state"), "HOME": str(folder)}
@@ -112,6 +139,19 @@ class Trial:
         self.loses_data = False
         self.cleanup = contextlib.ExitStack()
 
+    @property
+    def learning(self):
+        return self.policy != "static"
+
+    def _package_w(self):
+        """Power follows the uncore's limit, so the node's true saving is known."""
+        try:
+            watts = 100 * (0.4 + 0.6 * self.node.uncore_cap() / 2_400_000)
+        except (OSError, ValueError):  # the limit that was last written still holds
+            return self._last_w
+        self._last_w = watts
+        return watts
+
     def launch(self, count, out):
         for rank in range(count):
             status = self.random.choice((0, 0, 3))
@@ -119,9 +159,9 @@ class Trial:
             ids |= {"NTASKS": count, "NODEID": 0, "STEP_TASKS_PER_NODE": count}
             process = subprocess.Popen(
                 [
-                    *(*self.prefix, HPCTUNE, "run", *(LEARNING if self.learning else STATIC)),
+                    *(*self.prefix, HPCTUNE, "run", "--policy", self.policy, *POLICIES[self.policy][0]),
                     *("--sampler", self.sampler, "--out", out, "--"),
-                    *(self.programs / "job", str(status), "busy" if self.learning else "light"),
+                    *(self.programs / "job", str(status), POLICIES[self.policy][1]),
                 ],
                 env=self.node.environ
                 | self.environ
@@ -147,36 +187,41 @@ class Trial:
             process.stdin.close()
 
     def run(self):
-        verdict = Verdict(self.fault, self.moment, self.learning)
+        verdict = Verdict(self.fault, self.moment, self.policy)
         self.before = self.node.state()
         with self.cleanup, self.node.powered():
             self.cleanup.callback(kill_all, self.node)
             script = FAULTS[self.fault](self)
             next(script)  # sets the scene
+            start_s, start_j = time.monotonic(), self._energy_j()
             self.launch(1 if self.learning else self.random.randint(1, 3), self.out)
             self._await_moment()
+            if self.moment == "tuned":  # a learner comes back to the node's own setting now and then
+                wait_for(self.is_tuned, "a write")
             had_data = any(self.out.glob("nodes/*.json"))
-            verdict.while_tuned = self.is_tuned()
+            verdict.while_tuned = self.moment == "tuned" or self.is_tuned()
             verdict.landed = next(script)
             if self.moment != "end":
                 time.sleep(self.random.uniform(0, 0.3))
             self.end_input()
             verdict.broken_job = self._judge_job()
             wait_for(lambda: not processes_of(self.node), "hpctune's processes to end")
+            saved_j = UNTUNED_W * (time.monotonic() - start_s) - (self._energy_j() - start_j)
             verdict.landed &= next(script, True)  # clears the fault away
             verdict.node_changed = self._judge_node()
             verdict.unreadable = self._judge_data(had_data)
+            if self.policy == "guarded" and not verdict.unreadable and any(self.out.glob("nodes/*.json")):
+                self._judge_saving(verdict, saved_j)
         return verdict
 
     def _await_moment(self):
         if self.moment == "start":
             time.sleep(self.random.uniform(0, 0.5))
             return
-        patience_s = time.monotonic() + 10  # a learner that is starved of CPU time finds no region
-        wait_for(lambda: self.is_tuned() or (self.learning and time.monotonic() > patience_s), "a write")
+        wait_for(self.is_tuned, "a write")
         if self.moment == "recorded":
             wait_for(lambda: any(self.out.glob("nodes/*.json")), "the first flush")
-        time.sleep(self.random.uniform(0, 1.0))
+        time.sleep(self.random.uniform(0, 1.0) + COMPARING_S * (self.policy == "guarded"))
         if self.moment == "end":
             self.end_input()
             time.sleep(self.random.uniform(0, 0.3 if self.learning else 0.08))
@@ -197,6 +242,19 @@ class Trial:
         failures = restore_node(self.node.roots).failures if self.needs_restore else []
         after = self.node.state()
         return failures + [path for path in self.before if after.get(path) != self.before[path]]
+
+    def _energy_j(self):
+        return sum(joules for _, joules, _, _ in self.node.counters.values())
+
+    def _judge_saving(self, verdict, saved_j):
+        """The steady job is as fast tuned as bare, so the overhead that hpctune charges itself is allowed."""
+        report, (record,) = as_json("report", self.out), open_run(self.out).records()
+        verdict.claimed = record.finished and report["saving"] is not None
+        if verdict.claimed:
+            truth = 100 * saved_j / (UNTUNED_W * record.runtime_s)
+            low, high = report["saving"]["low"], report["saving"]["high"] + report["overhead_percent"]
+            if not low - CLAIM_SLACK_PERCENT <= truth <= high + CLAIM_SLACK_PERCENT:
+                verdict.wrong_saving = [f"{report['saving']} claimed, and {truth:.1f}% saved"]
 
     def _judge_data(self, had_data):
         if self.loses_data and not had_data and not any(self.out.glob("nodes/*.json")):
@@ -228,7 +286,7 @@ def _kill_helpers(trial):
     trial.sampler = "auto"  # under ptrace, a watcher's child has its name, and must outlive it
     yield
     trial.loses_data = True
-    pids = trial.find("hpctune-agent") + trial.find("hpctune-watcher") + trial.find("hpctune-witness")
+    pids = trial.find("hpctune-agent") + trial.find("hpctune-watcher") + trial.find("hpctune-signals")
     yield send(pids, signal.SIGSTOP, signal.SIGKILL)
 
 
@@ -298,9 +356,29 @@ def _fail_write(trial):
     """It passes before the job ends, so hpctune itself must restore."""
     yield
     with _failing(_limits(trial)):
-        time.sleep(2.0)
+        time.sleep(3 * COMPARING_S)
     yield True
     yield "cannot set" in (trial.folder / "stderr").read_text()
+
+
+def _overrule(trial):
+    """As a daemon does that keeps the limits where it wants them."""
+    yield
+    end_s = time.monotonic() + 4 * COMPARING_S
+    while time.monotonic() < end_s:
+        for path in _limits(trial):
+            with path.open("r+b") as file:
+                file.write(trial.before[str(path)][0] + b"\n")
+        time.sleep(0.05)
+    yield True
+
+
+def _kill_meters(trial):
+    """The files stop moving, while the node goes on using energy."""
+    yield
+    trial.node.is_metered = False
+    time.sleep(3 * COMPARING_S)
+    yield not trial.is_tuned()
 
 
 def _fail_restore(trial):
@@ -352,8 +430,11 @@ FAULTS = {
     "fill a disk": _fill_disk,
     "make the run folder read-only": _make_read_only,
     "fail a write while tuning": _fail_write,
+    "overrule the knobs": _overrule,
+    "kill the meters": _kill_meters,
     "fail a write while restoring": _fail_restore,
     "start a second job": _start_second_run,
     "step the clock": _step_clock,
 }
+STOP_TUNING = ("fail a write while tuning", "overrule the knobs", "kill the meters")
 NEED_MOUNTS = ("fill a disk", "make the run folder read-only", "step the clock")

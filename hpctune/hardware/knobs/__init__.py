@@ -1,23 +1,28 @@
-"""The frequency limits of a node. A back end is a module with a `find`, named in the mapping below."""
+"""The frequency limits of a node, by axis. A back end is a module with a `find`, named in `AXES`."""
 
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import NamedTuple
 
 from hpctune.hardware.knobs import cpufreq, uncore_msr, uncore_sysfs
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.roots import Roots
+from hpctune.model.settings import AxisScope
 
-Axis = Literal["core", "uncore"]
 
-# On each axis, the first that finds anything serves.
-BACK_ENDS: dict[Axis, tuple[Callable[[Roots], list[Knob]], ...]] = {
-    "core": (cpufreq.find,),
-    "uncore": (uncore_sysfs.find, uncore_msr.find),
+class AxisKind(NamedTuple):
+    scope: AxisScope
+    back_ends: tuple[Callable[[Roots], list[Knob]], ...]  # the first that finds anything serves
+    switch_s: float = 0.0
+
+
+AXES = {
+    "core": AxisKind("cpu", (cpufreq.find,)),
+    "uncore": AxisKind("package", (uncore_sysfs.find, uncore_msr.find)),
 }
 
 
-def find_knobs(roots: Roots, axis: Axis) -> list[Knob]:
-    return next((knobs for find in BACK_ENDS[axis] if (knobs := find(roots))), [])
+def find_knobs(roots: Roots, axis: str) -> list[Knob]:
+    return next((knobs for find in AXES[axis].back_ends if (knobs := find(roots))), [])
 
 
 def axis_mhz(knobs: Iterable[Knob], floor_mhz: int = 0) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ class Knob:
     own_max_khz: int  # the node's own limits, as found
     own_min_khz: int
     steps_khz: tuple[int, ...]  # what the hardware offers, ascending
-    cpus: frozenset[int] = frozenset()
+    cpus: frozenset[int] = frozenset()  # that it serves; none stands for all
     speed_path: Path | None = None  # shows the frequency delivered
     base_khz: int | None = None  # what it may show instead, for a CPU that is idle or has no tick
     caveat: str = ""  # one line, with the fix

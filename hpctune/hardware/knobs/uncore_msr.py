@@ -52,6 +52,7 @@ def find(roots: Roots) -> list[Knob]:
         files.optional_line(roots.sysfs / "module/msr/parameters/allow_writes") == "off"
     )
     knobs: list[Knob] = []
+    cpus = topology.cpus_by_package(roots)
     for (package, die), device in topology.msr_devices(roots, RATIO_LIMIT).items():
         bits = files.optional_number(device, RATIO_LIMIT) or 0
         own_max_khz, own_min_khz = _khz(bits), _khz(bits >> MIN_SHIFT)
@@ -65,6 +66,7 @@ def find(roots: Roots) -> list[Knob]:
             own_max_khz=own_max_khz,
             own_min_khz=own_min_khz,
             steps_khz=even_steps_khz(min(own_min_khz, KNOWN_LOWEST_KHZ), own_max_khz),
+            cpus=cpus.get(package, frozenset()),
             own_bits=bits,
         )
         if forbidden and device.name == "msr":

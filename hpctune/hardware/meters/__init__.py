@@ -1,12 +1,13 @@
 """A node's power and energy. A back end is a module with a `find`, named in `choice.BACK_ENDS`."""
 
-from collections.abc import Callable
-
 from hpctune.hardware import topology
+from hpctune.hardware.meters.background import MIN_PERIOD_S
 from hpctune.hardware.meters.choice import Choice, choose_meters
 from hpctune.hardware.meters.meter import Scope
 from hpctune.hardware.meters.series import Series
 from hpctune.hardware.roots import Roots
+from hpctune.model.notices import Notice, Notify
+from hpctune.model.settings import AxisScope
 from hpctune.store.records import Domain
 
 # Guesses for what the total leaves out. They lean high: too low a guess would reward slowing the job.
@@ -15,7 +16,15 @@ PER_PACKAGE_W = 40.0  # its share of the fans and of conversion losses
 UNMETERED_PACKAGE_W = 200.0
 UNMETERED_DRAM_W = 20.0  # for each package
 UNMETERED_GPU_W = 300.0
-MIN_COMPARISON_S = 5.0  # a platform meter lags by a second or more
+PLATFORM_LAG_S = 2.0  # firmware averages over seconds, whatever the rate of its readings
+MIN_COMPARISON_S = 5.0  # between a platform meter and the others
+# The meters that show what a knob does.
+_WHOLE = {Scope.NODE, Scope.PLATFORM, Scope.MODULE}
+SEEN_BY: dict[AxisScope, set[Scope]] = {
+    "cpu": {*_WHOLE, Scope.PACKAGE},
+    "package": {*_WHOLE, Scope.PACKAGE},
+    "device": {*_WHOLE, Scope.GPU},
+}
 
 LEND_ENERGY = "an administrator can set lend_energy in the [site] table, or `chmod a+r` the file"
 
@@ -23,7 +32,7 @@ LEND_ENERGY = "an administrator can set lend_energy in the [site] table, or `chm
 class Meters:
     """All the readable meters of a node. Energy counts from the first call that is given a time."""
 
-    def __init__(self, choice: Choice, estimated_offset_w: float, notify: Callable[[str], None]) -> None:
+    def __init__(self, choice: Choice, estimated_offset_w: float, notify: Notify) -> None:
         self.domains = [Domain(meter.name, meter.source, meter in choice.total) for meter in choice.meters]
         self.gaps = 0
         self.choice, self._estimated_offset_w, self._notify = choice, estimated_offset_w, notify
@@ -40,10 +49,27 @@ class Meters:
         """Whether the total lacks a meter, or a stretch of one."""
         return self.choice.partial or any(series.fault for series in self._total)
 
+    @property
+    def lag_s(self) -> float:
+        """How long the total takes to show a change of power."""
+        lags_s = (
+            PLATFORM_LAG_S if meter.scope is Scope.PLATFORM else meter.period_s + MIN_PERIOD_S * meter.blocks
+            for meter in self.choice.total
+        )
+        return max(lags_s, default=0.0)
+
+    @property
+    def in_gap(self) -> bool:
+        """Whether the total lacked a meter at the latest reading."""
+        return any(series.in_gap for series in self._total)
+
+    def sees(self, scope: AxisScope) -> bool:
+        return any(meter.scope in SEEN_BY[scope] for meter in self.choice.total)
+
     def energy_j(self, now_s: float) -> float | None:
-        """The running total. None with no meter, and while none has ever moved though it should have."""
+        """The running total. None with no meter, and until one has moved."""
         self._update(self._total, now_s)
-        if not any(series.has_moved or not series.in_gap for series in self._total):
+        if not any(series.has_moved for series in self._total):
             return None
         return sum(series.energy_j for series in self._total)
 
@@ -58,10 +84,11 @@ class Meters:
         for series in self._series:
             if series.fault and series not in self._reported:
                 self._reported.add(series)
-                self._notify(
+                line = (
                     f"the meter {series.meter.name} ({series.meter.source}) was {series.fault}, so its "
                     "power has gaps: run `hpctune doctor --probe` on that node."
                 )
+                self._notify(Notice("meter", line))
         return [(series.meter.name, value) for series, value in watts.items()]
 
     def power_offset(self) -> tuple[float, str]:
@@ -82,7 +109,7 @@ class Meters:
     def _update(self, chosen: list[Series], now_s: float) -> None:
         for series in chosen:
             series.update(now_s)
-        self.gaps += any(series.in_gap for series in self._total)
+        self.gaps += self.in_gap
 
     def _compare(self, watts: dict[Series, float | None], elapsed_s: float) -> None:
         if self._platform and all(watts[series] for series in (*self._platform, *self._total)):
@@ -91,18 +118,26 @@ class Meters:
             self._compared_s += elapsed_s
 
 
-def open_meters(roots: Roots, notify: Callable[[str], None]) -> Meters:
+def open_meters(roots: Roots, notify: Notify) -> Meters:
     choice = choose_meters(roots)
     for meter, why in choice.unreadable.items():
         if not choice.total or (choice.partial and meter.scope is not Scope.PLATFORM):
             effect = "energy is partial" if choice.total else "energy is not measured"
-            notify(f"{effect}: cannot read {meter.path or meter.name} ({why}): {LEND_ENERGY}.")
+            notify(
+                Notice("meter", f"{effect}: cannot read {meter.path or meter.name} ({why}): {LEND_ENERGY}.")
+            )
             break
     else:
         if not choice.total:
-            notify("energy is not measured: this node has no power meter: see `hpctune doctor`.")
+            notify(
+                Notice(
+                    "no-meter", "energy is not measured: this node has no power meter: see `hpctune doctor`."
+                )
+            )
     if unmetered_gpus(roots, choice):
-        notify("GPU power is only estimated: install hpctune with its extra, as `hpctune[gpu]`.")
+        notify(
+            Notice("meter", "GPU power is only estimated: install hpctune with its extra, as `hpctune[gpu]`.")
+        )
     return Meters(choice, _estimate_offset_w(roots, choice), notify)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from hpctune.policies.guarded.arms import Arms
 from hpctune.policies.guarded.evidence import Evidence
-from hpctune.policies.guarded.learner import HINT, RegionLearner
+from hpctune.policies.guarded.learner import RegionLearner
 from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
 
 SAME_INPUT = (
@@ -14,6 +14,7 @@ SAME_INPUT = (
     0.1,
 )  # how far log time per work and log power at the reference may be from the stored ones
 MAX_STORED_ARMS = 48
+HINT = 0.01  # the weight of another case's evidence: it says where to look first, and is soon overruled
 RUN_AGEING = 0.95  # the weight that evidence keeps from one run to the next
 MIN_STORED_SIGMA = 0.002  # so that no evidence is ever final
 

@@ -5,7 +5,6 @@ Level and noise have heavy tails, so a jump or an outlier costs the comparisons 
 """
 
 from dataclasses import dataclass
-from statistics import median
 
 import numpy as np
 
@@ -14,8 +13,7 @@ from hpctune.policies.guarded.evidence import Evidence, Floats
 
 BLOCK_ROWS = 48  # then their evidence is final, which keeps a fit short in a long job
 NEIGHBOURS = 3  # on each side of a switch. Rows further from one tell nothing of the arms
-TAIL_FREEDOM = 2.0  # of Student's t, for noise and jumps alike
-ROUNDS = 3  # of reweighting in a fit. The next fit goes on from there
+ROUNDS = 2  # of reweighting in a fit. The next fit goes on from there
 OVERCONFIDENCE = 1.5  # of the precision, as weights are fitted to the data that they weigh
 CARRIED_ROWS = 20  # how many rows the last block's noise counts for in the next
 FIRST_SIGMA = 0.02
@@ -34,7 +32,10 @@ class _Row:
 
 
 class Comparisons:
-    def __init__(self) -> None:
+    """`freedom` is that of Student's t, for noise and jumps alike. The lower, the heavier their tails."""
+
+    def __init__(self, freedom: float) -> None:
+        self._freedom = freedom
         self._rows: list[_Row] = []
         self._closed = self._open = Evidence()
         self._source = ""
@@ -66,25 +67,9 @@ class Comparisons:
         ):
             del rows[-NEIGHBOURS - 1]
 
-    def reference_surprise(self, effects: Floats) -> float | None:
-        """If a stretch at the reference has just ended: how far it lay from both its sides, at the least."""
-        rows = self._rows
-        at_reference = [row.shares.get(REFERENCE, 0) > 0.5 for row in rows]
-        if at_reference[-3:] != [True, False, False]:
-            return None
-        first = len(rows) - 2 - at_reference[-3::-1].index(False) if False in at_reference[:-3] else 0
-        if first < 2 or any(row.starts_afresh for row in rows[first - 1 :]):
-            return None
-        levels = [
-            row.value - sum(effects[arm] * share for arm, share in row.shares.items())
-            for row in rows[first - 2 :]
-        ]
-        middle = median(levels[2:-2])
-        return float(median([0.0, middle - min(levels[:2]), middle - min(levels[-2:])]))
-
     def restart(self, since_s: float) -> None:
         """Forget all before this time."""
-        self._rows = [row for row in self._rows if row.end_s > since_s]
+        self._rows = [_Row(r.end_s, r.value, r.shares, r.starts_afresh) for r in self._rows if r.end_s > since_s]
         self._closed = self._open = Evidence()
 
     def fit(self, expected: Floats, expected_variance: Floats) -> None:
@@ -116,7 +101,7 @@ class Comparisons:
         times_s, values, fresh = np.array([(row.end_s, row.value, row.starts_afresh) for row in self._rows]).T
         fresh[0] = 1
         gaps = np.diff(times_s, prepend=times_s[0])
-        gaps = np.clip(gaps / max(float(np.median(gaps[1:])), 1e-6), 0.5, 100)
+        gaps = np.clip(gaps / max(float(np.sort(gaps)[len(gaps) // 2]), 1e-6), 0.5, 100)
         starts = np.maximum.accumulate(np.arange(len(values)) * (fresh > 0))
         return values - values[starts], np.where(fresh > 0, 0.0, gaps)
 
@@ -142,7 +127,7 @@ class Comparisons:
                 precision[::-1, ::-1].cumsum(0).cumsum(1).diagonal()[::-1],
             ]
             squares = variances * pulls**2
-            scales = (TAIL_FREEDOM + squares * scales) / (TAIL_FREEDOM + known)
+            scales = (self._freedom + squares * scales) / (self._freedom + known)
             total = guess_rows * self._guess + squares.sum(axis=1) * self._variances
             self._variances = np.maximum(total / (guess_rows + known.sum(axis=1)), [MIN_SIGMA**2, 1e-8])
         for row, (noise_scale, jump_scale) in zip(self._rows, scales.T.tolist(), strict=True):

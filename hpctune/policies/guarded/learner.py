@@ -10,16 +10,14 @@ from hpctune.model.account import Entry
 from hpctune.model.plan import Trial
 from hpctune.model.settings import CallPath
 from hpctune.policies.guarded.arms import REFERENCE, Arms
+from hpctune.policies.guarded.changes import ChangeWatch
 from hpctune.policies.guarded.comparisons import Comparisons
 from hpctune.policies.guarded.evidence import UNKNOWN_SIGMA, Evidence, Floats
 from hpctune.policies.guarded.surface import Belief, priors
 
 PERIOD_S = 900.0  # of the region's time. Then its account is closed and its evidence aged
 AGEING = 0.5  # the weight that evidence keeps at the end of a period
-HINT = 0.01  # and when the region has changed: it says where to look first, and a few windows overrule it
-SURPRISE_SIGMAS = 2.0
-MIN_SURPRISE = 0.02  # a smaller change is not worth starting again for
-SURPRISES_FOR_A_CHANGE = 4  # references in a row, all to one side
+TIME_FREEDOM, POWER_FREEDOM = 2.0, 10.0  # of Student's t: time has outliers, and power hardly any
 TRAIL_LENGTH = 300
 SMOOTHING = 0.2
 
@@ -32,20 +30,24 @@ class RegionLearner:
 
     def __init__(self, path: CallPath, arms: Arms, top_differs: bool) -> None:
         self.path, self._arms, self.top_differs = path, arms, top_differs
-        self.comparisons = Comparisons(), Comparisons()
+        self.comparisons = Comparisons(TIME_FREEDOM), Comparisons(POWER_FREEDOM)
         self.memory = Evidence(), Evidence()  # from earlier periods and runs
         self.windows: Counter[int] = Counter()
         self.trail: list[int] = []
         self.source = ""
-        self.window_s = self.cycle_s = self.heard_s = self.reference_s = 0.0
+        self.window_s = self.cycle_s = self.heard_s = 0.0
         self.unmeasured_s = 0.0  # spent since the last window
         self.unfitted = 0  # windows that followed a switch
-        self.surprises = 0  # signed
-        self.total_s = 0.0
+        self.watch = ChangeWatch()
+        self.switches = 0  # behind the beliefs, earlier runs included
+        self.total_s = self._closed_s = 0.0
         self._levels: deque[tuple[float, float]] = deque(maxlen=64)
         self._seconds = np.zeros(len(arms))  # in this period
-        self._joules = self._calm_s = 0.0
-        self._until_calm = self._seconds.copy()  # the seconds up to the last reference that was no surprise
+        self._joules = 0.0
+        # Each is a time, and the seconds spent by then: at the last windows, and when the region was last itself.
+        self._marks = deque([(0.0, self._seconds.copy())], maxlen=3)
+        self._unchanged = self._marks[0]
+        self._doubt: tuple[float, float, Floats] | None = None
         self._closed_entries: list[Entry] = []
         self._closed_loss = 0.0, 0.0
         self._last_shares: dict[int, float] = {}
@@ -61,39 +63,30 @@ class RegionLearner:
         self._last_shares = trial.time_shares
         time, power = self.comparisons
         time.add(trial.source, trial.end_s, trial.log_time, trial.time_shares)
+        level = trial.log_time - sum(float(self.time.mean[a]) * share for a, share in trial.time_shares.items())
         if trial.log_power is not None:
             power.add("", trial.end_s, trial.log_power, trial.power_shares)
-            self._levels.append(
-                (trial.log_time - self.time.mean[arm], trial.log_power - self.power.mean[arm])
-            )
-        if arm == REFERENCE:
-            self.reference_s = self.total_s
-        if (surprise := time.reference_surprise(self.time.mean)) is not None:
-            self._watch(surprise, arm, trial.end_s)
-        if self._seconds.sum() > PERIOD_S:
-            self._close_period(self._seconds, AGEING, trial.end_s)
-        elif time.is_full or power.is_full:
+            self._levels.append((level, trial.log_power - float(self.power.mean[arm])))
+        self._marks.append((trial.end_s, self._seconds.copy()))
+        if self.watch.add(level, math.sqrt(time.variance + self.time.variance[arm]), arm == REFERENCE):
+            self._unchanged = self._marks[0]
+        if self.watch.has_changed:
+            self._close_period(*self._unchanged, kept=0.0)
+        elif self.total_s - self._closed_s > PERIOD_S:
+            self._close_period(*self._marks[-1], kept=AGEING)
+        elif (time.is_full or power.is_full) and not self.watch.is_suspicious:
             self.fit()
 
     def _time(self, trial: Trial) -> None:
         if trial.source != self.source:
             self.source, self.window_s, self.cycle_s = trial.source, trial.duration_s, trial.duration_s
             self._levels.clear()
+            self.watch = ChangeWatch()
         else:  # capped, since a pause between phases is not a cycle
             self.window_s += SMOOTHING * (min(trial.duration_s, 2 * self.window_s) - self.window_s)
             gap_s = min(trial.end_s - self.heard_s, 4 * self.cycle_s)
             self.cycle_s = max(self.window_s, self.cycle_s + SMOOTHING * (gap_s - self.cycle_s))
         self.heard_s, self.unmeasured_s = trial.end_s, 0.0
-
-    def _watch(self, surprise: float, arm: int, now_s: float) -> None:
-        """A change of level alone is noise. References that keep missing their neighbours are a change."""
-        sigma = math.sqrt(self.comparisons[0].variance + self.time.variance[arm])
-        side = int(math.copysign(abs(surprise) > max(MIN_SURPRISE, SURPRISE_SIGMAS * sigma), surprise))
-        self.surprises = side + self.surprises * (side * self.surprises > 0)
-        if not side:
-            self._until_calm, self._calm_s = self._seconds.copy(), now_s
-        elif abs(self.surprises) >= SURPRISES_FOR_A_CHANGE:
-            self._close_period(self._until_calm, HINT, self._calm_s)
 
     def spend(self, shares: dict[int, float], seconds: float, joules: float) -> None:
         for arm, share in shares.items():
@@ -110,7 +103,7 @@ class RegionLearner:
                 comparisons.fit(belief.mean, belief.variance)
         self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), self.knowledge())
         self.loss: Floats = -np.expm1(-self.time.mean)  # the share of the time on an arm that is extra
-        self.unfitted = 0
+        self.unfitted, self._doubt = 0, None
 
     def knowledge(self) -> tuple[Evidence, Evidence]:
         time, power = (old + new.evidence for old, new in zip(self.memory, self.comparisons, strict=True))
@@ -129,16 +122,18 @@ class RegionLearner:
         """As metered, at the reference."""
         return math.exp(self._levels[-1][1]) if self._levels else 0.0
 
-    def lost_s(self, seconds: Floats | None = None) -> tuple[float, float]:
-        """The time that tuning has cost so far, by the beliefs, and its variance."""
-        seconds = self._seconds if seconds is None else seconds
-        untuned_s = seconds * (1 - self.loss)
-        variance = max(0.0, float(untuned_s @ self.time.covariance_with(untuned_s)))
-        return self._closed_loss[0] + float(seconds @ self.loss), self._closed_loss[1] + variance
+    @property
+    def lost_s(self) -> float:
+        """The time that tuning has cost so far, by the beliefs."""
+        return self._closed_loss[0] + float(self._seconds @ self.loss)
 
-    def lost_covariance(self) -> Floats:
-        """Of each arm's effect with the time lost."""
-        return self.time.covariance_with(self._seconds * (1 - self.loss))
+    def doubt(self) -> tuple[float, Floats]:
+        """The variance of that, and its covariance with each arm's effect."""
+        if self._doubt is None or self.total_s > 1.02 * self._doubt[0]:
+            untuned_s = self._seconds * (1 - self.loss)
+            covariance = self.time.covariance_with(untuned_s)
+            self._doubt = self.total_s, self._closed_loss[1] + max(0.0, float(untuned_s @ covariance)), covariance
+        return self._doubt[1:]
 
     def entries(self) -> list[Entry]:
         return self._closed_entries + self._entry(self._seconds, self._joules)
@@ -173,15 +168,18 @@ class RegionLearner:
             )
         ]
 
-    def _close_period(self, seconds: Floats, kept: float, until_s: float) -> None:
+    def _close_period(self, until_s: float, seconds: Floats, kept: float) -> None:
         """`seconds` belong to the period that ends, and the rest to the next."""
         joules = self._joules * float(seconds.sum() / self._seconds.sum()) if seconds.any() else 0.0
         self._closed_entries += self._entry(seconds, joules)
-        self._closed_loss = self.lost_s(seconds)
+        rest, self._seconds, self._doubt = self._seconds - seconds, seconds, None
+        self._closed_loss, self._closed_s = (self.lost_s, self.doubt()[0]), self._closed_s + float(seconds.sum())
+        self._seconds, self._joules = rest, self._joules - joules
+        self._unchanged = until_s, np.zeros(len(seconds))
+        self._marks, self.watch = deque([self._unchanged], maxlen=3), ChangeWatch()
         time, power = self.knowledge()
-        self.memory = time * kept, power * kept
-        self._seconds, self._joules = self._seconds - seconds, self._joules - joules
-        self._until_calm, self.surprises = np.zeros(len(seconds)), 0
+        self.memory = (time * kept, power * kept) if kept else (Evidence(), Evidence())
+        self.switches = int(self.switches * kept)
         for comparisons in self.comparisons:
             comparisons.restart(until_s)
         self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), self.memory)

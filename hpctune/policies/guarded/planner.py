@@ -22,6 +22,8 @@ SPENDING_STEPS = 20  # or this many steps
 OPTIMISM_SIGMAS = (1.3, 0.5)  # how much doubt counts in an arm's favour, at first and in the end
 OPTIMISM_STEPS = 50  # until it is halfway between
 TELLING_WEIGHT = 2.0
+SWITCH_COST = 0.0
+START_SHARE = 0.25
 MIN_TELLING_PRICE = 0.15  # comparisons are worth something even with time to spare: they measure the saving
 REFERENCE_GAP = 2.5  # steps between references are at most this times the root of the steps so far
 WINDOWS_PER_STEP = 2.0
@@ -41,7 +43,7 @@ class Schedule:
     is_remote: bool = False  # its windows come from another node
     steps: list[Step] = field(default_factory=lambda: [Step(-1e9, REFERENCE)])
     end_s: float = 0.0  # of the last
-    switches: int = 0
+    hold_s: float = 0.0  # no visit before this time needs a decision
     recent_s: float = 0.0
     counted_s: float = 0.0
     reference_due_s: float = 0.0  # of the region's own time
@@ -72,11 +74,11 @@ class Planner:
         self.max_loss = 1 - 1 / (1 + max_slowdown_percent / 100)  # as a share of the job's time
         self.schedules: dict[CallPath, Schedule] = {}
         self.surely_lost_s = 0.0  # on the node that has lost most
-        self.earlier_steps = 0
         self._recent_s = self._beat_s = 0.0
 
     def scores(self, schedule: Schedule, state: JobState) -> Scores:
-        schedule.scores = schedule.scores or Scores(schedule.learner, state, self._time_exponent)
+        if schedule.scores is None or schedule.scores.is_stale(state.now_s) or not schedule.scores.is_metered:
+            schedule.scores = Scores(schedule.learner, state, self._time_exponent)
         return schedule.scores
 
     def beat(self, state: JobState) -> None:
@@ -110,7 +112,7 @@ class Planner:
     def enter(self, schedule: Schedule, state: JobState) -> None:
         """With no other node to tell, each visit can be a step."""
         alone = not (state.lead_s or state.side_by_side)
-        if alone and schedule.by_visit and state.now_s >= schedule.steps[-1].start_s + SLOT_S / 2:
+        if alone and schedule.by_visit and (state.now_s >= schedule.hold_s or schedule.learner.watch.is_suspicious):
             self._add_steps([schedule], state.now_s, state, in_slots=False)
 
     def _resting_arm(self, schedule: Schedule, state: JobState) -> int:
@@ -141,14 +143,14 @@ class Planner:
                 np.where(self._arms.kinds == by_kind.sum(axis=0).argmin(), each, np.inf) for each in values
             )
         arms = tuple(int(each.argmin()) for each in values)
-        if arms == resting and in_slots:
-            hold_s = min(MAX_HOLD_S, HOLD_SHARE * together[0].learner.total_s)
+        hold_s = min(MAX_HOLD_S, HOLD_SHARE * together[0].learner.total_s) * (arms == resting)
+        if in_slots:
             step_s = max(step_s, round(hold_s / SLOT_S) * SLOT_S)
         for schedule, arm in zip(together, arms, strict=True):
             if arm != schedule.steps[-1].arm or not in_slots:
-                schedule.switches += arm != schedule.steps[-1].arm
+                schedule.learner.switches += arm != schedule.steps[-1].arm
                 schedule.steps.append(Step(start_s, arm))
-            schedule.end_s = start_s + step_s
+            schedule.end_s, schedule.hold_s = start_s + step_s, start_s + max(hold_s, SLOT_S / 2)
             if arm == REFERENCE:
                 own_s = schedule.learner.total_s + (start_s + step_s - state.now_s) * schedule.duty
                 schedule.reference_due_s = own_s + REFERENCE_GAP * math.sqrt(own_s * step_s * schedule.duty)
@@ -159,29 +161,28 @@ class Planner:
         """Each arm's score less what can be learned from it, or infinity; and the arm with the best score."""
         learner, last = schedule.learner, schedule.steps[-1].arm
         top_differs = state.side_by_side or state.lowers_waiting_ranks
-        if learner.unfitted > schedule.switches // SWITCHES_PER_FIT or top_differs > learner.top_differs:
+        if learner.unfitted > learner.switches // SWITCHES_PER_FIT or top_differs > learner.top_differs:
             learner.top_differs |= top_differs
             learner.fit()
-        if not learner.unfitted:
-            schedule.scores = None
         scores, busy_s = self.scores(schedule, state), step_s * schedule.duty
         rung, spare_s, doubt_s = self._budget(schedule, state, step_s)
         best, values = int(scores.best[rung]), np.full(len(self._arms), np.inf)
         own_s = learner.total_s + (start_s - state.now_s) * schedule.duty
-        is_due = own_s >= schedule.reference_due_s or (learner.surprises and last != REFERENCE)
+        is_due = own_s >= schedule.reference_due_s or learner.watch.is_suspicious
         if schedule.is_silent or not learner.watts or (is_due and best != REFERENCE != last):
             values[REFERENCE] = 0.0
             return values, best if not schedule.is_silent else REFERENCE
 
         pending = schedule.pending(len(self._arms))
         first, end = OPTIMISM_SIGMAS
-        age = schedule.switches + self.earlier_steps
+        age = learner.switches
         worth = (end + (first - end) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)) * scores.hope(
             rung, last, pending
         )
         price = min(max(float(scores.prices[rung]), MIN_TELLING_PRICE), MAX_TRIAL_PRICE)
         freed_s = BOUND_SIGMAS * scores.telling(last, pending[REFERENCE]) / (2 * doubt_s or 1.0)
         worth[REFERENCE] += TELLING_WEIGHT * price * freed_s / busy_s
+        worth -= SWITCH_COST
         worth[last] = 0.0  # a step is compared with its neighbours, so one like the last tells nothing
         # Even in debt, the best arm stays open: the price has seen to it that it pays debt off.
         affordable = scores.worst_loss * busy_s <= spare_s - doubt_s + self.max_loss * busy_s
@@ -196,19 +197,21 @@ class Planner:
         """
         sharing = [schedule] if state.side_by_side else list(self.schedules.values())
         elapsed_s = max(schedule.learner.total_s if state.side_by_side else state.elapsed_s, 1e-3)
-        lost_s, variance = np.sum([each.learner.lost_s() for each in sharing], axis=0)
+        lost_s, variance = sum(s.learner.lost_s for s in sharing), sum(s.learner.doubt()[0] for s in sharing)
         if not state.side_by_side:
             lost_s = max(lost_s, self.surely_lost_s)
         lost_s += sum(self._promised_s(each, state) for each in sharing)
-        spare_s = (self.max_loss - state.overhead_s / max(state.elapsed_s, 1e-3)) * elapsed_s - lost_s
+        rate = self.max_loss - state.overhead_share
+        earned = max(self.max_loss - state.overhead_s / max(state.elapsed_s, 1e-3), min(rate, START_SHARE * rate))
+        spare_s = earned * elapsed_s - lost_s
         doubt_s, losses = math.sqrt(variance), np.zeros(len(PRICES))
         for each in sharing:
             share = (
                 1.0 if state.side_by_side else each.recent_s / self._recent_s if self._recent_s else each.duty
             )
-            losses += share * self.scores(each, state).loss[self.scores(each, state).best]
+            losses += share * self.scores(each, state).best_loss
         surplus_s = spare_s - BOUND_SIGMAS * doubt_s
-        allowed = self.max_loss - state.overhead_share - BOUND_SIGMAS * doubt_s / elapsed_s
+        allowed = (rate if earned > START_SHARE * rate else earned) - BOUND_SIGMAS * doubt_s / elapsed_s
         allowed += surplus_s / max(SPENDING_STEPS * step_s, SPENDING_SHARE * elapsed_s)
         rung = int(np.append(losses[:-1] <= allowed, True).argmax())
         # The lowest price that keeps the bound leaves some time over; the next lower one spends it.

@@ -122,7 +122,7 @@ class GuardedPolicy(Policy):
         memory = next(memory for memory in origin.memories if memory.path == learner.path)
         learner.memory = cases.recall(memory, self._arms, is_same)
         learner.fit()
-        self._planner.earlier_steps = origin.switches * is_same
+        learner.switches += origin.switches * is_same
 
     def spend(self, region: CallPath, shares: dict[Setting, float], seconds: float, joules: float) -> None:
         if schedule := self._schedules.get(region):
@@ -193,7 +193,6 @@ class GuardedPolicy(Policy):
         for schedule in self._schedules.values():
             if schedule.learner.unfitted:
                 schedule.learner.fit()
-                schedule.scores = None
         return [entry for schedule in self._schedules.values() for entry in schedule.learner.entries()]
 
     def _chosen(self, state: JobState) -> tuple[summary.Known, list[int]]:
@@ -232,12 +231,12 @@ class GuardedPolicy(Policy):
             for (learner, _), arm in zip(known, arms, strict=True)
         )
         forecast = summary.forecast(known, state, self._planner.max_loss - state.overhead_share)
-        switches = max((schedule.switches for schedule in self._planner.schedules.values()), default=0)
+        switches = max((schedule.learner.switches for schedule in self._planner.schedules.values()), default=0)
         return Case(
             self._case_name(),
             is_named=bool(self._options.case),
             memories=list(filter(None, memories)),
-            switches=self._planner.earlier_steps + switches,
+            switches=switches,
             expected_saving_percent=round(forecast.within_bound - 100 * state.overhead_share, 1)
             if forecast
             else None,

@@ -14,6 +14,7 @@ PRICES = np.array(
 
 TRIAL_SIGMAS = 2.5  # a trial must be affordable even if it is this much slower than expected
 MAX_TRIAL_PRICE = 1.0  # else dear time would draw slow trials, which make time dearer still
+LIFE_S = 10.0  # as the power and the nodes that follow may change
 MIN_GAIN = 0.003  # the node's own setting wins unless another is this much better
 
 
@@ -21,8 +22,10 @@ class Scores:
     """Energy plus priced time, in units of the region's energy at the reference. Lower is better."""
 
     def __init__(self, learner: RegionLearner, state: JobState, time_exponent: int) -> None:
+        self._learner, self._made_s = learner, state.now_s
         time, power = self._beliefs = learner.time, learner.power
         self._noise = [comparisons.variance for comparisons in learner.comparisons]
+        self.is_metered = bool(learner.watts)
         self.watts = (learner.watts or state.mean_w) + state.offset_w
         # The offset does not fall with the clocks, nor does the power of nodes that do not follow.
         self._reach = state.following_share * (1 - state.offset_w / self.watts) if self.watts else 1.0
@@ -40,8 +43,11 @@ class Scores:
         handicap[REFERENCE], handicap[TOP] = 0.0, 0.0 if learner.top_differs else np.inf
         self.table: Floats = self.energy + handicap + self.prices[:, None] * self.time
         self.best = self.table.argmin(axis=1)  # at each rung
-        self._lost_covariance = learner.lost_covariance()
+        self.best_loss: Floats = self.loss[self.best]
         self._against: dict[int, tuple[Floats, Floats]] = {}
+
+    def is_stale(self, now_s: float) -> bool:
+        return self._beliefs[0] is not self._learner.time or now_s - self._made_s > LIFE_S
 
     def doubts(self, arm: int) -> tuple[Floats, Floats]:
         """The variances of each arm's time and power against this one's."""
@@ -62,5 +68,5 @@ class Scores:
         """The variance of the time lost so far that one comparison of this arm with the reference removes."""
         variance, noise = float(self._beliefs[0].variance[arm]), self._noise[0]
         return float(
-            self._lost_covariance[arm] ** 2 / (variance + noise) / (1 + pending * variance / noise) ** 2
+            self._learner.doubt()[1][arm] ** 2 / (variance + noise) / (1 + pending * variance / noise) ** 2
         )

@@ -11,11 +11,11 @@ from pathlib import Path
 import msgspec
 
 from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
+from hpctune.model.settings import Setting
 from hpctune.protocol.tap import Running
 from hpctune.simulation import node_model
 from hpctune.simulation.virtual.files import Registers, counters_of
 from hpctune.simulation.virtual.load import Load
-from hpctune.model.settings import Setting
 from hpctune.store.records import VirtualAccount
 
 STEP_S = 0.005  # between updates of the counters

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from hpctune.simulation.node_model import CORE_MHZ, UNCORE_MHZ
 from hpctune.model.settings import Setting
+from hpctune.simulation.node_model import CORE_MHZ, UNCORE_MHZ
 
 ENERGY_RANGE_UJ = 262_143_328_850
 
@@ -57,7 +57,9 @@ class Registers:
             self._cores[cpu] = os.open(
                 self._sysfs / _CPU / f"cpufreq/policy{cpu}/scaling_max_freq", os.O_RDONLY
             )
-        return Setting(core=_limit_mhz(self._cores[cpu], CORE_MHZ), uncore=_limit_mhz(self._uncore, UNCORE_MHZ))
+        return Setting(
+            core=_limit_mhz(self._cores[cpu], CORE_MHZ), uncore=_limit_mhz(self._uncore, UNCORE_MHZ)
+        )
 
     def show_energy(self, package_j: float, dram_j: float) -> None:
         for counter, energy_j in zip(self._counters, (package_j, dram_j), strict=True):

@@ -13,12 +13,13 @@ from hpctune.simulation.virtual.files import counters_of, lay_out
 from hpctune.simulation.virtual.load import read_taken_s
 from hpctune.store.records import VirtualAccount
 
-CPU_MODEL = "hpctune virtual node"  # keeps simulated maps apart from those of the real processor
 STOP_LIMIT_S = 5.0
 
 
 class VirtualNode:
     """It also stops when its owner dies. The owner removes `folder`."""
+
+    cpu_model = "hpctune virtual node"  # keeps simulated maps apart from those of the real processor
 
     def __init__(self, folder: Path, tap_address: Path, profile: str) -> None:
         home = Path(tempfile.mkdtemp(dir=folder))

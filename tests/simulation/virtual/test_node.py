@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
-from hpctune.hardware.control import take_control
+from hpctune.hardware.holding import take_knobs
 from hpctune.hardware.meters import open_meters
+from hpctune.model.settings import Setting
 from hpctune.protocol.tap import Tap
 from hpctune.simulation import node_model
 from hpctune.simulation.virtual.handle import VirtualNode
-from hpctune.model.settings import Setting
 
 
 def test_the_innermost_matching_function_decides():
@@ -28,12 +28,11 @@ def cpu_s(pid):
 
 @pytest.mark.parametrize(("function", "memory_share"), [("compute_bound", 0), ("memory_bound", 1)])
 def test_production_knobs_and_meters_close_the_loop(tmp_path_factory, function, memory_share):
-    folder, setting = tmp_path_factory.mktemp("v"), Setting(1800, 2400)
+    folder, setting = tmp_path_factory.mktemp("v"), Setting(core=1800, uncore=2400)
     node = VirtualNode(folder, folder / "tap", "")
-    control = take_control(node.roots, None, notify=pytest.fail)
-    assert control.grid == node_model.GRID
-    control.set_core(range(9999), setting.core_mhz)
-    control.set_uncore(setting.uncore_mhz)
+    held = take_knobs(node.roots, None, pytest.fail)
+    assert held.grid == node_model.GRID
+    held.apply(setting)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as job:
         try:
             before_s = cpu_s(job.pid)
@@ -46,7 +45,7 @@ def test_production_knobs_and_meters_close_the_loop(tmp_path_factory, function, 
             ran_s, account = cpu_s(job.pid) - before_s, node.stop()
         finally:
             job.kill()
-    assert control.restore() == []
+    assert held.restore() == []
     assert watts == pytest.approx(sum(node_model.power(setting, memory_share)), rel=0.05)
     taken_s = account.time_s - account.untuned_time_s
     assert 1 + taken_s / ran_s == pytest.approx(node_model.slowdown(setting, memory_share), abs=0.06)

@@ -2,6 +2,9 @@
 
 import contextlib
 import shlex
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -304,11 +307,21 @@ def test_any_line_keeps_its_words_or_is_refused(start, rest):
 
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from([*" \n\\'\"$;&|()<>`#:*=", " ", " srun ", "-n", "app", "2"]), max_size=14))
-def test_any_shell_code_keeps_its_text_or_is_refused(pieces):
+@example([" srun ", "-n", " ", "2", " ", "app"])
+def test_any_shell_code_keeps_its_text_and_launches_nothing_unwrapped_or_is_refused(pieces):
     code = "".join(pieces)
     try:
-        result = wrap_ranks(["sh", "-c", code], ["W"])
+        result = wrap_ranks(["sh", "-c", code], ["W"]) or ["sh", "-c", code]
     except HpctuneError as error:
-        assert "hpctune run -- PROGRAM" in str(error)
-    else:
-        assert result is None or result[2].replace("W ", "") == code
+        assert "hpctune run -- PROGRAM" in str(error) and "srun" in code and code != " srun -n 2 app"
+        return
+    assert result[2].replace("W ", "") == code
+    with tempfile.TemporaryDirectory() as folder:  # a real shell says what the code launches
+        Path(folder, "srun").write_text(f'#!/bin/sh\necho "$*" >>{folder}/.launched\n')
+        Path(folder, "srun").chmod(0o755)
+        Path(folder, ".launched").touch()
+        subprocess.run(
+            ["/bin/sh", *result[1:]], cwd=folder, env={"PATH": folder}, input=b"", capture_output=True
+        )
+        launched = Path(folder, ".launched").read_text()
+    assert "W " in launched or "app" not in launched

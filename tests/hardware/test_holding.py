@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from hpctune.config.site import read_site, slowdown_cap_percent
+from hpctune.config.site import read_site
 from hpctune.hardware import restoring
-from hpctune.hardware.control import repair
+from hpctune.hardware.locks import locked
+from hpctune.hardware.restoring import repair
 from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import FakeKernel
-from tests.support.fake_node import CPU, FakeNode, tuning_process
+from tests.support.fake_node import CPU, FakeNode, limit, steps, tuning_process
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def write_site(text):
 
 def test_a_node_with_no_knobs_gets_one_notice(tmp_path, take, notices):
     assert take(FakeNode(tmp_path)) is None
-    assert notices == ["not tuning: this node has no frequency control: see `hpctune doctor`."]
+    assert notices == ["this node has no frequency control: see `hpctune doctor`"]
 
 
 def test_a_user_without_rights_gets_one_notice(node, monkeypatch, take, notices):
@@ -51,9 +52,9 @@ def test_nothing_is_written_without_a_journal(node, monkeypatch, take, notices):
 
 def test_a_repeated_value_costs_no_write(node, monkeypatch, take):
     kernel = FakeKernel(node, monkeypatch)
-    control = take(node)
+    held = take(node)
     for mhz in (None, 3000, 2000, 2000, 2050):
-        control.set_core([1], mhz)
+        limit(held, "core", mhz, [1])
     assert len(kernel.writes) == 1
 
 
@@ -66,16 +67,17 @@ def test_a_second_run_waits_for_its_turn_whatever_its_run_dir(node, tmp_path, ta
     first.restore()
     assert take(node) is not None
     with pytest.raises(HpctuneError, match="given back"):
-        first.set_uncore(1000)
+        limit(first, "uncore", 1000)
 
 
 def test_slurms_own_frequency_leaves_only_the_uncore(node, monkeypatch, take):
     kernel = FakeKernel(node, monkeypatch)
-    control = take(node, cores=False)
-    control.set_core([0], 1000)
-    control.set_uncore(2000)
-    control.restore()
-    assert control.grid.core_mhz == ()
+    monkeypatch.setenv("SLURM_CPU_FREQ_REQ", "2000000")
+    held = take(node)
+    limit(held, "core", 1000, [0])
+    limit(held, "uncore", 2000)
+    held.restore()
+    assert steps(held, "core") == ()
     assert {path.name for path in kernel.writes} == {"max_freq_khz"}
 
 
@@ -89,11 +91,11 @@ def test_without_hooks_a_job_on_a_shared_node_is_not_tuned(node, monkeypatch, ta
 
 def test_the_sites_floors_hold(node, take):
     write_site("[Site]\nmin-core-mhz = 1950\nmin_uncore_mhz = 9000\nmax_slowdown = '7.5'")
-    control = take(node)
-    control.set_core([0], 800)
-    control.set_uncore(800)
-    assert (control.grid.core_mhz[0], control.grid.uncore_mhz) == (2000, (2400,))
-    assert (node.core_cap(0), node.uncore_cap(), slowdown_cap_percent()) == (2000000, 2400000, 7.5)
+    held = take(node)
+    limit(held, "core", 800, [0])
+    limit(held, "uncore", 800)
+    assert (steps(held, "core")[0], steps(held, "uncore")) == (2000, (2400,))
+    assert (node.core_cap(0), node.uncore_cap(), read_site().max_slowdown) == (2000000, 2400000, 7.5)
 
 
 @pytest.mark.parametrize("line", ["min_core_mhz = 2000000", "lend_energi = true", "max_slowdown = nan"])
@@ -136,7 +138,7 @@ def test_a_stopped_run_still_owns_the_node(node):
 def test_the_next_run_starts_from_the_repaired_values(node, take):
     with tuning_process(node):
         pass
-    assert take(node).grid.default == (3000, 2400)
+    assert dict(take(node).grid.top) == {"core": 3000, "uncore": 2400}
 
 
 def test_many_repairers_all_return_to_a_restored_node(node):
@@ -155,11 +157,11 @@ def test_many_repairers_all_return_to_a_restored_node(node):
 
 def test_one_failed_restore_stops_no_other_and_can_be_retried(node, monkeypatch, take, notices):
     kernel = FakeKernel(node, monkeypatch)
-    control = take(node)
-    control.set_core(range(4), 1300)
+    held = take(node)
+    limit(held, "core", 1300, range(4))
     kernel.settle()
     kernel.failing[path := node.path(f"{CPU}/cpufreq/policy1/scaling_max_freq")] = errno.EBUSY
-    assert control.restore() == [f"cannot restore {path} to 3000000: {os.strerror(errno.EBUSY)}"]
+    assert held.restore() == [f"cannot restore {path} to 3000000: {os.strerror(errno.EBUSY)}"]
     assert [kernel.limits(cpu)[1] for cpu in range(4)] == [3000000, 1300000, 3000000, 3000000]
     assert take(node) is None and "hpctune restore" in notices[0]
 
@@ -169,11 +171,11 @@ def test_one_failed_restore_stops_no_other_and_can_be_retried(node, monkeypatch,
 
 def test_a_write_that_does_not_stick_is_a_failed_restore(node, monkeypatch, take):
     kernel = FakeKernel(node, monkeypatch)
-    control = take(node)
-    control.set_core([0], 1300)
+    held = take(node)
+    limit(held, "core", 1300, [0])
     kernel.policies[0].throttle = 1300000
     kernel.settle()
-    assert control.restore()[0].endswith("to 3000000: it reads 1300000")
+    assert held.restore()[0].endswith("to 3000000: it reads 1300000")
 
 
 def test_a_journal_from_before_a_reboot_is_dropped(node, monkeypatch):
@@ -190,3 +192,16 @@ def test_a_damaged_journal_is_reported_and_kept(node, take):
     journal.write_text("{")
     assert str(journal) in repair(node.roots)[0]
     assert take(node) is None and journal.exists()
+
+
+def test_only_the_axes_asked_for_are_taken(node, take):
+    assert [axis.name for axis in take(node, axes=["uncore"]).grid.axes] == ["uncore"]
+
+
+def test_a_repair_that_cannot_get_its_turn_says_so_and_writes_nothing(node, monkeypatch):
+    with tuning_process(node):
+        pass
+    monkeypatch.setattr(restoring, "TURN_WAIT_S", 0)
+    with locked(restoring.turn_lock(*restoring.own_journals(node.roots))):
+        assert "locked" in repair(node.roots)[0]
+    assert node.core_cap(0) == 900000

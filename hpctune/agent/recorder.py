@@ -1,5 +1,6 @@
 """Everything that touches the shared file system, on threads of its own: it may hang for minutes."""
 
+import errno
 import queue
 import threading
 from collections.abc import Callable
@@ -7,8 +8,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
-from hpctune.agent.energy import PowerRow
-from hpctune.agent.steering import TimelineRow
+from msgspec.structs import replace
+
+from hpctune.agent.power_log import PowerRow
+from hpctune.model.events import TimelineRow
+from hpctune.model.notices import Notice, Notify
 from hpctune.protocol.stderr import describe
 from hpctune.store.records import NodeRecord
 
@@ -18,13 +22,13 @@ Result = TypeVar("Result")
 Flush = tuple[NodeRecord, list[PowerRow], list[TimelineRow]]
 
 
-def in_background(errand: Callable[[], Result]) -> Future[Result]:
+def in_background(task: Callable[[], Result]) -> Future[Result]:
     """On a daemon thread, unlike an executor's, so that the agent can end without it."""
     future: Future[Result] = Future()
 
     def run() -> None:
         try:
-            future.set_result(errand())
+            future.set_result(task())
         except Exception as error:
             future.set_exception(error)
 
@@ -33,16 +37,19 @@ def in_background(errand: Callable[[], Result]) -> Future[Result]:
 
 
 class Recorder:
-    def __init__(self, folder: Path, notify: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, notify: Notify) -> None:
         self._folder = folder
         self._notify = notify
         self._flushes: queue.SimpleQueue[Flush] = queue.SimpleQueue()
+        self._rows_dropped = 0
         self.done = in_background(self._write_all)
 
     def flush(self, record: NodeRecord, power: list[PowerRow], timeline: list[TimelineRow]) -> None:
         """A finished record is the last."""
         if record.finished or self._flushes.qsize() < MAX_WAITING_FLUSHES:
-            self._flushes.put((record, power, timeline))
+            self._flushes.put((replace(record, rows_lost=self._rows_dropped), power, timeline))
+        else:
+            self._rows_dropped += len(power) + len(timeline)
 
     def _write_all(self) -> None:
         from hpctune.store.run_folder.writer import RunWriter  # pyarrow loads while the job runs
@@ -54,9 +61,12 @@ class Recorder:
             try:
                 writer.flush(record, power, timeline)
             except OSError as error:
-                cause = error.strerror or describe(error)
-                self._notify(
-                    f"cannot write to {self._folder} ({cause}): give --out a folder with free space."
-                )
+                self._notify(Notice("storage", f"cannot write to {self._folder} {_cause_and_cure(error)}."))
             if record.finished:
                 return
+
+
+def _cause_and_cure(error: OSError) -> str:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    cure = "with free space" if is_full else "that you can write to"
+    return f"({error.strerror or describe(error)}): give --out a folder {cure}"

@@ -1,0 +1,86 @@
+"""From the user's options to the knobs that a run holds, and the policy that moves them."""
+
+import random
+from pathlib import Path
+
+from hpctune.config.run_options import RunOptions
+from hpctune.hardware.holding import HeldKnobs, take_knobs
+from hpctune.hardware.knobs import AXES
+from hpctune.hardware.meters import Meters
+from hpctune.hardware.roots import Roots
+from hpctune.model.errors import HpctuneError
+from hpctune.model.notices import Notice, Notify
+from hpctune.model.settings import Grid, Setting
+from hpctune.policies.choose import make_policy
+from hpctune.policies.options import PolicyOptions
+from hpctune.policies.policy import Policy
+from hpctune.protocol.messages import Program
+from hpctune.store import learned
+
+MAX_METER_LAG_S = 0.3  # a comparison takes four times the lag, and a job has only so many
+
+
+def knobs_for(
+    options: RunOptions, roots: Roots, meters: Meters, job_id: str | None, notify: Notify
+) -> HeldKnobs | None:
+    """Raises with the reason why there are none, unless the meters have given it."""
+    axes = [name.strip().lower() for name in options.tune.split(",") if name.strip()] or list(AXES)
+    if unknown := [name for name in axes if name not in AXES]:
+        raise HpctuneError(f"--tune knows no clock called {unknown[0]!r}: use {', '.join(AXES)}")
+    learns = options.policy != "static"
+    if learns and meters.choice.total:
+        axes = _measurable(axes, meters, notify)
+    knobs = take_knobs(roots, job_id, notify, axes, granted=options.virtual_node)
+    if learns and not meters.choice.total:
+        knobs.restore()
+        return None
+    return knobs
+
+
+def _measurable(axes: list[str], meters: Meters, notify: Notify) -> list[str]:
+    source = meters.choice.total[0].source
+    advice = "an administrator can lend the processors' own counters with lend_energy in the [site] table"
+    if meters.lag_s > MAX_METER_LAG_S:
+        raise HpctuneError(f"the only meter, {source}, is too slow to tell settings apart: {advice}")
+    unseen = [axis for axis in axes if not meters.sees(AXES[axis].scope)]
+    line = f"the only meter, {source}, does not see the {' or '.join(unseen)} clock: {advice}"
+    if unseen == axes:
+        raise HpctuneError(line)
+    if unseen:
+        notify(Notice("knobs", f"tuning only in part: {line}."))
+    return [axis for axis in axes if axis not in unseen]
+
+
+def needs_program(options: RunOptions) -> bool:
+    """Given frequencies apply from the start. Anything else waits to know which program runs."""
+    return options.policy != "static" or not (options.core_mhz or options.uncore_mhz or options.tuning_model)
+
+
+def policy_for(
+    options: RunOptions, grid: Grid, leads: bool, program: Program | None, cpu_model: str, notify: Notify
+) -> Policy:
+    """Slow: it imports numpy and reads the shared file system."""
+    stored = []
+    try:
+        if program and options.restart != "discard":
+            stored = learned.load(program.build_id, cpu_model)
+    except HpctuneError as error:
+        notify(Notice("storage", f"starting without what earlier runs learned: {error}"))
+    given = Setting(core=options.core_mhz, uncore=options.uncore_mhz)
+    choices = PolicyOptions(
+        name=options.policy,
+        max_slowdown_percent=options.max_slowdown,
+        objective=options.objective,
+        alpha=options.alpha,
+        gamma=options.gamma,
+        epsilon=options.epsilon,
+        start=given,
+        restart=options.restart,
+        seed=random.getrandbits(31) if options.seed is None else options.seed,
+        fixed=given,
+        tuning_model=learned.read_tuning_model(Path(options.tuning_model), AXES)
+        if options.tuning_model
+        else {},
+        case=options.case,
+    )
+    return make_policy(choices, grid, leads, stored)
