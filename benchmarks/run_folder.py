@@ -14,10 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from hpctune.store.records import Domain
-from hpctune.store.records import NodeRecord
 from hpctune.model.settings import Setting
-from hpctune.store.records import StackRecord
+from hpctune.store.records import Domain, NodeRecord, StackRecord
 from hpctune.store.run_folder.writer import RunWriter
 
 HOUR_S, FLUSH_S, RATE_HZ = 3600, 5, 10

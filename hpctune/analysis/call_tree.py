@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hpctune.analysis.job import Job, Region
+from hpctune.analysis.job import JobSummary, RegionUse
 from hpctune.model.settings import CallPath
 
 MIN_SHARE = 0.02  # of the sampled time, for a function that leads to no region
@@ -18,7 +18,7 @@ class Call:
     name: str
     time_s: float = 0.0
     energy_j: float = 0.0
-    region: Region | None = None
+    region: RegionUse | None = None
     leads_to_region: bool = False
     callees: dict[str, "Call"] = field(default_factory=dict)
 
@@ -41,7 +41,7 @@ class Line(NamedTuple):
     call: Call  # the last of the chain
 
 
-def stack_energies(job: Job) -> dict[CallPath, float]:
+def stack_energies(job: JobSummary) -> dict[CallPath, float]:
     """The metered joules shared out: each region's among its stacks by time, and the rest likewise."""
     if job.energy_j is None:
         return {}
@@ -55,7 +55,7 @@ def stack_energies(job: Job) -> dict[CallPath, float]:
     return {path: budgets[own] * job.stacks[path] / (sampled_s[own] or 1.0) for path, own in owners.items()}
 
 
-def self_shares(job: Job) -> list[tuple[str, float]]:
+def self_shares(job: JobSummary) -> list[tuple[str, float]]:
     """Each function's share of the samples in which it was the innermost, largest first."""
     seconds: dict[str, float] = defaultdict(float)
     for path, time_s in job.stacks.items():
@@ -65,7 +65,7 @@ def self_shares(job: Job) -> list[tuple[str, float]]:
     return [(name, time_s / total_s) for name, time_s in sorted(seconds.items(), key=lambda item: -item[1])]
 
 
-def build_tree(job: Job) -> Call:
+def build_tree(job: JobSummary) -> Call:
     root = Call("all")
     energies_j = stack_energies(job)
     for path, time_s in job.stacks.items():

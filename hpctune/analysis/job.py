@@ -4,36 +4,24 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hpctune.model.settings import CallPath
-from hpctune.model.account import Estimate
-from hpctune.store.records import NodeRecord
-from hpctune.model.outcome import Outcome
+from hpctune.analysis.format_1 import stored_saving
+from hpctune.analysis.nodes import NodeUse, metered_j, missing_nodes, plus
+from hpctune.model.account import job_saving
 from hpctune.model.outcome import RegionMap
-from hpctune.model.settings import Setting
-from hpctune.store.records import VirtualAccount
+from hpctune.model.settings import OWN_SETTING, CallPath, Setting
+from hpctune.store.records import NodeRecord, VirtualAccount
 
 STALE_AFTER_S = 60.0  # a running agent replaces its record every five seconds
+MIN_TIMED_S = 1.0  # of a job, for the overhead to be more than hpctune's start
 
 _DOMAIN_KINDS = {"package": "CPU packages", "dram": "DRAM", "gpu": "GPUs", "platform": "the whole node"}
 
 
 @dataclass
-class Node:
-    name: str
-    runtime_s: float = 0.0
-    energy_j: float | None = None
-
-    @property
-    def mean_w(self) -> float | None:
-        return self.energy_j / self.runtime_s if self.energy_j is not None and self.runtime_s else None
-
-
-@dataclass
-class Region:
+class RegionUse:
     path: CallPath
     rank_time_s: float = 0.0  # summed over the job's ranks
     energy_j: float | None = None
@@ -47,40 +35,33 @@ class Region:
 
     @property
     def chosen(self) -> Setting:
-        return self.votes.most_common(1)[0][0] if self.votes else Setting()
+        return self.votes.most_common(1)[0][0] if self.votes else OWN_SETTING
 
     @property
     def map(self) -> RegionMap | None:
         """Of the maps that chose what most did, the one with most visits.
 
-        Maps are not merged: ranks count work in different units, and nodes repeat the pooled map.
+        Maps are not merged: ranks count work in different units.
         """
         return self._fullest.get(self.chosen)
-
-
-class Measured(NamedTuple):
-    """An estimate for the job, and how many nodes stand behind it."""
-
-    estimate: Estimate
-    nodes: int
 
 
 def _visits(learned: RegionMap) -> int:
     return sum(cell.visits for cell in learned.cells)
 
 
-def _plus(total: float | None, more: float | None) -> float | None:
-    return total if more is None else (total or 0.0) + more
+class JobSummary:
+    """`records` keeps each record without its stacks, regions and maps, the lowest rank's first.
 
+    A node with no record counts as one that saved nothing. With `is_sample` the records are of some nodes
+    only, and the saving is theirs.
+    """
 
-class Job:
-    """`records` keeps each record without its stacks, regions and maps, the lowest rank's first."""
-
-    def __init__(self, records: Iterable[NodeRecord]) -> None:
+    def __init__(self, records: Iterable[NodeRecord], is_sample: bool = False) -> None:
         self.records: list[NodeRecord] = []
-        self.nodes: dict[str, Node] = {}
+        self.nodes: dict[str, NodeUse] = {}
         self.stacks: dict[CallPath, float] = defaultdict(float)  # seconds, summed over ranks
-        self._regions: dict[CallPath, Region] = {}
+        self._regions: dict[CallPath, RegionUse] = {}
         for record in records:
             self._add(record)
         self.records.sort(key=lambda record: min(record.ranks, default=0))
@@ -88,32 +69,32 @@ class Job:
         self.first = records[0]
         self.regions = sorted(self._regions.values(), key=lambda region: -region.rank_time_s)
         self.simulated = any(record.simulated for record in records)
-        self.node_count = max(len(self.nodes), *(record.node_count for record in records))
+        self.missing = missing_nodes(records, self.nodes)
+        self.node_count = len(self.nodes) + self.missing.nodes
         self.rank_count = max(1, len({(record.node, rank) for record in records for rank in record.ranks}))
         self.tuned_nodes = len({record.node for record in records if record.tuned})
         self.started_unix_s = min(record.started_unix_s for record in records)
         self.runtime_s = max(r.started_unix_s - self.started_unix_s + r.runtime_s for r in records)
         self.finished = all(record.finished for record in records)
         self.exit_status = next((r.exit_status for r in records if r.exit_status), self.first.exit_status)
+        self.notice_kinds = {kind for record in records for kind in record.notice_kinds}
         metered = [node.energy_j for node in self.nodes.values() if node.energy_j is not None]
         self.metered_nodes = len(metered)
         self.energy_j = sum(metered) if metered else None
         self.energy_partial = bool(metered) and (
             len(metered) < self.node_count or any(record.energy_partial for record in records)
         )
-        self.offset_j = sum(r.power_offset_w * r.runtime_s for r in records if r.energy_j is not None)
-        self.saving, self.slowdown = self._measured("saving"), self._measured("slowdown")
+        self.is_format_1 = self.first.version == 1
+        self._settle_accounts(0 if is_sample else self.missing.nodes)
 
     def _add(self, record: NodeRecord) -> None:
-        node = self.nodes.setdefault(record.node, Node(record.node))
-        node.runtime_s += record.runtime_s
-        node.energy_j = _plus(node.energy_j, record.energy_j)
+        share = self.nodes.setdefault(record.node, NodeUse(record.node)).add(record)
         for stack in record.stacks:
             self.stacks[stack.path] += stack.time_s
         for met in record.regions:
-            region = self._region(met.path)
+            region = self._regions.get(met.path) or self._regions.setdefault(met.path, RegionUse(met.path))
             region.rank_time_s += met.time_s * max(1, len(record.ranks))
-            region.energy_j = _plus(region.energy_j, met.energy_j)
+            region.energy_j = plus(region.energy_j, metered_j(record) and met.energy_j, share)
             region.work_unit = region.work_unit or met.work_unit
         for learned in record.outcome.maps:
             # A stored map may name a region that this run never entered.
@@ -121,42 +102,60 @@ class Job:
                 self._regions[learned.path].add_map(learned)
         self.records.append(replace(record, stacks=[], regions=[], outcome=replace(record.outcome, maps=[])))
 
-    def _region(self, path: CallPath) -> Region:
-        if path not in self._regions:
-            self._regions[path] = Region(path)
-        return self._regions[path]
-
-    def _measured(self, figure: str) -> Measured | None:
-        having = [record for record in self.records if getattr(record.outcome, figure)]
-        if not having:
-            return None
-        widest: Outcome = max((record.outcome for record in having), key=lambda found: found.nodes_pooled)
-        if widest.nodes_pooled > 1:
-            return Measured(getattr(widest, figure), widest.nodes_pooled)
-        # The nodes of one job err together, so the interval is averaged too, and not narrowed.
-        weights = [(r.energy_j or 0.0) + r.power_offset_w * r.runtime_s or 1.0 for r in having]
-        estimates = [getattr(record.outcome, figure) for record in having]
-        means = (
-            sum(w * getattr(estimate, part) for w, estimate in zip(weights, estimates, strict=True))
-            / sum(weights)
-            for part in ("percent", "low", "high")
-        )
-        return Measured(Estimate(*means), len({record.node for record in having}))
+    def _settle_accounts(self, missing: int) -> None:
+        accounts = [(node.account, node.offset_w) for node in self.nodes.values()]
+        seconds = sum(account.seconds for account, _ in accounts)
+        tuned_s = [account.tuned_s for account, _ in accounts]
+        self.suspended_s = max(account.suspended_s for account, _ in accounts)
+        self.overhead_percent: float | None = None  # of the job's time, which hpctune's own work took
+        if self.is_format_1:  # it kept neither for how long it tuned, nor any overhead but its CPU time
+            self.saving, self.saving_nodes = stored_saving(self.records, len(accounts) + missing)
+            tuned_s = [record.runtime_s * record.tuned for record in self.records]
+            self.overhead_percent = self.own_cpu_percent
+        else:
+            self.saving = job_saving(accounts, missing)
+            self.saving_nodes = sum(account.compared for account, _ in accounts) if self.saving else 0
+            if seconds >= MIN_TIMED_S * len(accounts):
+                self.overhead_percent = 100 * sum(account.overhead_s for account, _ in accounts) / seconds
+        self.saved = self.saving.energy if self.saving else None
+        self.slowdown = self.saving.slowdown if self.saving else None
+        self.saved_j = self.saving.saved_j[0] if self.saving and self.saving.saved_j else None
+        self.tuned_s = max(tuned_s)  # on the node that was tuned for longest
+        node_seconds = seconds * (1 + missing / len(accounts))
+        self.tuned_share: float | None = min(1.0, sum(tuned_s) / node_seconds) if node_seconds else 0.0
+        if self.is_format_1 and "stopped" in self.notice_kinds:
+            self.tuned_share = None
 
     def is_running(self, now_unix_s: float) -> bool:
         return not self.finished and now_unix_s - self.started_unix_s - self.runtime_s < STALE_AFTER_S
 
-    def time_in(self, region: Region) -> float:
+    def time_in(self, region: RegionUse) -> float:
         """The seconds that the average rank spent there."""
         return region.rank_time_s / self.rank_count
 
     @property
-    def saved_j(self) -> float | None:
-        """The saving in joules, offset included, where it was measured on every node."""
-        if not self.saving or self.saving.nodes < len(self.nodes) or self.energy_j is None:
-            return None
-        percent = self.saving.estimate.percent
-        return (self.energy_j + self.offset_j) * percent / (100 - percent) if percent < 100 else None
+    def observed_rank_count(self) -> int:
+        observed = ((r.node, r.ranks if r.observed_ranks is None else r.observed_ranks) for r in self.records)
+        return len({(node, rank) for node, ranks in observed for rank in ranks})
+
+    @property
+    def axes(self) -> list[str]:
+        """Those on which a region has a chosen value."""
+        return list(dict.fromkeys(axis for region in self.regions for axis in region.chosen))
+
+    @property
+    def offset_w(self) -> float:
+        """The unmetered power of the average node."""
+        nodes = self.nodes.values()
+        seconds = sum(node.runtime_s for node in nodes)
+        mean_w = sum(node.offset_w * node.runtime_s for node in nodes) / seconds if seconds else 0.0
+        return round(mean_w, 3) or self.first.power_offset_w
+
+    @property
+    def offset_source(self) -> str:
+        """Estimated, if it is on any node."""
+        latest = {r.node: r.power_offset_source for r in sorted(self.records, key=lambda r: r.started_unix_s)}
+        return min(latest.values())
 
     @property
     def coverage(self) -> str:
@@ -168,23 +167,24 @@ class Job:
         return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]])) or "what the meters read"
 
     @property
-    def overhead_percent(self) -> float | None:
-        known = [record.overhead_percent for record in self.records if record.overhead_percent is not None]
-        return sum(known) / len(known) if known else None
+    def own_cpu_percent(self) -> float | None:
+        """hpctune's CPU time against the job's. On an idle CPU it takes nothing from the job."""
+        known = [r.overhead_percent for r in self.records if r.overhead_percent is not None]
+        return sum(known) / len(known) if known and self.runtime_s >= MIN_TIMED_S else None
 
     @property
     def virtual(self) -> VirtualAccount | None:
         """The virtual nodes' own accounts as one: energies and power added, times averaged."""
-        books = [record.virtual for record in self.records if record.virtual]
-        if not books:
+        accounts = [record.virtual for record in self.records if record.virtual]
+        if not accounts:
             return None
         count = len({record.node for record in self.records if record.virtual})
         return VirtualAccount(
-            time_s=sum(book.time_s for book in books) / count,
-            energy_j=sum(book.energy_j for book in books),
-            untuned_time_s=sum(book.untuned_time_s for book in books) / count,
-            untuned_energy_j=sum(book.untuned_energy_j for book in books),
-            unmetered_w=sum(book.unmetered_w for book in books) / len(books) * count,
+            time_s=sum(account.time_s for account in accounts) / count,
+            energy_j=sum(account.energy_j for account in accounts),
+            untuned_time_s=sum(account.untuned_time_s for account in accounts) / count,
+            untuned_energy_j=sum(account.untuned_energy_j for account in accounts),
+            unmetered_w=sum(account.unmetered_w for account in accounts) / len(accounts) * count,
         )
 
     @property
@@ -193,10 +193,10 @@ class Job:
         return Counter(notice for record in self.records for notice in dict.fromkeys(record.notices))
 
 
-def virtual_percentages(book: VirtualAccount) -> tuple[float, float] | None:
+def virtual_percentages(account: VirtualAccount) -> tuple[float, float] | None:
     """The saving, unmetered power included, and the slowdown, by a virtual node's own account."""
-    untuned_j = book.untuned_energy_j + book.unmetered_w * book.untuned_time_s
-    if untuned_j <= 0 or book.untuned_time_s <= 0:
+    untuned_j = account.untuned_energy_j + account.unmetered_w * account.untuned_time_s
+    if untuned_j <= 0 or account.untuned_time_s <= 0:
         return None
-    used_j = book.energy_j + book.unmetered_w * book.time_s
-    return 100 * (1 - used_j / untuned_j), 100 * (book.time_s / book.untuned_time_s - 1)
+    used_j = account.energy_j + account.unmetered_w * account.time_s
+    return 100 * (1 - used_j / untuned_j), 100 * (account.time_s / account.untuned_time_s - 1)

@@ -11,30 +11,36 @@ from hpctune.model.errors import HpctuneError
 app = typer.Typer(rich_markup_mode=None)
 
 WHICH = "An id from the list, or a program's name."
+OneCase = Annotated[
+    str | None, typer.Option("--case", metavar="NAME", help="Only this case: one input of the program.")
+]
 
 
 @app.callback(invoke_without_command=True)
-def learned(context: typer.Context, as_json: Json = False) -> None:
+def learned(context: typer.Context, case: OneCase = None, as_json: Json = False) -> None:
     """List, forget or export the settings that earlier runs learned."""
     if context.invoked_subcommand is None:
-        list_learned(None, as_json)
+        list_learned(None, case, as_json)
 
 
 @app.command("list")
 def list_learned(
-    program: Annotated[str | None, typer.Argument(help=WHICH)] = None, as_json: Json = False
+    program: Annotated[str | None, typer.Argument(help=WHICH)] = None,
+    case: OneCase = None,
+    as_json: Json = False,
 ) -> None:
-    """Show each program's regions and their settings."""
+    """Show each program's cases: their runs, savings and settings."""
     from hpctune.store.learned import find
     from hpctune.views.learned import show_learned
 
-    show_learned(find(program), as_json)
+    show_learned(find(program), case, as_json)
 
 
 @app.command()
 def forget(
     program: Annotated[str | None, typer.Argument(help=WHICH)] = None,
     forget_all: Annotated[bool, typer.Option("--all", help="Forget every program.")] = False,
+    case: OneCase = None,
     as_json: Json = False,
 ) -> None:
     """Delete what was learned, so that the next run starts afresh."""
@@ -43,15 +49,14 @@ def forget(
 
     if program is None and not forget_all:
         raise HpctuneError("say what to forget: a program or id from `hpctune learned`, or --all.")
-    files = store.find(program)
-    store.forget(files)
-    show_forgotten(files, as_json)
+    show_forgotten(store.forget(store.find(program), case), case, as_json)
 
 
 @app.command()
 def export(
     program: Annotated[str, typer.Argument(help=WHICH)],
     file: Annotated[Path, typer.Argument(help="The tuning model to write.")],
+    case: OneCase = None,
     as_json: Json = False,
 ) -> None:
     """Write a tuning model, for `hpctune run --policy static --tuning-model FILE`."""
@@ -61,5 +66,7 @@ def export(
     first, *others = store.find(program)
     if others:
         ids = ", ".join(path.stem for path in (first, *others))
-        raise HpctuneError(f"{program!r} has maps for several builds or CPU models: give one id of {ids}.")
-    show_exported(file, store.write_tuning_model(file, store.read_file(first)), as_json)
+        raise HpctuneError(f"{program!r} was learned for several builds or CPU models: give one id of {ids}.")
+    record = store.read_file(first)
+    chosen = store.case_to_export(record, case)
+    show_exported(file, store.write_tuning_model(file, record, chosen), chosen.name, as_json)

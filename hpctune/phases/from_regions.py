@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from hpctune.model.settings import CallPath
 from hpctune.phases.changes import MIN_SEGMENT
 from hpctune.phases.series import Indices
 from hpctune.phases.table import UNKNOWN, Span
-from hpctune.model.settings import CallPath
 
 CLEAR_SHARE = 0.7  # with less, a segment is named after its two main regions
 

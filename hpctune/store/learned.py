@@ -20,10 +20,9 @@ from hpctune.store.learned_records import (
     Case,
     LearnedFile,
     TuningModel,
-    case_for,
 )
 from hpctune.store.learned_v1 import LearnedFileV1
-from hpctune.store.whole import replacing
+from hpctune.store.whole import cannot_write, write_whole
 
 MAX_FILE_BYTES = 32 << 20
 MAX_CASES = 24  # in one file; those unused for longest go first
@@ -60,10 +59,9 @@ def _read(path: Path, kinds: Sequence[type[Record]], advice: str) -> Record:
 def _replace(path: Path, contents: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
-            draft.write_bytes(contents)
     except OSError as error:
-        raise HpctuneError(f"cannot write {path} ({error.strerror}): check the folder's rights.") from error
+        raise HpctuneError(cannot_write(path, error)) from error
+    write_whole(path, contents)
 
 
 def read_file(path: Path) -> LearnedFile:
@@ -115,7 +113,11 @@ def save(build_id: str, cpu_model: str, program: str, case: Case) -> None:
             raise
         cases = []
     record = LearnedFile(
-        build_id=build_id, cpu_model=cpu_model, program=program, saved_unix_s=time.time(), cases=merged(cases, case)
+        build_id=build_id,
+        cpu_model=cpu_model,
+        program=program,
+        saved_unix_s=time.time(),
+        cases=merged(cases, case),
     )
     while len(contents := codec.encode(record)) > MAX_FILE_BYTES and len(record.cases) > 1:
         del record.cases[0]
@@ -140,20 +142,40 @@ def find(wanted: str | None) -> list[Path]:
     return found
 
 
-def forget(files: list[Path]) -> None:
+def forget(files: list[Path], case_name: str | None = None) -> list[Path]:
+    """Delete these files, or only one case of each. Gives the files that changed."""
+    records = {path: read_file(path) for path in files} if case_name else {}
+    if case_name:
+        files = [path for path in files if any(case.name == case_name for case in records[path].cases)]
+        if not files:
+            raise HpctuneError(f"there is no case {case_name!r}: `hpctune learned` lists the cases.")
     for path in files:
+        if case_name and (kept := [case for case in records[path].cases if case.name != case_name]):
+            _replace(path, codec.encode(msgspec.structs.replace(records[path], cases=kept)))
+            continue
         try:
             path.unlink(missing_ok=True)
         except OSError as error:
             raise HpctuneError(
                 f"cannot delete {path} ({error.strerror}): check the folder's rights."
             ) from error
+    return files
 
 
-def write_tuning_model(path: Path, record: LearnedFile, case_name: str | None) -> TuningModel:
-    if not (settings := case_for(record.cases, case_name, Case.chosen_settings).chosen_settings()) and case_name:
-        raise HpctuneError(f"{record.program} has no case {case_name!r}: `hpctune learned` lists its cases.")
-    regions = [{"path": region, **setting.fields()} for region, setting in settings.items()]
+def case_to_export(record: LearnedFile, name: str | None) -> Case:
+    """Of several cases the user must name one, since another input's settings may cost energy."""
+    fitting = [case for case in record.cases if name in (None, case.name)]
+    if len(fitting) != 1:
+        names = ", ".join(repr(case.name) for case in record.cases)
+        lack = f"no case {name!r}" if name else "several cases"
+        raise HpctuneError(f"{record.program} has {lack}: give --case with one of {names}.")
+    return fitting[0]
+
+
+def write_tuning_model(path: Path, record: LearnedFile, case: Case) -> TuningModel:
+    regions: list[dict[str, CallPath | int | None]] = [
+        {"path": region, **setting.fields()} for region, setting in case.chosen_settings().items()
+    ]
     model = TuningModel(program=record.program, cpu_model=record.cpu_model, regions=regions)
     _replace(path, msgspec.json.format(codec.encode(model)) + b"\n")
     return model
@@ -166,7 +188,9 @@ def read_tuning_model(path: Path, axes: Collection[str]) -> dict[CallPath, Setti
         calls = region.pop("path", None)
         clocks = {key.removesuffix("_mhz"): mhz for key, mhz in region.items() if not isinstance(mhz, tuple)}
         if wrong := region.keys() - {f"{axis}_mhz" for axis in axes if axis in clocks}:
-            raise HpctuneError(f"cannot read {path} (a region has the unknown field `{min(wrong)}`): {advice}.")
+            raise HpctuneError(
+                f"cannot read {path} (a region has the unknown field `{min(wrong)}`): {advice}."
+            )
         if not isinstance(calls, tuple):
             raise HpctuneError(f"cannot read {path} (a region lacks its `path`): {advice}.")
         settings[calls] = Setting(clocks)

@@ -9,6 +9,7 @@ from hpctune.model.settings import CallPath, Setting
 
 LEARNED_FORMAT_VERSION = 2
 TUNING_MODEL_VERSION = 1
+VIRTUAL_CPU_MODEL = "hpctune virtual node"
 
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 Finite = Annotated[float, Meta(gt=-1e15, lt=1e15)]
@@ -41,11 +42,13 @@ class StoredEvidence(Struct, frozen=True):
 
 
 class RegionMemory(Struct, frozen=True):
-    """What `guarded` knows about one region. An effect is the logarithm of a ratio to the node's own setting."""
+    """What `guarded` knows about one region. An effect is a log ratio to the node's own setting."""
 
     path: CallPath
     chosen: Setting
-    reference: tuple[float, float]  # log seconds per unit of work and log metered watts, untuned; 0 if unknown
+    reference: tuple[
+        float, float
+    ]  # log seconds per unit of work and log metered watts, untuned; 0 if unknown
     unit: str
     settings: Annotated[list[Setting], Meta(max_length=512)]
     time: StoredEvidence
@@ -92,6 +95,10 @@ class LearnedFile(Struct, kw_only=True):
     program: str
     saved_unix_s: UnixTime
     cases: list[Case]
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.cpu_model.startswith(VIRTUAL_CPU_MODEL)
 
 
 Megahertz = Annotated[int, Meta(ge=1, le=100_000)]

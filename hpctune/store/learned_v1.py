@@ -5,7 +5,15 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from hpctune.model.settings import CallPath, Setting
-from hpctune.store.learned_records import Case, LearnedFile, Positive, QMap, RegionMemory, StoredEvidence, UnixTime
+from hpctune.store.learned_records import (
+    Case,
+    LearnedFile,
+    Positive,
+    QMap,
+    RegionMemory,
+    StoredEvidence,
+    UnixTime,
+)
 
 LogRatio = Annotated[float, Meta(gt=-20, lt=20)]
 SWITCHES = 100  # it did not count them, and took any stored map for a settled one
@@ -14,7 +22,9 @@ SWITCHES = 100  # it did not count them, and took any stored map for a settled o
 class _MemoryV1(Struct):
     path: CallPath
     chosen: Setting
-    evidence: list[tuple[Setting, LogRatio, Positive, LogRatio, Positive]]  # time and power, each with a variance
+    evidence: list[
+        tuple[Setting, LogRatio, Positive, LogRatio, Positive]
+    ]  # time and power, each with a variance
     shared_variances: tuple[Positive, Positive]  # of the error that all of them share
     reference: tuple[float, float]
 
@@ -33,7 +43,9 @@ class LearnedFileV1(Struct, kw_only=True):
 
     def upgraded(self) -> LearnedFile:
         memories = list(map(_upgraded, self.learned.memories))
-        case = Case("input 1", False, memories, self.learned.q_maps, SWITCHES, runs=1, used_unix_s=self.saved_unix_s)
+        case = Case(
+            "input 1", False, memories, self.learned.q_maps, SWITCHES, runs=1, used_unix_s=self.saved_unix_s
+        )
         return LearnedFile(
             build_id=self.build_id,
             cpu_model=self.cpu_model,
@@ -48,7 +60,9 @@ def _upgraded(old: _MemoryV1) -> RegionMemory:
     time = _evidence([row[1:3] for row in rows], old.shared_variances[0])
     power = _evidence([row[3:5] for row in rows], old.shared_variances[1])
     # Its watts included the power offset, so they cannot be set against today's metered ones.
-    return RegionMemory(old.path, old.chosen, (old.reference[0], 0.0), "", [row[0] for row in rows], time, power)
+    return RegionMemory(
+        old.path, old.chosen, (old.reference[0], 0.0), "", [row[0] for row in rows], time, power
+    )
 
 
 def _evidence(effects: list[tuple[float, float]], shared_variance: float) -> StoredEvidence:

@@ -4,10 +4,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from hpctune.analysis.job import Job
+from hpctune.analysis.job import JobSummary
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
+from hpctune.store.whole import cannot_write, write_whole
 from hpctune.views import drawing, job_json
 from hpctune.views.comparison import Comparison
 from hpctune.views.console import make_console, print_json
@@ -23,7 +24,7 @@ class Outputs(NamedTuple):
 
 
 def report_one(run: Run, tariff: Tariff, outputs: Outputs) -> None:
-    job = Job(run.records())
+    job = JobSummary(run.records())
     files = {outputs.speedscope: speedscope_file(job)} if outputs.speedscope else {}
     history = None
     if outputs.html or not outputs.json:
@@ -70,14 +71,12 @@ def compare_runs(a: Run, b: Run, tariff: Tariff, json: bool) -> None:
 
 
 def _write(path: Path, contents: bytes) -> None:
+    # `report --html run.json` or a slip of the shell must not cost a file of another kind.
     try:
-        # `report --html run.json` or a slip of the shell must not cost a file of another kind.
-        if path.is_file() and path.stat().st_size:
+        if path.is_file():
             with path.open("rb") as file:
-                if file.read(12).lower() != contents[:12].lower():
-                    raise HpctuneError(
-                        f"{plain(path)} holds something else: remove it, or give another name."
-                    )
-        path.write_bytes(contents)
+                if file.read(12).lower() not in (b"", contents[:12].lower()):
+                    raise HpctuneError(f"{path} holds something else: remove it, or give another name.")
     except OSError as error:
-        raise HpctuneError(f"cannot write {plain(path)} ({error.strerror}): give another path.") from error
+        raise HpctuneError(cannot_write(path, error)) from error
+    write_whole(path, contents)

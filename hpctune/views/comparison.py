@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from hpctune.analysis.job import Job, Region
-from hpctune.model.text import plain
+from hpctune.analysis.job import JobSummary, RegionUse
 from hpctune.model.settings import CallPath
+from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
-from hpctune.views import headline, job_json, units
+from hpctune.views import headline, job_json, units, words
 from hpctune.views.listings import MAX_ROWS, Listing, region_names
 from hpctune.views.tariff import Tariff
 
@@ -15,18 +15,20 @@ from hpctune.views.tariff import Tariff
 class Comparison:
     def __init__(self, run_a: Run, run_b: Run) -> None:
         self._runs = run_a, run_b
-        self._jobs = a, b = Job(run_a.records()), Job(run_b.records())
+        self._jobs = a, b = JobSummary(run_a.records()), JobSummary(run_b.records())
         self.simulated = a.simulated or b.simulated
         self._times_match = a.simulated == b.simulated and a.finished and b.finished
+        self._times_match &= not (a.suspended_s or b.suspended_s)
         self._energies_match = (
             self._times_match and a.coverage == b.coverage and not (a.energy_partial or b.energy_partial)
         )
         self._regions = [{region.path: region for region in job.regions} for job in self._jobs]
+        self._axes = list(dict.fromkeys(a.axes + b.axes))
         self._paths = list(self._regions[0] | self._regions[1])
         # One offset for both, or a difference of estimates would pass for a saving.
-        self._offset_w = a.first.power_offset_w or b.first.power_offset_w
+        self._offset_w = a.offset_w or b.offset_w
 
-    def _with_offset_j(self, job: Job) -> float | None:
+    def _with_offset_j(self, job: JobSummary) -> float | None:
         node_seconds = sum(node.runtime_s for node in job.nodes.values())
         return None if job.energy_j is None else job.energy_j + self._offset_w * node_seconds
 
@@ -49,6 +51,7 @@ class Comparison:
         checks = {
             "One run is simulated and the other is not, so no change is given.": a.simulated != b.simulated,
             "A run is unfinished, so no change is given.": not (a.finished and b.finished),
+            "A run was suspended, so no change is given.": bool(a.suspended_s or b.suspended_s),
             "The meters cover different things, so energy is not compared.": metered
             and a.coverage != b.coverage,
             "A run was not metered throughout, so energy is not compared.": a.energy_partial
@@ -62,10 +65,14 @@ class Comparison:
         return [caution for caution, applies in checks.items() if applies]
 
     def as_json(self, tariff: Tariff) -> dict[str, Any]:
-        def figures(job: Job, region: Region | None) -> dict[str, Any] | None:
+        def figures(job: JobSummary, region: RegionUse | None) -> dict[str, Any] | None:
             if region is None:
                 return None
-            return {"time_s": job.time_in(region), "energy_j": region.energy_j, **region.chosen._asdict()}
+            return {
+                "time_s": job.time_in(region),
+                "energy_j": region.energy_j,
+                **region.chosen.fields(job_json.REPORTED_AXES),
+            }
 
         sides = list(zip("ab", self._runs, self._jobs, self._regions, strict=True))
         return {
@@ -91,13 +98,13 @@ class Comparison:
         return found + [headline.Answer("Note", caution) for caution in self.cautions]
 
     def totals(self, tariff: Tariff) -> Listing:
-        def row(name: str, show: Callable[[Job], str], change: str = "") -> list[str]:
+        def row(name: str, show: Callable[[JobSummary], str], change: str = "") -> list[str]:
             return [name, *map(show, self._jobs), _signed(self.changes.get(change))]
 
         rows = [
             row("Time", lambda job: units.duration(job.runtime_s), "runtime_percent"),
             row("Energy", lambda job: units.joules(job.energy_j), "energy_percent"),
-            row("  in kWh", lambda job: units.kwh(job.energy_j)),
+            row("  in watt-hours", lambda job: units.watt_hours(job.energy_j)),
             row("  costing", lambda job: tariff.describe(job.energy_j)),
         ]
         if self._offset_w:
@@ -105,7 +112,6 @@ class Comparison:
             rows.append(
                 row(name, lambda job: units.joules(self._with_offset_j(job)), "energy_with_offset_percent")
             )
-        rows.append(row("Saving, as the run measured it", _own_saving))
         covers = dict.fromkeys(plain(job.coverage) for job in self._jobs if job.energy_j is not None)
         caption = f"Energy covers {' in A; '.join(covers)}{' in B' * (len(covers) > 1)}. " if covers else ""
         caption += "Two single runs give no interval: repeat them to see how far runs differ by chance."
@@ -115,21 +121,23 @@ class Comparison:
     def regions(self) -> Listing:
         names = region_names(self._paths)
         rows = [[names[path], *self._region_cells(path)] for path in self._paths[:MAX_ROWS]]
-        header = ["Region", "GHz in A", "GHz in B", "Time", "Energy"]
-        caption = (
-            "GHz is core/uncore, where a dash is the node's own value. Time and energy change from A to B."
-        )
+        header = ["Region", *(f"{plain(axis)} GHz" for axis in self._axes), "Time", "Energy"]
+        caption = "Each column goes from A to B." + " own is the node's own clock." * bool(self._axes)
+        caption += words.axes_explained(self._axes)
         return Listing(units.marked("By region", self.simulated), header, rows, caption)
 
     def _region_cells(self, path: CallPath) -> list[str]:
         a, b = (regions.get(path) for regions in self._regions)
-        cells = [units.clocks(region.chosen) if region else "not met" for region in (a, b)]
-        if a and b:
-            cells.append(
-                _signed(_change(self._jobs[0].time_in(a), self._jobs[1].time_in(b), self._times_match))
-            )
-            cells.append(_signed(_change(a.energy_j, b.energy_j, self._energies_match)))
-        return cells
+        if not (a and b):
+            return [*[""] * len(self._axes), f"only in {'A' if a else 'B'}"]
+        return [
+            *(
+                " > ".join(units.gigahertz(region.chosen.get(axis)) for region in (a, b))
+                for axis in self._axes
+            ),
+            _signed(_change(self._jobs[0].time_in(a), self._jobs[1].time_in(b), self._times_match)),
+            _signed(_change(a.energy_j, b.energy_j, self._energies_match)),
+        ]
 
 
 def _change(old: float | None, new: float | None, comparable: bool) -> float | None:
@@ -138,7 +146,3 @@ def _change(old: float | None, new: float | None, comparable: bool) -> float | N
 
 def _signed(percent: float | None) -> str:
     return "" if percent is None else f"{percent:+z.1f}%"
-
-
-def _own_saving(job: Job) -> str:
-    return f"{job.saving.estimate.percent:z.1f}%" if job.saving else units.NOT_MEASURED

@@ -20,7 +20,7 @@ _SHADES = (
     ("█", "black on yellow1"),
 )
 SQUARE_WIDTH = 6
-ROW_LABEL_WIDTH = 12
+ROW_LABEL_WIDTH = 20  # the most that the axes' names are given
 
 
 def heading(console: Console, text: str) -> None:
@@ -28,9 +28,15 @@ def heading(console: Console, text: str) -> None:
     console.print(Text(text, "bold cyan"), overflow="ellipsis", no_wrap=True)
 
 
+def paragraph(console: Console, text: str, style: str) -> None:
+    for line in Text(text, style).wrap(console, console.width):
+        line.rstrip()
+        console.print(line)
+
+
 def caption(console: Console, text: str) -> None:
     if text:
-        console.print(Text(text, "dim"))
+        paragraph(console, text, "dim")
 
 
 def answer_grid(answers: Iterable[Answer]) -> Table:
@@ -84,18 +90,20 @@ def shortened(name: str, width: int) -> str:
 def draw_heat_map(console: Console, title: str, heat: HeatMap) -> None:
     heading(console, title)
     labels = "".join(f"{label:>{SQUARE_WIDTH - 1}} " for label in heat.columns)
-    console.print(Text(f"{heat.corner:>{ROW_LABEL_WIDTH - 1}} {labels}".rstrip(), "bold"))
+    corner = shortened(heat.corner, ROW_LABEL_WIDTH - 1)
+    width = max(len(corner), *(len(label) for label, _ in heat.rows))
+    console.print(Text(f"{corner:>{width}} {labels}".rstrip(), "bold"))
     coloured = console.color_system is not None and not console.no_color
     for label, squares in heat.rows:
         drawn = (_square(square, coloured) for square in squares)
-        console.print(Text.assemble((f"{label:>{ROW_LABEL_WIDTH - 1}} ", "bold"), *drawn))
+        console.print(Text.assemble((f"{label:>{width}} ", "bold"), *drawn))
     caption(console, heat.caption)
 
 
 def _square(square: Square | None, coloured: bool) -> Text:
     if square is None:
         return Text("    · ", "dim")
-    if not square.visits:
+    if not square.energy:
         return Text("    ·*", "bold")
     glyph, style = _SHADES[square.shade]
     bold = " bold" if square.mark == "*" else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.live import Live
 
-from hpctune.analysis.job import STALE_AFTER_S, Job
+from hpctune.analysis.job import STALE_AFTER_S, JobSummary
 from hpctune.store.run_folder.reader import Run, open_run
 from hpctune.views import drawing, headline, units
 from hpctune.views.tariff import Tariff
@@ -15,12 +15,12 @@ from hpctune.views.tariff import Tariff
 PERIOD_S = 2.0
 
 
-def updates(folder: Path, sleep: Callable[[float], None] = time.sleep) -> Iterator[Job]:
+def updates(folder: Path, sleep: Callable[[float], None] = time.sleep) -> Iterator[JobSummary]:
     """The job each time its records change, until it ends or its agents fall silent."""
     seen_s, quiet_s = None, 0.0
     while quiet_s < STALE_AFTER_S:
         began_s = time.monotonic()
-        job = Job(open_run(folder).records())
+        job = JobSummary(open_run(folder).records())
         # Nodes' clocks may differ from this one, so only a long silence is judged by them.
         if job.finished or not job.is_running(time.time() - 10 * STALE_AFTER_S):
             return
@@ -47,7 +47,7 @@ def follow(folder: Path, console: Console, tariff: Tariff) -> Run:
     return open_run(folder)
 
 
-def _progress_line(job: Job) -> str:
-    saving = units.interval(job.saving.estimate) if job.saving else units.NOT_MEASURED
+def _progress_line(job: JobSummary) -> str:
+    saving = units.interval(job.saved) if job.saved else units.NOT_MEASURED
     line = f"{units.duration(job.runtime_s)}: energy {units.joules(job.energy_j)}, saving {saving}"
     return units.marked(line, job.simulated)

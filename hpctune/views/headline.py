@@ -1,4 +1,4 @@
-"""The report's first screen, as plain words: energy, saving, slowdown and the next step."""
+"""The report's first screen, as plain words: the verdict, energy, saving, slowdown and the next step."""
 
 import os
 import shlex
@@ -6,9 +6,11 @@ import time
 from typing import NamedTuple
 
 from hpctune.analysis.advice import advise
-from hpctune.analysis.job import Job, Measured, virtual_percentages
+from hpctune.analysis.job import JobSummary, virtual_percentages
+from hpctune.analysis.potential import potential
+from hpctune.model.account import Estimate
 from hpctune.model.text import plain
-from hpctune.views import units
+from hpctune.views import units, words
 from hpctune.views.tariff import Tariff
 
 MAX_NOTICES = 6
@@ -21,57 +23,55 @@ class Answer(NamedTuple):
     detail: str = ""
 
 
-def title(job: Job) -> str:
+def verdict(job: JobSummary) -> str:
+    sentence = words.verdict_sentence(advise(job).verdict)
+    return units.marked(sentence.removesuffix("."), job.simulated) + "."
+
+
+def title(job: JobSummary) -> str:
     """The command, with absolute paths cut to their last part: they would fill the line."""
-    words = [os.path.basename(word) or word if word.startswith("/") else word for word in job.first.command]
-    return plain(shlex.join(words)) or "(no command recorded)"
+    command = [os.path.basename(word) or word if word.startswith("/") else word for word in job.first.command]
+    return plain(shlex.join(command)) or "(no command recorded)"
 
 
-def state(job: Job) -> str:
+def state(job: JobSummary) -> str:
     if not job.finished:
         return "still running" if job.is_running(time.time()) else "cut short"
     return f"exit status {job.exit_status}" if job.exit_status else "finished"
 
 
-def subtitle(job: Job) -> str:
+def subtitle(job: JobSummary) -> str:
+    ranks, observed = job.rank_count + job.missing.ranks, job.observed_rank_count
     parts = [
         f"job {job.first.job_id}" if job.first.job_id else "",
         time.strftime("%Y-%m-%d %H:%M", time.localtime(job.started_unix_s)),
         units.counted(job.node_count, "node"),
-        units.counted(job.rank_count, "rank"),
-        f"{job.first.policy} policy",
+        units.counted(ranks, "rank") + f" ({observed:,} observed)" * (ranks > 1 or not observed),
+        words.policy(job.first.policy),
         state(job),
     ]
     return plain(", ".join(filter(None, parts)))
 
 
-def first_screen(job: Job, tariff: Tariff, earlier_runs: int) -> list[Answer]:
-    advice = advise(job)
-    found = figures(job, tariff)
-    if advice.why:
-        lack = "No sure saving" if job.saving else "No saving was measured"
-        found.append(Answer("Why", f"{lack}: {plain(advice.why).rstrip('.')}."))
-    return [
-        *found,
-        Answer("Next", advice.next),
-        *(Answer("Note", note) for note in _notes(job, earlier_runs)),
+def first_screen(job: JobSummary, tariff: Tariff, replaced_runs: int) -> list[Answer]:
+    found = [*figures(job, tariff), _potential(job), _origin(job), Answer("Next", advise(job).next)]
+    return [answer for answer in found if answer.text] + [
+        Answer("Note", n) for n in _notes(job, replaced_runs)
     ]
 
 
-def figures(job: Job, tariff: Tariff) -> list[Answer]:
-    overhead = job.overhead_percent
-    bound = f"the bound was {job.first.max_slowdown_percent:g}%" if job.first.policy == "guarded" else ""
+def figures(job: JobSummary, tariff: Tariff) -> list[Answer]:
+    bound = f"the limit was {job.first.max_slowdown_percent:g}%" if job.first.policy == "guarded" else ""
+    left_out = f"with {units.duration(job.suspended_s)} suspended" if job.suspended_s else ""
     found = [
         _energy(job),
         Answer("Cost", cost := tariff.describe(job.energy_j), "of that metered energy" if cost else ""),
-        _estimate("Saved", job.saving, job, _saving_detail(job, tariff)),
-        _estimate("Slowdown", job.slowdown, job, bound),
-        Answer(
-            "Time",
-            units.duration(job.runtime_s),
-            "" if overhead is None else f"hpctune's own CPU time was {overhead:.2f}% of the job's",
-        ),
-        _virtual_account(job),
+        _estimate("Saved", job.saved, _saving_detail(job, tariff)),
+        _estimate("Slowdown", job.slowdown, bound),
+        _model(job),
+        Answer("Time", units.duration(job.runtime_s), left_out),
+        _tuned(job),
+        _overhead(job),
     ]
     return [
         answer._replace(text=units.marked(answer.text, job.simulated and answer.text != units.NOT_MEASURED))
@@ -80,10 +80,10 @@ def figures(job: Job, tariff: Tariff) -> list[Answer]:
     ]
 
 
-def _energy(job: Job) -> Answer:
+def _energy(job: JobSummary) -> Answer:
     if job.energy_j is None:
         return Answer("Energy", units.NOT_MEASURED)
-    text = f"{units.joules(job.energy_j)} = {units.kwh(job.energy_j)}"
+    text = f"{units.joules(job.energy_j)} = {units.watt_hours(job.energy_j)}"
     detail = f"covers {plain(job.coverage)}"
     if job.metered_nodes < job.node_count:
         detail += f" on {job.metered_nodes} of {job.node_count} nodes"
@@ -92,38 +92,69 @@ def _energy(job: Job) -> Answer:
     return Answer("Energy", f"at least {text}" if job.energy_partial else text, detail)
 
 
-def _estimate(question: str, measured: Measured | None, job: Job, detail: str) -> Answer:
-    if measured is None:
-        return Answer(question, units.NOT_MEASURED)
-    if measured.nodes < len(job.nodes):
-        detail = "; ".join(filter(None, [f"on {measured.nodes} of {job.node_count} nodes", detail]))
-    return Answer(question, units.interval(measured.estimate), detail)
-
-
-def _saving_detail(job: Job, tariff: Tariff) -> str:
-    parts = []
-    if job.saved_j is not None and job.saved_j > 0:
-        parts += [f"about {units.joules(job.saved_j)}", tariff.describe(job.saved_j)]
-    parts.append("learning included")
-    if offset_w := job.first.power_offset_w:
-        parts.append(f"counting {offset_w:.0f} W a node unmetered ({plain(job.first.power_offset_source)})")
-    return ", ".join(filter(None, parts))
-
-
-def _virtual_account(job: Job) -> Answer:
-    book = job.virtual
-    if not book or not (own := virtual_percentages(book)):
-        return Answer("Model", "")
-    return Answer(
-        "Model",
-        "saved {:z.1f}%, slowdown {:z.1f}%".format(*own),
-        f"the virtual node's own account: {units.joules(book.energy_j)} in {units.duration(book.time_s)}, "
-        f"against {units.joules(book.untuned_energy_j)} in {units.duration(book.untuned_time_s)} untuned; "
-        f"the saving also counts {book.unmetered_w:.0f} W unmetered",
+def _estimate(question: str, estimate: Estimate | None, detail: str) -> Answer:
+    return (
+        Answer(question, units.interval(estimate), detail)
+        if estimate
+        else Answer(question, units.NOT_MEASURED)
     )
 
 
-def shortfalls(job: Job) -> list[str]:
+def _saving_detail(job: JobSummary, tariff: Tariff) -> str:
+    parts = []
+    if job.saved_j is not None and job.saved_j > 0:
+        parts += [f"about {units.joules(job.saved_j)}", tariff.describe(job.saved_j)]
+    parts.append("after learning" if job.is_format_1 else "after learning and overhead")
+    if job.offset_w:
+        parts.append(
+            f"counting {job.offset_w:.0f} W a node that no meter covers ({plain(job.offset_source)})"
+        )
+    return ", ".join(filter(None, parts))
+
+
+def _model(job: JobSummary) -> Answer:
+    """Only where nothing was measured: two savings side by side leave the reader with none."""
+    own = virtual_percentages(job.virtual) if job.virtual and job.tuned_nodes and not job.saved else None
+    text = "saved {:z.1f}%, slowdown {:z.1f}%".format(*own) if own else ""
+    return Answer("Model", text, "by the virtual node's own model, which knows what the work costs untuned")
+
+
+def _tuned(job: JobSummary) -> Answer:
+    if not job.tuned_nodes or job.tuned_share is None:
+        return Answer("Tuned", "")
+    nodes = f", on {job.tuned_nodes:,} of {job.node_count:,} nodes" * (job.tuned_nodes < job.node_count)
+    return Answer("Tuned", f"{job.tuned_share:.0%} of the job{nodes}")
+
+
+def _overhead(job: JobSummary) -> Answer:
+    if job.overhead_percent is None or job.overhead_percent > 100:
+        return Answer("Overhead", units.NOT_MEASURED)
+    time_kind = "CPU time" if job.is_format_1 else "time"
+    return Answer("Overhead", f"hpctune's own work took {job.overhead_percent:.2f}% of the job's {time_kind}")
+
+
+def _potential(job: JobSummary) -> Answer:
+    if not (rest := potential(job)):
+        return Answer("Possible", "")
+    text = f"about {rest.possible:z.1f}% (an estimate{', simulated' * job.simulated})"
+    return Answer("Possible", text, "; ".join(filter(None, [words.losses(rest), words.wider_bound(rest)])))
+
+
+def _origin(job: JobSummary) -> Answer:
+    outcome = job.first.outcome
+    case = f'case "{plain(outcome.case)}"'
+    if not outcome.case:
+        text = ""
+    elif outcome.earlier_runs:
+        text = f"from {units.counted(outcome.earlier_runs, 'earlier run')} of {case}"
+    elif outcome.started_from:
+        text = f'{case} as a new input, with hints from case "{plain(outcome.started_from)}"'
+    else:
+        text = f"from nothing, as the first run of {case}"
+    return Answer("Started", text)
+
+
+def shortfalls(job: JobSummary) -> list[str]:
     """What makes the folder less than the whole job."""
     found = []
     if state(job) == "cut short":
@@ -131,23 +162,36 @@ def shortfalls(job: Job) -> list[str]:
         found.append(
             f"{unfinished} left no final record, as after a SIGKILL: the last seconds may be missing."
         )
-    if len(job.nodes) < job.node_count:
-        found.append(f"Only {len(job.nodes)} of {job.node_count} nodes wrote to this folder.")
+    if job.missing.nodes:
+        found.append(
+            f"Only {len(job.nodes):,} of {job.node_count:,} nodes wrote to this folder: "
+            f"{words.missing_nodes(job)} did not."
+            + " A missing node counts as saving nothing."
+            * bool(job.saved)
+        )
+    elif job.missing.ranks:
+        found.append(f"{units.counted(job.missing.ranks, 'rank')} did not run under hpctune.")
+    if job.suspended_s:
+        found.append(
+            f"The job was suspended for {units.duration(job.suspended_s)}, "
+            "which is left out of the regions and the saving."
+        )
     if lost := sum(record.rows_lost for record in job.records):
         found.append(
-            f"{units.counted(lost, 'row')} of the logs were lost while the folder could not be written."
+            f"The logs lost {units.counted(lost, 'row')} while the folder could not be written. "
+            "Power over time has a gap there; the totals do not."
         )
     if thinned := sum(record.ranks_thinned for record in job.records):
         found.append(f"To stay small, the timeline stopped following {units.counted(thinned, 'rank')}.")
     return found
 
 
-def _notes(job: Job, earlier_runs: int) -> list[str]:
+def _notes(job: JobSummary, replaced_runs: int) -> list[str]:
     found, notices = shortfalls(job), job.notices
     for notice, count in notices.most_common(MAX_NOTICES):
         found.append(plain(notice) + (f" ({units.counted(count, 'node')})" if len(job.nodes) > 1 else ""))
     if len(notices) > MAX_NOTICES:
         found.append(f"--json lists {units.counted(len(notices) - MAX_NOTICES, 'more notice')}.")
-    if earlier_runs:
-        found.append(f"The folder also holds {units.counted(earlier_runs, 'earlier run')}, under earlier/.")
+    if replaced_runs:
+        found.append(f"The folder also holds {units.counted(replaced_runs, 'older run')}, under earlier/.")
     return found

@@ -2,14 +2,20 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
+
 from hpctune.analysis import call_tree
 from hpctune.analysis.advice import advise
-from hpctune.analysis.job import Job, virtual_percentages
+from hpctune.analysis.job import JobSummary, virtual_percentages
+from hpctune.analysis.potential import potential
+from hpctune.model.settings import FIRST_AXES
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
 from hpctune.views import headline, listings
 from hpctune.views.tariff import Tariff
 from hpctune.views.units import JOULES_PER_KWH
+
+REPORTED_AXES = (*FIRST_AXES, "gpu")  # a region has these keys on every node
 
 
 def energy_figures(energy_j: float | None, tariff: Tariff) -> dict[str, Any]:
@@ -22,7 +28,7 @@ def energy_figures(energy_j: float | None, tariff: Tariff) -> dict[str, Any]:
     }
 
 
-def overview(run: Run, job: Job, tariff: Tariff) -> dict[str, Any]:
+def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
     """The figures of the first screen."""
     return {
         "folder": run.folder,
@@ -40,32 +46,50 @@ def overview(run: Run, job: Job, tariff: Tariff) -> dict[str, Any]:
         **energy_figures(job.energy_j, tariff),
         "energy_covers": None if job.energy_j is None else job.coverage,
         "energy_partial": job.energy_partial,
-        "power_offset_w": job.first.power_offset_w,
-        "power_offset_source": job.first.power_offset_source,
-        "saving": job.saving and job.saving.estimate,
-        "saving_node_count": job.saving.nodes if job.saving else 0,
+        "power_offset_w": job.offset_w,
+        "power_offset_source": job.offset_source,
+        "saving": job.saved,
+        "saving_node_count": job.saving_nodes,
         "saved_j": job.saved_j,
-        "slowdown": job.slowdown and job.slowdown.estimate,
+        "slowdown": job.slowdown,
         "overhead_percent": job.overhead_percent,
+        "own_cpu_percent": job.own_cpu_percent,
+        "tuned_share": job.tuned_share,
+        "suspended_s": job.suspended_s,
+        "verdict": advise(job).verdict,
     }
 
 
-def whole(run: Run, job: Job, tariff: Tariff) -> dict[str, Any]:
+def whole(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
     advice, outliers = advise(job), listings.outliers(job)
     return overview(run, job, tariff) | {
-        "why": advice.why,
+        "potential": potential(job),
+        "case": job.first.outcome.case or None,
+        "started_from": job.first.outcome.started_from or None,
+        "earlier_runs": job.first.outcome.earlier_runs,
+        "rank_count": job.rank_count + job.missing.ranks,
+        "observed_rank_count": job.observed_rank_count,
+        "missing_node_count": job.missing.nodes,
+        "missing_nodes": job.missing.names,
+        "rows_lost": sum(record.rows_lost for record in job.records),
+        "why": None if advice.verdict.action == "keep" else advice.verdict.reason,
         "next": advice.next,
         "virtual": _virtual(job),
         "regions": [
             {
                 "path": region.path,
                 "time_s": job.time_in(region),
-                **region.chosen._asdict(),
+                **region.chosen.fields(REPORTED_AXES),
                 "energy_j": region.energy_j,
                 "work_unit": region.work_unit,
                 "cells": [
-                    cell.setting._asdict()
-                    | {"visits": cell.visits, "energy_j": cell.energy_j, "time_s": cell.time_s}
+                    cell.setting.fields()
+                    | {
+                        "visits": cell.visits,
+                        "energy_j": cell.energy_j,
+                        "time_s": cell.time_s,
+                        "fit": cell.fit and asdict(cell.fit),
+                    }
                     for cell in (region.map.cells if region.map else [])
                 ],
             }
@@ -90,9 +114,8 @@ def whole(run: Run, job: Job, tariff: Tariff) -> dict[str, Any]:
     }
 
 
-def _virtual(job: Job) -> dict[str, Any] | None:
-    if not (book := job.virtual):
+def _virtual(job: JobSummary) -> dict[str, Any] | None:
+    if not (account := job.virtual):
         return None
-    saving, slowdown = virtual_percentages(book) or (None, None)
-    figures = {name: getattr(book, name) for name in book.__struct_fields__}
-    return figures | {"saving_percent": saving, "slowdown_percent": slowdown}
+    saving, slowdown = virtual_percentages(account) or (None, None)
+    return asdict(account) | {"saving_percent": saving, "slowdown_percent": slowdown}

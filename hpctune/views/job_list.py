@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hpctune.analysis.job import Job
+from hpctune.analysis.job import JobSummary
+from hpctune.analysis.shared_nodes import counted_twice_j, metered_spans
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
 from hpctune.views import job_json, units
@@ -15,27 +16,32 @@ Figures = dict[str, Any]
 
 def job_list(runs: Iterable[Run], tariff: Tariff) -> Figures:
     """The JSON object, with the oldest job first."""
-    in_order = sorted(runs, key=lambda run: run.started_unix_s)
-    jobs = [job_json.overview(run, Job(run.records()), tariff) for run in in_order]
+    jobs, spans = [], []
+    for run in sorted(runs, key=lambda run: run.started_unix_s):
+        job = JobSummary(run.records())
+        jobs.append(job_json.overview(run, job, tariff))
+        spans += metered_spans(run, job)
     return {
         "jobs": jobs,
-        "total": _total([job for job in jobs if not job["simulated"]], tariff),
-        "simulated_total": _total([job for job in jobs if job["simulated"]], tariff),
+        "total": _total([job for job in jobs if not job["simulated"]], counted_twice_j(spans), tariff),
+        "simulated_total": _total([job for job in jobs if job["simulated"]], 0.0, tariff),
     }
 
 
-def _total(jobs: list[Figures], tariff: Tariff) -> Figures | None:
+def _total(jobs: list[Figures], shared_j: float, tariff: Tariff) -> Figures | None:
     def added(key: str) -> float | None:
         known = [job[key] for job in jobs if job[key] is not None]
         return sum(known) if known else None
 
     if not jobs:
         return None
+    energy_j = added("energy_j")
     return {
         "job_count": len(jobs),
         "metered_job_count": sum(job["energy_j"] is not None for job in jobs),
         "runtime_s": added("runtime_s"),
-        **job_json.energy_figures(added("energy_j"), tariff),
+        **job_json.energy_figures(energy_j and energy_j - shared_j, tariff),
+        "shared_j": shared_j,
         "energy_covers": sorted({job["energy_covers"] for job in jobs} - {None}),
         "saved_j": added("saved_j"),
     }
@@ -55,29 +61,32 @@ def _listing(jobs: list[Figures], total: Figures, simulated: bool, tariff: Tarif
             plain(job["folder"]) + _mark(job),
             f"{job['node_count']:,}",
             units.duration(job["runtime_s"]),
-            _kwh(job["energy_kwh"]),
+            _energy(job["energy_j"]),
             _percent(job["saving"]),
             _percent(job["slowdown"]),
+            job["verdict"].action,
         ]
         for job in jobs
     ]
     rows.append(
-        [f"Total of {len(jobs):,}", "", units.duration(total["runtime_s"]), _kwh(total["energy_kwh"])]
+        [f"Total of {len(jobs):,}", "", units.duration(total["runtime_s"]), _energy(total["energy_j"])]
     )
     sentences = []
     if total["energy_j"] is not None:
         metered = f"{total['metered_job_count']} of {units.counted(len(jobs), 'job')}"
         sentences.append(f"The total, from {metered}, covers {plain('; or '.join(total['energy_covers']))}.")
+    if total["shared_j"]:
+        sentences.append(f"The {_energy(total['shared_j'])} that runs on one node both metered counts once.")
     if cost := tariff.describe(total["energy_j"]):
         sentences.append(f"That is {cost}.")
     if total["saved_j"] is not None:
         sentences.append(
-            f"Where measured, the savings come to {units.kwh(total['saved_j'])}, unmetered power included."
+            f"Where measured, the savings come to {units.watt_hours(total['saved_j'])}, unmetered power included."
         )
     if any(map(_mark, jobs)):
         sentences.append("* is unfinished, or not metered throughout.")
     sentences.append("± is the 95% interval, and - is not measured.")
-    header = ["Run", "Nodes", "Time", "kWh", "Saved %", "Slowdown %"]
+    header = ["Run", "Nodes", "Time", "Energy", "Saved %", "Slower %", "Verdict"]
     return Listing(units.marked("Jobs", simulated), header, rows, " ".join(sentences))
 
 
@@ -85,8 +94,8 @@ def _mark(job: Figures) -> str:
     return " *" if job["energy_partial"] or not job["finished"] else ""
 
 
-def _kwh(energy_kwh: float | None) -> str:
-    return "-" if energy_kwh is None else units.significant(energy_kwh)
+def _energy(energy_j: float | None) -> str:
+    return "-" if energy_j is None else units.watt_hours(energy_j)
 
 
 def _percent(estimate: Any) -> str:

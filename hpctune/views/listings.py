@@ -5,13 +5,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from hpctune.analysis import call_tree
-from hpctune.analysis.job import Job, Node
+from hpctune.analysis.job import JobSummary, virtual_percentages
+from hpctune.analysis.nodes import NodeUse
+from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
 from hpctune.phases.from_regions import short_names
 from hpctune.phases.job import MAD_TO_DEVIATION, OUTLIER_DEVIATIONS, OUTLIER_POWER_SHARE
-from hpctune.model.settings import CallPath
-from hpctune.model.settings import Setting
-from hpctune.views import units
+from hpctune.views import units, words
 
 MAX_ROWS = 12
 MAX_TREE_LINES = 40
@@ -32,30 +32,26 @@ def region_names(paths: list[CallPath]) -> dict[CallPath, str]:
     return dict(zip(paths, map(plain, short_names(paths)), strict=True))
 
 
-def breakdowns(job: Job) -> list[Listing]:
-    return [regions(job), nodes(job), domains(job), functions(job)]
+def breakdowns(job: JobSummary) -> list[Listing]:
+    return [regions(job), nodes(job), domains(job), functions(job), virtual_node(job)]
 
 
 def _rest(count: int, noun: str) -> str:
     return f"And {units.counted(count, 'more ' + noun)}: see --json. " if count > 0 else ""
 
 
-def tree(job: Job) -> Listing:
+def tree(job: JobSummary) -> Listing:
     root = call_tree.build_tree(job)
     rows = []
     for branches, names, call in call_tree.outline(root):
         chain = names if len(names) < 3 else [names[0], "…", names[-1]]
         if len(chain) > 1 and len(branches + " > ".join(chain)) > MAX_CHAIN_LENGTH:
             chain = ["…", names[-1]]
-        mark = ""
-        if call.region:
-            mark = (
-                "region" if call.region.chosen == Setting() else f"region {units.clocks(call.region.chosen)}"
-            )
+        mark = "region" if call.region else ""
         rows.append([branches + plain(" > ".join(chain)), units.share(call.time_s, root.time_s), mark])
-    caption = "Time includes callees."
-    if any(region.chosen != Setting() for region in job.regions):
-        caption += " A region's setting is core/uncore in GHz."
+    caption = "Time includes the functions called."
+    if job.regions:
+        caption += " A region is a function that runs long enough to get clocks of its own."
     if len(rows) > MAX_TREE_LINES:
         caption += " The flame graph of --html has the whole tree."
     return Listing(
@@ -63,64 +59,88 @@ def tree(job: Job) -> Listing:
     )
 
 
-def functions(job: Job) -> Listing:
-    rows = [[plain(name), f"{share:.1%}"] for name, share in call_tree.self_shares(job)[:6] if share >= 0.005]
-    return Listing(units.marked("Busiest functions", job.simulated), ["Function", "Own time"], rows)
+def functions(job: JobSummary) -> Listing:
+    busiest = [(name, share) for name, share in call_tree.self_shares(job)[:6] if share >= 0.005]
+    rows = [[plain(name), f"{share:.1%}"] for name, share in busiest]
+    hint = words.debug_hint(
+        [*(name for name, _ in busiest), *(region.path[-1] for region in job.regions if region.path)]
+    )
+    return Listing(units.marked("Busiest functions", job.simulated), ["Function", "Own time"], rows, hint)
 
 
-def regions(job: Job) -> Listing:
+def regions(job: JobSummary) -> Listing:
     names = region_names([region.path for region in job.regions])
-    metered = job.energy_j is not None
+    metered, axes = job.energy_j is not None, job.axes
+    inside_j = sum(region.energy_j or 0.0 for region in job.regions)
+    whole_j = max(job.energy_j or 0.0, inside_j)
     rows = []
     for region in job.regions[:MAX_ROWS]:
-        energy = (
-            [units.joules(region.energy_j), units.share(region.energy_j, job.energy_j)] if metered else []
-        )
-        setting = [units.clocks(region.chosen)] if job.tuned_nodes else []
-        rows.append([names[region.path], units.duration(job.time_in(region)), *energy, *setting])
-    header = ["Region", "Time", *["Energy", "Share"] * metered, *["GHz"] * bool(job.tuned_nodes)]
+        energy = [units.joules(region.energy_j), units.share(region.energy_j, whole_j)] * metered
+        clocks = [units.gigahertz(region.chosen.get(axis)) for axis in axes]
+        rows.append([names[region.path], units.duration(job.time_in(region)), *energy, *clocks])
+    header = ["Region", "Time", *["Energy", "Share"] * metered, *(f"{plain(axis)} GHz" for axis in axes)]
     caption = _rest(len(job.regions) - MAX_ROWS, "region")
-    if job.energy_j and rows:
-        outside_j = job.energy_j - sum(region.energy_j or 0.0 for region in job.regions)
-        if outside_j > 0.005 * job.energy_j:
-            rows.append(
-                ["(outside regions)", "", units.joules(outside_j), units.share(outside_j, job.energy_j)]
-            )
+    if metered and rows:
+        if (outside_j := whole_j - inside_j) > 0.005 * whole_j:
+            rows.append(["(outside regions)", "", units.joules(outside_j), units.share(outside_j, whole_j)])
         caption += f"Covers {plain(job.coverage)}, shared among the ranks by time. "
-    if idle := [names[region.path] for region in job.regions[:MAX_ROWS] if not region.work_unit]:
-        caption += f"No measure of work in: {', '.join(name[:60] for name in idle)}."
+    if axes:
+        own = "; own is the node's own" * any("own" in row[-len(axes) :] for row in rows)
+        caption += f"The clocks are the chosen upper limits{own}.{words.axes_explained(axes)} "
+    if idle := [names[region.path][:60] for region in job.regions[:MAX_ROWS] if not region.work_unit]:
+        caption += (
+            f"hpctune found nothing to count progress by in {words.listed(idle)}, and cannot tune there."
+        )
     title = "Energy by region" if metered else "Time by region"
     return Listing(units.marked(title, job.simulated), header, rows, caption.strip())
 
 
-def domain_energies(job: Job) -> dict[tuple[str, str, bool], float | None]:
+def virtual_node(job: JobSummary) -> Listing:
+    account, rows, caption = job.virtual, [], ""
+    if account and job.tuned_nodes and (own := virtual_percentages(account)):
+        rows = [
+            ["As it ran", units.duration(account.time_s), units.joules(account.energy_j)],
+            ["Untuned", units.duration(account.untuned_time_s), units.joules(account.untuned_energy_j)],
+        ]
+        caption = (
+            "Unlike hardware, the model knows what the same work costs untuned. With {:.0f} W that no "
+            "meter covers, it makes the saving {:z.1f}% and the slowdown {:z.1f}%, before hpctune's overhead."
+        ).format(account.unmetered_w, *own)
+    return Listing(
+        "A check by the virtual node's model (simulated)", ["Work", "Time", "Energy"], rows, caption
+    )
+
+
+def domain_energies(job: JobSummary) -> dict[tuple[str, str, bool], float | None]:
     """Joules for each (name, source, whether it is in the total), over all nodes."""
-    readings: dict[tuple[str, str, bool], list[float]] = defaultdict(list)
+    found: dict[tuple[str, str, bool], dict[str, float]] = defaultdict(dict)
     for record in job.records:
         for domain in record.domains:
-            found = readings[domain.name, domain.source, domain.in_total]
-            found += [record.domain_energy_j[domain.name]] if domain.name in record.domain_energy_j else []
-    return {domain: sum(found) if found else None for domain, found in readings.items()}
+            energy_j = job.nodes[record.node].domain_energy_j[domain.name]
+            found[domain.name, domain.source, domain.in_total][record.node] = energy_j
+    return {domain: sum(by_node.values()) or None for domain, by_node in found.items()}
 
 
-def domains(job: Job) -> Listing:
+def domains(job: JobSummary) -> Listing:
+    energies = domain_energies(job) if job.energy_j else {}
+    # Not the job's energy, which is read at other instants than the power logs.
+    whole_j = sum(energy_j or 0.0 for (_, _, in_total), energy_j in energies.items() if in_total)
     rows = [
         [
             plain(f"{name}, {source}"),
             units.joules(energy_j),
-            units.share(energy_j, job.energy_j) if in_total else "-",
+            units.share(energy_j, whole_j) if in_total else "-",
         ]
-        for (name, source, in_total), energy_j in domain_energies(job).items()
+        for (name, source, in_total), energy_j in energies.items()
     ]
-    caption = "A domain with no share overlaps others, and is left out of the total." * any(
-        row[-1] == "-" for row in rows
-    )
+    overlaps = any(row[-1] == "-" for row in rows)
+    caption = "A meter with no share overlaps others, and is left out of the total." * overlaps
     return Listing(
-        units.marked("Energy by domain", job.simulated), ["Domain", "Energy", "Share"], rows, caption
+        units.marked("Energy by meter", job.simulated), ["Meter", "Energy", "Share"], rows, caption
     )
 
 
-def outliers(job: Job) -> dict[str, float]:
+def outliers(job: JobSummary) -> dict[str, float]:
     """The nodes whose mean power stands out, each with its excess over the median node as a share."""
     powers_w = {node.name: node.mean_w for node in job.nodes.values() if node.mean_w is not None}
     if len(powers_w) < 3 or (median_w := statistics.median(powers_w.values())) <= 0:
@@ -131,10 +151,10 @@ def outliers(job: Job) -> dict[str, float]:
     return dict(sorted(excess.items(), key=lambda item: -abs(item[1])))
 
 
-def nodes(job: Job) -> Listing:
+def nodes(job: JobSummary) -> Listing:
     odd = outliers(job)
 
-    def row(node: Node, remark: str = "") -> list[str]:
+    def row(node: NodeUse, remark: str = "") -> list[str]:
         remark = f"outlier {odd[node.name]:+.0%}" if node.name in odd else remark
         figures = [units.duration(node.runtime_s), units.joules(node.energy_j), units.watts(node.mean_w)]
         return [plain(node.name), *figures, remark]

@@ -6,12 +6,14 @@ Only that node's samples are read, so a report's time does not grow with the job
 from functools import partial
 from typing import NamedTuple
 
-from hpctune.analysis.job import Job
+from hpctune.analysis.job import JobSummary
 from hpctune.analysis.phases_reading import Labeller, label_nodes, read_node
 from hpctune.model.text import plain
 from hpctune.phases.job import JobPhases, NodePhases
 from hpctune.store.run_folder.reader import Run
 from hpctune.views import units
+
+MIN_GAP_S = 2.0  # less may be only the time before the first reading
 
 
 class PowerHistory(NamedTuple):
@@ -21,7 +23,7 @@ class PowerHistory(NamedTuple):
     node: NodePhases
 
 
-def power_history(run: Run, job: Job) -> PowerHistory | None:
+def power_history(run: Run, job: JobSummary) -> PowerHistory | None:
     ranked = sorted((node for node in job.nodes.values() if node.mean_w), key=lambda node: node.mean_w or 0)
     if not ranked:
         return None
@@ -33,4 +35,8 @@ def power_history(run: Run, job: Job) -> PowerHistory | None:
     which = f", the median of {len(ranked):,} nodes" if len(ranked) > 1 else ""
     phases = units.counted(len(found.phases), "phase")
     caption = plain(f"{job.coverage[0].upper()}{job.coverage[1:]} of {name}{which}, in {phases}.")
+    summary = found.typical.summary
+    unlogged_s = summary.gap_s + max(0.0, job.nodes[name].runtime_s - found.typical.phases[-1].end_s)
+    if unlogged_s >= MIN_GAP_S:
+        caption += f" The log has no power for {units.duration(unlogged_s)}."
     return PowerHistory(units.marked("Power over time", job.simulated), caption, found, found.typical)

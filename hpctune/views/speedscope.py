@@ -4,13 +4,13 @@ import msgspec
 
 from hpctune import __version__
 from hpctune.analysis.call_tree import stack_energies
-from hpctune.analysis.job import Job
+from hpctune.analysis.job import JobSummary
 from hpctune.views import headline, units
 
 SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
-def speedscope_file(job: Job) -> bytes:
+def speedscope_file(job: JobSummary) -> bytes:
     frames: dict[str, int] = {}
     # In path order, so that speedscope's time view keeps each function's callees together.
     paths = sorted(job.stacks)

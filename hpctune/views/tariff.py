@@ -1,11 +1,12 @@
 """What a kilowatt-hour costs, in money and in CO2, where the site says."""
 
-import math
 from dataclasses import dataclass
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.views.units import JOULES_PER_KWH, significant
+
+MAX_FACTOR = 10**9  # leaves room for any currency
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,8 @@ class Tariff:
 
     def __post_init__(self) -> None:
         for flag, factor in ("--price-per-kwh", self.price_per_kwh), ("--co2-g-per-kwh", self.co2_g_per_kwh):
-            if factor is not None and not 0 <= factor < math.inf:
-                raise HpctuneError(f"{flag} cannot be {factor:g}: give zero or a positive number.")
+            if factor is not None and not 0 <= factor <= MAX_FACTOR:
+                raise HpctuneError(f"{flag} cannot be {factor:g}: give a number from 0 to {MAX_FACTOR:,}.")
 
     def cost(self, energy_j: float | None) -> float | None:
         return _applied(self.price_per_kwh, energy_j)

@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from hpctune.analysis.job import Job
+from hpctune.analysis.job import JobSummary
 from hpctune.store.run_folder.reader import Run, open_run
 from hpctune.views import drawing, headline, heat_map, listings, units
 from hpctune.views.console import make_console
@@ -18,11 +18,13 @@ MAX_HEAT_MAPS = 4
 
 def print_report(folder: Path | str, console: Console | None = None) -> None:
     run = open_run(folder)
-    job = Job(run.records())
+    job = JobSummary(run.records())
     draw_report(console or make_console(), run, job, power_history(run, job), Tariff())
 
 
-def draw_report(console: Console, run: Run, job: Job, history: PowerHistory | None, tariff: Tariff) -> None:
+def draw_report(
+    console: Console, run: Run, job: JobSummary, history: PowerHistory | None, tariff: Tariff
+) -> None:
     _draw_first_screen(console, run, job, tariff)
     drawing.draw_listing(console, listings.tree(job))
     if history:
@@ -36,8 +38,10 @@ def draw_report(console: Console, run: Run, job: Job, history: PowerHistory | No
     _draw_heat_maps(console, job)
 
 
-def _draw_first_screen(console: Console, run: Run, job: Job, tariff: Tariff) -> None:
-    console.print(Text(drawing.shortened(headline.title(job), console.width), "bold"))
+def _draw_first_screen(console: Console, run: Run, job: JobSummary, tariff: Tariff) -> None:
+    drawing.paragraph(console, headline.verdict(job), "bold")
+    console.print()
+    console.print(Text(drawing.shortened(headline.title(job), console.width)))
     drawing.caption(console, headline.subtitle(job))
     if job.simulated:
         console.print(Text(headline.SIMULATED_WARNING, "yellow"))
@@ -45,7 +49,7 @@ def _draw_first_screen(console: Console, run: Run, job: Job, tariff: Tariff) -> 
     drawing.draw_answers(console, headline.first_screen(job, tariff, run.earlier_runs))
 
 
-def _draw_heat_maps(console: Console, job: Job) -> None:
+def _draw_heat_maps(console: Console, job: JobSummary) -> None:
     maps = heat_map.heat_maps(job, (console.width - drawing.ROW_LABEL_WIDTH) // drawing.SQUARE_WIDTH)
     for heat in maps[:MAX_HEAT_MAPS]:
         name = drawing.shortened(heat.name, console.width - 36)
@@ -53,4 +57,6 @@ def _draw_heat_maps(console: Console, job: Job) -> None:
     if maps:
         console.print()
         more = len(maps) - MAX_HEAT_MAPS
-        drawing.caption(console, heat_map.LEGEND + (f" --html has {more} more." if more > 0 else ""))
+        drawing.caption(
+            console, heat_map.legend(maps[:MAX_HEAT_MAPS]) + (f" --html has {more} more." if more > 0 else "")
+        )

@@ -4,6 +4,7 @@ import math
 
 from hpctune.model.account import Estimate
 from hpctune.model.settings import Setting
+from hpctune.model.text import plain
 
 NOT_MEASURED = "not measured"
 JOULES_PER_KWH = 3.6e6
@@ -34,8 +35,8 @@ def watts(power_w: float | None) -> str:
     return _prefixed(power_w, "W")
 
 
-def kwh(energy_j: float | None) -> str:
-    return NOT_MEASURED if energy_j is None else f"{significant(energy_j / JOULES_PER_KWH)} kWh"
+def watt_hours(energy_j: float | None) -> str:
+    return _prefixed(None if energy_j is None else energy_j / 3600, "Wh")
 
 
 def duration(seconds: float) -> str:
@@ -46,8 +47,15 @@ def duration(seconds: float) -> str:
     return "{} h {:02} min".format(*divmod(round(seconds / 60), 60))
 
 
+def about(seconds: float) -> str:
+    """A rough duration."""
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
+
+
 def share(part: float | None, whole: float | None) -> str:
-    return "" if part is None or not whole else f"{part / whole:.1%}"
+    return "" if part is None or not whole else f"{min(1.0, part / whole):.1%}"
 
 
 def interval(estimate: Estimate) -> str:
@@ -55,12 +63,13 @@ def interval(estimate: Estimate) -> str:
 
 
 def gigahertz(mhz: int | None) -> str:
-    return "-" if mhz is None else f"{mhz / 1000:.{1 if mhz % 100 == 0 else 2}f}"
+    return "own" if not mhz else f"{mhz / 1000:.{1 if mhz % 100 == 0 else 2}f}"
 
 
 def clocks(setting: Setting) -> str:
-    """Core and uncore in GHz, such as 2.4/1.8. A dash is the node's own value."""
-    return "/".join(map(gigahertz, setting))
+    """Such as "core 2.4, uncore 1.8 GHz"."""
+    named = ", ".join(f"{plain(axis)} {gigahertz(mhz)}" for axis, mhz in setting.items())
+    return f"{named} GHz" if named else "the node's own clocks"
 
 
 def counted(count: int, noun: str) -> str:

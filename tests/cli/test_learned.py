@@ -3,9 +3,9 @@ import json
 import pytest
 
 from hpctune.cli.app import main
+from hpctune.model.settings import Setting
 from hpctune.store import learned
 from hpctune.store.learned_records import Learned, QMap
-from hpctune.model.settings import Setting
 
 REGION = ("main", "[red]solve\x1b")
 

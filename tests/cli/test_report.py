@@ -7,8 +7,7 @@ import pytest
 from rich.cells import cell_len
 
 from hpctune.cli.app import main
-from hpctune.store.records import Domain
-from hpctune.store.records import VirtualAccount
+from hpctune.store.records import Domain, VirtualAccount
 from tests.support.runs import COMPUTE, STARTED_UNIX_S, write_node, write_run
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from hpctune.model.errors import HpctuneError
+from hpctune.model.settings import Setting
 from hpctune.store import learned
 from hpctune.store.learned_records import Learned, QMap
-from hpctune.model.settings import Setting
 from tests.support.tuning import region, run
 
 SAMPLES = Path(__file__).parents[1] / "formats"

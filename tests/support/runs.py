@@ -4,16 +4,10 @@ import random
 
 from msgspec.structs import replace
 
-from hpctune.model.outcome import Cell
-from hpctune.store.records import Domain
 from hpctune.model.account import Estimate
-from hpctune.model.settings import Grid
-from hpctune.store.records import NodeRecord
-from hpctune.model.outcome import Outcome
-from hpctune.model.outcome import RegionMap
-from hpctune.store.records import RegionRecord
-from hpctune.model.settings import Setting
-from hpctune.store.records import StackRecord
+from hpctune.model.outcome import Cell, Outcome, RegionMap
+from hpctune.model.settings import Grid, Setting
+from hpctune.store.records import Domain, NodeRecord, RegionRecord, StackRecord
 from hpctune.store.run_folder.writer import RunWriter
 
 COMPUTE, MEMORY = ("main", "solve", "compute"), ("main", "solve", "stream")

@@ -1,7 +1,5 @@
 from hpctune.analysis.job import Job
-from hpctune.model.outcome import Cell
-from hpctune.model.outcome import Outcome
-from hpctune.model.outcome import RegionMap
+from hpctune.model.outcome import Cell, Outcome, RegionMap
 from hpctune.model.settings import Setting
 from hpctune.views.heat_map import heat_maps
 from tests.support.runs import COMPUTE, node_data

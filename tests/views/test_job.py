@@ -11,10 +11,8 @@ from hpctune.analysis.advice import advise
 from hpctune.analysis.job import Job
 from hpctune.model.account import Estimate
 from hpctune.model.outcome import Outcome
-from hpctune.store.records import RegionRecord
 from hpctune.model.settings import Setting
-from hpctune.store.records import StackRecord
-from hpctune.store.records import VirtualAccount
+from hpctune.store.records import RegionRecord, StackRecord, VirtualAccount
 from hpctune.views import listings, units
 from hpctune.views.summary import summary_lines
 from tests.support.runs import COMPUTE, GRID, MEMORY, STARTED_UNIX_S, make_record, node_data, region_map

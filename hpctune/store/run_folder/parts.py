@@ -39,7 +39,9 @@ def text_column(codes: NDArray[np.int32], names: Iterable[str]) -> Any:
 
 
 def _encode(columns: dict[str, Any]) -> Any:
-    schema = pa.schema(pa.field(name, values.type, name.endswith(NULLABLE)) for name, values in columns.items())
+    schema = pa.schema(
+        pa.field(name, values.type, name.endswith(NULLABLE)) for name, values in columns.items()
+    )
     sink = pa.BufferOutputStream()
     pq.write_table(
         pa.Table.from_arrays(list(columns.values()), schema=schema),

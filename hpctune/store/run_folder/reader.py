@@ -9,12 +9,21 @@ from pathlib import Path
 import msgspec
 
 from hpctune.model.errors import HpctuneError
+from hpctune.model.notices import NoticeKind
 from hpctune.store import codec
-from hpctune.store.records import RUN_FORMAT_VERSION
-from hpctune.store.records import NodeRecord
+from hpctune.store.records import RUN_FORMAT_VERSION, NodeRecord
 from hpctune.store.run_folder import layout
 
 MAX_RECORD_BYTES = 256 << 20
+
+# Format 1 kept only a notice's text. The first start that fits gives its kind.
+_FORMAT_1_NOTICES: dict[str, NoticeKind] = {
+    "tuning stopped early": "stopped",
+    "energy is not measured: this node has no": "no-meter",
+    "energy is not measured": "meter",
+    "not tuning: this node has no": "no-knobs",
+    "not tuning": "not-tuning",
+}
 
 
 @dataclass
@@ -102,7 +111,13 @@ def _read_record(path: Path) -> NodeRecord:
     except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise HpctuneError(f"cannot read {path} ({error}): move it away to see the other nodes.") from error
     _check_version(path, record.version)
+    if record.version == 1:
+        record.notice_kinds = [_format_1_kind(line) for line in record.notices]
     return record
+
+
+def _format_1_kind(notice: str) -> str:
+    return next((kind for start, kind in _FORMAT_1_NOTICES.items() if notice.startswith(start)), "other")
 
 
 def _check_version(path: Path, version: int) -> None:

@@ -40,7 +40,9 @@ class RunWriter:
         self._thinner = Thinner()
         self._power = Parts(_POWER_ROW, self._power_columns)
         self._axes = list(dict.fromkeys([*FIRST_AXES, *(key.removesuffix("_mhz") for key in record.grid)]))
-        self._timeline = Parts(_TIMELINE_ROW | {f"{axis}_mhz": "i4" for axis in self._axes}, self._timeline_columns)
+        self._timeline = Parts(
+            _TIMELINE_ROW | {f"{axis}_mhz": "i4" for axis in self._axes}, self._timeline_columns
+        )
 
     def flush(
         self, record: NodeRecord, power_rows: Sequence[PowerRow], timeline_rows: Sequence[TimelineRow]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctune.analysis.call_tree import Call, build_tree
-from hpctune.analysis.job import Job
+from hpctune.analysis.job import JobSummary
 from hpctune.model.text import plain
 from hpctune.phases.table import Phase
 from hpctune.store.run_folder.reader import Run
@@ -34,7 +34,7 @@ def _label(text: str, length: int = 200) -> str:
     return html.escape(short, quote=False)
 
 
-def timeline(run: Run, job: Job, history: PowerHistory) -> Figure:
+def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
     """The typical node's power and domains, any outliers' power, and a band of phases on the same axis."""
     name = history.node.summary.node
     power = read_power(run.files_of(name), run.started_unix_s)
@@ -77,8 +77,11 @@ def timeline(run: Run, job: Job, history: PowerHistory) -> Figure:
 
 
 def _line(name: str, series: PowerSeries) -> Figure:
-    edges_s = np.concatenate([series.time_s[:1] - series.interval_s[:1], series.time_s])
-    watts = series.watts
+    starts_s, watts = series.time_s - series.interval_s, series.watts
+    # Rows that were lost must break the line, and not be bridged.
+    gaps = np.flatnonzero(starts_s[1:] - series.time_s[:-1] > series.interval_s[1:] / 2) + 1
+    edges_s = np.append(np.insert(starts_s, gaps, series.time_s[gaps - 1]), series.time_s[-1:])
+    watts = np.insert(watts, gaps, np.nan)
     if len(watts) > MAX_POINTS:
         edges_s = np.linspace(edges_s[0], edges_s[-1], MAX_POINTS + 1)
         energy_j, read_s = series.integrate(edges_s)
@@ -115,7 +118,7 @@ def _band(label: str, phases: list[Phase], origin_s: float, colour: str, simulat
     }
 
 
-def flame_graph(job: Job) -> Figure | None:
+def flame_graph(job: JobSummary) -> Figure | None:
     """Widths are energy where it was metered, and time where it was not."""
     root = build_tree(job)
 
@@ -136,7 +139,7 @@ def flame_graph(job: Job) -> Figure | None:
         figures = f"{units.duration(call.time_s / job.rank_count)}, {units.share(weight(call), weight(root))}"
         figures = f"{units.joules(call.energy_j)}, {figures}" if root.energy_j else figures
         region = (
-            f"<br>region, at {units.clocks(call.region.chosen)} GHz"
+            f"<br>region, at {_label(units.clocks(call.region.chosen))}"
             if call.region and call.region.votes
             else ""
         )

@@ -6,7 +6,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from hpctune import __version__
-from hpctune.analysis.job import Job
+from hpctune.analysis.job import JobSummary
 from hpctune.store.run_folder.reader import Run
 from hpctune.views import headline, heat_map, listings, units
 from hpctune.views.power_history import PowerHistory
@@ -16,14 +16,16 @@ from hpctune.views.web import figures
 MAX_HEAT_MAP_COLUMNS = 64
 
 
-def web_page(run: Run, job: Job, history: PowerHistory | None, tariff: Tariff) -> str:
+def web_page(run: Run, job: JobSummary, history: PowerHistory | None, tariff: Tariff) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     drawn = {"timeline": history and figures.timeline(run, job, history), "flame": figures.flame_graph(job)}
+    maps = heat_map.heat_maps(job, MAX_HEAT_MAP_COLUMNS)
     return template.render(
         version=__version__,
+        verdict=headline.verdict(job),
         title=headline.title(job),
         subtitle=headline.subtitle(job),
         warning=headline.SIMULATED_WARNING if job.simulated else "",
@@ -34,8 +36,8 @@ def web_page(run: Run, job: Job, history: PowerHistory | None, tariff: Tariff) -
         tree=listings.tree(job),
         breakdowns=listings.breakdowns(job),
         maps_title=units.marked("Settings tried", job.simulated),
-        maps=heat_map.heat_maps(job, MAX_HEAT_MAP_COLUMNS),
-        legend=heat_map.LEGEND,
+        maps=maps,
+        legend=heat_map.legend(maps),
         figures={name: figure for name, figure in drawn.items() if figure},
         plotly=get_plotlyjs(),
     )

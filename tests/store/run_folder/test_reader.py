@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.records import Domain
 from hpctune.model.settings import Setting
+from hpctune.store.records import Domain
 from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.reader import open_run
 from hpctune.store.run_folder.series import PowerSeries, read_power, read_timeline

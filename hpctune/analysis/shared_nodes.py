@@ -1,0 +1,59 @@
+"""The energy that several runs metered at once, because they shared a node."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hpctune.analysis.job import JobSummary
+from hpctune.store.run_folder.reader import Run
+
+
+class MeteredSpan(NamedTuple):
+    """One run's time on one node."""
+
+    node: tuple[str, str]  # with its processor, since clusters reuse names
+    start_unix_s: float
+    end_unix_s: float
+    energy_j: float
+    run: Run
+
+
+def metered_spans(run: Run, job: JobSummary) -> list[MeteredSpan]:
+    """None for a simulated run, whose nodes are its own."""
+    starts = {r.node: r for r in sorted(job.records, key=lambda record: -record.started_unix_s)}
+    ends = {
+        r.node: r.started_unix_s + r.runtime_s for r in sorted(job.records, key=lambda r: r.started_unix_s)
+    }
+    return [
+        MeteredSpan(
+            (name, starts[name].cpu_model), starts[name].started_unix_s, ends[name], node.energy_j, run
+        )
+        for name, node in job.nodes.items()
+        if node.energy_j and not job.simulated
+    ]
+
+
+def counted_twice_j(spans: Iterable[MeteredSpan]) -> float:
+    """What to take off the sum of the runs' energies, so that each joule counts once."""
+    twice_j = 0.0
+    until_s: dict[tuple[str, str], float] = defaultdict(lambda: -math.inf)
+    for span in sorted(spans, key=lambda span: (span.start_unix_s, -span.end_unix_s)):
+        if until_s[span.node] >= span.end_unix_s:
+            twice_j += span.energy_j
+        elif until_s[span.node] > span.start_unix_s:
+            twice_j += span.energy_j * _share_before(span, until_s[span.node])
+        until_s[span.node] = max(until_s[span.node], span.end_unix_s)
+    return twice_j
+
+
+def _share_before(span: MeteredSpan, unix_s: float) -> float:
+    """Of the span's energy. Where its power log has gaps, the mean power stands in."""
+    import numpy as np  # most tables have no overlap, and need no Parquet reader
+
+    from hpctune.store.run_folder.series import read_power
+
+    edges_s = np.array([span.start_unix_s, unix_s, span.end_unix_s]) - span.start_unix_s
+    joules, read_s = read_power(span.run.files_of(span.node[0]), span.start_unix_s).total.integrate(edges_s)
+    joules += (np.diff(edges_s) - read_s) * span.energy_j / edges_s[-1]
+    return float(joules[0] / joules.sum()) if joules.sum() > 0 else 0.0
