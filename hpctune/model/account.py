@@ -14,6 +14,7 @@ from hpctune.model.settings import CallPath
 
 INTERVAL_SIGMAS = 2.0
 MAX_MARGIN_PERCENT = 10.0  # a wider interval says nothing
+MAX_STUCK_SHARE = 0.01  # of a node's time
 MAX_UNMETERED_SHARE = 0.1  # of the node-seconds; less is filled in at the mean power
 OVERHEAD_DOUBT = 0.25  # of the overhead, which rests in part on the usual cost of an interrupt
 # Comparisons of neighbours in time miss what acts over longer, as that a cooler chip leaks less.
@@ -49,6 +50,7 @@ class NodeAccount(Struct, frozen=True):
     overhead_s: float = 0.0  # that hpctune's own work took from the job
     unmetered_s: float = 0.0  # whose joules the entries lack
     suspended_s: float = 0.0
+    stuck_s: float = 0.0  # at a setting that could not be taken back, and was compared with nothing
 
     @property
     def seconds(self) -> float:
@@ -78,7 +80,8 @@ def job_saving(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
     accounts = [(account, offset_w) for account, offset_w in accounts if account.seconds > 0]
     compared = [account for account, _ in accounts if account.compared]
     metered_s = sum(account.seconds - account.unmetered_s for account, _ in accounts)
-    if not compared or metered_s <= 0:
+    is_stuck = any(account.stuck_s > MAX_STUCK_SHARE * account.seconds for account, _ in accounts)
+    if not compared or metered_s <= 0 or is_stuck:
         return None
     mean_w = sum(entry.joules for account, _ in accounts for entry in account.entries) / metered_s
     nodes = [_totals(account, offset_w, mean_w) for account, offset_w in accounts]

@@ -128,7 +128,9 @@ class _Simulation:
                 load = region.loads[(node.number * len(ranks) + rank.number) % len(region.loads)]
                 rank.left_s, rank.busy_s = window_s * load * luck[rank.number], 0.0
         untuned_s = max(rank.left_s for ranks in self.ranks for rank in ranks)
-        own_w = _mean([rank.surface.points[rank.surface.grid.top][1] for rank in self.ranks[0] if rank.surface])
+        own_w = _mean(
+            [rank.surface.points[rank.surface.grid.top][1] for rank in self.ranks[0] if rank.surface]
+        )
         self.untuned_s += untuned_s
         self.untuned_j += (
             untuned_s * own_w * sum(power_luck) * (1 + self._conditions.warming * self._untuned_heat)

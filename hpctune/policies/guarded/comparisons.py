@@ -69,7 +69,9 @@ class Comparisons:
 
     def restart(self, since_s: float) -> None:
         """Forget all before this time."""
-        self._rows = [_Row(r.end_s, r.value, r.shares, r.starts_afresh) for r in self._rows if r.end_s > since_s]
+        self._rows = [
+            _Row(r.end_s, r.value, r.shares, r.starts_afresh) for r in self._rows if r.end_s > since_s
+        ]
         self._closed = self._open = Evidence()
 
     def fit(self, expected: Floats, expected_variance: Floats) -> None:

@@ -63,7 +63,9 @@ class RegionLearner:
         self._last_shares = trial.time_shares
         time, power = self.comparisons
         time.add(trial.source, trial.end_s, trial.log_time, trial.time_shares)
-        level = trial.log_time - sum(float(self.time.mean[a]) * share for a, share in trial.time_shares.items())
+        level = trial.log_time - sum(
+            float(self.time.mean[a]) * share for a, share in trial.time_shares.items()
+        )
         if trial.log_power is not None:
             power.add("", trial.end_s, trial.log_power, trial.power_shares)
             self._levels.append((level, trial.log_power - float(self.power.mean[arm])))
@@ -132,7 +134,11 @@ class RegionLearner:
         if self._doubt is None or self.total_s > 1.02 * self._doubt[0]:
             untuned_s = self._seconds * (1 - self.loss)
             covariance = self.time.covariance_with(untuned_s)
-            self._doubt = self.total_s, self._closed_loss[1] + max(0.0, float(untuned_s @ covariance)), covariance
+            self._doubt = (
+                self.total_s,
+                self._closed_loss[1] + max(0.0, float(untuned_s @ covariance)),
+                covariance,
+            )
         return self._doubt[1:]
 
     def entries(self) -> list[Entry]:
@@ -173,7 +179,10 @@ class RegionLearner:
         joules = self._joules * float(seconds.sum() / self._seconds.sum()) if seconds.any() else 0.0
         self._closed_entries += self._entry(seconds, joules)
         rest, self._seconds, self._doubt = self._seconds - seconds, seconds, None
-        self._closed_loss, self._closed_s = (self.lost_s, self.doubt()[0]), self._closed_s + float(seconds.sum())
+        self._closed_loss, self._closed_s = (
+            (self.lost_s, self.doubt()[0]),
+            self._closed_s + float(seconds.sum()),
+        )
         self._seconds, self._joules = rest, self._joules - joules
         self._unchanged = until_s, np.zeros(len(seconds))
         self._marks, self.watch = deque([self._unchanged], maxlen=3), ChangeWatch()

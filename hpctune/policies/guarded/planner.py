@@ -112,7 +112,11 @@ class Planner:
     def enter(self, schedule: Schedule, state: JobState) -> None:
         """With no other node to tell, each visit can be a step."""
         alone = not (state.lead_s or state.side_by_side)
-        if alone and schedule.by_visit and (state.now_s >= schedule.hold_s or schedule.learner.watch.is_suspicious):
+        if (
+            alone
+            and schedule.by_visit
+            and (state.now_s >= schedule.hold_s or schedule.learner.watch.is_suspicious)
+        ):
             self._add_steps([schedule], state.now_s, state, in_slots=False)
 
     def _resting_arm(self, schedule: Schedule, state: JobState) -> int:
@@ -176,9 +180,8 @@ class Planner:
         pending = schedule.pending(len(self._arms))
         first, end = OPTIMISM_SIGMAS
         age = learner.switches
-        worth = (end + (first - end) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)) * scores.hope(
-            rung, last, pending
-        )
+        sigmas = end + (first - end) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)
+        worth = scores.hope(rung, last, pending, sigmas)
         price = min(max(float(scores.prices[rung]), MIN_TELLING_PRICE), MAX_TRIAL_PRICE)
         freed_s = BOUND_SIGMAS * scores.telling(last, pending[REFERENCE]) / (2 * doubt_s or 1.0)
         worth[REFERENCE] += TELLING_WEIGHT * price * freed_s / busy_s
@@ -202,7 +205,9 @@ class Planner:
             lost_s = max(lost_s, self.surely_lost_s)
         lost_s += sum(self._promised_s(each, state) for each in sharing)
         rate = self.max_loss - state.overhead_share
-        earned = max(self.max_loss - state.overhead_s / max(state.elapsed_s, 1e-3), min(rate, START_SHARE * rate))
+        earned = max(
+            self.max_loss - state.overhead_s / max(state.elapsed_s, 1e-3), min(rate, START_SHARE * rate)
+        )
         spare_s = earned * elapsed_s - lost_s
         doubt_s, losses = math.sqrt(variance), np.zeros(len(PRICES))
         for each in sharing:

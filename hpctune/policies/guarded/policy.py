@@ -231,7 +231,9 @@ class GuardedPolicy(Policy):
             for (learner, _), arm in zip(known, arms, strict=True)
         )
         forecast = summary.forecast(known, state, self._planner.max_loss - state.overhead_share)
-        switches = max((schedule.learner.switches for schedule in self._planner.schedules.values()), default=0)
+        switches = max(
+            (schedule.learner.switches for schedule in self._planner.schedules.values()), default=0
+        )
         return Case(
             self._case_name(),
             is_named=bool(self._options.case),

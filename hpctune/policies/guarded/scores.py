@@ -56,12 +56,13 @@ class Scores:
             self._against[arm] = time, power * self._reach**2
         return self._against[arm]
 
-    def hope(self, rung: int, against: int, pending: Floats) -> Floats:
-        """By how much each arm's score may be off against this one's, once the pending trials are in."""
+    def hope(self, rung: int, against: int, pending: Floats, sigmas: float) -> Floats:
+        """By how much each arm's score may be too high against this one's, once the pending trials are in."""
         time, power = self.doubts(against)
-        price = min(float(self.prices[rung]), MAX_TRIAL_PRICE)
-        doubt = (self.energy + price * self.time) ** 2 * time + self.energy**2 * power
-        hope: Floats = np.sqrt(doubt / (1 + pending * doubt / sum(self._noise)))
+        reach = sigmas / np.sqrt(1 + pending * (time + power) / sum(self._noise))
+        # No lower clock is hoped to be faster: else dear time would draw slow trials, and grow dearer still.
+        quicker = np.minimum(reach * np.sqrt(time), np.maximum(self.time - 1, 0))
+        hope: Floats = self.energy * reach * np.sqrt(time + power) + self.prices[rung] * quicker
         return hope
 
     def telling(self, arm: int, pending: float) -> float:
