@@ -1,5 +1,6 @@
 """What hpctune's own processes cost the job, from the watchers' reports."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from hpctune.model.events import Interrupted
@@ -20,7 +21,14 @@ class _RankCosts:
 class OwnCosts:
     def __init__(self) -> None:
         self._ranks: dict[int, _RankCosts] = {}
+        self._followers: Counter[int] = Counter()  # both by the rank that they follow
+        self._followers_queued_s: dict[int, float] = {}
         self._told_s = 0.0, 0.0
+
+    def add_followers(self, rank: int, joined: int, queued_s: float) -> None:
+        """A job waits for whichever rank is kept from its CPU, so their waits add up."""
+        self._followers[rank] += joined
+        self._followers_queued_s[rank] = self._followers_queued_s.get(rank, 0.0) + queued_s
 
     def add(self, rank: int, costs: Costs, agent_cpu_s: float, elapsed_s: float, simulated_s: float) -> None:
         """hpctune's CPU time delays a rank only if the rank was kept from its CPU for that long.
@@ -29,8 +37,9 @@ class OwnCosts:
         """
         before = self._ranks.get(rank) or _RankCosts(Costs(0, 0, 0, 0))
         own_s = costs.watcher_cpu_s - before.costs.watcher_cpu_s + agent_cpu_s - before.agent_cpu_s
+        queued_s = self._followers_queued_s.pop(rank, 0.0)
         if costs.queued_s is not None:
-            own_s = min(own_s, max(0.0, costs.queued_s - simulated_s + before.simulated_s))
+            own_s = min(own_s, max(0.0, costs.queued_s + queued_s - simulated_s + before.simulated_s))
         self._ranks[rank] = _RankCosts(costs, agent_cpu_s, elapsed_s, before.displaced_s + own_s, simulated_s)
 
     def take_news(self) -> Interrupted:
@@ -42,7 +51,9 @@ class OwnCosts:
 
     def cpu_percent(self, agent_cpu_s: float) -> float | None:
         """hpctune's CPU time against the job's, both as measured. A rank that sleeps counts as one core."""
-        ranks = self._ranks.values()
-        job_s = sum(max(rank.elapsed_s, rank.costs.job_cpu_s) for rank in ranks)
-        own_s = agent_cpu_s + sum(rank.costs.watcher_cpu_s for rank in ranks)
+        job_s = sum(
+            max(rank.elapsed_s, rank.costs.job_cpu_s) * (1 + self._followers[number])
+            for number, rank in self._ranks.items()
+        )
+        own_s = agent_cpu_s + sum(rank.costs.watcher_cpu_s for rank in self._ranks.values())
         return 100 * own_s / job_s if job_s else None

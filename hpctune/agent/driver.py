@@ -1,13 +1,18 @@
 """Hands events to the control core, and carries out its commands. After any fault it restores the node."""
 
 import math
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from hpctune.agent.power_log import PowerLog
 from hpctune.control.node import NodeControl
 from hpctune.hardware.holding import HeldKnobs
+from hpctune.hardware.restoring import repair
+from hpctune.hardware.roots import Roots
 from hpctune.model import events
 from hpctune.model.account import NodeAccount
 from hpctune.model.errors import HpctuneError
@@ -48,6 +53,8 @@ class Driver:
         self._knobs, self._power, self._notify = knobs, power, notify
         self._waiting: Policy | None = None  # for the other nodes to be found
         self._read_s = self._checked_s = self._obeyed_s = start_s
+        self._failed: tuple[Roots, float] | None = None  # where and when, while the node is still changed
+        self._stuck_s = 0.0
         self._rows: list[events.TimelineRow] = []
 
     def tell(self, news: Iterable[events.Event], now_s: float, beat_s: float | None = None) -> None:
@@ -68,10 +75,13 @@ class Driver:
 
     def results(self, now_s: float) -> tuple[NodeAccount, Outcome]:
         try:
-            return self.core.results(now_s)
+            account, outcome = self.core.results(now_s)
         except Exception as error:
             self._drop_policy(now_s, error)
-            return self.core.results(now_s)
+            account, outcome = self.core.results(now_s)
+        if self._stuck_s:
+            outcome = replace(outcome, saving=None, slowdown=None, remark="a setting could not be taken back")
+        return replace(account, stuck_s=self._stuck_s), outcome
 
     def export(self, now_s: float) -> Case | None:
         try:
@@ -87,9 +97,16 @@ class Driver:
         self._carry_out(now_s)
 
     def restore(self) -> None:
+        """What made a restore fail may pass, so a later call tries again."""
+        if self._failed:
+            (roots, failed_s), now_s = self._failed, time.monotonic()
+            self._stuck_s += now_s - failed_s
+            self._failed = (roots, now_s) if repair(roots) else None
         knobs, self._knobs = self._knobs, None
-        for failure in knobs.restore() if knobs else ():
-            self._notify(Notice("restore", f"{failure.rstrip('.')}. Run `hpctune restore` on that node."))
+        if knobs and (failures := knobs.restore()):
+            self._failed = knobs.roots, time.monotonic()
+            for failure in failures:
+                self._notify(Notice("restore", f"{failure.rstrip('.')}. Run `hpctune restore` on that node."))
 
     def take_rows(self) -> list[events.TimelineRow]:
         rows, self._rows = self._rows, []

@@ -1,7 +1,7 @@
 """One run on one node: takes the watchers' messages, and keeps the node's record."""
 
-import contextlib
 import os
+import shlex
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,7 +19,6 @@ from hpctune.agent.recorder import Recorder, in_background
 from hpctune.config.site import read_site
 from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.meters import open_meters
-from hpctune.hardware.restoring import repair
 from hpctune.hardware.roots import Roots, cpu_model
 from hpctune.model import events
 from hpctune.model.account import job_saving
@@ -35,6 +34,10 @@ if TYPE_CHECKING:
     from hpctune.protocol.peers import Peers
 
 MAX_NOTICES = 20
+EARLY_END = (
+    "rank {} ended well before the others on its node, which go on untuned: "
+    "use --observe all for ranks that end at different times."
+)
 COSTS_S = 2.0  # at least, between two reports of them to the core: the watchers' own come in clusters
 
 
@@ -58,6 +61,9 @@ class NodeRun:
         self.folder = Path(os.fsdecode(hello.folder))
         self.notices: list[Notice] = []
         self.joined_s: dict[int, float] = {}  # by rank
+        self._observed: set[int] = set()
+        self._wrapped: set[int] = set()
+        self._followers: dict[int, list[int]] = {}  # by their watcher's rank
         self.wall_offset_s = time.time() - time.monotonic()
         self._start_s = self._left_s = self._costs_s = hello.time_s
         self._news: list[events.Event] = []
@@ -103,21 +109,42 @@ class NodeRun:
 
     def join(self, hello: messages.Hello) -> None:
         rank = hello.placement.rank
-        self.joined_s[rank] = hello.time_s
+        self._observed.add(rank)
+        self._wrapped |= {rank} if hello.has_wrapper else set()
         self._news.append(events.RankSeen(rank, hello.cpus, rank))
+        self._count_in(rank, hello.placement.local_rank, hello.time_s)
+
+    def _count_in(self, rank: int, local_rank: int, time_s: float) -> None:
+        self.joined_s[rank] = time_s
         # Where the launcher does not number the nodes, each goes by its first rank, whenever that joins.
-        if self._number is None and hello.placement.local_rank == 0:
+        if self._number is None and local_rank == 0:
             self._number = rank
         self._make_policy()
 
     def leave(self, rank: int, exit_status: int | None) -> None:
         self._left_s, self._exit_status = time.monotonic(), self._exit_status or exit_status
+        self._news += map(events.RankLeft, (rank, *self._followers.get(rank, ())))
+        self._wrapped.discard(rank)
+
+    def lose_wrapper(self, rank: int, exit_status: int | None) -> list[str]:
+        """Gives the lines that it prints. Slurm may now end the agent with no notice, so tuning ends."""
+        self._exit_status = self._exit_status or exit_status
+        self._wrapped.discard(rank)
         self._news.append(events.RankLeft(rank))
+        if self._wrapped:
+            return []
+        notice = Notice("stopped", EARLY_END.format(rank))
+        lines = [notice.line] * (self.driver.core.holds_knobs and not exit_status)
+        self.settle()
+        self.release(notice if lines else None)
+        self.flush()
+        return lines + [f"details: hpctune report {shlex.quote(str(self.folder))}"] * (0 in self.joined_s)
 
     def take(self, rank: int, message: messages.FromWatcher) -> None:
         match message:
             case messages.Sampled():
-                now_s, simulated_s = time.monotonic(), self._virtual.taken_s(rank) if self._virtual else 0.0
+                now_s, ranks = time.monotonic(), (rank, *self._followers.get(rank, ()))
+                simulated_s = sum(map(self._virtual.taken_s, ranks)) if self._virtual else 0.0
                 self._profile.add(rank, message)
                 self._costs.add(
                     rank, message.costs, time.process_time(), now_s - self.joined_s[rank], simulated_s
@@ -125,6 +152,13 @@ class NodeRun:
                 if now_s - self._costs_s > COSTS_S:
                     self._costs_s = now_s
                     self._news.append(self._costs.take_news())
+            case messages.Followed():
+                for follower, local_rank in message.joined:
+                    self._followers.setdefault(rank, []).append(follower)
+                    self._count_in(follower, local_rank, time.monotonic())
+                self._observed |= set() if message.visited is None else {message.visited}
+                self._profile.add_stacks(message.stacks)
+                self._costs.add_followers(rank, len(message.joined), message.queued_s)
             case messages.Program():
                 self._program = self._program or message
                 self._make_policy()
@@ -144,15 +178,15 @@ class NodeRun:
         news, self._news = self._news, []
         self.driver.tell(news, time.monotonic(), beat_s)
 
-    def release(self) -> None:
-        self.driver.stop(time.monotonic())
-        self._retry_restore()
+    def release(self, notice: Notice | None = None) -> None:
+        self.driver.stop(time.monotonic(), notice)
 
     def sample_power(self) -> None:
         self._power.sample(time.monotonic())
 
     def flush(self) -> None:
-        self._retry_restore()
+        if not self.driver.core.holds_knobs:
+            self.driver.restore()
         self._recorder.flush(self._record(time.monotonic()), self._power.take_rows(), self.driver.take_rows())
 
     def finish(self) -> tuple[NodeRecord, list[Future[None]]]:
@@ -204,12 +238,6 @@ class NodeRun:
             self.notify(Notice(error.kind or "not-tuning", f"not tuning: {str(error).rstrip('.')}."))
             return None
 
-    def _retry_restore(self) -> None:
-        """What made a restore fail may have passed. The first failure has been reported."""
-        if self._constant.tuned and not self.driver.core.holds_knobs:
-            with contextlib.suppress(HpctuneError, OSError):
-                repair(self._roots)
-
     def _make_policy(self) -> None:
         """Once, as soon as all that it needs is known."""
         options, placement, number = self.options, self.placement, self._number
@@ -242,6 +270,7 @@ class NodeRun:
             self._constant,
             node_count=self.placement.node_count or (len(peers.numbers) if peers else 0) or 1,
             ranks=sorted(self.joined_s),
+            observed_ranks=sorted(self._observed),
             runtime_s=now_s - self._start_s,
             domains=list(power.meters.domains),
             energy_j=power.metered_j,

@@ -18,7 +18,10 @@ class NodeProfile:
 
     def add(self, rank: int, sampled: Sampled) -> None:
         self._regions[rank] = sampled.regions
-        for path, time_s in sampled.stacks:
+        self.add_stacks(sampled.stacks)
+
+    def add_stacks(self, stacks: list[tuple[CallPath, float]]) -> None:
+        for path, time_s in stacks:
             while len(self._stacks) >= MAX_STACKS and path not in self._stacks and len(path) > 1:
                 path = path[:-1]
             self._stacks[path] += time_s

@@ -113,7 +113,10 @@ class Server:
             elif isinstance(message, messages.Goodbye):
                 self._part(channel, message.exit_status)
             elif self._node and (rank := self._ranks[channel]) is not None:
-                self._node.take(rank, message)
+                if isinstance(message, messages.WrapperLeaves):
+                    _answer(channel, self._node.lose_wrapper(rank, message.exit_status))
+                else:
+                    self._node.take(rank, message)
 
     def _begin(self, hello: messages.Hello) -> NodeRun:
         self._rendezvous = Rendezvous(hello.placement)
@@ -178,9 +181,14 @@ def _is_stopped(pid: int) -> bool:
 
 def _dismiss(channel: Channel[FromWatcher] | None, lines: list[str]) -> None:
     if channel:
-        with contextlib.suppress(OSError), channel.connection:
-            channel.queue(messages.Farewell([line.encode(errors="replace").decode() for line in lines]))
-            channel.flush()
+        with channel.connection:
+            _answer(channel, lines)
+
+
+def _answer(channel: Channel[FromWatcher], lines: list[str]) -> None:
+    with contextlib.suppress(OSError):
+        channel.queue(messages.Farewell([line.encode(errors="replace").decode() for line in lines]))
+        channel.flush()
 
 
 def serve(summarise: Summarise, start_stand_in: StartStandIn) -> NoReturn:

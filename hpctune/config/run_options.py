@@ -55,6 +55,10 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         str,
         _about("AXIS,...", "The clocks to tune, as in 'core,uncore'. By default all that the site has lent."),
     ] = ""
+    observe: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | Literal["all"] | None,
+        _about("N|all", "Ranks of a node that are sampled at a time. By default 2, and all under paper."),
+    ] = None
     sampler: Annotated[
         Literal["auto", "perf", "ptrace"],
         _about("NAME", "perf, ptrace, or auto, which takes perf events where they are allowed."),

@@ -40,7 +40,7 @@ class HeldKnobs:
         grouped = {axis: _clock_groups(roots, knobs[axis]) for axis in knobs}
         self.groups = {axis: list(groups) for axis, groups in grouped.items()}
         self._grouped = {axis: list(groups.values()) for axis, groups in grouped.items()}
-        self._roots, self._notify = roots, notify
+        self.roots, self._notify = roots, notify
         self._all = [knob for some in knobs.values() for knob in some]
         self._limits = Watchdog(self._all, lambda knob: knob.read_cap_khz(), exact=True)
         self._speeds = Watchdog(self._all, lambda knob: knob.read_speed_khz(), exact=False)
@@ -97,7 +97,7 @@ class HeldKnobs:
 
     def check(self) -> None:
         """Call about once a second. Raises if the limits do not hold, or are no longer this job's."""
-        if self._journal.loan_token and restoring.is_void(self._roots, self._journal):
+        if self._journal.loan_token and restoring.is_void(self.roots, self._journal):
             raise HpctuneError(
                 "the node's frequencies were taken back, as when another job comes to share it."
             )
@@ -116,7 +116,7 @@ class HeldKnobs:
         with self._locks:
             written = {name for knob in self._all for name in knob.written}
             changed = [saved for saved in self._journal.values if saved.path in written]
-            failures = restoring.restore_values(self._roots, changed)
+            failures = restoring.restore_values(self.roots, changed)
             if not failures:
                 path.unlink(missing_ok=True)
         return list(failures.values())

@@ -30,6 +30,7 @@ class Hello(_Message):
     folder: bytes  # a path need not be valid text
     sampler: str | None
     cpus: frozenset[int]
+    has_wrapper: bool = True  # which can wait for the restore
 
 
 class Program(_Message):
@@ -54,6 +55,15 @@ class Sampled(_Message):
     costs: Costs
 
 
+class Followed(_Message):
+    """About the ranks that this watcher's rank stands for, since the last such message."""
+
+    joined: list[tuple[int, int]] = []  # each one's rank, and its local rank
+    queued_s: float = 0.0  # summed over them
+    visited: int | None = None
+    stacks: list[tuple[CallPath, float]] = []  # of the one visited
+
+
 class Noticed(_Message):
     notice: Notice
 
@@ -62,17 +72,23 @@ class Stopping(_Message):
     """The job got SIGTERM, so SIGKILL may follow at any moment."""
 
 
+class WrapperLeaves(_Message):
+    """Its program has ended before its followers. The agent answers once the node can do without it."""
+
+    exit_status: int | None
+
+
 class Goodbye(_Message):
     exit_status: int | None
 
 
 class Farewell(_Message):
-    """The agent's only message: the rank may end, once it has printed these lines."""
+    """The agent's only message: the wrapper may end, once it has printed these lines."""
 
     lines: list[str]
 
 
-FromWatcher = FromRank | Hello | Program | Sampled | Noticed | Stopping | Goodbye
+FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | Stopping | WrapperLeaves | Goodbye
 Incoming = TypeVar("Incoming")
 
 

@@ -12,13 +12,12 @@ from hpctune.protocol.messages import Channel, Farewell
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import say
 
-# One thread and no preloaded tool: the agent shares its CPUs with the job.
+# One thread: the agent shares its CPUs with the job.
 _AGENT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "MALLOC_ARENA_MAX": "1",
-    "LD_PRELOAD": "",
 }
 
 

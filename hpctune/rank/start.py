@@ -19,10 +19,14 @@ def run(arguments: list[str]) -> None:
     try:
         from hpctune.config import run_options as options
         from hpctune.slurm.launchers import find_as_launcher
+        from hpctune.slurm.placement import locate
 
         try:
             flags, command = options.split_arguments(arguments)
         except HpctuneError as error:
+            # Other ranks may have become their program already, and would wait for this one for ever.
+            if command and (locate(os.environ).size or 1) > 1:
+                raise
             say(str(error))
             sys.exit(2)
         if "help" in flags:
@@ -32,7 +36,8 @@ def run(arguments: list[str]) -> None:
         _start(command, flags, origin)
     except Exception as error:
         if not command:
-            raise
+            say(f"{describe(error)}. Put -- before the program to run it untuned.")
+            sys.exit(2)
         say(f"{describe(error)}. The job runs untuned.")
         origins.become(command, origin)
 

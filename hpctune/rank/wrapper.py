@@ -20,7 +20,8 @@ PR_SET_PDEATHSIG = 1
 PR_SET_PTRACER = 0x59616D61
 HOLD_LIMIT_S = 3.0  # the job starts unwatched if the watcher is not ready by then
 AGENT_END_S = 0.2
-FLUSH_LIMIT_S = 30.0  # for a slow shared file system; the node is restored before that wait
+FLUSH_LIMIT_S = 60.0  # for followers, and a slow shared file system; the node is restored before the latter
+FAILED_LIMIT_S = 1.0  # other ranks may be waiting for one that has failed
 
 
 def supervise(command: list[str], options: RunOptions, placement: Placement, origin: Origin) -> NoReturn:
@@ -67,7 +68,13 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
         say(f"can no longer pass signals on ({describe(error)}).")
         status = os.waitpid(job, 0)[1]
     try:
-        _wind_up(watcher, listener, tell, status)
+        _wind_up(
+            watcher,
+            listener,
+            tell,
+            status,
+            FAILED_LIMIT_S if status and placement.size != 1 else FLUSH_LIMIT_S,
+        )
     except Exception as error:
         say(f"could not finish its records ({describe(error)}). Run `hpctune doctor` on this node.")
     finally:
@@ -103,7 +110,9 @@ def _relay_until_exit(job: int, watcher: int | None, listener: GroupListener | N
                     os.write(tell, b"stopping\n")
 
 
-def _wind_up(watcher: int | None, listener: GroupListener | None, tell: int, status: int) -> None:
+def _wind_up(
+    watcher: int | None, listener: GroupListener | None, tell: int, status: int, limit_s: float
+) -> None:
     """Wait for the last flush, since Slurm kills what is left of a step when its last task ends."""
     if listener is not None:
         os.kill(listener.pid, signal.SIGKILL)
@@ -113,9 +122,9 @@ def _wind_up(watcher: int | None, listener: GroupListener | None, tell: int, sta
     code = os.waitstatus_to_exitcode(status)
     with contextlib.suppress(OSError):
         os.write(tell, b"%d\n" % (code if code >= 0 else 128 - code))
-    deadline = time.monotonic() + FLUSH_LIMIT_S
+    deadline = time.monotonic() + limit_s
     while not (ended := os.waitpid(watcher, os.WNOHANG))[0] and time.monotonic() < deadline:
-        signal.sigtimedwait({signal.SIGCHLD}, 0.5)
+        signal.sigtimedwait({signal.SIGCHLD}, 0.1)
     if not ended[0]:
         os.kill(watcher, signal.SIGKILL)
     if not ended[0] or ended[1]:

@@ -1,5 +1,7 @@
 """NVIDIA GPUs through NVML. It needs the `gpu` extra."""
 
+import ctypes
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,6 +18,7 @@ def find(roots: Roots) -> list[Meter]:
         import pynvml
     except ImportError:
         return []
+    _load_from_jobs_path()
     meters = []
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -25,6 +28,14 @@ def find(roots: Roots) -> list[Meter]:
                 read = partial(_read, pynvml, gpu, _counts_energy(pynvml, gpu))
                 meters.append(Meter(f"gpu-{index}", "NVML", Scope.GPU, read, period_s=0.1, blocks=True))
     return meters
+
+
+def _load_from_jobs_path() -> None:
+    """In a container, only the job's LD_LIBRARY_PATH leads to the driver, and `run` sets that aside."""
+    for folder in filter(None, os.environ.get("_HPCTUNE_LIBRARIES", "").split(":")):
+        with suppress(OSError):
+            ctypes.CDLL(os.path.join(folder, "libnvidia-ml.so.1"))
+            return
 
 
 def _counts_energy(nvml: Any, gpu: Any) -> bool:
