@@ -19,9 +19,9 @@ import numpy as np
 
 from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.evaluation import LengthBaseline, make_folds, run_trials
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
-from hpctune.phases.scoring import Tally
+from hpctune.phases.scoring import ScoreSums
 from hpctune.store.power_logs.options import LogOptions
 
 SIDE_TRIALS = 50  # for each variant
@@ -49,10 +49,10 @@ def summary(tally):
 
 def cross_validate(data, training, protocol, variants):
     """`variants` maps a name to (stretch, labelling options); they reuse each fold's model."""
-    main, others, by_length = Tally(), {name: Tally() for name in variants}, []
+    main, others, by_length = ScoreSums(), {name: ScoreSums() for name in variants}, []
     folds = make_folds(data, protocol)
     for index, fold in enumerate(folds):
-        model, baseline = Model.fit(fold.training, training), LengthBaseline(fold.training)
+        model, baseline = PhaseModel.fit(fold.training, training), LengthBaseline(fold.training)
         for trial in run_trials(model, fold, index, protocol, LabelOptions(), main):
             by_length.append(baseline.accuracy(trial, ()))
         fewer = replace(fold, trials=fold.trials[: -(-SIDE_TRIALS // len(folds))])
@@ -70,7 +70,7 @@ def unknown(data, training, protocol, rounds):
         left_out = tuple(data.labels[turn::rounds])
         this = replace(protocol, leave_out=left_out, seed=protocol.seed + turn)
         fold = make_folds(data, this)[0]
-        model, flagged, named = Model.fit(fold.training, training), Tally(), Tally()
+        model, flagged, named = PhaseModel.fit(fold.training, training), ScoreSums(), ScoreSums()
         list(run_trials(model, fold, 0, this, LabelOptions(), flagged))
         list(run_trials(model, fold, 0, this, ALWAYS_NAMED, named))
         found[" ".join(left_out)] = percent(flagged.score().left_out_called_unknown)

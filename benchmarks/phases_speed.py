@@ -22,7 +22,7 @@ from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.changes import segment
 from hpctune.phases.detectors import bic_penalty
 from hpctune.phases.evaluation import join, make_folds
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.scoring import right_samples
 from hpctune.store.power_logs.options import LogOptions
@@ -91,7 +91,7 @@ def bench_label(given):
     watts, truth = trace(20_000)
     times_s = {}
     for method, repeats in ("default", 5), ("paper", 2):
-        model = Model.fit(training, TrainOptions(method))
+        model = PhaseModel.fit(training, TrainOptions(method))
         times_s[method], (spans, _) = timed(
             lambda model=model: model.label_regular(watts, LabelOptions()), repeats
         )
@@ -101,7 +101,7 @@ def bench_label(given):
 
 def bench_scale(given):
     training, trace = held_out(given)
-    model = Model.fit(training, TrainOptions())
+    model = PhaseModel.fit(training, TrainOptions())
     for name, work, make in (
         ("segment", segment, steps),
         ("label", lambda watts: model.label_regular(watts, LabelOptions()), trace),
@@ -144,7 +144,7 @@ def bench_day(given):
         pd.DataFrame({"t_s": time_s.round(3), "watts": trace(DAY_SAMPLES)[0].round(2)}).to_csv(
             log, index=False
         )
-        save_model(Model.fit(training, TrainOptions()), model)
+        save_model(PhaseModel.fit(training, TrainOptions()), model)
         print("no model  ", command("phases", log, "--json"))
         print("with model", command("phases", log, "--json", "--model", model))
 

@@ -33,11 +33,11 @@ def write_run(folder: Path, nodes: int) -> None:
     turn = [(("main", "Solver::run", f"Solver::stage_{n}"), 7.5, 150.0 + 10 * n) for n in range(8)]
     record, power, timeline = node_data(turns=10, turn=turn, noise_w=3)
     cells = [
-        Cell(Setting(c, u), 5, 100.0, 1.0) for c in range(1200, 2500, 100) for u in range(1200, 2500, 200)
+        Cell(Setting(core=c, uncore=u), 5, 100.0, 1.0)
+        for c in range(1200, 2500, 100)
+        for u in range(1200, 2500, 200)
     ]
-    outcome = replace(
-        record.outcome, maps=[replace(m, cells=cells) for m in record.outcome.maps], nodes_pooled=nodes
-    )
+    outcome = replace(record.outcome, maps=[replace(m, cells=cells) for m in record.outcome.maps])
     library = [f"numerics::Kernel<double, {n}>::apply" for n in range(400)]
     paths = [(*turn[n % 8][0], *chance.choices(library, k=12)) for n in range(5000)]
     for index in range(nodes):

@@ -25,7 +25,9 @@ NODES = ((1, 2), (128, 4), (128, 13))  # ranks and domains
 def measure(parent: str | None, ranks: int, domain_count: int) -> None:
     chance = random.Random(0)
     regions = [("main", "solver::run", f"solver::step_{n}") for n in range(8)]
-    settings = [Setting(core, uncore) for core in range(1200, 3000, 200) for uncore in (1200, 1800, 2400)]
+    settings = [
+        Setting(core=core, uncore=uncore) for core in range(1200, 3000, 200) for uncore in (1200, 1800, 2400)
+    ]
     domains = [Domain(f"package-{n}", "RAPL (powercap)", True) for n in range(domain_count)]
     stacks = [StackRecord((*regions[n % 8], *[f"library::function_{n}"] * 7), 1.0) for n in range(300)]
     record = NodeRecord(run_id="1.0", node="n1", started_unix_s=time.time(), domains=domains, stacks=stacks)

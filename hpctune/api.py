@@ -26,7 +26,7 @@ from hpctune.phases import evaluation, model
 from hpctune.phases.examples import ExampleSet
 from hpctune.phases.job import JobPhases
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
-from hpctune.phases.series import Series
+from hpctune.phases.series import PowerTrace
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.views import evaluation as evaluation_view
 from hpctune.views import phases as phases_view
@@ -70,7 +70,7 @@ class Phases:
 class Model:
     """A phase model, from `train` or `load_model`."""
 
-    def __init__(self, trained: model.Model) -> None:
+    def __init__(self, trained: model.PhaseModel) -> None:
         self._trained = trained
 
     @property
@@ -102,14 +102,14 @@ def phases(
     labeller = Labeller(model._trained if model else None, LabelOptions(unknown=unknown))
     if isinstance(source, str | PathLike):
         return Phases(find_phases(Path(source), labeller, log))
-    series = Series.clean(np.arange(np.size(source)) if time_s is None else time_s, source)
+    series = PowerTrace.clean(np.arange(np.size(source)) if time_s is None else time_s, source)
     return Phases(label_nodes("an array", [lambda: NodeTrace("array", series)], labeller, []))
 
 
 def train(*sources: _Path, method: str = "default", seed: int = 0, log: LogOptions | None = None) -> Model:
     """A model of the kernels in labelled sets, or of the regions in run folders."""
     options = TrainOptions(method, seed=seed)
-    return Model(model.Model.train(_examples(sources, log), options))
+    return Model(model.PhaseModel.train(_examples(sources, log), options))
 
 
 def evaluate(

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from hpctune.views.terminal import print_report
 
-SECTIONS = 4  # the title, the first screen, the call tree and the power
+SECTIONS = 5  # the verdict, the title, the first screen, the call tree and the power
 
 screen = Console(file=io.StringIO(), record=True, force_terminal=True, color_system="truecolor", width=80)
 print_report(sys.argv[1], screen)

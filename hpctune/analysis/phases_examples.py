@@ -10,7 +10,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.phases.examples import ExampleSet, Recording
 from hpctune.phases.from_regions import fill_moments
-from hpctune.phases.series import Series
+from hpctune.phases.series import PowerTrace
 from hpctune.store.power_logs.labelled import read_labelled
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import is_run_folder, open_run
@@ -30,7 +30,7 @@ def read_examples(paths: Sequence[Path], options: LogOptions, notify: Callable[[
             found = []
             for trace in read_labelled(path, options, notify):
                 simulated |= trace.simulated
-                series = Series.clean(trace.time_s, trace.watts)
+                series = PowerTrace.clean(trace.time_s, trace.watts)
                 found.append(
                     Recording(trace.trace_id, series, trace.labels[np.isfinite(trace.watts)], trace.machine)
                 )

@@ -17,9 +17,9 @@ from hpctune.phases.detectors import DETECTORS
 from hpctune.phases.from_regions import name_by_region, short_names
 from hpctune.phases.grouping import name_by_likeness
 from hpctune.phases.job import JobPhases, NodePhases
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
-from hpctune.phases.series import Indices, Series
+from hpctune.phases.series import Indices, PowerTrace
 from hpctune.phases.table import tabulate
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import NodeFiles, is_run_folder, open_run
@@ -30,7 +30,7 @@ MIN_NODES_FOR_WORKERS = 16  # fewer are done before the workers have started
 
 class NodeTrace(NamedTuple):
     node: str
-    series: Series
+    series: PowerTrace
     simulated: bool = False
     region: Indices | None = None  # for each sample, an index into the names, or -1
     region_names: Sequence[str] = ()
@@ -44,7 +44,7 @@ class _Labelled(NamedTuple):
 
 @dataclass(frozen=True)
 class Labeller:
-    model: Model | None = None
+    model: PhaseModel | None = None
     options: LabelOptions = field(default_factory=LabelOptions)
     method: str | None = None  # None is the model's own
 
@@ -74,9 +74,9 @@ def read_node(node: str, files: NodeFiles, origin_unix_s: float) -> NodeTrace:
     simulated = any(record.simulated for record in files.read_records())
     power = read_power(files, origin_unix_s).total
     if np.isnan(power.watts).all():
-        return NodeTrace(node, Series.clean([], []), simulated)
+        return NodeTrace(node, PowerTrace.clean([], []), simulated)
     start_s = power.time_s - power.interval_s
-    series = Series.clean(start_s, power.watts, power.interval_s)
+    series = PowerTrace.clean(start_s, power.watts, power.interval_s)
     timeline = read_timeline(files, origin_unix_s)
     region = timeline.at(start_s.min() + series.time_s + series.held_s / 2)
     if region.max() < 0:
@@ -106,7 +106,7 @@ def find_phases(
         readers = {}
         for log in logs:
             silent = len(logs) > 1 and np.isnan(log.watts).all()  # one dead meter must not cost the others
-            series = Series.clean([], []) if silent else Series.clean(log.time_s, log.watts)
+            series = PowerTrace.clean([], []) if silent else PowerTrace.clean(log.time_s, log.watts)
             readers[log.node] = partial(NodeTrace, log.node, series, log.simulated)
     if node is not None:
         if node not in readers:

@@ -34,7 +34,7 @@ def evaluate(
         list[str] | None, Option(metavar="LABEL", help="Never train on it, to test `unknown`; may repeat.")
     ] = None,
     stretch: Annotated[
-        float, Option(metavar="FACTOR", help="Make the test kernels this much longer.")
+        float, Option(metavar="FACTOR", help="Make the test phases this much longer.")
     ] = Protocol.stretch,
     seed: shared.Seed = Protocol.seed,
     as_json: Json = False,

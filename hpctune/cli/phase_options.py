@@ -27,7 +27,7 @@ AdjacentOnly = Annotated[
     bool, Option("--adjacent-only", help="paper: only neighbouring change points make candidates.")
 ]
 Unknown = Annotated[
-    bool, Option("--unknown/--no-unknown", help="Say `unknown` when no kernel fits, or name the nearest.")
+    bool, Option("--unknown/--no-unknown", help="Say `unknown` when no label fits, or name the nearest.")
 ]
 
 Labelled = Annotated[list[Path], Argument(metavar="LABELLED...", help="Labelled sets, or run folders.")]

@@ -32,7 +32,7 @@ def train(
 
     from hpctune.analysis.phases_examples import read_examples
     from hpctune.model.text import plain
-    from hpctune.phases.model import Model
+    from hpctune.phases.model import PhaseModel
     from hpctune.views.console import make_console, print_json
     from hpctune.views.phases_files import check_output, save_model
 
@@ -40,7 +40,7 @@ def train(
     check_output(out, labelled)
     data = read_examples(labelled, log, say)
     with make_console(stderr=True).status("Training"):
-        model = Model.train(data, options)
+        model = PhaseModel.train(data, options)
     save_model(model, out)
     runs = Counter(span.label for example in data.examples for span in example.kernels)
     if as_json:
@@ -49,7 +49,7 @@ def train(
         return
     console = make_console()
     console.print(
-        f"Wrote {plain(out)}: {len(runs)} kernels from {len(data.examples):,} "
+        f"Wrote {plain(out)}: {len(runs)} labels from {len(data.examples):,} "
         f"{'simulated ' * data.simulated}traces, a sample every {model.data.period_s:.3g} s"
     )
     console.print(", ".join(f"{plain(label)} ({runs[label]:,})" for label in model.labels), style="dim")

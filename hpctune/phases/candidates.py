@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from hpctune.phases.features import Profile
+from hpctune.phases.features import TraceSums
 from hpctune.phases.series import Floats, Indices
 
 MIN_STRENGTH = 8.0
 MIN_LOG_ODDS = -2.5
-STRENGTH_REACH, JOINT_REACH = 3, 6
-# Around a first answer: each end may move this many places, or pair with joints or ends this far off.
-NUDGE, FAR_JOINTS, FAR_ENDS = 2, 24, 6
+STRENGTH_REACH, TRANSITION_REACH = 3, 6
+# Around a first answer: each end may move this many places, or pair with transitions or ends this far off.
+NUDGE, FAR_TRANSITIONS, FAR_ENDS = 2, 24, 6
 
 
 class Candidates:
     """Intervals of one trace between `shortest` and `longest`, as arrays of starts and ends."""
 
-    def __init__(self, profile: Profile, shortest: int, longest: int) -> None:
-        self._strength, self._log_odds = profile.strength, profile.joint_log_odds
+    def __init__(self, profile: TraceSums, shortest: int, longest: int) -> None:
+        self._strength, self._log_odds = profile.strength, profile.transition_log_odds
         self._shortest, self._longest = shortest, longest
         self._base = len(self._strength)  # an interval's code is start × base + end
         self._offered = np.empty(0, dtype=np.intp)
@@ -34,7 +34,7 @@ class Candidates:
         return self._offer(
             chain[:-1] * self._base + chain[1:],
             *self._by_rank(strong, self._strength[strong], STRENGTH_REACH),
-            *self._by_rank(likely, np.floor(2 * self._log_odds[likely]), JOINT_REACH),
+            *self._by_rank(likely, np.floor(2 * self._log_odds[likely]), TRANSITION_REACH),
         )
 
     def around(self, edges: Indices) -> tuple[Indices, Indices]:
@@ -43,7 +43,7 @@ class Candidates:
         nudged = _nearest(np.flatnonzero(likely | (self._strength >= MIN_STRENGTH / 1.6)), edges, NUDGE)
         return self._offer(
             self._codes(nudged[:-1, :, None], nudged[1:, None, :]),
-            self._codes(edges[:, None], _nearest(np.flatnonzero(likely), edges, FAR_JOINTS)),
+            self._codes(edges[:, None], _nearest(np.flatnonzero(likely), edges, FAR_TRANSITIONS)),
             self._codes(edges[:, None], _nearest(edges, edges, FAR_ENDS)),
         )
 

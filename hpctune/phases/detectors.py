@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from hpctune.model.errors import HpctuneError
+from hpctune.phases.binary_segmentation import wild_binary_segmentation
 from hpctune.phases.changes import segment
 from hpctune.phases.series import Floats, Indices
-from hpctune.phases.wild import wild_binary_segmentation
 
 MIN_SIZE = 2
 MAX_RUPTURES_SAMPLES = 100_000  # their time grows with the square of a steady stretch

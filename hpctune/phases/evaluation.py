@@ -9,11 +9,11 @@ from msgspec import Struct
 from threadpoolctl import threadpool_limits
 
 from hpctune.model.errors import HpctuneError
+from hpctune.phases.augmentation import stretch
 from hpctune.phases.examples import Example, ExampleSet
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
-from hpctune.phases.practice import stretch
-from hpctune.phases.scoring import Score, Tally, right_samples
+from hpctune.phases.scoring import Score, ScoreSums, right_samples
 from hpctune.phases.table import Span
 
 
@@ -144,7 +144,7 @@ class LengthBaseline:
 
 
 def run_trials(
-    model: Model, fold: Fold, index: int, protocol: Protocol, options: LabelOptions, tally: Tally
+    model: PhaseModel, fold: Fold, index: int, protocol: Protocol, options: LabelOptions, tally: ScoreSums
 ) -> Iterator[Example]:
     """Add a fold's trials to the tally, giving each trial's trace as it is done."""
     for examples in fold.trials:
@@ -162,13 +162,13 @@ def evaluate(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
     labelling.check_fits(training.method)
-    data = Model.thinned(data, training)
+    data = PhaseModel.thinned(data, training)
     folds = make_folds(data, protocol)
     total = sum(len(fold.trials) for fold in folds)
-    tally, by_length = Tally(), []
+    tally, by_length = ScoreSums(), []
     on_progress(0, total)
     for index, fold in enumerate(folds):
-        model, baseline = Model.fit(fold.training, training), LengthBaseline(fold.training)
+        model, baseline = PhaseModel.fit(fold.training, training), LengthBaseline(fold.training)
         with threadpool_limits(1):
             for trial in run_trials(model, fold, index, protocol, labelling, tally):
                 by_length.append(baseline.accuracy(trial, protocol.leave_out))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.from_regions import run_edges
-from hpctune.phases.series import Floats, Series
+from hpctune.phases.series import Floats, PowerTrace
 from hpctune.phases.table import Span
 
 MAX_KERNELS = 500
@@ -20,7 +20,7 @@ class Recording(NamedTuple):
     """A trace as it was logged, with a label for each sample; an empty label is none."""
 
     name: str
-    series: Series
+    series: PowerTrace
     labels: NDArray[Any]
     machine: str = ""
 
@@ -71,7 +71,7 @@ class ExampleSet:
         recordings = [
             Recording(
                 example.name,
-                Series.clean(np.arange(len(example.watts)) * self.period_s, example.watts),
+                PowerTrace.clean(np.arange(len(example.watts)) * self.period_s, example.watts),
                 sample_labels(example.spans),
                 example.machine,
             )

@@ -4,8 +4,8 @@ import numpy as np
 
 from hpctune.phases.changes import GaussianCost, prefix, rank_boundaries
 from hpctune.phases.forest import Features
-from hpctune.phases.joints import HIGHEST_LOG_ODDS, JointFinder, surroundings
 from hpctune.phases.series import Floats, Indices
+from hpctune.phases.transitions import HIGHEST_LOG_ODDS, TransitionFinder, surroundings
 
 LAGS = (1, 2, 3, 4, 6, 9, 16)
 PROBES = 48  # evenly spaced samples that stand in for an interval's distribution
@@ -39,21 +39,21 @@ class _RangeMaximum:
         return greatest
 
 
-class Profile:
+class TraceSums:
     """Running sums over one trace."""
 
     def __init__(
-        self, watts: Floats, tiny_w: float, joints: JointFinder, strength: Floats | None = None
+        self, watts: Floats, tiny_w: float, transitions: TransitionFinder, strength: Floats | None = None
     ) -> None:
         """`tiny_w` is a difference too small to matter, the same in training and use."""
         self.watts, self._tiny_w = watts, tiny_w
         self._cost = GaussianCost(watts)
         self.strength = rank_boundaries(self._cost, len(watts)) if strength is None else strength
-        self.joint_log_odds = joints.log_odds(
+        self.transition_log_odds = transitions.log_odds(
             surroundings(watts, self.strength, tiny_w, np.arange(len(watts) + 1))
         )
-        self.joint_log_odds[[0, -1]] = HIGHEST_LOG_ODDS
-        self._likeliest = _RangeMaximum(self.joint_log_odds)
+        self.transition_log_odds[[0, -1]] = HIGHEST_LOG_ODDS
+        self._likeliest = _RangeMaximum(self.transition_log_odds)
         self._strongest = _RangeMaximum(np.log1p(np.minimum(self.strength, STRENGTH_CAP)))
         self._widest_step = _RangeMaximum(np.abs(np.diff(watts, prepend=watts[0], append=watts[-1])))
         self._highest, self._deepest = _RangeMaximum(watts), _RangeMaximum(-watts)
@@ -137,7 +137,7 @@ class Profile:
         inner = (start + margin, end - margin)
         rival = self._strongest(*inner)
         extremes = [self._widest_step(*inner), self._highest(*inner) - median, self._deepest(*inner) + median]
-        odds, rival_odds = self.joint_log_odds[ends], self._likeliest(*inner)
+        odds, rival_odds = self.transition_log_odds[ends], self._likeliest(*inner)
         outside = self._mean(np.stack([before[0], np.minimum(end, last - 1)]), np.stack([start, after[1]]))
         return [
             *strength, *jump, *gain, *odds, gain.sum(axis=0), odds.sum(axis=0),

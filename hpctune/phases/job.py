@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from hpctune.phases.series import Floats, Series
+from hpctune.phases.series import Floats, PowerTrace
 from hpctune.phases.table import Phase
 
 CURVE_POINTS = 1500
@@ -51,7 +51,7 @@ class NodePhases:
     curve_w: Floats
 
     @classmethod
-    def of(cls, node: str, series: Series, phases: list[Phase]) -> "NodePhases":
+    def of(cls, node: str, series: PowerTrace, phases: list[Phase]) -> "NodePhases":
         if not len(series):
             return cls(TraceSummary(node, 0, 0, 0.0, 0.0, None), [], series.time_s, series.watts)
         summary = TraceSummary(

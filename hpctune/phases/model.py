@@ -9,7 +9,7 @@ from hpctune.phases.examples import ExampleSet
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.paper import PaperRecogniser
 from hpctune.phases.recogniser import Recogniser
-from hpctune.phases.series import Floats, Indices, Series
+from hpctune.phases.series import Floats, Indices, PowerTrace
 from hpctune.phases.table import Span
 
 # A meter this much slower than the model's sees another ripple, so the model is retrained at its rate.
@@ -18,14 +18,14 @@ MAX_USUAL_KERNEL_SAMPLES = 1000  # the default method averages longer ones down:
 
 
 @dataclass(frozen=True)
-class Model:
+class PhaseModel:
     options: TrainOptions
     data: ExampleSet
     labels: list[str]
     recogniser: Recogniser | PaperRecogniser
 
     @classmethod
-    def train(cls, data: ExampleSet, options: TrainOptions) -> "Model":
+    def train(cls, data: ExampleSet, options: TrainOptions) -> "PhaseModel":
         return cls.fit(cls.thinned(data, options), options)
 
     @staticmethod
@@ -37,7 +37,7 @@ class Model:
         return data.at_period(data.period_s * int(usual // MAX_USUAL_KERNEL_SAMPLES))
 
     @classmethod
-    def fit(cls, data: ExampleSet, options: TrainOptions) -> "Model":
+    def fit(cls, data: ExampleSet, options: TrainOptions) -> "PhaseModel":
         """Train at exactly the data's rate."""
         if options.method == "paper":
             return cls(options, data, data.labels, PaperRecogniser.train(data.examples, data.labels, options))
@@ -46,14 +46,14 @@ class Model:
         with threadpool_limits(1):  # the matrices are small, so more threads only wait for each other
             return cls(options, data, data.labels, train_recogniser(data.examples, data.labels, options.seed))
 
-    def adapted(self, period_s: float, method: str | None = None) -> "Model":
+    def adapted(self, period_s: float, method: str | None = None) -> "PhaseModel":
         """This model, or one trained on its traces for a much slower meter or the other method."""
         options = replace(self.options, method=method or self.options.method)
         if period_s >= RETRAIN_RATIO * self.data.period_s:
-            return Model.train(self.data.at_period(period_s), options)
-        return self if options == self.options else Model.train(self.data, options)
+            return PhaseModel.train(self.data.at_period(period_s), options)
+        return self if options == self.options else PhaseModel.train(self.data, options)
 
-    def label(self, series: Series, options: LabelOptions) -> list[Span]:
+    def label(self, series: PowerTrace, options: LabelOptions) -> list[Span]:
         """Spans of the series' own samples, whatever their rate."""
         watts, sample = series.regular(self.data.period_s)
         spans, _ = self.label_regular(watts, options)

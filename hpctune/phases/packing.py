@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from hpctune.phases.examples import Example, ExampleSet
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.paper import PaperRecogniser
 from hpctune.phases.recogniser import Recogniser
 from hpctune.phases.table import Span
 from hpctune.store.phase_model import Arrays, Header, StoredTrace
 
+_STORED_NAMES = {"transitions": "joints", "nearest_runs": "lookalikes"}  # the format keeps the first names
 
-def pack(model: Model) -> tuple[Header, Arrays]:
+
+def pack(model: PhaseModel) -> tuple[Header, Arrays]:
     options, data = model.options, model.data
     header = Header(
         method=options.method,
@@ -33,14 +35,14 @@ def pack(model: Model) -> tuple[Header, Arrays]:
     return header, _flatten(model.recogniser, "") | {"watts": watts}
 
 
-def unpack(header: Header, arrays: Arrays) -> Model:
+def unpack(header: Header, arrays: Arrays) -> PhaseModel:
     """Raises ValueError unless the parts fit together."""
     try:
         if not all(array.dtype.kind in "if" and np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("an array holds something other than finite numbers")
         data = ExampleSet(_examples(header, arrays["watts"].astype(float)), header.period_s, header.simulated)
         recogniser = _assemble(PaperRecogniser if header.method == "paper" else Recogniser, arrays, "")
-        model = Model(
+        model = PhaseModel(
             TrainOptions(header.method, header.dft_samples, header.seed), data, data.labels, recogniser
         )
         if not (header.period_s > 0 and recogniser.is_sound(len(model.labels))):
@@ -68,7 +70,7 @@ def _examples(header: Header, watts: np.ndarray) -> list[Example]:
 def _flatten(value: Any, prefix: str) -> Arrays:
     arrays: Arrays = {}
     for field in fields(value):
-        name, member = prefix + field.name, getattr(value, field.name)
+        name, member = prefix + _STORED_NAMES.get(field.name, field.name), getattr(value, field.name)
         arrays |= _flatten(member, name + ".") if is_dataclass(member) else {name: np.asarray(member)}
     return arrays
 
@@ -79,4 +81,6 @@ def _assemble(kind: Any, arrays: Arrays, prefix: str) -> Any:
             return _assemble(of_type, arrays, name + ".")
         return of_type(arrays[name].item()) if of_type in (int, float) else arrays[name]
 
-    return kind(*(member(prefix + field.name, field.type) for field in fields(kind)))
+    return kind(
+        *(member(prefix + _STORED_NAMES.get(field.name, field.name), field.type) for field in fields(kind))
+    )

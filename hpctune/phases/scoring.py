@@ -15,7 +15,7 @@ from hpctune.phases.table import IDLE, UNKNOWN, Span
 TOLERANCES = (3, 10)  # samples within which a change point counts as found
 BINS = 10
 BASELINE_LABELS = (IDLE, "baseline")
-MAX_BASELINE_SAMPLES = 10  # on each side of a joint
+MAX_BASELINE_SAMPLES = 10  # on each side of a transition
 MOST_CONFUSED = 10
 
 
@@ -66,7 +66,7 @@ def right_samples(truth: Sequence[Span], answer: Sequence[Span], joined: bool) -
     return right
 
 
-class Tally:
+class ScoreSums:
     """The trials so far."""
 
     def __init__(self) -> None:
@@ -103,11 +103,11 @@ class Tally:
                 hits = right[span.start : span.end][scored[span.start : span.end]]
                 column = min(int(span.confidence * BINS), BINS - 1)
                 self._confidence[:, column] += span.confidence * len(hits), hits.sum(), len(hits)
-        joints = np.array([span.start for span in truth[1:]])
+        transitions = np.array([span.start for span in truth[1:]])
         for row, tolerance in enumerate(TOLERANCES):
             self._change_points[row] += (
-                _found(edges[1:-1], joints, tolerance),
-                _found(joints, edges[1:-1], tolerance),
+                _found(edges[1:-1], transitions, tolerance),
+                _found(transitions, edges[1:-1], tolerance),
             )
 
     def score(self) -> Score:

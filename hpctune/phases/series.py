@@ -27,7 +27,7 @@ class Regular(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Series:
+class PowerTrace:
     """Sorted, finite samples. Each stands for the time up to the next one, except across a gap."""
 
     time_s: Floats  # from the first sample, even if that one had no reading
@@ -37,7 +37,7 @@ class Series:
     missing: int
 
     @classmethod
-    def clean(cls, time_s: ArrayLike, watts: ArrayLike, interval_s: Floats | None = None) -> "Series":
+    def clean(cls, time_s: ArrayLike, watts: ArrayLike, interval_s: Floats | None = None) -> "PowerTrace":
         """Sort by time, average samples that share a time, and count those without a reading.
 
         `interval_s` is for a log that says how long each sample stands for.

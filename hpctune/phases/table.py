@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from hpctune.phases.series import Series
+from hpctune.phases.series import PowerTrace
 
 UNKNOWN = "unknown"
 IDLE = "idle"
@@ -54,7 +54,7 @@ def join_repeats(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-def tabulate(node: str, series: Series, spans: Iterable[Span]) -> list[Phase]:
+def tabulate(node: str, series: PowerTrace, spans: Iterable[Span]) -> list[Phase]:
     """Phases for spans that cover the series."""
     spans = join_repeats(spans)
     if not spans:

@@ -22,8 +22,8 @@ def _from_setting(value: object) -> list[object]:
 
 
 def _to_setting(kind: type, value: Any) -> Setting:
-    core, uncore, further = msgspec.convert([*value, {}][:3], tuple[int | None, int | None, dict[str, int]])
-    return Setting(further, core=core, uncore=uncore)
+    *first, further = msgspec.convert([*value, {}][:3], tuple[int | None, int | None, dict[str, int]])
+    return Setting(dict(zip(FIRST_AXES, first, strict=True)) | further)
 
 
 def encode(record: object) -> bytes:

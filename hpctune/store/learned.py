@@ -25,6 +25,7 @@ from hpctune.store.learned_v1 import LearnedFileV1
 from hpctune.store.whole import cannot_write, write_whole
 
 MAX_FILE_BYTES = 32 << 20
+MAX_MHZ = 100_000
 MAX_CASES = 24  # in one file; those unused for longest go first
 MAX_MAPS = 512  # of each kind in one case; likewise
 
@@ -185,13 +186,14 @@ def read_tuning_model(path: Path, axes: Collection[str]) -> dict[CallPath, Setti
     """`axes` are all that hpctune knows, so that a mistyped one is not passed over."""
     advice, settings = "give a file from `hpctune learned export`", {}
     for region in _read(path, [TuningModel], advice).regions:
-        calls = region.pop("path", None)
-        clocks = {key.removesuffix("_mhz"): mhz for key, mhz in region.items() if not isinstance(mhz, tuple)}
-        if wrong := region.keys() - {f"{axis}_mhz" for axis in axes if axis in clocks}:
-            raise HpctuneError(
-                f"cannot read {path} (a region has the unknown field `{min(wrong)}`): {advice}."
-            )
-        if not isinstance(calls, tuple):
+        if not isinstance(calls := region.pop("path", None), tuple):
             raise HpctuneError(f"cannot read {path} (a region lacks its `path`): {advice}.")
+        clocks = {}
+        for key, mhz in region.items():
+            if key not in [f"{axis}_mhz" for axis in axes]:
+                raise HpctuneError(f"cannot read {path} (a region has the unknown field `{key}`): {advice}.")
+            if isinstance(mhz, tuple) or (mhz is not None and not 1 <= mhz <= MAX_MHZ):
+                raise HpctuneError(f"cannot read {path} (`{key}` is {mhz}): give MHz from 1 to {MAX_MHZ}.")
+            clocks[key.removesuffix("_mhz")] = mhz
         settings[calls] = Setting(clocks)
     return settings

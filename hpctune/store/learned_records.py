@@ -101,13 +101,10 @@ class LearnedFile(Struct, kw_only=True):
         return self.cpu_model.startswith(VIRTUAL_CPU_MODEL)
 
 
-Megahertz = Annotated[int, Meta(ge=1, le=100_000)]
-
-
 class TuningModel(Struct, kw_only=True):
     """A fixed setting for each region: its `path`, and `AXIS_mhz` for each axis that it sets."""
 
     version: int = TUNING_MODEL_VERSION
     program: str = ""
     cpu_model: str = ""
-    regions: list[dict[str, CallPath | Megahertz | None]]
+    regions: list[dict[str, CallPath | int | None]]

@@ -10,16 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
+from hpctune.store import codec
 from hpctune.store.whole import replacing
 
 VERSION = 1
 MAX_BYTES = 1 << 30  # unpacked; the largest model of the public sets takes 15 MB
 
 Arrays = dict[str, NDArray[Any]]
-
-
-class _Versioned(msgspec.Struct):
-    version: int
 
 
 class StoredTrace(msgspec.Struct, array_like=True):
@@ -58,7 +55,7 @@ def read(path: Path) -> tuple[Header, Arrays]:
                 for name in archive.namelist()
             }
         header = arrays.pop("header").tobytes()
-        if msgspec.json.decode(header, type=_Versioned).version > VERSION:
+        if codec.version_of(header) > VERSION:
             raise HpctuneError(f"{path} was written by a newer hpctune: upgrade to read it.")
         return msgspec.json.decode(header, type=Header), arrays
     except OSError as error:

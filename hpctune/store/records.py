@@ -36,7 +36,7 @@ class Domain(Struct, frozen=True):
 
 
 class VirtualAccount(Struct, frozen=True):
-    """The virtual node's own books: what it used, and what the same work costs at its defaults."""
+    """The virtual node's own figures: what it used, and what the same work costs at its defaults."""
 
     time_s: float
     energy_j: float

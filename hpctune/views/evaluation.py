@@ -37,14 +37,14 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
             f"Change points within {points.tolerance_samples:2} samples: "
             f"precision {_percent(points.precision)}, recall {_percent(points.recall)}"
         )
-    console.print(f"Called unknown: {score.called_unknown:.1%} of known kernels' samples")
+    console.print(f"Called unknown: {score.called_unknown:.1%} of the known labels' samples")
     if score.left_out_called_unknown is not None:
         console.print(f"                {score.left_out_called_unknown:.1%} of those left out of training")
     if score.calibration_error is not None:
         console.print(f"Confidence is off by {100 * score.calibration_error:.1f} points on average")
     if score.confusions:
         console.print()
-        console.print("Most confused (share of the first kernel's samples)", style="bold")
+        console.print("Most confused (share of the first label's samples)", style="bold")
         for confusion in score.confusions[:SHOWN_CONFUSIONS]:
             console.print(
                 f"{confusion.share:7.1%}  {plain(confusion.truth)} taken for {plain(confusion.answer)}"
@@ -62,7 +62,7 @@ def _protocol(evaluation: Evaluation) -> str:
     stretched = f", stretched {protocol.stretch:g} times" if protocol.stretch != 1 else ""
     return (
         f"{evaluation.score.trials} {trials}{stretched}, on {evaluation.folds} models\n"
-        f"{evaluation.traces:,} traces of {evaluation.kernels} kernels, held out {held}"
+        f"{evaluation.traces:,} traces of {evaluation.kernels} labels, held out {held}"
     )
 
 

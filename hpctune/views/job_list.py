@@ -80,9 +80,8 @@ def _listing(jobs: list[Figures], total: Figures, simulated: bool, tariff: Tarif
     if cost := tariff.describe(total["energy_j"]):
         sentences.append(f"That is {cost}.")
     if total["saved_j"] is not None:
-        sentences.append(
-            f"Where measured, the savings come to {units.watt_hours(total['saved_j'])}, unmetered power included."
-        )
+        saved = units.watt_hours(total["saved_j"])
+        sentences.append(f"Where measured, the savings come to {saved}, unmetered power included.")
     if any(map(_mark, jobs)):
         sentences.append("* is unfinished, or not metered throughout.")
     sentences.append("± is the 95% interval, and - is not measured.")

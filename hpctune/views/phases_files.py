@@ -11,7 +11,7 @@ import msgspec
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.phases.job import JobPhases
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.packing import pack, unpack
 from hpctune.phases.table import Phase
 from hpctune.store import phase_model
@@ -38,11 +38,11 @@ def check_output(path: Path, inputs: Sequence[Path]) -> None:
         raise HpctuneError(f"{path} is also an input, and would be overwritten: choose another name.")
 
 
-def save_model(model: Model, path: Path) -> None:
+def save_model(model: PhaseModel, path: Path) -> None:
     phase_model.write(path, *pack(model))
 
 
-def load_model(path: Path) -> Model:
+def load_model(path: Path) -> PhaseModel:
     try:
         return unpack(*phase_model.read(path))
     except ValueError as error:

@@ -46,7 +46,7 @@ def _draw_first_screen(console: Console, run: Run, job: JobSummary, tariff: Tari
     if job.simulated:
         console.print(Text(headline.SIMULATED_WARNING, "yellow"))
     console.print()
-    drawing.draw_answers(console, headline.first_screen(job, tariff, run.earlier_runs))
+    drawing.draw_answers(console, headline.first_screen(job, tariff, run.replaced_runs))
 
 
 def _draw_heat_maps(console: Console, job: JobSummary) -> None:

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import re
@@ -7,8 +8,11 @@ import pytest
 from rich.cells import cell_len
 
 from hpctune.cli.app import main
+from hpctune.model.outcome import Forecast, Outcome, RegionMap
+from hpctune.model.settings import Setting
 from hpctune.store.records import Domain, VirtualAccount
-from tests.support.runs import COMPUTE, STARTED_UNIX_S, write_node, write_run
+from hpctune.store.run_folder.writer import RunWriter
+from tests.support.runs import COMPUTE, STARTED_UNIX_S, node_data, write_node, write_run
 
 
 @pytest.fixture
@@ -35,8 +39,10 @@ def test_json_keeps_the_contract(hpctune):
         30,
         pytest.approx(10_800),
     )
-    assert report["saving"] == pytest.approx({"percent": 10, "low": 8, "high": 12})
-    expected = {"path": list(COMPUTE), "time_s": 18, "core_mhz": 2400, "uncore_mhz": 1200}
+    assert report["saving"] == pytest.approx({"percent": 10, "low": 8, "high": 12}, abs=0.1)
+    assert (report["verdict"]["action"], report["verdict"]["needs_s"]) == ("keep", None)
+    assert (report["overhead_percent"], report["tuned_share"], report["earlier_runs"]) == (0, 1, 0)
+    expected = {"path": list(COMPUTE), "time_s": 18, "core_mhz": 2400, "uncore_mhz": 1200, "gpu_mhz": None}
     assert expected.items() <= report["regions"][0].items()
     assert report["functions"][0] == {"name": "compute", "self_share": pytest.approx(0.54)}
     assert [domain["energy_j"] for domain in report["domains"]] == pytest.approx([8640, 2160])
@@ -53,7 +59,7 @@ def test_with_no_meter_the_profile_is_reported_and_nothing_reads_zero(hpctune):
     assert (report["energy_j"], report["saving"], report["regions"][0]["core_mhz"]) == (None, None, None)
     assert re.search(r"Energy +not measured", text)
     assert re.search(r"compute +60.0% +region", text)
-    assert not re.search(r"\d (k?J|kWh|W)\b", text)
+    assert not re.search(r"\d (k?J|[km]?Wh?)\b", text)
 
 
 def test_the_first_screen_answers_with_the_sites_factors(hpctune):
@@ -61,25 +67,26 @@ def test_the_first_screen_answers_with_the_sites_factors(hpctune):
         'price-per-kwh = 0.25\ncurrency = "EUR"\nco2-g-per-kwh = 400'
     )
     write_run("r", scale=10_000)
-    screen = "\n".join(hpctune("report", "r").splitlines()[:20])
+    screen = "\n".join(hpctune("report", "r").splitlines()[:24])
+    assert screen.startswith("Keep hpctune on: it saved 10.0% of the energy")
     for answer in (
         "54.0 MJ = 15.0 kWh",
         "covers CPU packages and DRAM",
         "3.75 EUR and 6.00 kg CO₂",
-        "Saved     10.0% (95% interval 8.0 to 12.0%)",
+        "Saved     10.0% (95% interval 8.0 to 11.9%)",
         "Slowdown  2.0%",
-        "Next      Keep",
+        "Tuned     100% of the job",
     ):
         assert answer in screen
 
 
 def test_every_figure_and_section_of_a_simulated_run_says_so(hpctune):
     write_run("r", nodes=2, simulated=True, virtual=VirtualAccount(30, 5400, 29, 6000, 50))
-    _, first_screen, *sections, _legend = hpctune("report", "r").split("\n\n")
+    verdict, _, first_screen, *sections, _legend = hpctune("report", "r").split("\n\n")
     answers = [line for line in first_screen.splitlines() if re.match(r"\w+ .*\d", line)]
-    assert (len(answers), len(sections)) == (5, 8)
+    assert (len(answers), len(sections)) == (6, 9)
     assert all("(simulated)" in line for line in answers + [text.splitlines()[0] for text in sections])
-    assert "the virtual node's own account" in first_screen
+    assert "(simulated)" in verdict and "model" not in first_screen  # one saving on a screen
 
 
 def test_long_and_hostile_names_stay_text_within_80_columns(hpctune):
@@ -102,10 +109,70 @@ def test_an_outlier_among_many_nodes_is_named(hpctune):
 
 
 def test_a_killed_job_says_what_is_missing(hpctune):
-    write_run("r", finished=False, node_count=3)
-    text = hpctune("report", "r", "--follow")
-    for words in "cut short", "at least 5.40 kJ", "Only 1 of 3 nodes wrote":
+    write_run("r", finished=False, node_count=3, node_list="n[1-3]")
+
+    text = " ".join(hpctune("report", "r", "--follow").split())
+    for words in "cut short", "at least 5.40 kJ", "Only 1 of 3 nodes wrote", "n2 and n3 did not":
         assert words in text
+
+
+def test_the_report_says_what_it_observed_and_started_from_and_left_out(hpctune):
+    outcome = Outcome(forecast=Forecast(12, 15, 16, 0.8), case="big", started_from="big", earlier_runs=3)
+    write_node("r", ranks=range(8), observed_ranks=[0, 5], outcome=outcome, figures={"suspended_s": 12})
+    text, report = " ".join(hpctune("report", "r").split()), hpctune("report", "r", "--json")
+    for words in (
+        "8 ranks (2 observed)",
+        'from 3 earlier runs of case "big"',
+        "suspended for 12.0 s, which is left out",
+        "about 20.0% (an estimate)",
+        "code that cannot be tuned (4.0)",
+        "--max-slowdown 10 would save about 15.0%",
+    ):
+        assert words in text
+    assert (report["earlier_runs"], report["observed_rank_count"], report["suspended_s"]) == (3, 2, 12)
+
+
+def test_lost_rows_are_a_gap_in_the_report_and_on_the_page(hpctune):
+    record, power, timeline = node_data(rows_lost=200)
+    RunWriter("r", record).flush(record, [row for row in power if not 10.05 < row[0] < 20.05], timeline)
+    text = " ".join(hpctune("report", "r", "--html", "page.html").split())
+    assert "lost 200 rows" in text and "no power for 10.0 s" in text and "Energy 5.40 kJ" in text
+    assert "150.0, null, 200.0" in Path("page.html").read_text()
+
+
+def test_no_share_is_over_the_whole(hpctune):
+    write_run("r", turn=[(COMPUTE, 10.0, 200.0)], energy_j=4500.0)  # less than its region and its logs have
+    assert max(map(float, re.findall(r"([\d.]+)%", hpctune("report", "r")))) == 100
+
+
+def test_any_axis_is_shown_by_its_name_and_an_address_gets_a_hint(hpctune):
+    path = ("main", "libgromacs.so@a2390ca9+0xc2eed0")
+    write_run("r", turn=[(path, 10.0, 200.0)], outcome=Outcome([RegionMap(path, None, Setting(fabric=900))]))
+    text = " ".join(hpctune("report", "r").split())
+    assert "fabric GHz" in text and "core" not in text and "libgromacs.so, install its debug package" in text
+    assert hpctune("report", "r", "--json")["regions"][0]["fabric_mhz"] == 900
+    assert "0.9 > 0.9" in hpctune("compare", "r", "r")
+
+
+def test_runs_that_share_a_node_count_each_joule_once(hpctune):
+    write_run("a")
+    write_run("inside", turns=1, started_unix_s=STARTED_UNIX_S + 10)
+    write_run("later", turns=1, started_unix_s=STARTED_UNIX_S + 24)  # only its last 4 s, at 150 W, are new
+    write_node("elsewhere", "n2", turns=1)
+    total = hpctune("report", ".", "--json")["total"]
+    assert (total["energy_j"], total["shared_j"]) == pytest.approx((5400 + 600 + 1800, 1800 + 1200))
+    assert "counts once" in " ".join(hpctune("report", ".").split())
+
+
+def test_a_full_disk_leaves_no_file(hpctune, monkeypatch):
+    def write_some(path, _contents):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_run("r", turns=1)
+    monkeypatch.setattr(Path, "write_bytes", write_some)
+    assert "free some space" in hpctune("report", "r", "--speedscope", "s.json")
+    assert os.listdir() == ["r"]
 
 
 def test_a_job_id_or_nothing_finds_the_folder(hpctune):
@@ -129,7 +196,7 @@ def test_slurm_is_asked_where_an_array_task_ran(hpctune, tmp_path, monkeypatch):
 def test_many_runs_total_measured_and_simulated_energy_apart(hpctune):
     for folder, options in {
         "a": {},
-        "b": {"scale": 3},
+        "b": {"scale": 3, "started_unix_s": STARTED_UNIX_S + 30},
         "c": {"metered": False},
         "d": {"simulated": True},
     }.items():
@@ -139,7 +206,7 @@ def test_many_runs_total_measured_and_simulated_energy_apart(hpctune):
     report = hpctune("report", "a", "a.html", "b", "c", "d", "./a", "just-started", "--json")
     totals = report["total"], report["simulated_total"]
     assert [(total["job_count"], round(total["energy_j"])) for total in totals] == [(3, 21_600), (1, 5400)]
-    assert re.search(r"Total of 3 +90.0 s +0.00600\n.*Jobs \(simulated\)", hpctune("report", "."), re.DOTALL)
+    assert re.search(r"Total of 3 +90.0 s +6.00 Wh\n.*Jobs \(simulated\)", hpctune("report", "."), re.DOTALL)
 
 
 def test_speedscope_gets_the_stacks_by_time_and_by_energy(hpctune):
@@ -160,6 +227,8 @@ def test_speedscope_gets_the_stacks_by_time_and_by_energy(hpctune):
         ("input.txt", "is a file, not a run folder"),
         ("r/power", "holds no run"),
         ("r --price-per-kwh nan", "--price-per-kwh cannot be"),
+        ("r --price-per-kwh 1e308", "--price-per-kwh cannot be"),
+        ("r --speedscope /dev/full", "free some space"),
         ("r --speedscope no/such/file", "cannot write"),
         ("r --speedscope input.txt", "holds something else"),
     ],
@@ -186,6 +255,7 @@ def test_compare_gives_the_change_with_one_offset_for_both(hpctune):
         {"domains": [Domain("platform", "", True)]},
         {"energy_partial": True},
         {"finished": False},
+        {"figures": {"suspended_s": 5}},
     ],
 )
 def test_compare_gives_no_change_between_unlike_energies(hpctune, options):

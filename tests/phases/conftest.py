@@ -4,7 +4,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from hpctune.cli.app import main
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import TrainOptions
 from hpctune.views.phases_files import save_model
 from tests.support import traces
@@ -21,7 +21,7 @@ def _one_thread():
 def model():
     """Knows every generated kernel but `ramp`."""
     with threadpool_limits(1):
-        return Model.train(traces.example_set(10, ("flat", "wave", "step")), TrainOptions())
+        return PhaseModel.train(traces.example_set(10, ("flat", "wave", "step")), TrainOptions())
 
 
 @pytest.fixture(scope="session")

@@ -3,11 +3,11 @@ import pytest
 from scipy.optimize import approx_fprime
 
 from hpctune.phases import recogniser
-from hpctune.phases.features import FEATURES, LENGTH, TEXTURE, Profile
-from hpctune.phases.lookalike import Lookalikes, _Odds
-from hpctune.phases.model import Model
+from hpctune.phases.features import FEATURES, LENGTH, TEXTURE, TraceSums
+from hpctune.phases.model import PhaseModel
+from hpctune.phases.nearest_runs import NearestRuns, _Odds
 from hpctune.phases.options import LabelOptions, TrainOptions
-from hpctune.phases.series import Series
+from hpctune.phases.series import PowerTrace
 from hpctune.phases.table import tabulate
 from tests.support import traces
 
@@ -16,7 +16,7 @@ ORDER = ["step", "flat", "wave", "step", "wave"]
 
 
 def label(model, watts, time_s=None, **options):
-    series = Series.clean(np.arange(len(watts)) if time_s is None else time_s, watts)
+    series = PowerTrace.clean(np.arange(len(watts)) if time_s is None else time_s, watts)
     return tabulate("n", series, model.label(series, LabelOptions(**options)))
 
 
@@ -70,7 +70,7 @@ def test_a_long_trace_goes_block_by_block_with_no_seams(model, monkeypatch):
 
 @pytest.mark.parametrize("watts", [[100.0], [100.0] * 2, [100.0] * 9, [0.0] * 500, [150.0] * 500])
 def test_a_short_or_constant_trace_is_one_phase(model, watts):
-    profile = Profile(np.array(watts), 0.02, model.recogniser.joints)
+    profile = TraceSums(np.array(watts), 0.02, model.recogniser.transitions)
     rows = profile.describe(np.array([0, 0]), np.array([1, len(watts)]))
     assert rows.shape == (2, FEATURES) and np.isfinite(rows).all()
     assert [(phase.label, phase.end_s) for phase in label(model, watts)] == [("unknown", len(watts))]
@@ -78,19 +78,19 @@ def test_a_short_or_constant_trace_is_one_phase(model, watts):
 
 def test_features_inside_an_interval_ignore_the_rest_of_the_trace(model):
     watts, edges = traces.joined(ORDER)
-    alone = Profile(watts[edges[2] : edges[3]], 0.02, model.recogniser.joints)
+    alone = TraceSums(watts[edges[2] : edges[3]], 0.02, model.recogniser.transitions)
     start, end = edges[2:3], edges[3:4]
-    within = Profile(watts, 0.02, model.recogniser.joints).describe(start, end)
+    within = TraceSums(watts, 0.02, model.recogniser.transitions).describe(start, end)
     assert within[:, : LENGTH + 1] == pytest.approx(
         alone.describe(start * 0, end - start)[:, : LENGTH + 1], abs=1e-3
     )
     assert alone.describe(start * 0, end - start, TEXTURE).shape == (1, TEXTURE)
 
 
-def test_the_lookalikes_gradient_is_the_slope_of_their_odds():
+def test_the_nearest_runs_gradient_is_the_slope_of_their_odds():
     random = np.random.default_rng(0)
     runs, rows = random.normal(size=(2, 12, FEATURES))
-    start = Lookalikes.untrained(runs, np.zeros(12, int), rows)
+    start = NearestRuns.untrained(runs, np.zeros(12, int), rows)
     start.parameters[[LENGTH, -1]] = 0  # keeps the odds above their floor
     weights = random.normal(size=(12, 12))
 
@@ -102,11 +102,11 @@ def test_the_lookalikes_gradient_is_the_slope_of_their_odds():
 
 
 def test_one_trace_of_each_kernel_is_enough():
-    model = Model.train(traces.example_set(1, ("flat", "wave", "step")), TrainOptions())
+    model = PhaseModel.train(traces.example_set(1, ("flat", "wave", "step")), TrainOptions())
     watts, edges = traces.joined(ORDER)
     assert_phases(label(model, watts), ORDER, edges[:-1], 4)
 
 
 def test_kernels_shorter_than_a_sample_still_train():
-    model = Model.train(traces.example_set(2, ("flat",)).at_period(100), TrainOptions())
+    model = PhaseModel.train(traces.example_set(2, ("flat",)).at_period(100), TrainOptions())
     assert [phase.label for phase in label(model, [200.0] * 5, np.arange(5) * 100, unknown=False)] == ["flat"]

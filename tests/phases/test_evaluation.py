@@ -7,7 +7,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.phases.evaluation import LengthBaseline, group_of, join, make_folds
 from hpctune.phases.examples import Example, ExampleSet
 from hpctune.phases.options import Protocol
-from hpctune.phases.scoring import Tally, right_samples
+from hpctune.phases.scoring import ScoreSums, right_samples
 from hpctune.phases.table import Span
 from tests.support import traces
 
@@ -16,7 +16,7 @@ DATA = traces.example_set(9)
 
 
 def score(answer, left_out=()):
-    tally = Tally()
+    tally = ScoreSums()
     tally.add(0, TRUTH, answer, np.array([0, *(span.end for span in answer)]), True, left_out)
     return tally.score()
 
@@ -35,7 +35,7 @@ def test_the_papers_worked_score():
     assert result.calibration_error == pytest.approx((0.95 * 895 - 845 + 0.25 * 105) / 1000)
 
 
-def test_idling_is_free_only_for_a_moment_at_a_joint():
+def test_idling_is_free_only_for_a_moment_at_a_transition():
     answer = [Span(0, 397, "A"), Span(397, 402, "baseline"), Span(402, 850, "B"), Span(850, 1000, "idle")]
     assert right_samples(TRUTH, answer, joined=True).sum() == 850
     assert right_samples(TRUTH, answer, joined=False).sum() == 845

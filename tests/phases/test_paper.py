@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
 
+from hpctune.phases.binary_segmentation import best_split, wild_binary_segmentation
 from hpctune.phases.candidates import longest_path
 from hpctune.phases.changes import prefix
 from hpctune.phases.forest import Forest
-from hpctune.phases.model import Model
+from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.statistics import paper_features
-from hpctune.phases.wild import best_split, wild_binary_segmentation
 from tests.support import traces
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -25,7 +25,7 @@ NAMES = [
 
 @pytest.fixture(scope="module")
 def paper():
-    return Model.train(traces.example_set(), TrainOptions("paper"))
+    return PhaseModel.train(traces.example_set(), TrainOptions("paper"))
 
 
 def statistics(watts):

@@ -10,7 +10,7 @@ from hpctune import api
 from hpctune.phases.changes import segment
 from hpctune.phases.detectors import DETECTORS
 from hpctune.phases.options import DETECTOR_NAMES
-from hpctune.phases.series import Series
+from hpctune.phases.series import PowerTrace
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -114,17 +114,17 @@ def test_a_gap_adds_time_but_no_energy():
 
 def test_a_stretch_at_a_slower_rate_is_no_gap():
     time_s = np.append(np.arange(500) / 100, 5 + np.arange(30))
-    assert Series.clean(time_s, np.ones(530)).gap_s == 0
+    assert PowerTrace.clean(time_s, np.ones(530)).gap_s == 0
 
 
 def test_another_rate_keeps_the_energy_and_the_places():
-    regular = Series.clean(np.arange(40) / 10, np.repeat([1.0, 3], [15, 25])).regular(1.0)
+    regular = PowerTrace.clean(np.arange(40) / 10, np.repeat([1.0, 3], [15, 25])).regular(1.0)
     assert regular.watts == pytest.approx([1, 2, 3, 3])
     assert regular.sample.tolist() == [0, 10, 20, 30]
 
 
 def test_nearly_the_same_rate_keeps_the_samples_and_fills_holes():
-    assert Series.clean([0, 1.02, 1.99, 4.01, 5], [1, 2, 3, 4, 5]).regular(1.0).watts.tolist() == [
+    assert PowerTrace.clean([0, 1.02, 1.99, 4.01, 5], [1, 2, 3, 4, 5]).regular(1.0).watts.tolist() == [
         1,
         2,
         3,

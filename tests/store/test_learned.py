@@ -1,42 +1,66 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hpctune.model.errors import HpctuneError
-from hpctune.model.settings import Setting
+from hpctune.model.settings import FIRST_AXES, Setting
 from hpctune.store import learned
-from hpctune.store.learned_records import Learned, QMap
-from tests.support.tuning import region, run
+from hpctune.store.learned_records import Case, QMap, RegionMemory, StoredEvidence
 
 SAMPLES = Path(__file__).parents[1] / "formats"
 
 
-def maps(*names, core_mhz=1800):
-    return Learned(q_maps=[QMap(("main", name), 0, Setting(), Setting(core_mhz), []) for name in names])
+def maps(*names, core_mhz=1800, case="input 1"):
+    return Case(
+        case, q_maps=[QMap(("main", name), 0, Setting(), Setting(core=core_mhz), []) for name in names]
+    )
 
 
-@pytest.mark.parametrize("policy", ["guarded", "paper"])
-def test_a_policys_export_comes_back_only_for_the_same_build_and_cpu(policy):
-    exported = run(region(1), options={"name": policy}, windows=30).learned
-    learned.save("build", "cpu", "app", exported)
+def core_clocks():
+    (case,) = learned.load("build", "cpu")
+    return {path[-1]: setting["core"] for path, setting in case.chosen_settings().items()}
 
-    assert learned.load("build", "cpu") == exported
-    assert learned.load("rebuilt", "cpu") is learned.load("build", "../other") is None
+
+def test_a_case_comes_back_only_for_the_same_build_and_cpu():
+    evidence, setting = StoredEvidence([4.0], [0.5]), Setting(core=1800, gpu=900)
+    memory = RegionMemory(("main",), setting, (-1.0, 5.0), "visit", [setting], evidence, evidence)
+    learned.save("build", "cpu", "app", Case("a", memories=[memory]))
+
+    assert learned.load("build", "cpu")[0].memories == [memory]
+    assert learned.load("rebuilt", "cpu") == learned.load("build", "../other") == []
+
+
+def test_each_case_keeps_its_own_settings_and_the_longest_unused_goes_first(monkeypatch):
+    monkeypatch.setattr(learned, "MAX_CASES", 2)
+    for case, core_mhz in ("large", 1200), ("small", 2400), ("large", 1300), ("third", 2000):
+        learned.save("build", "cpu", "app", maps("a", core_mhz=core_mhz, case=case))
+
+    kept = {case.name: case.q_maps[0].chosen["core"] for case in learned.load("build", "cpu")}
+    assert kept == {"large": 1300, "third": 2000}
+
+
+def test_the_maps_unused_for_longest_go_first(monkeypatch):
+    monkeypatch.setattr(learned, "MAX_MAPS", 2)
+    for name in "abac":
+        learned.save("build", "cpu", "app", maps(name))
+    assert core_clocks().keys() == {"a", "c"}
 
 
 def test_regions_that_a_run_did_not_meet_are_kept():
     learned.save("build", "cpu", "app", maps("a", "b"))
     learned.save("build", "cpu", "app\udcff", maps("b", core_mhz=1200))
-    learned.save("build", "cpu", "app", None)
+    learned.save("build", "cpu", "app", maps())
 
-    assert [s.core_mhz for s in learned.load("build", "cpu").chosen_settings().values()] == [1800, 1200]
+    assert core_clocks() == {"a": 1800, "b": 1200}
 
 
 def test_jobs_that_save_at_once_leave_one_whole_file():
     def save_and_load(number):
         learned.save("build", "cpu", "app", maps(*map(str, range(200)), core_mhz=1000 + number))
-        return {setting.core_mhz for setting in learned.load("build", "cpu").chosen_settings().values()}
+        return set(core_clocks().values())
 
     with ThreadPoolExecutor(8) as jobs:
         assert all(len(clocks) == 1 for clocks in jobs.map(save_and_load, range(64)))
@@ -50,24 +74,28 @@ def test_a_damaged_file_is_replaced_but_a_newer_one_is_left_alone():
     with pytest.raises(HpctuneError, match="forget"):
         learned.load("build", "cpu")
     learned.save("build", "cpu", "app", maps("a"))
-    assert learned.load("build", "cpu") == maps("a")
+    assert core_clocks() == {"a": 1800}
 
-    path.write_text('{"version": 2}')
+    path.write_text('{"version": 3}')
     with pytest.raises(HpctuneError, match="newer"):
         learned.save("build", "cpu", "app", maps("a"))
-    assert path.read_text() == '{"version": 2}'
+    assert path.read_text() == '{"version": 3}'
 
 
-def test_the_samples_of_version_1_open_and_are_of_use():
-    stored = learned.read_file(SAMPLES / "learned-v1.json").learned
+def test_the_samples_of_version_1_open():
+    old = json.loads((SAMPLES / "learned-v1.json").read_text())["learned"]["memories"][0]
+    (case,) = learned.read_file(SAMPLES / "learned-v1.json").cases
 
-    assert stored.q_maps[0].path == ("main", "solve")
-    assert (
-        run(region(1), stored=stored, windows=20).saving_percent > run(region(1), windows=20).saving_percent
+    assert case.q_maps[0].path == ("main", "solve")
+    time, count = case.memories[0].time, len(old["evidence"])
+    covariance = np.linalg.inv(np.reshape(time.precision, (count, count)))
+    assert covariance @ time.pull == pytest.approx([row[1] for row in old["evidence"]])
+    assert covariance.diagonal() - old["shared_variances"][0] == pytest.approx(
+        [row[2] for row in old["evidence"]]
     )
-    assert learned.read_tuning_model(SAMPLES / "tuning-model-v1.json") == {
-        ("main", "solve"): (1500, 2100),
-        ("main", "assemble"): (None, 1200),
+    assert learned.read_tuning_model(SAMPLES / "tuning-model-v1.json", FIRST_AXES) == {
+        ("main", "solve"): Setting(core=1500, uncore=2100),
+        ("main", "assemble"): Setting(uncore=1200),
     }
 
 
@@ -85,4 +113,4 @@ def test_a_wrong_tuning_model_is_refused_with_the_cause(tmp_path, text, named):
     (tmp_path / "model.json").write_text(text)
 
     with pytest.raises(HpctuneError, match=named):
-        learned.read_tuning_model(tmp_path / "model.json")
+        learned.read_tuning_model(tmp_path / "model.json", FIRST_AXES)

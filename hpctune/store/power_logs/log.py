@@ -8,7 +8,7 @@ import numpy as np
 from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs import columns
 from hpctune.store.power_logs.formats import FORMATS
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.samples import Floats, Indices, Samples, groups, is_simulated, selected
 from hpctune.store.power_logs.source import Source, stem_of
@@ -23,7 +23,7 @@ _NO_OPTIONS = LogOptions()
 
 
 @dataclass(frozen=True)
-class PowerLog:
+class LoggedPower:
     """One node's samples. Times rise strictly and count from the file's first sample; NaN is a gap."""
 
     time_s: Floats
@@ -34,7 +34,7 @@ class PowerLog:
     simulated: bool = False  # only the power of a run on the virtual node is
 
 
-def read_power_logs(path: Path | str, options: LogOptions = _NO_OPTIONS) -> list[PowerLog]:
+def read_power_logs(path: Path | str, options: LogOptions = _NO_OPTIONS) -> list[LoggedPower]:
     """One log for each node in the file."""
     source = Source(path)
     format_name, reading = _recognised(source)
@@ -59,7 +59,7 @@ def read_power_logs(path: Path | str, options: LogOptions = _NO_OPTIONS) -> list
     simulated = is_simulated(table)
     return [
         # Unix times lose their last digits in a float, so round to what a log can hold.
-        PowerLog(_rounded(time_s - origin_s), watts, node or stem_of(path), described, notices, simulated)
+        LoggedPower(_rounded(time_s - origin_s), watts, node or stem_of(path), described, notices, simulated)
         for node, (time_s, watts) in series.items()
     ]
 
@@ -69,11 +69,11 @@ def _rounded(time_s: Floats) -> Floats:
     return rounded if (np.diff(rounded) > 0).all() else time_s
 
 
-def _recognised(source: Source) -> tuple[str, Reading]:
+def _recognised(source: Source) -> tuple[str, ParsedLog]:
     for name, read in FORMATS.items():
         if reading := read(source):
             return name, reading
-    return "table", Reading(source.frame)
+    return "table", ParsedLog(source.frame)
 
 
 def _merged(given: LogOptions, defaults: LogOptions) -> LogOptions:

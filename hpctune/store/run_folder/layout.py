@@ -23,7 +23,7 @@ _FILE_NAME = re.compile(
 )
 
 
-class Author(NamedTuple):
+class WriterId(NamedTuple):
     """The agent that a file comes from, as the file's name tells it."""
 
     node: str
@@ -32,7 +32,7 @@ class Author(NamedTuple):
     token: str
 
     @classmethod
-    def new(cls, record: NodeRecord) -> "Author":
+    def new(cls, record: NodeRecord) -> "WriterId":
         started_ms = round(record.started_unix_s * 1000)
         return cls(file_safe(record.node), file_safe(record.run_id), started_ms, secrets.token_hex(3))
 
@@ -55,17 +55,17 @@ def split_path(text: str) -> CallPath:
     return tuple(map(unquote, text.split(";")))
 
 
-def files_in(folder: Path) -> Iterator[tuple[Author, Path]]:
+def files_in(folder: Path) -> Iterator[tuple[WriterId, Path]]:
     """The files that agents wrote in one subfolder, in name order."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for name in sorted(os.listdir(folder)):
             if found := _FILE_NAME.fullmatch(name):
-                author = Author(found["node"], found["run_id"], int(found["started_ms"]), found["token"])
-                yield author, folder / name
+                writer_id = WriterId(found["node"], found["run_id"], int(found["started_ms"]), found["token"])
+                yield writer_id, folder / name
 
 
 def runs_in(folder: Path) -> set[str]:
-    return {author.run_id for subfolder in SUBFOLDERS for author, _ in files_in(folder / subfolder)}
+    return {writer_id.run_id for subfolder in SUBFOLDERS for writer_id, _ in files_in(folder / subfolder)}
 
 
 def move_aside(folder: Path, run_id: str, token: str | None = None) -> None:
@@ -73,7 +73,7 @@ def move_aside(folder: Path, run_id: str, token: str | None = None) -> None:
     for subfolder in SUBFOLDERS:
         target = folder / EARLIER / run_id / subfolder
         target.mkdir(parents=True, exist_ok=True)
-        for author, path in files_in(folder / subfolder):
-            if author.run_id == run_id and token in (None, author.token):
+        for writer_id, path in files_in(folder / subfolder):
+            if writer_id.run_id == run_id and token in (None, writer_id.token):
                 with contextlib.suppress(FileNotFoundError):
                     path.rename(target / path.name)

@@ -46,7 +46,7 @@ class Run:
     run_id: str
     started_unix_s: float  # of the first node to start; the series count from here
     nodes: dict[str, NodeFiles]
-    earlier_runs: int
+    replaced_runs: int
 
     def files_of(self, node: str) -> NodeFiles:
         """The files of the node that a record names."""
@@ -74,8 +74,8 @@ def open_run(folder: Path | str) -> Run:
                 "(a job writes its first record within seconds)."
             )
         (home, run_id), started_ms = max(found.items(), key=lambda item: item[1])
-        earlier_runs = sum(other.name != run_id for other in homes[1:])
-        return Run(folder, run_id, started_ms / 1000, _nodes(home, run_id), earlier_runs)
+        replaced_runs = sum(other.name != run_id for other in homes[1:])
+        return Run(folder, run_id, started_ms / 1000, _nodes(home, run_id), replaced_runs)
     except OSError as error:
         raise HpctuneError(f"cannot read {folder} ({error.strerror}): check its permissions.") from error
 
@@ -83,18 +83,18 @@ def open_run(folder: Path | str) -> Run:
 def _starts(homes: list[Path]) -> dict[tuple[Path, str], int]:
     starts: dict[tuple[Path, str], int] = {}
     for home in homes:
-        for author, _ in layout.files_in(home / layout.NODES):
-            key = (home, author.run_id)
-            starts[key] = min(starts.get(key, author.started_ms), author.started_ms)
+        for writer_id, _ in layout.files_in(home / layout.NODES):
+            key = (home, writer_id.run_id)
+            starts[key] = min(starts.get(key, writer_id.started_ms), writer_id.started_ms)
     return starts
 
 
 def _nodes(home: Path, run_id: str) -> dict[str, NodeFiles]:
     nodes: dict[str, NodeFiles] = defaultdict(NodeFiles)
     for subfolder, kind in (layout.NODES, "records"), (layout.POWER, "power"), (layout.TIMELINE, "timeline"):
-        for author, path in layout.files_in(home / subfolder):
-            if author.run_id == run_id:
-                getattr(nodes[author.node], kind).append(path)
+        for writer_id, path in layout.files_in(home / subfolder):
+            if writer_id.run_id == run_id:
+                getattr(nodes[writer_id.node], kind).append(path)
     return {name: files for name, files in nodes.items() if files.records}
 
 

@@ -32,7 +32,7 @@ class RunWriter:
     def __init__(self, folder: Path | str, record: NodeRecord) -> None:
         self._folder = self._home = Path(folder)
         self._record = record
-        self._author = layout.Author.new(record)
+        self._writer_id = layout.WriterId.new(record)
         self._prepared = False
         self._domain_codes: dict[str, int] = {}
         self._domain_energy_j: dict[str, float] = {}
@@ -124,9 +124,9 @@ class RunWriter:
 
     def _prepare(self) -> None:
         """Make the folders; and follow this run's files, if a later run has moved them aside."""
-        aside = self._folder / layout.EARLIER / self._author.run_id
+        aside = self._folder / layout.EARLIER / self._writer_id.run_id
         if self._home != aside and aside.is_dir():
-            layout.move_aside(self._folder, self._author.run_id, self._author.token)
+            layout.move_aside(self._folder, self._writer_id.run_id, self._writer_id.token)
             self._home = aside
         if not self._prepared:
             self._clear_other_runs(leftovers=False)
@@ -138,7 +138,7 @@ class RunWriter:
     def _clear_other_runs(self, leftovers: bool) -> None:
         if self._home != self._folder:
             return
-        for run_id in layout.runs_in(self._folder) - {self._author.run_id}:
+        for run_id in layout.runs_in(self._folder) - {self._writer_id.run_id}:
             # The node that makes the directory moves the files, which spares the file system a thousand
             # nodes all trying. What a killed mover left behind goes at the end of the run.
             with contextlib.suppress(FileExistsError):
@@ -149,9 +149,9 @@ class RunWriter:
         parts.store(lambda number, data: self._replace(subfolder, f"+{number:05}.parquet", data))
 
     def _replace(self, subfolder: str, suffix: str, data: Any) -> None:
-        path = self._home / subfolder / (self._author.stem + suffix)
+        path = self._home / subfolder / (self._writer_id.stem + suffix)
         with (
-            replacing(path, self._folder / layout.TEMPORARY / self._author.stem) as draft,
+            replacing(path, self._folder / layout.TEMPORARY / self._writer_id.stem) as draft,
             open(draft, "wb") as file,
         ):
             file.write(data)

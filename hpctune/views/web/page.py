@@ -29,7 +29,7 @@ def web_page(run: Run, job: JobSummary, history: PowerHistory | None, tariff: Ta
         title=headline.title(job),
         subtitle=headline.subtitle(job),
         warning=headline.SIMULATED_WARNING if job.simulated else "",
-        answers=headline.first_screen(job, tariff, run.earlier_runs),
+        answers=headline.first_screen(job, tariff, run.replaced_runs),
         history=history,
         flame_title=units.marked(f"Flame graph, by {'energy' if job.energy_j else 'time'}", job.simulated),
         coverage=job.coverage if job.energy_j else "",

@@ -29,12 +29,15 @@ def written(folder, power=(), timeline=(), **fields):
 def test_the_sample_of_format_1_opens():
     run = open_run(SAMPLE)
     [record] = run.records()
-    assert (record.energy_j, record.outcome.maps[0].chosen) == (pytest.approx(1800), (2400, 1200))
+    assert (record.energy_j, record.outcome.maps[0].chosen) == (
+        pytest.approx(1800),
+        Setting(core=2400, uncore=1200),
+    )
     assert read_power(run.nodes["n1"], run.started_unix_s).total.energy_j == pytest.approx(1800)
     assert read_timeline(run.nodes["n1"], run.started_unix_s).paths == [COMPUTE, MEMORY]
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"version": 2, "ranks": "0-3"}])
+@pytest.mark.parametrize("change", [{"version": 3}, {"version": 3, "ranks": "0-3"}])
 def test_a_newer_format_is_refused(tmp_path, change):
     shutil.copytree(SAMPLE, tmp_path / "r")
     [path] = (tmp_path / "r/nodes").iterdir()

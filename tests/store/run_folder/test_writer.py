@@ -51,7 +51,7 @@ def test_pandas_opens_the_power_as_it_is(tmp_path):
 
 
 def test_the_timeline_has_nulls_for_no_region_and_no_cap(tmp_path):
-    rows = [(0.0, 3, COMPUTE, Setting(2000, None)), (1.0, 3, None, Setting())]
+    rows = [(0.0, 3, COMPUTE, Setting(core=2000)), (1.0, 3, None, Setting())]
     RunWriter(tmp_path, RECORD).flush(RECORD, [], rows)
 
     timeline = pd.read_parquet(tmp_path / "timeline")
@@ -138,7 +138,7 @@ def test_a_later_run_moves_the_earlier_aside_from_many_nodes_at_once(tmp_path):
 
     assert logged(tmp_path / "earlier/1.0") == before
     assert set(pd.read_parquet(tmp_path / "power")["node"]) == {f"m{n}" for n in range(8)}
-    assert (open_run(tmp_path).run_id, open_run(tmp_path).earlier_runs) == ("2.0", 1)
+    assert (open_run(tmp_path).run_id, open_run(tmp_path).replaced_runs) == ("2.0", 1)
 
 
 def test_a_run_that_is_moved_aside_while_it_runs_follows_its_files(tmp_path):

@@ -12,11 +12,11 @@ from hpctune.store.power_logs.formats import (
     turbostat,
     watts_up,
 )
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.source import Source
 
 # Those that are no table come first: the others ask for `source.frame`, which may refuse the file.
-FORMATS: dict[str, Callable[[Source], Reading | None]] = {
+FORMATS: dict[str, Callable[[Source], ParsedLog | None]] = {
     "Watts Up": watts_up.read,
     "perf stat": perf_stat.read,
     "turbostat": turbostat.read,

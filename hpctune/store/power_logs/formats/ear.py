@@ -1,11 +1,11 @@
 """EAR's loop signatures, which give node, package, DRAM and GPU power a column each."""
 
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source
 from hpctune.store.power_logs.table import Table
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     column = Table(source.frame, source.name).find("DC_NODE_POWER_W")
-    return Reading(source.frame, LogOptions(power_column=column)) if column else None
+    return ParsedLog(source.frame, LogOptions(power_column=column)) if column else None

@@ -1,15 +1,15 @@
 """Intel PCM's CSV: a row of groups above the header, and joules for each interval."""
 
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     # The system's column comes before any of the same name for a socket.
     column = next(
         (name for name in source.frame.columns if name.lower().startswith("proc energy (joules)")), None
     )
     if column is None:
         return None
-    return Reading(source.frame, LogOptions(energy_column=column, energy_kind="interval"))
+    return ParsedLog(source.frame, LogOptions(energy_column=column, energy_kind="interval"))

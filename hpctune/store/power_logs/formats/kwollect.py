@@ -1,6 +1,6 @@
 """Replies of Kwollect, the Grid'5000 metrics API: a row for each value of each metric."""
 
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source
 from hpctune.store.power_logs.table import Table
@@ -8,10 +8,12 @@ from hpctune.store.power_logs.table import Table
 NODE_METERS = ("wattmetre_power_watt", "pdu_outlet_power_watt", "bmc_node_power_watt")  # the best first
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     table = Table(source.frame, source.name)
     if not (column := table.find("metric_id")):
         return None
     metrics = set(table.strings(column).unique())
     meter = next((name for name in NODE_METERS if name in metrics), None)
-    return Reading(source.frame, LogOptions(where=(f"{column}={meter}",), power_unit="W")) if meter else None
+    return (
+        ParsedLog(source.frame, LogOptions(where=(f"{column}={meter}",), power_unit="W")) if meter else None
+    )

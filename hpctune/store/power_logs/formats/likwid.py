@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source
 
@@ -13,7 +13,7 @@ _HEADER = re.compile(r"^#\sGID[|,]MetricsCount[|,]CpuCount[|,][^|,\n]*[|,](.*)",
 _ROW = re.compile(r"^1[,| ](\d{1,6})[,| ](\d{1,6})[,| ]([\d.]+)[,| ](.*)", re.MULTILINE)
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     if not (header := _HEADER.search(source.head)):
         return None
     metrics = re.split("[|,]", " ".join(header[1].split()))
@@ -25,7 +25,7 @@ def read(source: Source) -> Reading | None:
             sums = (_total(values[position * cpus : (position + 1) * cpus]) for position in powers.values())
             rows.append([time_s, *sums])
     column = next((name for name in PACKAGE_POWER if name in powers), None)
-    return Reading(pd.DataFrame(rows, columns=["time_s", *powers]), LogOptions(power_column=column))
+    return ParsedLog(pd.DataFrame(rows, columns=["time_s", *powers]), LogOptions(power_column=column))
 
 
 def _total(values: list[str]) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source
 
@@ -19,7 +19,7 @@ _ROW = re.compile(
 )
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     if not _ROW.search(source.head):
         return None
     lines = source.text.split("\n")
@@ -36,4 +36,4 @@ def read(source: Source) -> Reading | None:
     joules = rows.groupby(["time_s", "event"])["joules"].sum(min_count=1).unstack()
     watts = joules.div(np.diff(joules.index, prepend=0.0), axis=0)
     event = next((name for name in PREFERRED_EVENTS if name in watts), watts.columns[0])
-    return Reading(watts.reset_index(), LogOptions(power_column=event, power_unit="W"))
+    return ParsedLog(watts.reset_index(), LogOptions(power_column=event, power_unit="W"))

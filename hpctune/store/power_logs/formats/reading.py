@@ -7,6 +7,6 @@ import pandas as pd
 from hpctune.store.power_logs.options import LogOptions
 
 
-class Reading(NamedTuple):
+class ParsedLog(NamedTuple):
     frame: pd.DataFrame
     defaults: LogOptions = LogOptions()  # what the format implies; the user's options win

@@ -1,10 +1,10 @@
 """A run folder's `power/`, or a part of it, copied away from its run. The domains are totalled."""
 
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.source import Source
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     frame = source.frame
     if not {"time", "node", "domain", "watts", "in_total", "simulated"} <= set(frame.columns):
         return None
@@ -12,4 +12,4 @@ def read(source: Source) -> Reading | None:
         return None
     domains = frame[frame["in_total"]].pivot_table("watts", ["node", "time"], "domain")
     total = domains.sum(axis=1, skipna=False).rename("watts").reset_index()
-    return Reading(total.assign(simulated=bool(frame["simulated"].any())))
+    return ParsedLog(total.assign(simulated=bool(frame["simulated"].any())))

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source
 
@@ -13,7 +13,7 @@ _HEADER = re.compile(r"(?:^|[\t ])(PkgWatt|Pkg_J)(?:[\t ]|$)", re.MULTILINE)
 _TOPOLOGY = ("Package", "Die", "Node", "Core", "CPU")
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     if not (found := _HEADER.search(source.head)):
         return None
     column = found[1]
@@ -32,7 +32,7 @@ def read(source: Source) -> Reading | None:
     frame = pd.DataFrame.from_dict(summaries, orient="index")
     frame = frame.rename(columns={"Time_Of_Day_Seconds": "time_s"}).drop(columns="usec", errors="ignore")
     if column == "Pkg_J":
-        return Reading(
+        return ParsedLog(
             frame, LogOptions(energy_column=column, energy_kind="interval", period_s=DEFAULT_PERIOD_S)
         )
-    return Reading(frame, LogOptions(power_column=column, period_s=DEFAULT_PERIOD_S))
+    return ParsedLog(frame, LogOptions(power_column=column, period_s=DEFAULT_PERIOD_S))

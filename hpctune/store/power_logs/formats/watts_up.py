@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.store.power_logs.formats.reading import Reading
+from hpctune.store.power_logs.formats.reading import ParsedLog
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.power_logs.source import Source
 
@@ -12,9 +12,9 @@ DEFAULT_PERIOD_S = 1.0
 _RECORD = re.compile(r"#d,[^,\n]*,\d+,([^,\n]*),")
 
 
-def read(source: Source) -> Reading | None:
+def read(source: Source) -> ParsedLog | None:
     if not _RECORD.search(source.head):
         return None
     # A garbled reading stays as a gap: the position of a record is its only time.
     tenths = pd.to_numeric(pd.Series(_RECORD.findall(source.text.replace("\0", ""))), errors="coerce")
-    return Reading(pd.DataFrame({"watts": tenths / 10}), LogOptions(period_s=DEFAULT_PERIOD_S))
+    return ParsedLog(pd.DataFrame({"watts": tenths / 10}), LogOptions(period_s=DEFAULT_PERIOD_S))

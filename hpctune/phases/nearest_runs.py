@@ -19,13 +19,13 @@ from hpctune.phases.forest import Features
 from hpctune.phases.series import Floats, Indices
 
 ITERATIONS = 40
-HOPELESS = 0.003  # added to each likelihood, so that a run with no lookalike cannot steer the fit
+HOPELESS = 0.003  # added to each likelihood, so that a run with none like it cannot steer the fit
 MAX_LOG_ODDS = 25.0
 PAIRS_AT_ONCE = 1 << 16  # keeps the working arrays in cache
 
 
 @dataclass(frozen=True)
-class Lookalikes:
+class NearestRuns:
     runs: Features  # standardised
     kernel: NDArray[np.int16]
     centre: Features
@@ -35,7 +35,7 @@ class Lookalikes:
     )
 
     @classmethod
-    def untrained(cls, runs: Features, kernel: Indices, rows: Features) -> "Lookalikes":
+    def untrained(cls, runs: Features, kernel: Indices, rows: Features) -> "NearestRuns":
         centre, spread = rows.mean(axis=0), rows.std(axis=0) + np.float32(1e-6)
         parameters = np.concatenate(
             [np.full(SETTING, -2.5), np.zeros(len(centre) - SETTING), [3.0, 0.0, 1.6]]
@@ -57,7 +57,7 @@ class Lookalikes:
         chances: Floats = by_kernel / (1 + by_kernel.sum(axis=1, keepdims=True))
         return chances
 
-    def fitted(self, rows: Features, kernel: Indices, hidden: NDArray[np.bool_]) -> "Lookalikes":
+    def fitted(self, rows: Features, kernel: Indices, hidden: NDArray[np.bool_]) -> "NearestRuns":
         """`kernel` is negative for a row that is no whole kernel. `hidden` is (rows, runs)."""
         from scipy.optimize import minimize
 

@@ -1,4 +1,4 @@
-"""Practice for the default method: known kernels joined, warped and cut, with the right answers."""
+"""Training data for the default method: known kernels joined, warped and cut, with the right answers."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 
 from hpctune.phases.candidates import Candidates
 from hpctune.phases.examples import Example
-from hpctune.phases.features import TEXTURE, Profile
+from hpctune.phases.features import TEXTURE, TraceSums
 from hpctune.phases.forest import Features
 from hpctune.phases.series import Floats, Indices
 
 FOLDS = 5
 NO_KERNEL = -1
 MAX_STREAM_SAMPLES = 150_000
-# Each stream's order and distortion. Neighbours of like power make the hardest joints.
+# Each stream's order and distortion. Neighbours of like power make the hardest transitions.
 FOR_SINGLE_TRACES = (
     ("logged", None), ("level", None), ("random", None), ("random", None), ("level", None),
     ("random", "warp"), ("level", "warp"), ("random", "stretch"),
@@ -24,11 +24,11 @@ FOR_RECORDINGS = (
     ("logged", "warp"), ("logged", "warp"), ("logged", "stretch"),
 )  # fmt: skip
 # Rows drawn from each stream.
-EXACT_ROWS, CLOSE_ROWS, WRONG_ROWS, WINDOW_ROWS, JOINT_ROWS = 450, 700, 2200, 1500, 750
+EXACT_ROWS, CLOSE_ROWS, WRONG_ROWS, WINDOW_ROWS, TRANSITION_ROWS = 450, 700, 2200, 1500, 750
 MISFIT_SCALE = 0.03  # an interval is less of an example for each such share by which its ends are off
 
 
-class Pieces:
+class TrainingSpans:
     """Every span of every example. A `group` is one recording's pieces, which are held out together."""
 
     def __init__(
@@ -62,18 +62,18 @@ class Pieces:
         return np.sort(order[self.kernel[order] != NO_KERNEL][:total])
 
 
-class Stream(NamedTuple):
+class JoinedTrace(NamedTuple):
     watts: Floats
     edges: Indices
     piece: Indices
     distorted: bool = False
 
     @classmethod
-    def join(cls, traces: Sequence[Floats], piece: Indices, distorted: bool = False) -> "Stream":
+    def join(cls, traces: Sequence[Floats], piece: Indices, distorted: bool = False) -> "JoinedTrace":
         return cls(np.concatenate(traces), np.cumsum([0, *map(len, traces)]), piece, distorted)
 
 
-class Rows(NamedTuple):
+class TrainingRows(NamedTuple):
     """Intervals with the piece that each lies in, and whether it is that whole piece."""
 
     features: Features
@@ -82,18 +82,18 @@ class Rows(NamedTuple):
     distorted: Indices
 
     @classmethod
-    def of(cls, stream: Stream, features: Features, place: Indices, whole: Indices) -> "Rows":
+    def of(cls, stream: JoinedTrace, features: Features, place: Indices, whole: Indices) -> "TrainingRows":
         return cls(features, stream.piece[place], whole, np.full(len(place), int(stream.distorted)))
 
     @classmethod
-    def stack(cls, parts: Sequence["Rows"]) -> "Rows":
+    def stack(cls, parts: Sequence["TrainingRows"]) -> "TrainingRows":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def where(self, chosen: np.ndarray | slice) -> "Rows":
-        return Rows._make(column[chosen] for column in self)
+    def where(self, chosen: np.ndarray | slice) -> "TrainingRows":
+        return TrainingRows._make(column[chosen] for column in self)
 
 
-def limited(pieces: Pieces, order: Indices, samples: int, random: np.random.Generator) -> Indices:
+def limited(pieces: TrainingSpans, order: Indices, samples: int, random: np.random.Generator) -> Indices:
     """Runs of neighbours from `order`, up to about that many samples."""
     if pieces.length[order].sum() <= samples:
         return order
@@ -102,7 +102,7 @@ def limited(pieces: Pieces, order: Indices, samples: int, random: np.random.Gene
     return order[: max(np.searchsorted(np.cumsum(pieces.length[order]), samples), 2)]
 
 
-def streams(pieces: Pieces, random: np.random.Generator) -> Iterator[Stream]:
+def streams(pieces: TrainingSpans, random: np.random.Generator) -> Iterator[JoinedTrace]:
     count = len(pieces.watts)
     level_rank = np.argsort(np.argsort([watts.mean() for watts in pieces.watts]))
     for arrangement, distortion in FOR_RECORDINGS if pieces.are_recordings else FOR_SINGLE_TRACES:
@@ -122,7 +122,7 @@ def streams(pieces: Pieces, random: np.random.Generator) -> Iterator[Stream]:
             traces = [
                 _warp(watts, random) * gain for watts, gain in zip(traces, gains[alike % count], strict=True)
             ]
-        yield Stream.join(traces, order, distortion is not None)
+        yield JoinedTrace.join(traces, order, distortion is not None)
 
 
 def stretch(watts: Floats, factor: float) -> Floats:
@@ -144,21 +144,25 @@ def _warp(watts: Floats, random: np.random.Generator, block: int = 6) -> Floats:
     return warped
 
 
-def joints_and_others(
-    stream: Stream, strength: Floats, random: np.random.Generator
+def transitions_and_others(
+    stream: JoinedTrace, strength: Floats, random: np.random.Generator
 ) -> tuple[Indices, Indices]:
-    """Boundaries, and whether each is a joint: true ones, near misses, sharp changes and any others."""
-    joints = random.choice(stream.edges[1:-1] if len(stream.edges) > 2 else stream.edges, JOINT_ROWS)
+    """Boundaries, and whether each is a transition: true ones, near misses, sharp changes and any others."""
+    transitions = random.choice(
+        stream.edges[1:-1] if len(stream.edges) > 2 else stream.edges, TRANSITION_ROWS
+    )
     others = np.concatenate([
-        joints + random.choice([-3, -2, -1, -1, 1, 1, 2, 3], JOINT_ROWS),
-        random.choice(np.flatnonzero(strength > 10), 2 * JOINT_ROWS),
-        random.integers(0, len(strength), 2 * JOINT_ROWS),
+        transitions + random.choice([-3, -2, -1, -1, 1, 1, 2, 3], TRANSITION_ROWS),
+        random.choice(np.flatnonzero(strength > 10), 2 * TRANSITION_ROWS),
+        random.integers(0, len(strength), 2 * TRANSITION_ROWS),
     ])  # fmt: skip
-    positions = np.append(joints, np.setdiff1d(np.clip(others, 0, len(stream.watts)), stream.edges))
-    return positions, (np.arange(len(positions)) < JOINT_ROWS).astype(np.intp)
+    positions = np.append(transitions, np.setdiff1d(np.clip(others, 0, len(stream.watts)), stream.edges))
+    return positions, (np.arange(len(positions)) < TRANSITION_ROWS).astype(np.intp)
 
 
-def intervals(stream: Stream, profile: Profile, candidates: Candidates, random: np.random.Generator) -> Rows:
+def intervals(
+    stream: JoinedTrace, profile: TraceSums, candidates: Candidates, random: np.random.Generator
+) -> TrainingRows:
     """Whole pieces, candidates that nearly match one, and candidates that cut or straddle pieces."""
     edges, lengths = stream.edges, np.diff(stream.edges)
     start, end = candidates.first()
@@ -183,13 +187,15 @@ def intervals(stream: Stream, profile: Profile, candidates: Candidates, random: 
         np.append(edges[exact], start[drawn]), np.append(edges[exact + 1], end[drawn])
     )
     whole = (np.arange(len(features)) < len(exact) + len(close)).astype(np.intp)
-    return Rows.of(stream, features, np.append(exact, place[drawn]), whole)
+    return TrainingRows.of(stream, features, np.append(exact, place[drawn]), whole)
 
 
-def windows(stream: Stream, profile: Profile, width: int, random: np.random.Generator) -> Rows:
+def windows(stream: JoinedTrace, profile: TraceSums, width: int, random: np.random.Generator) -> TrainingRows:
     """Short stretches from inside the pieces."""
     centre = random.integers(0, len(stream.watts), WINDOW_ROWS)
     place = np.searchsorted(stream.edges, centre, side="right") - 1
     widths = np.minimum(width, np.diff(stream.edges)[place])
     start = np.clip(centre - widths // 2, stream.edges[place], stream.edges[place + 1] - widths)
-    return Rows.of(stream, profile.describe(start, start + widths, TEXTURE), place, np.ones_like(place))
+    return TrainingRows.of(
+        stream, profile.describe(start, start + widths, TEXTURE), place, np.ones_like(place)
+    )

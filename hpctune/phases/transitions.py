@@ -1,6 +1,6 @@
 """A small network that tells where one kernel ends and the next begins, from the samples around it.
 
-Change-point strength alone misses a joint between two kernels of equal power, and is drawn to
+Change-point strength alone misses a transition between two kernels of equal power, and is drawn to
 steps inside a kernel. Programs often start with a mark of their own, which this learns.
 """
 
@@ -54,14 +54,14 @@ def surroundings(watts: Floats, strength: Floats, tiny_w: float, positions: Indi
 
 
 @dataclass(frozen=True)
-class JointFinder:
+class TransitionFinder:
     hidden: Features
     hidden_bias: Features
     output: Features
     output_bias: float
 
     @classmethod
-    def train(cls, rows: Features, is_joint: Indices, seed: int) -> "JointFinder":
+    def train(cls, rows: Features, is_transition: Indices, seed: int) -> "TransitionFinder":
         from sklearn.neural_network import MLPClassifier
 
         centre, spread = rows.mean(axis=0), np.maximum(rows.std(axis=0), 0.3)
@@ -70,7 +70,7 @@ class JointFinder:
             random_state=seed,
         )  # fmt: skip
         with warnings.catch_warnings(action="ignore"):  # it stops early on purpose
-            network.fit((rows - centre) / spread, is_joint)
+            network.fit((rows - centre) / spread, is_transition)
         hidden = network.coefs_[0] / spread[:, None]
         return cls(
             hidden,
