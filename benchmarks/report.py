@@ -1,12 +1,12 @@
-"""Time and memory of `hpctune report` on a synthetic run of 1,000 nodes.
+"""Time and memory of `hpctune report` on two synthetic runs: one of 1,000 nodes, and one of 48 hours.
 
-    python benchmarks/report.py [NODES]
+    python benchmarks/report.py [NODES [HOURS]]
 
-Each node has 128 ranks, 500 stacks 15 calls deep, 8 regions with full maps, and ten minutes of power.
-Each time is also given against a bare `json.loads` of the same records.
+Each of the many nodes has 128 ranks, 500 stacks 15 calls deep, 8 regions with full maps, and ten minutes of
+power. The long run has one node, whose 8 ranks each change region ten times a second.
 """
 
-import json
+import multiprocessing
 import os
 import random
 import subprocess
@@ -20,7 +20,7 @@ from msgspec.structs import replace
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from hpctune.model.outcome import Cell
-from hpctune.model.settings import Setting
+from hpctune.model.settings import OWN_SETTING, Setting
 from hpctune.store.records import StackRecord
 from hpctune.store.run_folder.writer import RunWriter
 from tests.support.runs import node_data
@@ -53,29 +53,43 @@ def write_run(folder: Path, nodes: int) -> None:
         RunWriter(folder, own).flush(own, power, timeline)
 
 
-def main(nodes: int) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "run")
-        write_run(folder, nodes)
+def write_long_run(folder: Path, hours: int) -> None:
+    chance = random.Random(0)
+    record = replace(node_data(ranks=range(8))[0], runtime_s=hours * 3600.0)
+    regions = [region.path for region in record.regions]
+    writer = RunWriter(folder, record)
+    for start in range(0, hours * 36_000, 3000):
+        ticks = [(start + n + 1) / 10 for n in range(3000)]
+        power = [(tick, 0.1, domain.name, chance.gauss(90, 5)) for tick in ticks for domain in record.domains]
+        timeline = [(tick, rank, chance.choice(regions), OWN_SETTING) for tick in ticks for rank in range(8)]
+        writer.flush(record, power, timeline)
+
+
+def time_reports(folder: Path) -> None:
+    for options in [], ["--json"], ["--html", f"{folder}.html"]:
         began_s = time.perf_counter()
-        size = sum(
-            len(data) for path in (folder / "nodes").iterdir() if json.loads(data := path.read_bytes())
+        command = [sys.executable, "-m", "hpctune", "report", folder, *options]
+        child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            sys.exit("the report failed")
+        print(
+            f"report {''.join(options[:1]):6} {time.perf_counter() - began_s:4.1f} s, "
+            f"{usage.ru_utime + usage.ru_stime:.1f} s of CPU, {usage.ru_maxrss / 1024:.0f} MiB"
         )
-        parse_s = time.perf_counter() - began_s
-        print(f"{nodes} nodes, {size / 1e6:.0f} MB of records; json.loads alone takes {parse_s:.1f} s")
-        for options in [], ["--json"], ["--html", f"{scratch}/page.html"]:
-            began_s = time.perf_counter()
-            command = [sys.executable, "-m", "hpctune", "report", folder, *options]
-            child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(child.pid, 0)
-            took_s = time.perf_counter() - began_s
-            if status:
-                sys.exit("the report failed")
-            print(
-                f"report {''.join(options[:1]):6} {took_s:4.1f} s ({took_s / parse_s:.1f} times that), "
-                f"{usage.ru_utime + usage.ru_stime:.1f} s of CPU, {usage.ru_maxrss / 1024:.0f} MiB"
-            )
+
+
+def main(nodes: int = 1000, hours: int = 48) -> None:
+    for write, size, unit in (write_run, nodes, "nodes"), (write_long_run, hours, "hours"):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "run")
+            # In a process of its own: a child's peak memory starts from its parent's.
+            writing = multiprocessing.Process(target=write, args=(folder, size))
+            writing.start()
+            writing.join()
+            print(f"{size} {unit}, {sum(path.stat().st_size for path in folder.glob('*/*')) / 1e6:.0f} MB")
+            time_reports(folder)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)
+    main(*map(int, sys.argv[1:]))

@@ -90,8 +90,16 @@ def _of_job(target: str) -> list[Run]:
 
 
 def _steps_in(folder: Path, target: str) -> list[Run]:
-    # A run id is JOB.STEP, with -rN after it if the job was requeued.
-    return [run for run in _runs_under(folder) if re.match(re.escape(target) + r"($|[.-])", run.run_id)]
+    pattern = re.compile(re.escape(target) + r"($|[._-])")
+    return [run for run in _runs_under(folder) if any(map(pattern.match, _names(run)))]
+
+
+def _names(run: Run) -> Iterator[str]:
+    """JOB.STEP, with -rN after it if the job was requeued; in an array also ARRAY_TASK.STEP."""
+    yield run.run_id
+    with contextlib.suppress(HpctuneError):  # a damaged record must not hide the other folders
+        if task := next(run.records()).array_task:
+            yield f"{task}.{run.run_id.partition('.')[2]}"
 
 
 def _ask_sacct(job_id: str) -> list[tuple[str, Path]]:

@@ -23,7 +23,7 @@ from hpctune.phases.series import Indices, PowerTrace
 from hpctune.phases.table import tabulate
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import NodeFiles, is_run_folder, open_run
-from hpctune.store.run_folder.series import read_power, read_timeline
+from hpctune.store.run_folder.series import read_overview, regions_at
 
 MIN_NODES_FOR_WORKERS = 16  # fewer are done before the workers have started
 
@@ -69,19 +69,21 @@ class Labeller:
         return _Labelled(phases, named_by, trace.simulated)
 
 
-def read_node(node: str, files: NodeFiles, origin_unix_s: float) -> NodeTrace:
-    """A run's node: its total power, and the region at the middle of each sample."""
+def read_node(node: str, files: NodeFiles, origin_unix_s: float, overview_s: float = 0.0) -> NodeTrace:
+    """A run's node: its total power, and the region at the middle of each sample.
+
+    Given the run's length as `overview_s`, it averages a long series down.
+    """
     simulated = any(record.simulated for record in files.read_records())
-    power = read_power(files, origin_unix_s).total
+    power = read_overview(files, origin_unix_s, overview_s).total
     if np.isnan(power.watts).all():
         return NodeTrace(node, PowerTrace.clean([], []), simulated)
     start_s = power.time_s - power.interval_s
     series = PowerTrace.clean(start_s, power.watts, power.interval_s)
-    timeline = read_timeline(files, origin_unix_s)
-    region = timeline.at(start_s.min() + series.time_s + series.held_s / 2)
+    region, paths = regions_at(files, origin_unix_s, start_s.min() + series.time_s + series.held_s / 2)
     if region.max() < 0:
         return NodeTrace(node, series, simulated)
-    return NodeTrace(node, series, simulated, region, short_names(timeline.paths))
+    return NodeTrace(node, series, simulated, region, short_names(paths))
 
 
 def find_phases(

@@ -51,9 +51,10 @@ def _share_before(span: MeteredSpan, unix_s: float) -> float:
     """Of the span's energy. Where its power log has gaps, the mean power stands in."""
     import numpy as np  # most tables have no overlap, and need no Parquet reader
 
-    from hpctune.store.run_folder.series import read_power
+    from hpctune.store.run_folder.series import read_overview
 
     edges_s = np.array([span.start_unix_s, unix_s, span.end_unix_s]) - span.start_unix_s
-    joules, read_s = read_power(span.run.files_of(span.node[0]), span.start_unix_s).total.integrate(edges_s)
+    power = read_overview(span.run.files_of(span.node[0]), span.start_unix_s, edges_s[-1])
+    joules, read_s = power.total.integrate(edges_s)
     joules += (np.diff(edges_s) - read_s) * span.energy_j / edges_s[-1]
     return float(joules[0] / joules.sum()) if joules.sum() > 0 else 0.0

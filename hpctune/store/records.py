@@ -51,6 +51,7 @@ class NodeRecord(Struct, kw_only=True):
     version: int = RUN_FORMAT_VERSION
     run_id: str  # the same on all nodes of one launch, and safe in a file name
     job_id: str | None = None
+    array_task: str | None = None  # such as "42_7", in a Slurm job array
     node: str
     node_count: int = 1
     ranks: list[int] = []

@@ -28,7 +28,7 @@ def power_history(run: Run, job: JobSummary) -> PowerHistory | None:
     if not ranked:
         return None
     name = ranked[(len(ranked) - 1) // 2].name
-    read = partial(read_node, name, run.files_of(name), run.started_unix_s)
+    read = partial(read_node, name, run.files_of(name), run.started_unix_s, job.runtime_s)
     found = label_nodes(str(run.folder), [read], Labeller(), [])
     if not found.typical:
         return None

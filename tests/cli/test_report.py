@@ -184,6 +184,13 @@ def test_a_job_id_or_nothing_finds_the_folder(hpctune):
     assert "stands for 2 runs" in hpctune("compare", "42", "421")
 
 
+def test_an_array_gives_its_tasks_and_a_task_itself(hpctune):
+    for task, run_id in {"3_1": "4.0", "3_10": "5.0", "3_11": "3.0", "30_1": "30.0"}.items():
+        write_run(task + "-run", turns=1, run_id=run_id, array_task=task)
+    assert {job["run_id"] for job in hpctune("report", "3", "--json")["jobs"]} == {"3.0", "4.0", "5.0"}
+    assert [hpctune("report", name, "--json")["run_id"] for name in ("3_1", "3_10.0")] == ["4.0", "5.0"]
+
+
 def test_slurm_is_asked_where_an_array_task_ran(hpctune, tmp_path, monkeypatch):
     write_run("far/away/r", turns=1, run_id="45.0")
     (tmp_path / "sacct").write_text(f'#!/bin/sh\n[ "$5" = --jobs=42_3 ] && echo "45|{tmp_path}/far/away"\n')

@@ -82,6 +82,12 @@ def test_a_damaged_file_is_replaced_but_a_newer_one_is_left_alone():
     assert path.read_text() == '{"version": 3}'
 
 
+def test_the_sample_of_version_2_opens():
+    (case,) = learned.read_file(SAMPLES / "learned-v2.json").cases
+    assert (case.name, case.runs, case.memories[0].time.pull) == ("big", 2, [8.0, 12.0])
+    assert case.chosen_settings() == {("main", "solve"): Setting(core=1500, uncore=2100, gpu=900)}
+
+
 def test_the_samples_of_version_1_open():
     old = json.loads((SAMPLES / "learned-v1.json").read_text())["learned"]["memories"][0]
     (case,) = learned.read_file(SAMPLES / "learned-v1.json").cases

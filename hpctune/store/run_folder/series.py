@@ -1,5 +1,7 @@
 """One node's power and regions over time, as arrays. Times count from the run's start."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,9 @@ from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.reader import NodeFiles
 
 Floats = NDArray[np.float64]
+
+MAX_PARTS_AT_ONCE = 8  # of 50,000 rows. A longer series is read a part at a time, where the caller allows
+OVERVIEW_SAMPLES = 40_000
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,27 @@ def read_power(files: NodeFiles, origin_unix_s: float) -> NodePower:
     return NodePower(_added(totalled) if totalled else empty, domains)
 
 
+def read_overview(files: NodeFiles, origin_unix_s: float, duration_s: float) -> NodePower:
+    """Like `read_power`, but a long series is averaged down, so that memory does not grow with the run.
+
+    With a duration of 0 it keeps every sample.
+    """
+    if len(files.power) <= MAX_PARTS_AT_ONCE or duration_s <= 0:
+        return read_power(files, origin_unix_s)
+    edges_s = np.linspace(0, duration_s, OVERVIEW_SAMPLES + 1)
+    sums: dict[str | None, Floats] = defaultdict(lambda: np.zeros((2, OVERVIEW_SAMPLES)))
+    for path in files.power:
+        part = read_power(NodeFiles(power=[path]), origin_unix_s)
+        for name, series in (None, part.total), *part.domains.items():
+            sums[name] += series.integrate(edges_s)
+
+    def averaged(energy_j: Floats, read_s: Floats) -> PowerSeries:
+        is_read = read_s > np.diff(edges_s) / 2
+        return PowerSeries(edges_s[1:], np.diff(edges_s), energy_j / np.where(is_read, read_s, np.nan))
+
+    return NodePower(averaged(*sums[None]), {name: averaged(*each) for name, each in sums.items() if name})
+
+
 def _added(domains: list[PowerSeries]) -> PowerSeries:
     """The sum on the finest domain's intervals. A gap in any domain is a gap in the sum."""
     finest = max(domains, key=lambda series: len(series.time_s))
@@ -98,19 +124,45 @@ def _added(domains: list[PowerSeries]) -> PowerSeries:
 
 
 def read_timeline(files: NodeFiles, origin_unix_s: float) -> RegionTimeline:
-    table = _read_parts(files.timeline, ["time", "rank", "region", "followed"], "region")
-    if table is None:
-        return RegionTimeline(np.empty(0), np.empty(0, np.int64), [])
-    time_s = _seconds(table, origin_unix_s)
-    order = np.argsort(time_s, kind="stable")
-    codes, names = _codes(table["region"])
-    states = np.where(table["followed"].to_numpy(), codes, -2)[order]
-    time_s, leaders = time_s[order], _leaders(table["rank"].to_numpy()[order], states)
-    settled = np.append(np.diff(time_s) > 0, True)  # of rows with one time, the last counts
-    time_s, leaders = time_s[settled], leaders[settled]
-    changed = np.append(True, np.diff(leaders) != 0)
-    paths = [layout.split_path(name) for name in names]
-    return RegionTimeline(time_s[changed], leaders[changed], paths)
+    empty = RegionTimeline(np.empty(0), np.empty(0, np.int64), [])
+    return next(_timelines([files.timeline], origin_unix_s), empty)
+
+
+def regions_at(
+    files: NodeFiles, origin_unix_s: float, time_s: Floats
+) -> tuple[NDArray[np.int64], list[CallPath]]:
+    """What `read_timeline` gives at these ascending times, in memory that does not grow with the timeline."""
+    parts = files.timeline
+    batches = [parts] if len(parts) <= MAX_PARTS_AT_ONCE else [[part] for part in parts]
+    region, paths = np.full(len(time_s), -1), []
+    for timeline in _timelines(batches, origin_unix_s):
+        first, last = np.searchsorted(time_s, timeline.time_s[[0, -1]])
+        region[first:last], region[last:] = timeline.at(time_s[first:last]), timeline.region[-1]
+        paths = timeline.paths
+    return region, paths
+
+
+def _timelines(batches: list[list[Path]], origin_unix_s: float) -> Iterator[RegionTimeline]:
+    """One for each batch of parts. Its ranks begin where the batch before left them."""
+    known: dict[str, int] = {}
+    latest: dict[int, int] = {}  # each rank's state
+    for batch in batches:
+        table = _read_parts(batch, ["time", "rank", "region", "followed"], "region")
+        if table is None:
+            continue
+        time_s = _seconds(table, origin_unix_s)
+        order = np.argsort(time_s, kind="stable")
+        codes, names = _codes(table["region"])
+        codes = np.array([*(known.setdefault(name, len(known)) for name in names), -1])[codes]
+        states = np.append(list(latest.values()), np.where(table["followed"].to_numpy(), codes, -2)[order])
+        ranks = np.append(list(latest), table["rank"].to_numpy()[order]).astype(np.int64)
+        time_s, leaders = time_s[order], _leaders(ranks, states.astype(np.int64))[len(latest) :]
+        numbers, from_end = np.unique(ranks[::-1], return_index=True)
+        latest = dict(zip(numbers.tolist(), states[::-1][from_end].tolist(), strict=True))
+        settled = np.append(np.diff(time_s) > 0, True)  # of rows with one time, the last counts
+        time_s, leaders = time_s[settled], leaders[settled]
+        changed = np.append(True, np.diff(leaders) != 0)
+        yield RegionTimeline(time_s[changed], leaders[changed], list(map(layout.split_path, known)))
 
 
 def _leaders(ranks: NDArray[Any], states: NDArray[np.int64]) -> NDArray[np.int64]:

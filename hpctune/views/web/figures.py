@@ -11,7 +11,7 @@ from hpctune.analysis.job import JobSummary
 from hpctune.model.text import plain
 from hpctune.phases.table import Phase
 from hpctune.store.run_folder.reader import Run
-from hpctune.store.run_folder.series import PowerSeries, read_power
+from hpctune.store.run_folder.series import PowerSeries, read_overview
 from hpctune.views import listings, units
 from hpctune.views.phases import label_colours
 from hpctune.views.power_history import PowerHistory
@@ -37,7 +37,7 @@ def _label(text: str, length: int = 200) -> str:
 def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
     """The typical node's power and domains, any outliers' power, and a band of phases on the same axis."""
     name = history.node.summary.node
-    power = read_power(run.files_of(name), run.started_unix_s)
+    power = read_overview(run.files_of(name), run.started_unix_s, job.runtime_s)
     lines = [
         _line(f"{name}, total", power.total) | {"line": {"color": "#1b2733", "width": 1.5, "shape": "hv"}}
     ]
@@ -47,7 +47,10 @@ def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
         ]
     for outlier in list(listings.outliers(job))[:MAX_OUTLIER_LINES]:
         lines.append(
-            _line(f"{outlier}, outlier", read_power(run.files_of(outlier), run.started_unix_s).total)
+            _line(
+                f"{outlier}, outlier",
+                read_overview(run.files_of(outlier), run.started_unix_s, job.runtime_s).total,
+            )
         )
     by_label: dict[str, list[Phase]] = defaultdict(list)
     for phase in sorted(history.node.phases, key=lambda phase: -phase.duration_s)[:MAX_PHASES]:

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -7,14 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpctune.analysis.job import JobSummary
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
 from hpctune.store.records import Domain
-from hpctune.store.run_folder import layout
+from hpctune.store.run_folder import layout, parts, series
 from hpctune.store.run_folder.reader import open_run
 from hpctune.store.run_folder.series import PowerSeries, read_power, read_timeline
 from hpctune.store.run_folder.writer import RunWriter
-from tests.support.runs import COMPUTE, MEMORY, STARTED_UNIX_S, make_record, write_node
+from tests.support.runs import COMPUTE, DOMAINS, MEMORY, STARTED_UNIX_S, make_record, write_node
 
 SAMPLE = Path(__file__).parents[2] / "formats/run-folder-1"
 
@@ -26,13 +28,13 @@ def written(folder, power=(), timeline=(), **fields):
     return run.nodes["n1"], run.started_unix_s
 
 
-def test_the_sample_of_format_1_opens():
-    run = open_run(SAMPLE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_opens(version):
+    run = open_run(SAMPLE.with_name(f"run-folder-{version}"))
     [record] = run.records()
-    assert (record.energy_j, record.outcome.maps[0].chosen) == (
-        pytest.approx(1800),
-        Setting(core=2400, uncore=1200),
-    )
+    assert (record.version, record.energy_j) == (version, pytest.approx(1800))
+    assert record.outcome.maps[0].chosen == Setting(core=2400, uncore=1200)
+    assert JobSummary([record]).saved.percent == 10
     assert read_power(run.nodes["n1"], run.started_unix_s).total.energy_j == pytest.approx(1800)
     assert read_timeline(run.nodes["n1"], run.started_unix_s).paths == [COMPUTE, MEMORY]
 
@@ -44,6 +46,24 @@ def test_a_newer_format_is_refused(tmp_path, change):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(HpctuneError, match="upgrade hpctune"):
         list(open_run(tmp_path / "r").records())
+
+
+def test_a_long_series_read_a_part_at_a_time_says_the_same(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "PART_ROWS", 20)
+    monkeypatch.setattr(series, "OVERVIEW_SAMPLES", 10)
+    chance = random.Random(0)
+    power = [(n / 10, 0.1, "package-0", float(n)) for n in range(1, 301) if not 90 < n <= 120]
+    timeline = [
+        (n / 10, chance.randrange(5), chance.choice([COMPUTE, MEMORY, None]), Setting()) for n in range(300)
+    ]
+    files, origin_s = written(tmp_path, power, timeline, domains=DOMAINS)
+    assert min(len(files.power), len(files.timeline)) > series.MAX_PARTS_AT_ONCE
+
+    means_w = [np.nan if n == 3 else 15.5 + 30 * n for n in range(10)]
+    assert series.read_overview(files, origin_s, 30).total.watts == pytest.approx(means_w, 1e-4, nan_ok=True)
+    time_s, whole = np.arange(-1, 31, 0.07), read_timeline(files, origin_s)
+    region, paths = series.regions_at(files, origin_s, time_s)
+    assert (region.tolist(), paths) == (whole.at(time_s).tolist(), whole.paths)
 
 
 def test_damaged_files_are_named(tmp_path):
