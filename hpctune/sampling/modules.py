@@ -1,40 +1,83 @@
 """Opens the very file that a process has mapped, even in a container, or after it was deleted or rebuilt."""
 
+import os
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from hpctune.sampling.binary.elf import BadElfError, ElfFile, OpenFile
+from hpctune.sampling.binary.elf import LOAD, BadElfError, ElfFile, OpenFile
 from hpctune.sampling.binary.module import FileOrigin, Module
-from hpctune.sampling.machine import Machine
-from hpctune.sampling.memory import Mapping, read_mappings, read_memory
+from hpctune.sampling.machine import Machine, this_machine
+from hpctune.sampling.memory import Mapping, is_memory_refused, live_id, read_mappings, read_memory
 
 _COMPARED_BYTES = 4096
+_KEPT_MODULES = 48  # each holds a descriptor or two
 
 
 class Modules:
-    """Processes that map the same file share one Module, which lives as long as one of them does."""
+    """Processes that map the same file share one Module. The latest stay loaded for the next process."""
 
-    def __init__(self, machine: Machine, cache_dir: Path | None = None) -> None:
-        self.machine, self._cache_dir = machine, cache_dir
-        self._open: WeakValueDictionary[tuple[int, ...], Module] = WeakValueDictionary()
+    def __init__(self, cache_dir: Path | None = None, machine: Machine | None = None) -> None:
+        self.machine, self._cache_dir = machine or this_machine(), cache_dir
+        self._open: WeakValueDictionary[str, Module] = WeakValueDictionary()
+        self._kept: dict[str, Module] = {}  # the one used last comes last
 
     def load(self, pid: int, mapping: Mapping) -> tuple[Module, int] | None:
         """The module behind a mapping of code, and how far the loader moved it."""
         with suppress(BadElfError):
-            if mapping.inode or mapping.path == "[vdso]":
+            if mapping.path == "[vdso]":
+                module = self._vdso
+            elif mapping.inode:
+                pid = live_id(pid)
                 origin = FileOrigin(mapping.file_name, _path(mapping), (f"/proc/{pid}/root", ""))
                 module = self._from_file(pid, mapping, origin) or self._from_memory(pid, mapping, origin)
-                return module, module.elf.load_bias(*mapping[:3])
+            else:
+                return None
+            return module, module.elf.load_bias(*mapping[:3])
         return None
 
+    def load_moved_code(self, pid: int, mapping: Mapping) -> tuple[Module, int] | None:
+        """A program may copy its code to huge pages, in place. Its file's head then lies just before."""
+        before = [part for part in read_mappings(pid) if part.end <= mapping.start][-4:]
+        head = next((part for part in reversed(before) if part.inode and part.offset == 0), None)
+        if head is None:
+            return None
+        origin = FileOrigin(head.file_name, _path(head), (f"/proc/{pid}/root", ""))
+        with suppress(BadElfError):
+            if module := self._from_file(live_id(pid), head, origin):
+                loaded = [segment for segment in module.elf.segments if segment.type == LOAD]
+                bias = head.start - min((segment.address for segment in loaded), default=0)
+                if any(0 <= mapping.start - bias - segment.address < segment.size for segment in loaded):
+                    return module, bias
+        return None
+
+    def release(self) -> None:
+        """Closes the files that no sampler uses."""
+        self._kept.clear()
+
+    @cached_property
+    def _vdso(self) -> Module:
+        """Every process has the same, and only our own memory is sure to be readable."""
+        for own in read_mappings(os.getpid(), named=b"[vdso]"):
+            with suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
+                image = os.pread(memory.fileno(), own.end - own.start, own.start)
+                elf = ElfFile(lambda offset, size, image=image: image[offset : offset + size])  # type: ignore[misc]
+                return Module(elf, self.machine, FileOrigin(own.path))
+        raise BadElfError("no vDSO")
+
     def _from_file(self, pid: int, mapping: Mapping, origin: FileOrigin) -> Module | None:
-        file = _open_mapped_file(pid, mapping) if mapping.inode else None
+        file = _open_mapped_file(pid, mapping)
         if file is None:
             return None
-        key = (file.status.st_dev, file.status.st_ino, file.status.st_size, file.status.st_mtime_ns)
-        module = self._open.get(key) or Module(ElfFile(file.read_some), self.machine, origin, self._cache_dir)
-        self._open[key] = module
+        key = f"{file.identity} {origin.name}"
+        module = self._open.get(key)
+        if module is None:
+            elf = ElfFile(file.read_some, file)
+            module = self._open[key] = Module(elf, self.machine, origin, self._cache_dir)
+        self._kept[key] = self._kept.pop(key, module)
+        if len(self._kept) > _KEPT_MODULES:
+            del self._kept[next(iter(self._kept))]
         return module
 
     def _from_memory(self, pid: int, mapping: Mapping, origin: FileOrigin) -> Module:
@@ -50,8 +93,7 @@ class Modules:
             return b""
 
         elf = ElfFile(read_some)
-        if mapping.inode:  # a file's section table is not loaded, and other data may lie at its offset
-            elf.sections, elf.named_sections = [], {}
+        elf.sections, elf.named_sections = [], {}  # their table is not loaded, and other data may lie there
         return Module(elf, self.machine, origin._replace(memory_bias=elf.load_bias(*mapping[:3])))
 
 
@@ -65,15 +107,19 @@ def _open_mapped_file(pid: int, mapping: Mapping) -> OpenFile | None:
     for path in by_name + by_mapping:
         with suppress(OSError):
             file = OpenFile(path)
-            if file.status.st_ino == mapping.inode or _holds_mapped_image(file, pid, mapping):
+            if file.status.st_ino == mapping.inode or _holds_mapped_image(
+                file, pid, mapping, path == by_name[0]
+            ):
                 return file
     return None
 
 
-def _holds_mapped_image(file: OpenFile, pid: int, mapping: Mapping) -> bool:
+def _holds_mapped_image(file: OpenFile, pid: int, mapping: Mapping, is_at_its_path: bool) -> bool:
     """Overlay file systems may give the mapping and the file different inode numbers. The first page
     has the sizes of all segments and the build id."""
     heads = (part for part in read_mappings(pid) if part.inode == mapping.inode and part.offset == 0)
     head = next((part for part in heads if part.path == _path(mapping)), None)  # not one that was replaced
+    if head and is_memory_refused(pid):
+        return is_at_its_path
     first_page = file.read_some(0, _COMPARED_BYTES)
     return bool(head and first_page and read_memory(pid, head.start, len(first_page)) == first_page)

@@ -92,12 +92,12 @@ def test_a_symbol_is_found_in_a_running_process():
         step = int(job.hear().split()[1], 16)
         program = os.readlink(f"/proc/{job.pid}/exe")
         code = next(part for part in read_mappings(job.pid, only_code=True) if part.path == program)
-        module, bias = Modules(this_machine()).load(job.pid, code)
+        module, bias = Modules().load(job.pid, code)
 
-        assert module.address_of("step") + bias == step
-        assert module.address_of("tep") is None
+        found = module.addresses_of("step", "tep", "signals")
+        assert (found["step"] + bias, "tep" in found) == (step, False)
         job.ask("trap")
-        assert read_memory(job.pid, module.address_of("signals") + bias, 4) == b"\1\0\0\0"
+        assert read_memory(job.pid, found["signals"] + bias, 4) == b"\1\0\0\0"
         assert read_memory(job.pid, 0, 8) == b""
 
 
@@ -124,7 +124,7 @@ def test_damaged_files_cost_names_and_rules_but_never_raise(flags):
             continue
         named += "leaf" in [module.describe(address)[0].name for address in addresses]
         assert module.build_id
-        assert module.address_of("no_such_symbol") is None
+        assert module.addresses_of("no_such_symbol") == {}
 
     assert named > 50
 

@@ -110,7 +110,7 @@ class SearchTable:
 class ScannedTable:
     """A section with no search table, as in static programs: it is indexed on first use."""
 
-    def __init__(self, elf: ElfFile, name: str, cache: Path | None) -> None:
+    def __init__(self, elf: ElfFile, name: str, cache_dir: Path | None) -> None:
         section = elf.named_sections[name]
         if name == ".debug_frame":
             data = elf.contents(section)  # whole, since it may be compressed
@@ -119,7 +119,7 @@ class ScannedTable:
         else:
             self._entries = _Entries(lambda at, size: elf.read(at - section.address + section.offset, size))
             self._span = section.address, min(section.address + section.size, 1 << 63)
-        self._cache = cache and cache.with_name(cache.name + name)
+        self._cache = elf.index_path(cache_dir, name)
 
     @cached_property
     def _index(self) -> Ranges:
@@ -130,13 +130,15 @@ class ScannedTable:
         return self._entries.description(rows[0][1]) if rows else None
 
 
-def eh_frame(elf: ElfFile, cache: Path | None) -> SearchTable | ScannedTable | None:
+def eh_frame(elf: ElfFile, cache_dir: Path | None) -> SearchTable | ScannedTable | None:
     if (header := elf.segment(EH_FRAME_HEADER)) and header.size >= _SEARCH_TABLE.size:
         encodings, count = _SEARCH_TABLE.unpack(elf.read(header.offset, _SEARCH_TABLE.size))
         if encodings == _USUAL_ENCODINGS:
             return SearchTable(elf, header.offset, header.address, count)
-    return ScannedTable(elf, ".eh_frame", cache) if ".eh_frame" in elf.named_sections else None
+    return ScannedTable(elf, ".eh_frame", cache_dir) if ".eh_frame" in elf.named_sections else None
 
 
-def debug_frame(elf: ElfFile | None, cache: Path | None) -> ScannedTable | None:
-    return ScannedTable(elf, ".debug_frame", cache) if elf and ".debug_frame" in elf.named_sections else None
+def debug_frame(elf: ElfFile | None, cache_dir: Path | None) -> ScannedTable | None:
+    return (
+        ScannedTable(elf, ".debug_frame", cache_dir) if elf and ".debug_frame" in elf.named_sections else None
+    )

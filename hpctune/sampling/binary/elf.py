@@ -2,11 +2,13 @@
 
 import os
 import struct
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
+
+from hpctune.sampling.binary.compression import decompress_section
 
 LOAD, DYNAMIC, NOTE, EH_FRAME_HEADER = 1, 2, 4, 0x6474E550  # segment types
 SYMTAB, NOBITS, DYNSYM = 2, 8, 11  # section types
@@ -43,8 +45,8 @@ class ElfSection(NamedTuple):
 class ElfFile:
     """Addresses are the file's own, before the loader moves it."""
 
-    def __init__(self, read_some: Callable[[int, int], bytes]) -> None:
-        self._read_some = read_some
+    def __init__(self, read_some: Callable[[int, int], bytes], file: "OpenFile | None" = None) -> None:
+        self._read_some, self.file = read_some, file
         magic, self.machine, segments_at, sections_at, segment_count, section_count, names_index = (
             _HEADER.unpack(self.read(0, _HEADER.size))
         )
@@ -61,8 +63,13 @@ class ElfFile:
         rows = list(_SECTION.iter_unpack(self.read(offset, count * _SECTION.size)))
         if names_index < count:
             self.sections = [ElfSection(*row[1:]) for row in rows]
-            names_at = self.sections[names_index].offset
-            self.named_sections = {self.text(names_at + row[0], 32): ElfSection(*row[1:]) for row in rows}
+            table = self.sections[names_index]
+            names = self.read_some(table.offset, min(table.size, 1 << 20))
+            for (name_at, *_), section in zip(rows, self.sections, strict=True):
+                name = names[name_at : name_at + 32].partition(b"\0")[0].decode(errors="replace")
+                if name.startswith(".zdebug"):
+                    name, section = f".{name[2:]}", section._replace(flags=_COMPRESSED)
+                self.named_sections[name] = section
 
     def read_some(self, offset: int, size: int) -> bytes:
         if not (0 <= offset < 1 << 62 and 0 <= size <= MAX_TABLE_BYTES):
@@ -85,12 +92,13 @@ class ElfFile:
         if section.type == NOBITS:
             return b""
         data = self.read(section.offset, section.size)
-        if not section.flags & _COMPRESSED:
-            return data
-        try:
-            return zlib.decompressobj().decompress(data[24:], MAX_TABLE_BYTES)  # after Elf64_Chdr
-        except zlib.error as error:
-            raise BadElfError(str(error)) from error
+        return decompress_section(data, MAX_TABLE_BYTES) if section.flags & _COMPRESSED else data
+
+    def index_path(self, cache_dir: Path | None, table: str) -> Path | None:
+        """Where an index of one of its tables is kept between runs."""
+        if cache_dir is None or self.file is None:
+            return None
+        return cache_dir / f"{(self.build_id or '')[:16]}-{self.file.identity}{table}"
 
     def segment(self, type: int) -> ElfSegment | None:
         return next((segment for segment in self.segments if segment.type == type), None)
@@ -136,6 +144,18 @@ class OpenFile:
     def __init__(self, path: str) -> None:
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in its place must not hang us
         self.status = os.fstat(self._fd)
+
+    @property
+    def identity(self) -> str:
+        """A build id would not do: the linker leaves the symbols' names out of it."""
+        status = self.status
+        return "-".join(f"{n:x}" for n in (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+
+    def was_rewritten(self) -> bool:
+        with suppress(OSError):
+            now = os.fstat(self._fd)
+            return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
+        return False
 
     def read_some(self, offset: int, size: int) -> bytes:
         return os.pread(self._fd, max(0, min(size, self.status.st_size - offset)), offset)

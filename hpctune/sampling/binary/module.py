@@ -1,8 +1,10 @@
 """One program or library file: for an address in it, the function and the unwind rule."""
 
 import zlib
+from bisect import bisect_right, insort
 from contextlib import suppress
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,8 @@ from hpctune.sampling.machine import AARCH64, Machine
 
 _STUB_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 _CHUNK_BYTES = 1 << 16
-_DECODED_FUNCTIONS = 64
+_DECODED_FUNCTIONS = 256
+_DESCRIBED_ADDRESSES = 4096
 
 
 class Function(NamedTuple):
@@ -31,6 +34,14 @@ class FileOrigin(NamedTuple):
     memory_bias: int = 0  # for an image that is read from a process's memory
 
 
+class _DecodedFunction(NamedTuple):
+    start: int
+    end: int
+    rules: FunctionRules
+    is_entry: bool
+    says_nothing: bool  # its table is empty, as in hand-written code
+
+
 class Module:
     """Damaged data cost the names or rules that they held, and never raise."""
 
@@ -39,10 +50,15 @@ class Module:
     ) -> None:
         if elf.machine != machine.elf_machine:
             raise BadElfError("built for another processor")
-        self.elf, self._machine, self._origin = elf, machine, origin
-        self._cache = cache_dir / elf.build_id if cache_dir and elf.build_id else None
+        self.elf, self.name, self._machine, self._origin = elf, origin.name, machine, origin
+        self._cache_dir = cache_dir
+        self._stubs = [elf.named_sections[name] for name in _STUB_SECTIONS if name in elf.named_sections]
         self._functions: dict[int, Function] = {}
-        self._decoded: dict[int, FunctionRules] = {}
+        self._decoded: list[_DecodedFunction] = []  # by address
+        self._described: dict[int, tuple[Function, Rule | None]] = {}
+
+    def is_stale(self) -> bool:
+        return self.elf.file is not None and self.elf.file.was_rewritten()
 
     @cached_property
     def build_id(self) -> str:
@@ -58,17 +74,19 @@ class Module:
         return f"{checksum:08x}"
 
     def describe(self, address: int) -> tuple[Function, Rule | None]:
-        start = rule = None
-        is_entry = says_nothing = True
+        if address not in self._described:
+            if len(self._described) >= _DESCRIBED_ADDRESSES:
+                self._described.clear()
+            self._described[address] = self._describe(address)
+        return self._described[address]
+
+    def _describe(self, address: int) -> tuple[Function, Rule | None]:
+        decoded = rule = None
         with suppress(BadElfError):
-            if found := self._description(address):
-                says_nothing = not any(found.instructions.data[found.instructions.at :])
-                start, rules = found.start, self._rules(found)
-                # The cold part of a function begins with its frame already built.
-                is_entry = rules.at(start)[:2] == implied.entry_rule(self._machine)[:2]
-                rule = rules.at(address)
-        function = self._function(address, start, is_entry)
-        if rule is None or (says_nothing and rule == implied.entry_rule(self._machine)):
+            if decoded := self._decode(address):
+                rule = decoded.rules.at(address)
+        function = self._function(address, decoded)
+        if rule is None or (decoded and decoded.says_nothing and rule == implied.entry_rule(self._machine)):
             with suppress(BadElfError):
                 rule = self._implied_rule(function, address) or rule
         return function, rule
@@ -84,16 +102,17 @@ class Module:
         code = self.elf.read_some(self.elf.offset_of(function.entry), implied.PROLOGUE_BYTES)
         return implied.x86_prologue_rule(code, address - function.entry)
 
-    def address_of(self, symbol: str) -> int | None:
+    def addresses_of(self, *names: str) -> dict[str, int]:
         with suppress(BadElfError):
-            return self._symbols.address_of(symbol) if self._symbols else None
-        return None
+            return self._symbols.addresses_of(*names) if self._symbols else {}
+        return {}
 
-    def _function(self, address: int, start: int | None, is_entry: bool) -> Function:
-        sections = (self.elf.named_sections.get(name) for name in _STUB_SECTIONS)
-        if any(section and 0 <= address - section.address < section.size for section in sections):
+    def _function(self, address: int, decoded: _DecodedFunction | None) -> Function:
+        if any(0 <= address - section.address < section.size for section in self._stubs):
             return Function("", 0)
-        symbol = None
+        start, is_entry, symbol = None, True, None
+        if decoded:
+            start, is_entry = decoded.start, decoded.is_entry
         with suppress(BadElfError):
             if table := self._symbols:
                 # Assembly code may leave a symbol's size out.
@@ -101,22 +120,29 @@ class Module:
         if symbol:
             start, is_entry = symbol[0], ".cold" not in symbol[1]
         if start is None:
-            return Function(f"{self._origin.name}@{self.build_id[:8]}", 0)
+            return Function(f"{self.name}@{self.build_id[:8]}", 0)
         if start not in self._functions:
-            name = source_name(symbol[1]) if symbol else f"{self._origin.name}@{self.build_id[:8]}+{start:#x}"
+            name = source_name(symbol[1]) if symbol else f"{self.name}@{self.build_id[:8]}+{start:#x}"
             self._functions[start] = Function(name, start if is_entry else 0)
         return self._functions[start]
 
-    def _description(self, address: int) -> cfi.FrameDescription | None:
+    def _decode(self, address: int) -> _DecodedFunction | None:
+        index = bisect_right(self._decoded, address, key=itemgetter(0))
+        if index and address < self._decoded[index - 1].end:
+            return self._decoded[index - 1]
         found = self._eh_frame.find(address) if self._eh_frame else None
-        return found or (self._debug_frame.find(address) if self._debug_frame else None)
-
-    def _rules(self, description: cfi.FrameDescription) -> FunctionRules:
-        rules = self._decoded.pop(description.start, None) or description.rules()
-        self._decoded[description.start] = rules
-        if len(self._decoded) > _DECODED_FUNCTIONS:
-            del self._decoded[next(iter(self._decoded))]
-        return rules
+        found = found or (self._debug_frame.find(address) if self._debug_frame else None)
+        if found is None:
+            return None
+        says_nothing = not any(found.instructions.data[found.instructions.at :])
+        rules = found.rules()
+        # The cold part of a function begins with its frame already built.
+        is_entry = rules.at(found.start)[:2] == implied.entry_rule(self._machine)[:2]
+        if len(self._decoded) >= _DECODED_FUNCTIONS:
+            self._decoded.clear()
+        decoded = _DecodedFunction(found.start, found.end, rules, is_entry, says_nothing)
+        insort(self._decoded, decoded, key=itemgetter(0))
+        return decoded
 
     @cached_property
     def _debug_file(self) -> ElfFile | None:
@@ -128,20 +154,22 @@ class Module:
     def _symbols(self) -> symbols.SymbolTable | None:
         with suppress(BadElfError):
             return (
-                symbols.full_symbols(self.elf, self._cache)
-                or symbols.full_symbols(self._debug_file, self._cache)
-                or symbols.dynamic_symbols(self.elf, self._cache, self._origin.memory_bias)
+                symbols.full_symbols(self.elf, self._cache_dir)
+                or symbols.full_symbols(self._debug_file, self._cache_dir)
+                or symbols.dynamic_symbols(self.elf, self._cache_dir, self._origin.memory_bias)
             )
         return None
 
     @cached_property
     def _eh_frame(self) -> cfi.SearchTable | cfi.ScannedTable | None:
         with suppress(BadElfError):
-            return cfi.eh_frame(self.elf, self._cache)
+            return cfi.eh_frame(self.elf, self._cache_dir)
         return None
 
     @cached_property
     def _debug_frame(self) -> cfi.ScannedTable | None:
         with suppress(BadElfError):
-            return cfi.debug_frame(self.elf, self._cache) or cfi.debug_frame(self._debug_file, self._cache)
+            return cfi.debug_frame(self.elf, self._cache_dir) or cfi.debug_frame(
+                self._debug_file, self._cache_dir
+            )
         return None

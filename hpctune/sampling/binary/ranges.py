@@ -1,17 +1,19 @@
-"""A sorted table of address ranges, built once on a node and shared by its ranks."""
+"""A sorted table of address ranges, built once on a node and kept there for the user's later runs."""
 
-import mmap
+import os
+import zlib
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISREG
 
 from hpctune.store.whole import replacing
 
-_FORMAT = "ranges1"  # in the file name, so that two releases on one node never read each other's
+MAX_CACHE_BYTES = 64 << 20  # the folder is usually in memory
+_FORMAT = "ranges2"  # in the file name, so that two releases on one node never read each other's
 _WORD = 2**64 - 1
-_ROW_BYTES = 24
 
 
 class Ranges:
@@ -23,7 +25,6 @@ class Ranges:
         if table is None:
             table = _build(rows())
             _save(path, table)
-            table = _load(path) or table
         words = table.cast("Q")
         self._starts, self._ends, self._values = words[0::3], words[1::3], words[2::3]
 
@@ -46,15 +47,35 @@ def _build(rows: Iterable[tuple[int, int, int]]) -> memoryview:
 
 
 def _load(path: Path | None) -> memoryview | None:
+    """None unless the file is this user's own, and whole."""
     if path is not None:
-        with suppress(OSError, ValueError), path.open("rb") as file:
-            table = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-            if len(table) % _ROW_BYTES == 0:
-                return table
+        with suppress(OSError):
+            status = path.lstat()
+            if S_ISREG(status.st_mode) and status.st_uid == os.geteuid() and status.st_size < MAX_CACHE_BYTES:
+                data = memoryview(path.read_bytes())
+                if data[:8] == _checksum(path, data[8:]):
+                    os.utime(path)
+                    return data[8:]
     return None
 
 
+def _checksum(path: Path, table: memoryview) -> bytes:
+    return zlib.crc32(table, zlib.crc32(os.fsencode(path.name))).to_bytes(8, "little")
+
+
 def _save(path: Path | None, table: memoryview) -> None:
-    if path is not None:
-        with suppress(OSError), replacing(path) as draft:  # a full disk only costs the sharing
-            draft.write_bytes(table)
+    if path is not None and 0 < len(table) <= MAX_CACHE_BYTES // 2:
+        with suppress(OSError):  # a full disk only costs the sharing
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            _make_room(path.parent, len(table))
+            with replacing(path) as draft:
+                draft.write_bytes(_checksum(path, table) + table)
+
+
+def _make_room(folder: Path, needed_bytes: int) -> None:
+    """Removes what was used longest ago. A process that has it mapped keeps its copy."""
+    files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if f".{_FORMAT[:-1]}" in entry.name]
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
+        needed_bytes += max(status.st_size, 4096)
+        if needed_bytes > MAX_CACHE_BYTES:
+            os.unlink(path)

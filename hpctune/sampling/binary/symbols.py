@@ -45,13 +45,19 @@ class SymbolTable:
         ]
         return min((pair for pair in found if pair[1]), key=lambda pair: _plainness(pair[1]), default=None)
 
-    def address_of(self, name: str) -> int | None:
-        """Of a function or variable that this file defines."""
-        names, wanted = self._elf.read(*self._names), name.encode() + b"\0"
-        if wanted not in names:
-            return None
-        defined = (row for row in self._rows() if row[2])
-        return next((address for at, _, _, address, _ in defined if names.startswith(wanted, at)), None)
+    def addresses_of(self, *wanted: str) -> dict[str, int]:
+        """Of those functions and variables that this file defines."""
+        names, table = self._elf.read(*self._names), self._elf.read(*self._symbols)
+        found: dict[str, int] = {}
+        for name in wanted:
+            # Searching the bytes is far quicker than unpacking every row.
+            for name_at in _occurrences(names, name.encode() + b"\0"):
+                for at in _occurrences(table, name_at.to_bytes(4, "little")):
+                    if at % _SYMBOL.size == 0 and at + _SYMBOL.size <= len(table):
+                        _, _, section, address, _ = _SYMBOL.unpack_from(table, at)
+                        if section:
+                            found.setdefault(name, address)
+        return found
 
     @cached_property
     def _index(self) -> Ranges:
@@ -70,30 +76,38 @@ class SymbolTable:
             yield from _SYMBOL.iter_unpack(self._elf.read(at, min(_CHUNK_BYTES, end - at)))
 
 
+def _occurrences(data: bytes, part: bytes, most: int = 1024) -> Iterator[int]:
+    at = -1
+    for _ in range(most):
+        if (at := data.find(part, at + 1)) < 0:
+            return
+        yield at
+
+
 def _plainness(symbol: str) -> tuple[int, int, str]:
     return len(symbol) - len(symbol.lstrip("_")), len(symbol.partition("@")[0]), symbol
 
 
-def section_symbols(elf: ElfFile, type: int, cache: Path | None) -> SymbolTable | None:
+def section_symbols(elf: ElfFile, type: int, cache_dir: Path | None) -> SymbolTable | None:
     for section in elf.sections:
         if section.type == type and section.link < len(elf.sections):
             names = elf.sections[section.link]
-            cache = cache and cache.with_name(f"{cache.name}-symbols-{section.size}-{names.size}")
+            cache = elf.index_path(cache_dir, f".symbols{type}")
             return SymbolTable(
                 elf, Extent(section.offset, section.size), Extent(names.offset, names.size), cache
             )
     return None
 
 
-def full_symbols(elf: ElfFile | None, cache: Path | None) -> SymbolTable | None:
-    return section_symbols(elf, SYMTAB, cache) if elf else None
+def full_symbols(elf: ElfFile | None, cache_dir: Path | None) -> SymbolTable | None:
+    return section_symbols(elf, SYMTAB, cache_dir) if elf else None
 
 
-def dynamic_symbols(elf: ElfFile, cache: Path | None, bias: int = 0) -> SymbolTable | None:
+def dynamic_symbols(elf: ElfFile, cache_dir: Path | None, bias: int = 0) -> SymbolTable | None:
     """`bias` is for an image in a process's memory, where the loader has moved the pointers."""
     segment = elf.segment(DYNAMIC)
     if elf.sections or segment is None:
-        return section_symbols(elf, DYNSYM, cache)
+        return section_symbols(elf, DYNSYM, cache_dir)
     tags = dict(struct.iter_unpack("<QQ", elf.read(segment.offset, min(segment.size, 16384) & ~15)))
     symbols, names = (tags.get(tag, 0) for tag in (_DT_SYMTAB, _DT_STRTAB))
     if not 0 < symbols < names:  # the table's size is not recorded: GNU linkers put the names next
@@ -118,7 +132,8 @@ def find_debug_file(elf: ElfFile, path: str, roots: tuple[str, ...]) -> ElfFile 
         places += [f"{folder}/{name}", f"{folder}/.debug/{name}", f"{DEBUG_FOLDER}{folder}/{name}"]
     for place in (root + place for root in roots for place in places):
         with suppress(OSError, BadElfError):
-            debug = ElfFile(OpenFile(place).read_some)
+            file = OpenFile(place)
+            debug = ElfFile(file.read_some, file)
             same_build = debug.build_id == elf.build_id if elf.build_id else _checksum(debug) == checksum
             if same_build and any(section.type == SYMTAB for section in debug.sections):
                 return debug
