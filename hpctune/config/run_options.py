@@ -49,9 +49,17 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         Literal["auto", "perf", "ptrace"],
         _about("NAME", "perf, ptrace, or auto, which takes perf events where they are allowed."),
     ] = "auto"
+    ptrace_probes: Annotated[
+        bool,
+        _about(
+            "",
+            "Count work with hardware breakpoints under ptrace too. "
+            "The job then dies if SIGKILL ends both hpctune's watcher and its tracer.",
+        ),
+    ] = False
     sample_rate: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
-        _about("HZ", "Stack samples a second. By default 50 at most, less where that costs too much."),
+        _about("HZ", "Stack samples a second. By default 50 while regions are sought, then ever fewer."),
     ] = None
     power_rate: Annotated[
         Annotated[float, Meta(ge=0.1, le=100)], _about("HZ", "Power samples a second in the log.")
@@ -91,14 +99,17 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     ] = ""
 
 
+_SWITCHES = [name for name, kind in RunOptions.__annotations__.items() if kind.__origin__ is bool]
+
+
 def flag_name(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
 def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The flags' checked values, and the job's command. `help` is among the values if it was asked."""
-    switches = ["help", "virtual-node", "no-virtual-node"]
-    valued = [flag_name(name)[2:] + "=" for name in RunOptions.__struct_fields__ if name != "virtual_node"]
+    switches = ["help", *(flag_name(prefix + name)[2:] for name in _SWITCHES for prefix in ("", "no_"))]
+    valued = [flag_name(name)[2:] + "=" for name in RunOptions.__struct_fields__ if name not in _SWITCHES]
     try:
         pairs, command = getopt.getopt(arguments, "h", switches + valued)
     except getopt.GetoptError as error:
@@ -107,10 +118,10 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     for flag, text in pairs:
         if flag in ("-h", "--help"):
             return {"help": True}, []
-        if flag.endswith("virtual-node"):
-            values["virtual_node"] = flag == "--virtual-node"
+        name = config.option_name(flag[2:])
+        if name.removeprefix("no_") in _SWITCHES:
+            values[name.removeprefix("no_")] = name in _SWITCHES
         else:
-            name = config.option_name(flag[2:])
             values[name] = _checked(name, text, flag)
     if not command:
         raise HpctuneError("no program given: write `hpctune run -- ./app ARGUMENTS`.")
@@ -137,9 +148,9 @@ def resolve(flags: dict[str, Any]) -> RunOptions:
 
 def as_flags(options: RunOptions) -> list[str]:
     """Flags that give these options on a node with another environment and other files."""
-    flags = ["--virtual-node" if options.virtual_node else "--no-virtual-node"]
+    flags = [flag_name(name if getattr(options, name) else f"no_{name}") for name in _SWITCHES]
     for name, value in msgspec.structs.asdict(options).items():
-        if name != "virtual_node" and value not in (None, ""):
+        if name not in _SWITCHES and value not in (None, ""):
             flags.append(f"{flag_name(name)}={value}")
     return flags
 

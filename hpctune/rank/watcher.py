@@ -12,6 +12,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.protocol.rendezvous import Meeting
 from hpctune.protocol.stderr import describe, say
 from hpctune.sampling.choose import open_sampler
+from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Sampler
 from hpctune.slurm.placement import Placement
 
@@ -28,7 +29,8 @@ def watch_rank(
     sampler: Sampler | None = None
     notices = []
     try:
-        sampler = open_sampler(options.sampler, job, rate_hz, meeting.folder)
+        modules = Modules(meeting.folder.with_name("symbols"))
+        sampler = open_sampler(options.sampler, job, rate_hz, modules, ptrace_probes=options.ptrace_probes)
     except Exception as error:
         notices.append(f"cannot sample the program, so it has no regions: {describe(error)}.")
     cpus = sorted(os.sched_getaffinity(0))

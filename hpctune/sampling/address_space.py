@@ -1,9 +1,7 @@
 """The code of one process: for a run-time address, the function and how to step to its caller."""
 
-import os
 import time
-from bisect import bisect_right
-from contextlib import suppress
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 from hpctune.sampling.binary.module import Module
@@ -35,15 +33,26 @@ class AddressSpace:
         self._next_reload_s = 0.0
 
     def add(self, mapping: Mapping) -> None:
-        """Note that code was mapped, in place of any that was there."""
-        kept = [old for old in self._mappings if old.end <= mapping.start or mapping.end <= old.start]
-        self._replace_mappings(sorted([*kept, mapping]))
+        """Note that code was mapped, in place of any that was there. The same file may have new contents."""
+        first = bisect_right(self._mappings, mapping.start, key=lambda old: old.end)
+        last = bisect_left(self._mappings, (mapping.end,))
+        covered, rests = self._mappings[first:last], []
+        for old in covered:  # a debugger or a patcher changes the rights of single pages
+            if old.start < mapping.start:
+                rests.append(old._replace(end=mapping.start))
+            if mapping.end < old.end:
+                rests.append(old._replace(start=mapping.end, offset=old.offset + mapping.end - old.start))
+        self._mappings[first:last] = sorted([*rests, mapping])
+        self._unload(covered)
 
     def reload(self) -> None:
         before, self.has_expired = self._mappings, False
         if self.is_current and (mappings := read_mappings(self.pid, only_code=True)):
             known = {mapping[:4]: mapping for mapping in before}  # a rename changes nothing
-            self._replace_mappings([known.get(mapping[:4], mapping) for mapping in mappings])
+            self._mappings = [known.get(mapping[:4], mapping) for mapping in mappings]
+            # A file that could not be opened gets another try: it may have been half written.
+            stale = [m for m, found in self._loaded.items() if (found[0].is_stale() if found else m.inode)]
+            self._unload([*stale, *(self._loaded.keys() - self._mappings)])
         if self._mappings == before:
             self._next_reload_s = time.monotonic() + _RELOAD_GAP_S
 
@@ -58,40 +67,32 @@ class AddressSpace:
         if loaded := self._load(mapping):
             module, bias = loaded
             (name, entry), rule = module.describe(address - bias)
-            function = Frame(name, mapping.file_name, entry and entry + bias)
+            function = Frame(name, module.name, entry and entry + bias)
         else:
             name = mapping.file_name if mapping.inode else "generated code"
             function, rule = Frame(f"[{name}]", mapping.file_name if mapping.inode else ""), None
         if len(self.sites) >= _MAX_SITES:
             self._forget_sites()
-        site = self.sites[address] = self._shared_sites.setdefault(
-            (function, id(rule)), CodeSite(function, rule)
-        )
+        site = self._shared_sites.setdefault((function, id(rule)), CodeSite(function, rule))
+        self.sites[address] = site
         return site
-
-    def build_id(self) -> str | None:
-        with suppress(OSError):
-            program = os.readlink(f"/proc/{self.pid}/exe")
-            for mapping in read_mappings(self.pid, only_code=True):
-                if mapping.path == program and (loaded := self._load(mapping)):
-                    return loaded[0].build_id
-        return None
 
     def _load(self, mapping: Mapping) -> tuple[Module, int] | None:
         if mapping not in self._loaded:
-            self._loaded[mapping] = self._modules.load(self.pid, mapping)
+            found = self._modules.load(self.pid, mapping)
+            if not found and mapping.end - mapping.start >= 2 << 20:
+                found = self._modules.load_moved_code(self.pid, mapping)
+            self._loaded[mapping] = found
         return self._loaded[mapping]
 
     def _mapping_at(self, address: int) -> Mapping | None:
         index = bisect_right(self._mappings, (address + 1,)) - 1
         return self._mappings[index] if index >= 0 and address < self._mappings[index].end else None
 
-    def _replace_mappings(self, mappings: list[Mapping]) -> None:
-        self._mappings = mappings
-        if unmapped := self._loaded.keys() - mappings:
+    def _unload(self, mappings: list[Mapping]) -> None:
+        for mapping in self._loaded.keys() & mappings:
+            del self._loaded[mapping]
             self._forget_sites()
-            for mapping in unmapped:
-                del self._loaded[mapping]
 
     def _forget_sites(self) -> None:
         self.sites.clear()

@@ -5,119 +5,114 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hpctune.sampling.marks import Marks, ProgressTotal
-from hpctune.sampling.python.interpreter import Interpreter, PythonStack, TornError, find_interpreter
+from hpctune.sampling.memory import is_memory_refused
+from hpctune.sampling.modules import Modules
+from hpctune.sampling.python.interpreter import (
+    Interpreter,
+    PythonStack,
+    TornError,
+    UnknownVersionError,
+    find_interpreter,
+)
+from hpctune.sampling.python.layout import KNOWN_VERSIONS
 from hpctune.sampling.python.merge import interpreter_module, merge
-from hpctune.sampling.sampler import Event, Exec, Frame, Hit, Probe, Sample, Sampler
+from hpctune.sampling.sampler import Event, Exec, Frame, Hit, Probe, Sample, Sampler, SamplingNotice
 
 _MAX_PROCESSES = 64
 _MAX_THREADS = 256
 _PROMPT_FOR_S = 10.0  # after the last stack that needed the program's memory
 _READ_ATTEMPTS = 3
 _STALE_AFTER_S = 0.5  # until then, a thread's last reading stands in for one that fails
+_FIRST_RETRY_AFTER = 4  # samples with no Python stack, before the interpreter is looked for anew
 
 
 class AnnotatingSampler:
-    """A Sampler. Memory tells only of the present, so while it is needed, each sample is taken at once."""
+    """Memory tells only of the present, so while it is needed, each sample is taken at once."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
-        self.name, self.probe_slots, self.hit_cost_s = sampler.name, sampler.probe_slots, sampler.hit_cost_s
+    def __init__(self, native: Sampler) -> None:
+        self.native = native
         self._processes: dict[int, _ProcessAnnotator] = {}  # the one used last comes last
         self._probed_pid = 0
-        self._urgent: set[int] = set()
+        self._waking: set[int] = set()
         self._prompt_until_s = 0.0
-        self._is_prompt = self._caller_wants_prompt = False
+        self._is_prompt = False
+        self._notices: list[SamplingNotice] = []
 
     def wait(self, timeout_s: float, wake_fds: Sequence[int]) -> list[Event]:
+        """As a Sampler's. The samples that it takes at once do not end it."""
         deadline_s = time.monotonic() + timeout_s
         events: list[Event] = []
         while True:
-            wakes_for_us = self._is_prompt and not self._caller_wants_prompt
-            batch = self._annotate_all(self._sampler.wait(timeout_s, wake_fds))
+            was_prompt = self._is_prompt
+            batch = self.native.wait(timeout_s, wake_fds)
+            now_s = time.monotonic()
+            self._annotate_all(batch, now_s)
             events += batch
-            timeout_s = deadline_s - time.monotonic()
-            has_sample = any(isinstance(event, Sample) for event in batch)
-            is_urgent = any(isinstance(event, Hit) and event.address in self._urgent for event in batch)
+            timeout_s = deadline_s - now_s
             # A readable descriptor stays so, and ends the next wait at once with no sample.
-            if not (wakes_for_us and has_sample) or is_urgent or timeout_s <= 0:
+            goes_on = was_prompt and timeout_s > 0 and any(type(event) is Sample for event in batch)
+            if not goes_on or any(type(event) is Hit and event.address in self._waking for event in batch):
+                events += self._notices
+                self._notices.clear()
                 return events
 
     def progress(self, pid: int) -> ProgressTotal | None:
         """None until the process has made a progress mark."""
-        return self._process(pid, time.monotonic()).marks.progress()
+        marks = self._process(pid, time.monotonic()).marks
+        return marks.progress() if marks else None
 
     def arm(self, pid: int, tid: int, probes: Sequence[Probe]) -> None:
         if probes:
             self._probed_pid = pid
-        self._urgent = {probe.address for probe in probes if probe.urgent}
-        self._sampler.arm(pid, tid, probes)
-
-    def wake_on_samples(self, enabled: bool) -> None:
-        self._caller_wants_prompt = enabled
-        self._set_prompt(enabled or time.monotonic() < self._prompt_until_s)
-
-    def set_rate(self, rate_hz: float) -> None:
-        self._sampler.set_rate(rate_hz)
-
-    def instructions(self, tid: int) -> int | None:
-        return self._sampler.instructions(tid)
-
-    def helper_cpu_s(self) -> float:
-        return self._sampler.helper_cpu_s()
-
-    def build_id(self, pid: int) -> str | None:
-        return self._sampler.build_id(pid)
+        self._waking = {probe.address for probe in probes if probe.urgent}
+        self.native.arm(pid, tid, probes)
 
     def close(self) -> None:
-        self._sampler.close()
+        self.native.close()
 
-    def _annotate_all(self, events: list[Event]) -> list[Event]:
-        now_s = time.monotonic()
-        execs_s = {event.pid: event.time_s for event in events if isinstance(event, Exec)}
+    def _annotate_all(self, events: list[Event], now_s: float) -> None:
+        execs_s = {event.pid: event.time_s for event in events if type(event) is Exec}
         for pid in execs_s:
             self._processes.pop(pid, None)
         for index, event in enumerate(events):
-            if isinstance(event, Exec) or not event.frames:
+            if not isinstance(event, (Sample, Hit)) or not event.frames:
                 continue
             pid = event.pid if isinstance(event, Sample) else self._probed_pid
             if event.time_s >= execs_s.get(pid, 0):  # else the memory is a later program's
-                events[index] = self._annotate(event, pid, now_s)
-        self._set_prompt(self._caller_wants_prompt or now_s < self._prompt_until_s)
-        return events
-
-    def _annotate(self, event: Sample | Hit, pid: int, now_s: float) -> Sample | Hit:
-        frames, complete = self._process(pid, now_s).stack(event, now_s)
-        if frames is event.frames:
-            return event
-        self._prompt_until_s = now_s + _PROMPT_FOR_S
-        return event._replace(frames=frames, complete=complete)
+                frames, complete = self._process(pid, now_s).stack(event, now_s)
+                if frames is not event.frames:
+                    self._prompt_until_s = now_s + _PROMPT_FOR_S
+                    events[index] = event._replace(frames=frames, complete=complete)
+        if self._is_prompt != (now_s < self._prompt_until_s):
+            self._is_prompt = not self._is_prompt
+            self.native.wake_on_samples(self._is_prompt)
 
     def _process(self, pid: int, now_s: float) -> "_ProcessAnnotator":
         known = self._processes.pop(pid, None)
-        process = self._processes[pid] = known or _ProcessAnnotator(pid, now_s)
+        process = known or _ProcessAnnotator(pid, now_s, self.native.modules, self._notices)
+        self._processes[pid] = process
         if len(self._processes) > _MAX_PROCESSES:
             del self._processes[next(iter(self._processes))]
         process.marks.search(now_s)
         return process
 
-    def _set_prompt(self, is_prompt: bool) -> None:
-        if is_prompt != self._is_prompt:
-            self._is_prompt = is_prompt
-            self._sampler.wake_on_samples(is_prompt)
-
 
 class _ProcessAnnotator:
-    def __init__(self, pid: int, now_s: float) -> None:
-        self._pid = pid
+    def __init__(self, pid: int, now_s: float, modules: Modules, notices: list[SamplingNotice]) -> None:
+        self._pid, self._modules, self._notices = pid, modules, notices
         self.marks = Marks(pid, now_s)
         self._interpreters: dict[str, Interpreter | None] = {}
+        self._failures, self._retry_after = 0, _FIRST_RETRY_AFTER
         self._is_embedded = False
+        self._is_refused: bool | None = None
         self._readings: dict[int, tuple[float, PythonStack]] = {}  # each thread's latest
 
     def stack(self, event: Sample | Hit, now_s: float) -> tuple[tuple[Frame, ...], bool]:
         frames, complete, callers = event.frames, event.complete, None
-        python = self._python_stack(event, now_s)
-        if python is not None:
+        module = interpreter_module(frames)
+        if not (module or self.marks) or self._is_unreadable(now_s):
+            return frames, complete
+        if module and (python := self._python_stack(module, event, now_s)) is not None:
             frames, callers, is_embedded = merge(frames, complete, python)
             self._is_embedded = self._is_embedded or is_embedded
             complete = complete or not self._is_embedded  # Python's own list of frames is never cut off
@@ -126,26 +121,47 @@ class _ProcessAnnotator:
             frames = self.marks.splice(frames, callers, _after_root(frames))
         return frames, complete
 
-    def _python_stack(self, event: Sample | Hit, now_s: float) -> PythonStack | None:
-        module = interpreter_module(event.frames)
-        if module is None:
-            return None
-        if module not in self._interpreters:
-            self._interpreters[module] = find_interpreter(self._pid, module)
-        interpreter = self._interpreters[module]
-        if interpreter is None:
-            return None
+    def _is_unreadable(self, now_s: float) -> bool:
+        if self._is_refused is None:
+            self._is_refused = is_memory_refused(self._pid)
+            if self._is_refused:
+                line = (
+                    "the program's memory may not be read, so its Python names and marks are missing. Let a "
+                    "wrapper script `exec` the program, and check that kernel.yama.ptrace_scope is 0 or 1."
+                )
+                self._notices.append(SamplingNotice(now_s, "memory refused", line))
+        return self._is_refused
+
+    def _python_stack(self, module: str, event: Sample | Hit, now_s: float) -> PythonStack | None:
         read_s, last = self._readings.get(event.tid, (0.0, []))
         if abs(event.time_s - read_s) <= now_s - event.time_s:  # no further from the sample than the present
             return last
         if len(self._readings) >= _MAX_THREADS:
             self._readings.clear()
-        for _ in range(_READ_ATTEMPTS):
-            with suppress(TornError):
-                last = interpreter.stack(event.tid)
-                self._readings[event.tid] = now_s, last
-                return last
+        if interpreter := self._interpreter(module, now_s):
+            for _ in range(_READ_ATTEMPTS):
+                with suppress(TornError):
+                    last = interpreter.stack(event.tid)
+                    self._readings[event.tid], self._failures = (now_s, last), 0
+                    return last
+        self._failures += 1
+        if self._failures >= self._retry_after:  # it was still being loaded, or has been loaded again
+            self._interpreters.clear()
+            self._failures, self._retry_after = 0, 2 * self._retry_after
         return last if event.time_s - read_s < _STALE_AFTER_S else None
+
+    def _interpreter(self, module: str, now_s: float) -> Interpreter | None:
+        if module not in self._interpreters:
+            self._interpreters[module] = None
+            try:
+                self._interpreters[module] = find_interpreter(self._pid, module, self._modules)
+            except UnknownVersionError as version:
+                line = (
+                    f"Python {version} is not known to this hpctune, which reads {KNOWN_VERSIONS}. "
+                    "Only native functions are named; marks still work."
+                )
+                self._notices.append(SamplingNotice(now_s, "unknown python", line))
+        return self._interpreters[module]
 
 
 def _after_root(frames: tuple[Frame, ...]) -> int:

@@ -1,13 +1,13 @@
 """Reads the blocks in which a program keeps its marks, and puts the marks into its stacks."""
 
 import math
-import re
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpctune.sampling.memory import read_memory
+from hpctune.sampling.memory import live_id, read_mappings, read_memory
 from hpctune.sampling.sampler import Frame
+from hpctune.sampling.threads import read_proc_file
 
 MAX_VALUES = 32  # of one parameter; a step number would otherwise grow the call tree without end
 MAX_NAMES = 256
@@ -60,12 +60,18 @@ def _text(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="replace")
 
 
+def has_marks(pid: int) -> bool:
+    """Whether a process has made a mark yet. Needs no right to read its memory."""
+    return bool(read_mappings(pid, named=_MAPPING_NAME))
+
+
 class Marks:
     """The marks of one process, which has a block for each language that makes any."""
 
     def __init__(self, pid: int, now_s: float) -> None:
         self._pid = pid
         self._since_s = self._next_search_s = now_s
+        self._size: list[bytes] = []
         self._blocks: dict[int, MarksBlock] = {}
         self._values: dict[str, set[str]] = {}
 
@@ -78,14 +84,14 @@ class Marks:
             return
         gap_s = max((now_s - self._since_s) / 5, _SHORTEST_SEARCH_GAP_S)
         self._next_search_s = now_s + min(gap_s, _LONGEST_SEARCH_GAP_S)
-        try:
-            with open(f"/proc/{self._pid}/maps", "rb") as file:
-                maps = file.read()
-        except OSError:
-            return
-        for found in re.finditer(_MAPPING_NAME, maps):
-            line = maps[maps.rfind(b"\n", 0, found.start()) + 1 : found.start()]
-            self._blocks.setdefault(int(line.partition(b"-")[0], 16), MarksBlock((), None))
+        # Listing the mappings of an MPI program takes a millisecond, in which it can map nothing.
+        size = read_proc_file(f"{live_id(self._pid)}/statm").split()[:1]
+        if size != self._size and size not in ([], [b"0"]):
+            self._size = size
+            starts = (mapping.start for mapping in read_mappings(self._pid, named=_MAPPING_NAME))
+            self._blocks = {
+                start: self._blocks.get(start, MarksBlock((), None)) for start in starts
+            } or self._blocks
 
     def progress(self) -> ProgressTotal | None:
         parts = [block.progress for block in self._read() if block.progress]

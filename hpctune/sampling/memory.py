@@ -1,8 +1,13 @@
 """The memory of another process: what is mapped where, and its bytes. Nothing here stops the process."""
 
 import ctypes
+import errno
 import os
+import re
+from contextlib import suppress
 from typing import NamedTuple
+
+from hpctune.sampling.threads import thread_ids
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.syscall.restype = ctypes.c_long
@@ -31,24 +36,41 @@ def last_error() -> OSError:
     return OSError(code, os.strerror(code))
 
 
+def live_id(pid: int) -> int:
+    """The id under which /proc shows a process's memory: another thread's once the main one has ended."""
+    with suppress(OSError):
+        os.readlink(f"/proc/{pid}/exe")
+        return pid
+    return next((tid for tid in thread_ids(pid) if tid != pid), pid)
+
+
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """Up to `size` bytes: fewer where the mapping ends, none where the kernel refuses."""
     buffer = bytearray(size)
-    local = ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if size else 0
-    count = _read_spans(pid, _Span(local, size), 1, _Span(address, size), 1, 0)
+    local = _Span(ctypes.addressof(ctypes.c_char.from_buffer(buffer)) if size else 0, size)
+    count = _read_spans(pid, local, 1, _Span(address, size), 1, 0)
+    if count < 0 and ctypes.get_errno() == errno.ESRCH:
+        count = _read_spans(live_id(pid), local, 1, _Span(address, size), 1, 0)
     return bytes(memoryview(buffer)[: max(count, 0)])
 
 
-def read_mappings(pid: int, only_code: bool = False) -> list[Mapping]:
-    """In address order; empty once the process has ended."""
+def is_memory_refused(pid: int) -> bool:
+    """As by Yama, for a process that is not our descendant."""
+    return not read_memory(pid, 0, 1) and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS)
+
+
+def read_mappings(pid: int, only_code: bool = False, named: bytes = b"") -> list[Mapping]:
+    """In address order; empty once the process has ended. `named` is a part of the wanted ones' path."""
     try:
-        with open(f"/proc/{pid}/maps", "rb") as file:
-            return [_parse_mapping(line) for line in file if not only_code or b"xp " in line[:40]]
+        with open(f"/proc/{live_id(pid)}/maps", "rb", buffering=0) as file:
+            maps = file.read()
     except OSError:
         return []
+    lines = re.findall(rb"(?m)^\S+ ..x.*", maps) if only_code else maps.split(b"\n") if named in maps else []
+    return [_parse_mapping(line) for line in lines if line and named in line]
 
 
 def _parse_mapping(line: bytes) -> Mapping:
-    span, _rights, offset, _device, inode, *path = line.rstrip(b"\n").split(None, 5)
-    start, end = (int(part, 16) for part in span.split(b"-"))
-    return Mapping(start, end, int(offset, 16), int(inode), os.fsdecode(b"".join(path)))
+    span, _rights, offset, _device, inode, *path = line.split(None, 5)
+    start, _, end = span.partition(b"-")
+    return Mapping(int(start, 16), int(end, 16), int(offset, 16), int(inode), os.fsdecode(b"".join(path)))

@@ -1,7 +1,10 @@
 """What a sampler hands to the watcher, and what the watcher may ask of it."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from hpctune.sampling.modules import Modules
 
 
 class Frame(NamedTuple):
@@ -32,6 +35,7 @@ class Probe(NamedTuple):
     address: int
     limit: int  # it goes quiet after this many hits, so that hot code cannot stall the job
     urgent: bool = False  # a hit ends `wait` at once, and carries the stack
+    batch: int = 0  # if set, only the last of so many hits is reported
 
 
 class Hit(NamedTuple):
@@ -42,6 +46,7 @@ class Hit(NamedTuple):
     address: int
     frames: tuple[Frame, ...] = ()  # for urgent probes only
     complete: bool = True
+    calls: int = 1  # since the probe's previous Hit; 0 where it is new, or was quiet meanwhile
 
 
 class Exec(NamedTuple):
@@ -51,23 +56,50 @@ class Exec(NamedTuple):
     pid: int
 
 
-Event = Sample | Hit | Exec
+class SamplingNotice(NamedTuple):
+    """Something that the user should know of, since it costs names, regions or their tuning."""
+
+    time_s: float
+    kind: Literal["few samples", "cut-off stacks", "unknown python", "memory refused", "no probes"]
+    line: str
+
+
+class CounterReading(NamedTuple):
+    """Totals of a hardware counter, which the kernel may have lent to others for part of the time."""
+
+    events: int
+    enabled_s: float  # the thread's CPU time,
+    running_s: float  # and the part of it that was counted
+
+
+Event = Sample | Hit | Exec | SamplingNotice
 
 
 class Sampler(Protocol):
-    """Follows one process with its threads and descendants. Made while that process is still held
-    before its exec; raises HpctuneError, with the fix, where the kernel refuses."""
+    """Follows one process with its threads and descendants. Raises HpctuneError, with the fix, where the
+    kernel refuses."""
 
     name: str
-    probe_slots: int  # 0 where there are no hardware breakpoints
-    hit_cost_s: float  # roughly what one hit of a probe takes from the thread
+    pid: int
+    modules: "Modules"  # for other samplers of this watcher to share
+
+    @property
+    def probe_slots(self) -> int:
+        """0 where there are no hardware breakpoints, or they are not to be used."""
+
+    @property
+    def hit_cost_s(self) -> float:
+        """Roughly what one hit of a probe takes from the thread."""
+
+    @property
+    def counts_instructions(self) -> bool: ...
 
     def wait(self, timeout_s: float, wake_fds: Sequence[int]) -> list[Event]:
-        """Block until the timeout, an urgent hit or a readable descriptor; give new events in time order."""
+        """Block until the timeout, an urgent hit or a readable descriptor; give events in time order."""
 
     def arm(self, pid: int, tid: int, probes: Sequence[Probe]) -> None:
         """Make these the only probes. One that is armed already stays in place with no hit lost, and
-        its allowance is topped up to `limit`. Does nothing for a thread that has ended."""
+        its allowance is topped up. Does nothing for a thread that has ended."""
 
     def set_rate(self, rate_hz: float) -> None:
         """Change the number of samples per CPU second of a thread."""
@@ -75,14 +107,11 @@ class Sampler(Protocol):
     def wake_on_samples(self, enabled: bool) -> None:
         """Whether `wait` also ends as soon as there is a sample. Off at first."""
 
-    def instructions(self, tid: int) -> int | None:
-        """Instructions that the thread has retired since this was first asked; None without a PMU."""
+    def instructions(self, tid: int) -> CounterReading | None:
+        """Those that the thread has retired since it was first asked about. One thread at a time."""
 
     def helper_cpu_s(self) -> float:
         """The CPU time that sampling has taken so far in processes other than the caller's."""
-
-    def build_id(self, pid: int) -> str | None:
-        """Identifies the build of the program that this process runs."""
 
     def close(self) -> None:
         """Let go of the job, leaving it as it would be unwatched."""

@@ -3,10 +3,8 @@
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from hpctune.sampling.address_space import AddressSpace
-from hpctune.sampling.machine import Machine
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Frame
 from hpctune.sampling.unwind import unwind
@@ -15,12 +13,11 @@ _MAX_SPACES = 16
 
 
 class StackReader:
-    def __init__(self, machine: Machine, cache_dir: Path | None, refresh_s: float) -> None:
-        self._pc = machine.pc
-        self._modules = Modules(machine, cache_dir)
+    def __init__(self, modules: Modules) -> None:
+        self._pc = modules.machine.pc
+        self._modules = modules
         self._spaces: dict[int, AddressSpace] = {}  # the one used last comes last
-        self._refresh_s = refresh_s
-        self._next_refresh_s = time.monotonic() + refresh_s
+        self._refreshed_s = time.monotonic()
 
     def space(self, pid: int) -> AddressSpace:
         space = self._spaces.pop(pid) if pid in self._spaces else AddressSpace(pid, self._modules)
@@ -43,13 +40,16 @@ class StackReader:
     def forget(self, pid: int) -> None:
         self._spaces.pop(pid, None)
 
-    def refresh_if_due(self) -> None:
+    def refresh_every(self, period_s: float) -> None:
         """Drops ended processes, and notices a library that was swapped for another at the same address."""
-        if time.monotonic() < self._next_refresh_s:
+        if time.monotonic() < self._refreshed_s + period_s:
             return
-        self._next_refresh_s = time.monotonic() + self._refresh_s
+        self._refreshed_s = time.monotonic()
         for pid, space in list(self._spaces.items()):
             if os.path.exists(f"/proc/{pid}"):
                 space.has_expired = True
             else:
                 self.forget(pid)
+
+    def close(self) -> None:
+        self._spaces.clear()

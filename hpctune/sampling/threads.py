@@ -1,24 +1,28 @@
-"""Which processes and threads a job has, and which of them use the CPU, from /proc."""
+"""Which processes and threads a job has, and how much of a CPU each uses, from /proc."""
 
 import os
+import time
 from itertools import islice
 from typing import NamedTuple
 
-_THREADS_PER_SCAN = 16  # so that a round costs the same however many threads there are
+TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_THREADS_PER_SCAN = 16  # so that a scan costs the same however many threads there are
 _IDLE_SCANS = 2
+_IDLE_SHARE = 0.001  # of a CPU; the helper threads of MPI stay below it
 
 
 class ThreadStatus(NamedTuple):
     state: bytes  # b"R" while it runs or waits for a CPU
+    user_ticks: int
     cpu_ticks: int
-    started: int  # tells a thread from a later one with the same id
+    started: int  # ticks after the boot; tells a thread from a later one with the same id
     image: tuple[bytes, ...]  # addresses that an exec changes; empty when hidden or in flux
 
 
-def read_task_file(pid: int, tid: int, name: str) -> bytes:
-    """Empty once the thread has ended."""
+def read_proc_file(path: str) -> bytes:
+    """A short one. Empty once its thread has ended."""
     try:
-        fd = os.open(f"/proc/{pid}/task/{tid}/{name}", os.O_RDONLY)
+        fd = os.open(f"/proc/{path}", os.O_RDONLY)
         try:
             return os.read(fd, 16384)
         finally:
@@ -27,19 +31,49 @@ def read_task_file(pid: int, tid: int, name: str) -> bytes:
         return b""
 
 
-def read_status(pid: int, tid: int) -> ThreadStatus | None:
-    fields = read_task_file(pid, tid, "stat").rpartition(b")")[2].split()
+def read_task_file(pid: int, tid: int, name: str) -> bytes:
+    return read_proc_file(f"{pid}/task/{tid}/{name}")
+
+
+def read_status(pid: int, tid: int | None = None) -> ThreadStatus | None:
+    """With no thread, the times are those of the whole process."""
+    text = read_task_file(pid, tid, "stat") if tid else read_proc_file(f"{pid}/stat")
+    fields = text.rpartition(b")")[2].split(None, 26)
     if len(fields) < 26:
         return None
     image = () if b"0" in fields[23:26] else tuple(fields[23:26])
-    return ThreadStatus(fields[0], int(fields[11]) + int(fields[12]), int(fields[19]), image)
+    user_ticks = int(fields[11])
+    return ThreadStatus(fields[0], user_ticks, user_ticks + int(fields[12]), int(fields[19]), image)
+
+
+def thread_ids(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def child_ids(pid: int, tid: int) -> list[int]:
+    return [int(word) for word in read_task_file(pid, tid, "children").split()]
+
+
+def process_tree(pid: int, most: int = 16) -> dict[int, ThreadStatus]:
+    """A process and what its main thread has started, and so on, nearest first."""
+    found, pending = {}, [pid]
+    for each in islice(pending, most):
+        if status := read_status(each):
+            found[each] = status
+            pending += child_ids(each, each)
+    return found
 
 
 class JobThread:
     def __init__(self, pid: int, tid: int) -> None:
         self.pid, self.tid, self.is_main = pid, tid, pid == tid
-        self.status: ThreadStatus | None = None  # at the census's last look
+        self.started: int | None = None
+        self.cpu_share = 1.0  # between its last two scans
         self.idle_scans = 0
+        self._cpu_s = self._scanned_s = 0.0
         self._image: tuple[bytes, ...] = ()
 
     def has_made_exec(self, status: ThreadStatus) -> bool:
@@ -51,6 +85,19 @@ class JobThread:
     def is_busy(self) -> bool:
         """A thread counts as busy until it is seen not to be."""
         return self.idle_scans < _IDLE_SCANS
+
+    def measure(self, status: ThreadStatus) -> None:
+        # Ticks are too coarse for a thread that works in short bursts.
+        schedule = read_task_file(self.pid, self.tid, "schedstat").split()
+        cpu_s = max(int(schedule[0]) / 1e9 if schedule else 0, status.cpu_ticks * TICK_S)
+        now_s, is_new = time.clock_gettime(time.CLOCK_BOOTTIME), self.started is None
+        elapsed_s = now_s - (status.started * TICK_S if is_new else self._scanned_s)
+        self.cpu_share = min(1.0, (cpu_s - self._cpu_s) / max(elapsed_s, TICK_S))
+        self.started, self._cpu_s, self._scanned_s = status.started, cpu_s, now_s
+        if status.state == b"R" or self.cpu_share > _IDLE_SHARE:
+            self.idle_scans = 0
+        else:
+            self.idle_scans += _IDLE_SCANS if is_new and not self.is_main else 1
 
 
 class ThreadList:
@@ -68,29 +115,24 @@ class ThreadList:
         due = list(islice(self.threads.values(), _THREADS_PER_SCAN))
         return [thread.pid for thread in due if self._examine(thread)]
 
+    def scan_new(self) -> None:
+        """Examines threads that never were, and those that they lead to, up to the same number."""
+        for _ in range(_THREADS_PER_SCAN):
+            if thread := next((each for each in self.threads.values() if each.started is None), None):
+                self._examine(thread)
+
     def _examine(self, thread: JobThread) -> bool:
         """Also finds its new threads and children. True if it has made an exec since the last look."""
-        before, now = thread.status, read_status(thread.pid, thread.tid)
+        status = read_status(thread.pid, thread.tid)
         self.threads.pop(thread.tid, None)
-        if now is None or (before and before.started != now.started):
+        if status is None or thread.started not in (None, status.started):
             return False
         self.threads[thread.tid] = thread
-        if before:
-            thread.idle_scans = 0 if now.cpu_ticks > before.cpu_ticks else thread.idle_scans + 1
-        elif now.state != b"R" and not now.cpu_ticks and not thread.is_main:
-            thread.idle_scans = _IDLE_SCANS
-        thread.status = now
-        for child in map(int, read_task_file(thread.pid, thread.tid, "children").split()):
+        thread.measure(status)
+        for child in child_ids(thread.pid, thread.tid):
             self.add(child, child)
         if not thread.is_main:
             return False
-        for tid in _thread_ids(thread.pid):
+        for tid in thread_ids(thread.pid):
             self.add(thread.pid, tid)
-        return thread.has_made_exec(now)
-
-
-def _thread_ids(pid: int) -> list[int]:
-    try:
-        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
-    except OSError:
-        return []
+        return thread.has_made_exec(status)

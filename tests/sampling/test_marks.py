@@ -152,7 +152,7 @@ def test_a_block_that_the_program_overwrote_does_no_harm(offset, garbage):
 class Replay:
     """A sampler that gives the events it is told to."""
 
-    name, probe_slots, hit_cost_s = "replay", 4, 0.0
+    modules = None
 
     def __init__(self, events):
         self.events, self.is_prompt = events, False

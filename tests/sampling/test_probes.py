@@ -51,6 +51,16 @@ def test_every_entry_is_counted_and_timed(job):
     assert all(before_s < hit.time_s < time.monotonic() and hit.tid == job.pid for hit in hits)
 
 
+def test_a_batch_reports_only_its_last_hit_and_wakes_nobody(job):
+    job.arm(Probe(job.step, 1000, batch=10))
+    assert [hit.calls for hit in job.hits_during(45)] == [0, 10, 10, 10]
+
+    job.tell(20)
+    started_s = time.monotonic()
+    job.sampler.wait(0.15, [])
+    assert time.monotonic() - started_s >= 0.15
+
+
 def test_a_sample_holds_an_address_in_its_innermost_function(job):
     placed = [sample for sample in job.found(Sample) if sample.frames and sample.frames[-1].entry]
 

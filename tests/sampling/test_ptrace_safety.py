@@ -15,6 +15,7 @@ import pytest
 from hpctune.model.errors import HpctuneError
 from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.sampler import Hit, Probe, Sample
+from hpctune.sampling.threads import child_ids
 from tests.support import deny_perf
 from tests.support.sampled import HeldJob, SampledJob, build, names, samples_of, usual_sample
 
@@ -101,7 +102,7 @@ def test_ending_at_random_moments_leaves_the_job_running_free():
     chance = random.Random(1)
     with stepping_job() as (job, address):
         for _ in range(50):
-            sampler = open_sampler("ptrace", job.pid, 500, None)
+            sampler = open_sampler("ptrace", job.pid, 500, None, ptrace_probes=True)
             sampler.arm(job.pid, job.pid, [Probe(address, chance.choice([3, ENDLESS]))])
             sampler.wait(chance.uniform(0, 0.01), [])
             sampler.close()
@@ -119,7 +120,7 @@ def test_sigkill_of_the_watchers_process_group_leaves_the_job_unharmed():
             if (watcher := os.fork()) == 0:
                 try:
                     os.setpgid(0, 0)
-                    sampler = open_sampler("ptrace", job.pid, 100, None)
+                    sampler = open_sampler("ptrace", job.pid, 100, None, ptrace_probes=True)
                     sampler.arm(job.pid, job.pid, [Probe(address, ENDLESS)])
                     while True:
                         if (
@@ -138,6 +139,23 @@ def test_sigkill_of_the_watchers_process_group_leaves_the_job_unharmed():
             job.until(lambda: job.task_status("TracerPid") == "0")
 
         assert (job.ask(100), job.finish()) == ("0", 0)
+
+
+def test_by_default_no_probe_is_armed_and_the_job_outlives_a_killed_tracer():
+    with stepping_job() as (job, address):
+        before = set(child_ids(os.getpid(), os.getpid()))
+        sampler = open_sampler("ptrace", job.pid, 100)
+        (tracer,) = set(child_ids(os.getpid(), os.getpid())) - before
+        sampler.arm(job.pid, job.pid, [Probe(address, ENDLESS, urgent=True)])
+        events = []
+        job.until(lambda: events.extend(sampler.wait(0.02, [])) or len(events) > 5)
+
+        os.kill(tracer, signal.SIGKILL)  # and nobody clears up after it
+        os.waitpid(tracer, 0)
+
+        assert (job.ask(100), job.finish()) == ("0", 0)
+        assert {type(event) for event in events} == {Sample}
+        sampler.close()
 
 
 def test_the_watcher_clears_the_breakpoints_of_a_killed_tracer(armed_job):

@@ -59,11 +59,10 @@ def test_frames_addresses_and_time_of_an_optimised_program(kind):
     "flags",
     [
         ["-static"],
-        ["-g", "-gz", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables"],
         ["-Wl,--build-id=none"],
         ["-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-fno-omit-frame-pointer"],
     ],
-    ids=["static", "only a compressed .debug_frame", "no build id", "only frame pointers"],
+    ids=["static", "no build id", "only frame pointers"],
 )
 def test_ways_of_building(flags, tmp_path):
     assert (
@@ -243,11 +242,3 @@ def test_a_program_in_a_mount_namespace_is_not_mistaken_for_the_hosts_file(kind,
         "outer",
         "hot_a",
     ]
-
-
-@both_samplers
-def test_build_id_is_that_of_the_running_program(kind):
-    with SampledJob(kind, [build("spin.c", "-Wl,--build-id=0xfeedface12345678"), "wait"]) as job:
-        job.hear()
-
-        assert job.sampler.build_id(job.pid) == "feedface12345678"

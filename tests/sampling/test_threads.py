@@ -2,12 +2,15 @@
 
 import os
 import resource
+import time
 from pathlib import Path
 
 import pytest
 
+from hpctune.sampling.checks import SampleChecks
 from hpctune.sampling.perf.thread_events import ring_size
-from hpctune.sampling.sampler import Sample
+from hpctune.sampling.sampler import Frame, Sample
+from hpctune.sampling.threads import read_status
 from tests.support.sampled import SampledJob, build, names, samples_of, time_in, usual_sample
 
 pytestmark = pytest.mark.needs("gcc")
@@ -44,6 +47,32 @@ def test_many_threads_are_weighted_in_full_from_few_samples_and_descriptors(kind
         assert len(os.listdir("/proc/self/fd")) - descriptors < 30
     assert 0.5 < time_in(samples, "share") / used_s < 2
     assert len(samples) < 1.5 * 2 * 100 * (samples[-1].time_s - samples[0].time_s)
+
+
+@both_samplers
+@pytest.mark.parametrize(("shape", "threads"), [("spin", 256), ("bursts", 16), ("bursts", 256)])
+def test_hundreds_of_threads_or_short_bursts_give_samples_or_the_cause(kind, shape, threads):
+    def has_samples_or_cause():
+        notices.extend(checks.notices(time.monotonic(), 50))
+        return time_in(job.found(Sample), "kernel") > 0 or (kind == "ptrace" and notices)
+
+    command = ["nice", "-n", "19", build("threads.c", "-pthread"), shape, str(threads)]
+    with SampledJob(kind, command, rate_hz=50) as job:
+        checks, notices = SampleChecks(job.pid, kind, time.monotonic()), []
+        job.hear()
+        job.until(has_samples_or_cause)
+    assert time_in(job.found(Sample), "kernel") > 0 or "ptrace sees only" in notices[0].line
+
+
+def test_too_few_samples_and_stacks_without_callers_are_explained():
+    with SampledJob("perf", [build("threads.c", "-pthread"), "spin", "9"]) as job:
+        job.until(lambda: read_status(job.pid).user_ticks > 30)
+        starved, served = (SampleChecks(job.pid, "perf", 0) for _ in range(2))
+        for _ in range(50):
+            served.add(Sample(0, job.pid, job.pid, 0.02, (Frame("f", "libbare.so"),), complete=False))
+        (few,), (cut_off,) = starved.notices(1, 50), served.notices(1, 50)
+    assert "spread over 10 threads" in few.line
+    assert "above libbare.so" in cut_off.line
 
 
 @both_samplers

@@ -26,7 +26,7 @@ class Constructed(AddressSpace):
     """Function number N lies at N * 0x1000, with the given call frame instructions."""
 
     def __init__(self, machine, common, **functions):
-        super().__init__(0, Modules(machine))
+        super().__init__(0, Modules(machine=machine))
         self._common, self._functions = common, list(functions.items())
 
     def site(self, address):
@@ -102,7 +102,7 @@ def test_random_rules_never_raise_or_run_on(machine, common):
 
 def test_garbage_stacks_in_real_code_never_raise():
     chance, machine = random.Random(0), this_machine()
-    space = AddressSpace(os.getpid(), Modules(machine))
+    space = AddressSpace(os.getpid(), Modules())
     libc = next(mapping for mapping in read_mappings(os.getpid(), only_code=True) if "libc." in mapping.path)
     for _ in range(100):
         words = [

@@ -13,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from hpctune.sampling.choose import open_sampler
+from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Sample
 
 PROGRAMS = Path(__file__).parents[1] / "sampling" / "programs"
@@ -121,7 +122,8 @@ class SampledJob(HeldJob):
         gc.freeze()  # a full collection of pytest's heap would stall the sampler for longer than a call lasts
         super().__init__(command, {"BURN_S": str(BURN_S[kind])} | (env or {}))
         self.events = []
-        self.sampler = open_sampler(kind, self.pid, rate_hz or RATES_HZ[kind], cache_dir)
+        rate_hz = rate_hz or RATES_HZ[kind]
+        self.sampler = open_sampler(kind, self.pid, rate_hz, Modules(cache_dir), ptrace_probes=True)
         self.release()
 
     def pause(self, seconds, wake_fds=()):

@@ -14,11 +14,12 @@ _TRIAL_HITS = 15
 _USUAL_HIT_COST_S = 20e-6
 
 
-def count_slots(machine: Machine, tid: int) -> int:
+def count_slots(machine: Machine) -> int:
+    """On the caller's own thread, so that the job is not interrupted."""
     slots = 0
     with ExitStack() as opened, suppress(OSError):
         while slots < _MOST_SLOTS:
-            opened.enter_context(closing(breakpoint_event(machine, tid, slots + 1 << 12, 0)))
+            opened.enter_context(closing(breakpoint_event(machine, 0, slots + 1 << 12)))
             slots += 1
     return slots
 
@@ -26,7 +27,7 @@ def count_slots(machine: Machine, tid: int) -> int:
 def measure_hit_cost_s(machine: Machine) -> float:
     """On the caller's own thread. A virtual machine makes a hit many times dearer."""
     address = ctypes.cast(libc.getppid, ctypes.c_void_p).value or 0
-    with suppress(OSError), closing(breakpoint_event(machine, 0, address, 0)) as event:
+    with suppress(OSError), closing(breakpoint_event(machine, 0, address)) as event:
         event.allow(_TRIAL_HITS)
         times_s = []
         for _ in range(_TRIAL_HITS):

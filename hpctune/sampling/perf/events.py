@@ -9,6 +9,7 @@ import time
 
 from hpctune.sampling.machine import Machine
 from hpctune.sampling.memory import last_error, libc
+from hpctune.sampling.sampler import CounterReading
 
 _HARDWARE, _SOFTWARE, _BREAKPOINT = 0, 1, 5
 _INSTRUCTIONS, _TASK_CLOCK, _DUMMY = 1, 1, 9
@@ -19,7 +20,7 @@ _DISABLED, _USER_ONLY, _ENABLE_ON_EXEC, _BYTE_WATERMARK = 1 << 0, 1 << 5 | 1 << 
 _MAPPINGS, _TASKS = 1 << 8 | 1 << 23, 1 << 9 | 1 << 13 | 1 << 24  # mmap, mmap2; comm, task, comm_exec
 _TIMED_RECORDS = 1 << 18 | 1 << 25  # sample_id_all, use_clockid
 
-_TIME_AND_ID, _REGISTERS_AND_STACK = 1 << 2 | 1 << 16, 1 << 12 | 1 << 13
+_TIME_AND_ID, _COUNT, _REGISTERS_AND_STACK = 1 << 2 | 1 << 16, 1 << 4, 1 << 12 | 1 << 13
 _ENABLED_AND_RUNNING_TIMES = 3
 _REFRESH, _SET_OUTPUT, _GET_ID = 0x2402, 0x2405, 0x80082407
 
@@ -49,7 +50,7 @@ class PerfEvent:
             _ATTRIBUTES.size,
             config,
             period,
-            _TIME_AND_ID | (_REGISTERS_AND_STACK if stack_bytes else 0),
+            _TIME_AND_ID | (_REGISTERS_AND_STACK if stack_bytes else _COUNT if type == _BREAKPOINT else 0),
             read_format,
             flags | _USER_ONLY | _TIMED_RECORDS,
             wake_after,
@@ -73,10 +74,9 @@ class PerfEvent:
     def write_to(self, other: "PerfEvent") -> None:
         fcntl.ioctl(self.fd, _SET_OUTPUT, other.fd)
 
-    def count(self) -> int:
-        """Scaled up for any time in which other users had the hardware counters."""
-        count, *times = memoryview(os.read(self.fd, 24)).cast("Q")
-        return count * times[0] // times[1] if times and times[1] else count
+    def read(self) -> CounterReading:
+        count, enabled_ns, running_ns = struct.unpack("<QQQ", os.read(self.fd, 24))
+        return CounterReading(count, enabled_ns / 1e9, running_ns / 1e9)
 
     def close(self) -> None:
         os.close(self.fd)
@@ -88,15 +88,21 @@ def mapping_event(machine: Machine, tid: int) -> PerfEvent:
 
 
 def clock_event(
-    machine: Machine, tid: int, period_s: float, stack_bytes: int, wakes: bool, from_exec: bool
+    machine: Machine,
+    tid: int,
+    period_s: float,
+    stack_bytes: int,
+    wakes: bool,
+    from_exec: bool,
+    is_limited: bool,
 ) -> PerfEvent:
-    """Samples the stack by CPU time."""
+    """Samples the stack by CPU time. A limited one is disabled until it is given an allowance."""
     return PerfEvent(
         machine,
         tid,
         _SOFTWARE,
         _TASK_CLOCK,
-        flags=_DISABLED | _ENABLE_ON_EXEC if from_exec else 0,
+        flags=_DISABLED | _ENABLE_ON_EXEC if from_exec else _DISABLED if is_limited else 0,
         period=round(period_s * 1e9),
         stack_bytes=stack_bytes,
         wake_after=int(wakes),
@@ -108,17 +114,18 @@ def task_event(machine: Machine, tid: int) -> PerfEvent:
     return PerfEvent(machine, tid, _SOFTWARE, _DUMMY, flags=_TASKS | _BYTE_WATERMARK, wake_after=1)
 
 
-def breakpoint_event(machine: Machine, tid: int, address: int, stack_bytes: int) -> PerfEvent:
-    """Disabled until it is given an allowance. With a stack, each hit wakes the ring's reader."""
-    wake_after = 1 if stack_bytes else 0
+def breakpoint_event(
+    machine: Machine, tid: int, address: int, stack_bytes: int = 0, batch: int = 0
+) -> PerfEvent:
+    """Disabled until it is given an allowance. A hit that copies the stack wakes the ring's reader."""
     return PerfEvent(
         machine,
         tid,
         _BREAKPOINT,
         flags=_DISABLED,
-        period=1,
+        period=batch or 1,
         stack_bytes=stack_bytes,
-        wake_after=wake_after,
+        wake_after=1 if stack_bytes else 0,
         address=address,
     )
 

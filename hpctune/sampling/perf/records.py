@@ -2,7 +2,6 @@
 
 import os
 import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpctune.sampling.machine import Machine
@@ -22,6 +21,7 @@ class SampleRecord(NamedTuple):
     event_id: int
     registers: tuple[int, ...] = ()  # in DWARF order; none for a 32-bit program
     stack: memoryview = memoryview(b"")
+    total_calls: int = 0  # all hits so far, from a breakpoint that copies no stack
 
 
 class MappingRecord(NamedTuple):
@@ -47,24 +47,27 @@ class LostRecord(NamedTuple):
 RingRecord = SampleRecord | MappingRecord | ForkRecord | ExecRecord | LostRecord
 
 
-def parse_records(data: bytes, machine: Machine) -> Iterator[RingRecord]:
+def parse_records(data: bytes, machine: Machine) -> list[RingRecord]:
     """Skips kinds that are of no use here, and stops at a record that is cut short."""
-    view, at = memoryview(data), 0
+    view, at, records = memoryview(data), 0, []
     try:
         while at < len(data):
             type, misc, size = _HEADER.unpack_from(data, at)
             if size < _HEADER.size + _TRAILER_BYTES or at + size > len(data):
-                return
+                break
             body = view[at + _HEADER.size : at + size]
             at += size
             if record := _sample(body, machine) if type == _SAMPLE else _side_record(type, misc, body):
-                yield record
+                records.append(record)
     except struct.error:
-        return
+        pass
+    return records
 
 
 def _sample(body: memoryview, machine: Machine) -> SampleRecord:
     event_id, time_ns = struct.unpack_from("<QQ", body)
+    if len(body) == 24:
+        return SampleRecord(time_ns / 1e9, event_id, total_calls=struct.unpack_from("<Q", body, 16)[0])
     if len(body) == 16 or struct.unpack_from("<Q", body, 16)[0] != _ABI_64:
         return SampleRecord(time_ns / 1e9, event_id)
     order = machine.perf_register_order

@@ -20,12 +20,12 @@ _RECORD_HEAD_BYTES = 512
 _KERNEL_ALLOWANCE_BYTES = 512 << 10  # perf_event_mlock_kb, for each CPU and so at least for each rank
 
 
-def ring_size(seats: int) -> int:
+def ring_size(rings: int) -> int:
     """The largest for which a rank keeps to its own share of the user's locked memory."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     size = _LARGEST_RING_BYTES
     while limit >= 0 and size > _SMALLEST_RING_BYTES:
-        if seats * (size + 3 * mmap.PAGESIZE) <= _KERNEL_ALLOWANCE_BYTES + limit:
+        if rings * (size + 3 * mmap.PAGESIZE) <= _KERNEL_ALLOWANCE_BYTES + limit:
             break
         size //= 2
     return size
@@ -37,16 +37,23 @@ class ArmedProbe:
     def __init__(self, probe: Probe, event: events.PerfEvent) -> None:
         self.probe, self.event = probe, event
         self.is_spent = False  # then it must be opened anew: Linux 6.18 never wakes it again
-        self._seen = self._allowed = self._allowed_before = 0
+        self._calls = 0
+        self._seen = self._allowed = self._allowed_before = 0  # in records, of which a batch gives one
         self._topped_up_s = 0.0
 
-    def count_hit(self, time_s: float) -> None:
-        self._seen += 1
+    def count_record(self, time_s: float, total_calls: int) -> int:
+        """The calls since the record before, lost records included; 0 for the first."""
+        before, self._calls = self._calls, total_calls or self._calls + 1
+        self._seen = self._calls // (self.probe.batch or 1)
         top_up_was_late = self._seen == self._allowed_before and time_s <= self._topped_up_s
-        self.is_spent |= self._seen == self._allowed or top_up_was_late
+        self.is_spent |= self._seen >= self._allowed or top_up_was_late
+        return self._calls - before if before else 0
 
     def top_up(self) -> None:
-        if (missing := min(self.probe.limit, 1 << 30) - (self._allowed - self._seen)) > 0:
+        """That interrupts the thread too, so a batch waits until half of its allowance is gone."""
+        limit, batch = min(self.probe.limit, 1 << 30), self.probe.batch
+        wanted = -(-limit // (batch or 1))
+        if (missing := wanted - (self._allowed - self._seen)) > (wanted // 2 if batch else 0):
             self.event.allow(missing)
             self._allowed_before, self._topped_up_s = self._allowed, time.monotonic()
             self._allowed += missing
@@ -62,7 +69,7 @@ class ThreadEvents:
         self.clock_ids: tuple[int, ...] = ()  # the latest, and the one before
         self.task_ring: events.Ring | None = None
         self._clock: events.PerfEvent | None = None
-        self._period_s = self._owed_s = 0.0
+        self._weight_s = self._owed_s = 0.0
         while True:
             try:
                 self.ring = events.Ring(events.mapping_event(machine, thread.tid), ring_bytes)
@@ -75,23 +82,28 @@ class ThreadEvents:
             max(ring_bytes // samples, 8192) - _RECORD_HEAD_BYTES for samples in _SAMPLES_PER_RING
         )
         if thread.is_main:
-            with suppress(OSError):  # the census finds forks and execs too, only later
+            with suppress(OSError):  # a scan finds forks and execs too, only later
                 self.task_ring = events.Ring(events.task_event(machine, thread.tid), mmap.PAGESIZE)
 
-    def start_clock(self, period_s: float, wakes: bool, from_exec: bool = False) -> None:
-        """In place of any earlier one. With `wakes`, each sample wakes the ring's reader."""
+    def start_clock(
+        self, period_s: float, wakes: bool, *, from_exec: bool = False, threads: float = 1, most: int = 0
+    ) -> None:
+        """In place of any earlier one. With `wakes`, each sample wakes the ring's reader. A sample stands
+        for this many `threads`, and the clock stops after `most` of them."""
         if self.needs_deeper_copies:
             self._stack_bytes = self._deep_stack_bytes
         clock = events.clock_event(
-            self._machine, self.thread.tid, period_s, self._stack_bytes, wakes, from_exec
+            self._machine, self.thread.tid, period_s, self._stack_bytes, wakes, from_exec, is_limited=most > 0
         )
         if self._clock:
             self._clock.close()
         # The period that is under way when a clock stops gives no sample: half of one, on average.
-        self._clock, self._period_s, self._owed_s = clock, period_s, period_s / 2
+        self._clock, self._weight_s, self._owed_s = clock, threads * period_s, threads * period_s / 2
         self.samples = self.cut_samples = 0
         self.clock_ids = (clock.id, *self.clock_ids[:1])
         clock.write_to(self.ring.event)
+        if most:
+            clock.allow(most)
 
     @property
     def needs_deeper_copies(self) -> bool:
@@ -101,19 +113,19 @@ class ThreadEvents:
         """The CPU time that it stands for."""
         self.samples += 1
         self.cut_samples += not is_complete
-        weight_s, self._owed_s = self._period_s + self._owed_s, 0
+        weight_s, self._owed_s = self._weight_s + self._owed_s, 0
         return weight_s
 
     def take(self) -> list[RingRecord]:
-        records = list(parse_records(self.ring.take(), self._machine))
+        records = parse_records(self.ring.take(), self._machine)
         if self.task_ring and (data := self.task_ring.take()):
             records += parse_records(data, self._machine)
         return records
 
     def arm(self, probes: Sequence[Probe]) -> None:
-        wanted = {(probe.address, probe.urgent): probe for probe in probes if probe.limit > 0}
+        wanted = {probe._replace(limit=0): probe for probe in probes if probe.limit > 0}
         for event_id, armed in list(self.probes.items()):
-            key = armed.probe.address, armed.probe.urgent
+            key = armed.probe._replace(limit=0)
             if key in wanted and not armed.is_spent:
                 armed.probe = wanted.pop(key)
             else:
@@ -128,7 +140,9 @@ class ThreadEvents:
 
     def _open_probe(self, probe: Probe) -> None:
         stack_bytes = self._stack_bytes if probe.urgent else 0
-        event = events.breakpoint_event(self._machine, self.thread.tid, probe.address, stack_bytes)
+        event = events.breakpoint_event(
+            self._machine, self.thread.tid, probe.address, stack_bytes, probe.batch
+        )
         self.probes[event.id] = ArmedProbe(probe, event)
         event.write_to(self.ring.event)
 

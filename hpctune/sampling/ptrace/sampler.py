@@ -8,21 +8,18 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from hpctune.model.errors import HpctuneError
-from hpctune.sampling.machine import this_machine
+from hpctune.sampling.modules import Modules
 from hpctune.sampling.ptrace.tracee import stop_once
 from hpctune.sampling.ptrace.tracer import QUIET_HIT, Tracer, receive, send
-from hpctune.sampling.sampler import Event, Exec, Frame, Hit, Probe, Sample
+from hpctune.sampling.sampler import CounterReading, Event, Exec, Frame, Hit, Probe, Sample
+from hpctune.sampling.stacks import StackReader
 from hpctune.sampling.threads import read_task_file
 
-if TYPE_CHECKING:
-    from hpctune.sampling.stacks import StackReader
-
-_REFRESH_S = 2.0
+_REFRESH_S, _REFRESH_SAMPLES = 2.0, 40
 _LET_GO_S = 0.5
 _QUEUED_BYTES = 1 << 20  # the kernel grants at most twice net.core.wmem_max
 
@@ -30,10 +27,13 @@ _QUEUED_BYTES = 1 << 20  # the kernel grants at most twice net.core.wmem_max
 class PtraceSampler:
     name = "ptrace"
     hit_cost_s = 250e-6  # an estimate, the tracer's CPU time included
+    counts_instructions = False
 
-    def __init__(self, pid: int, rate_hz: float, cache_dir: Path | None) -> None:
-        self._machine = this_machine()
-        self._cache_dir = cache_dir
+    def __init__(self, pid: int, rate_hz: float, modules: Modules, *, uses_probes: bool) -> None:
+        """With probes, a SIGKILL to both this process and its tracer kills the job."""
+        self.pid, self.modules, self._machine = pid, modules, modules.machine
+        self._stacks = StackReader(modules)
+        self._rate_hz = rate_hz
         self._wakes_on_samples = False
         self._tracer_cpu_s = 0.0
         self._sent_probes: object = None  # None when they need a top-up
@@ -59,7 +59,7 @@ class PtraceSampler:
                 f"ptrace is not available ({answer[1]}): run without a debugger, and ask the administrator "
                 "for kernel.perf_event_paranoid=2 or kernel.yama.ptrace_scope=1."
             )
-        self.probe_slots: int = answer[1]
+        self.probe_slots: int = answer[1] if uses_probes else 0
 
     def _become_tracer(self, pid: int, rate_hz: float, link: socket.socket, hits_fd: int) -> NoReturn:
         try:
@@ -83,12 +83,6 @@ class PtraceSampler:
         finally:
             os._exit(0)
 
-    @cached_property
-    def _stacks(self) -> "StackReader":
-        from hpctune.sampling.stacks import StackReader  # not while the job is held
-
-        return StackReader(self._machine, self._cache_dir, _REFRESH_S)
-
     def wait(self, timeout_s: float, wake_fds: Sequence[int]) -> list[Event]:
         deadline_s = time.monotonic() + timeout_s
         poller = select.poll()
@@ -103,12 +97,11 @@ class PtraceSampler:
             if is_urgent or any(fd in wake_fds for fd, _ in ready) or time.monotonic() >= deadline_s:
                 break
         with suppress(BlockingIOError):
-            found += [
-                Hit(*fields) for fields in QUIET_HIT.iter_unpack(os.read(self._hits_fd, QUIET_HIT.size << 12))
-            ]
+            hits = QUIET_HIT.iter_unpack(os.read(self._hits_fd, QUIET_HIT.size << 12))
+            found += [Hit(time_s, tid, address, calls=calls) for time_s, tid, address, calls in hits]
         if any(type(event) is not Sample for event in found):
             self._sent_probes = None
-        self._stacks.refresh_if_due()
+        self._stacks.refresh_every(max(_REFRESH_S, _REFRESH_SAMPLES / self._rate_hz))
         return sorted(found, key=lambda event: event.time_s)
 
     def _take_messages(self) -> list[Event]:
@@ -151,6 +144,8 @@ class PtraceSampler:
                 os.waitpid(tracer_pid, 0)
 
     def arm(self, pid: int, tid: int, probes: Sequence[Probe]) -> None:
+        if not self.probe_slots:
+            return
         message = (pid, tid, [tuple(probe) for probe in probes[: self.probe_slots] if probe.limit > 0])
         stamped = message, int(time.monotonic())  # sent each second at least, as a hit can go missing
         if stamped != self._sent_probes and send(self._link, "arm", *message):
@@ -160,12 +155,13 @@ class PtraceSampler:
                 self._probed = dict([*earlier[-1:], (tid, pid)])
 
     def set_rate(self, rate_hz: float) -> None:
+        self._rate_hz = rate_hz
         send(self._link, "rate", rate_hz)
 
     def wake_on_samples(self, enabled: bool) -> None:
         self._wakes_on_samples = enabled
 
-    def instructions(self, tid: int) -> int | None:
+    def instructions(self, tid: int) -> CounterReading | None:
         return None
 
     def helper_cpu_s(self) -> float:
@@ -174,13 +170,12 @@ class PtraceSampler:
                 self._tracer_cpu_s = time.clock_gettime(~self._tracer_pid << 3 | 2)  # as clock_getcpuclockid
         return self._tracer_cpu_s
 
-    def build_id(self, pid: int) -> str | None:
-        return self._stacks.space(pid).build_id()
-
     def close(self) -> None:
         if self._link.fileno() < 0:
             return
         self._link.close()
+        self._stacks.close()
+        self.modules.release()
         # The pipe hangs up when the tracer ends. A thread in an uninterruptible wait can delay that,
         # and then the tracer finishes alone.
         poller = select.poll()

@@ -21,11 +21,10 @@ from hpctune.sampling.machine import Machine
 from hpctune.sampling.memory import libc, read_memory
 from hpctune.sampling.ptrace.tracee import Tracee, TraceeStop, next_change
 from hpctune.sampling.sampler import Probe
-from hpctune.sampling.threads import JobThread, ThreadList, read_status
+from hpctune.sampling.threads import TICK_S, JobThread, ThreadList, read_status
 
 STACK_BYTES = 32 << 10
-QUIET_HIT = struct.Struct("<dQQ")  # time, thread and address: sent through a pipe that wakes nobody
-_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+QUIET_HIT = struct.Struct("<dQQQ")  # time, thread, address and calls: sent through a pipe that wakes nobody
 _MAIN_THREADS_PER_TICK, _OTHER_THREADS_PER_TICK = 2, 1
 _SHORTEST_SCAN_GAP_S, _LONGEST_SCAN_GAP_S = 0.02, 0.5
 
@@ -60,6 +59,8 @@ class Tracer:
         self._last_turns_s: dict[int, float] = {}
         self._probed: JobThread | None = None
         self._probes: dict[int, Probe] = {}  # by address; the limit counts down
+        self._unreported: dict[int, int] = {}  # hits by address, of probes that have reported before
+        self._batched: dict[int, int] = {}  # hits of a batch that is not full yet
         self._unsent_execs: dict[int, float] = {}
 
     def run(self) -> None:
@@ -109,9 +110,16 @@ class Tracer:
                 case ("rate", rate_hz):
                     self._rate_hz = rate_hz
                 case ("arm", pid, tid, probes):
-                    self._probed = self._threads.add(pid, tid)
-                    self._probes = {fields[0]: Probe(*fields) for fields in probes}
+                    self._arm(self._threads.add(pid, tid), [Probe(*fields) for fields in probes])
         self._apply_probes()
+
+    def _arm(self, thread: JobThread, probes: list[Probe]) -> None:
+        counting = {probe[2:] + probe[:1] for probe in self._probes.values() if probe.limit > 0}
+        for probe in probes:
+            if thread is not self._probed or probe[2:] + probe[:1] not in counting:
+                self._unreported.pop(probe.address, None)
+                self._batched.pop(probe.address, None)
+        self._probed, self._probes = thread, {probe.address: probe for probe in probes}
 
     def _scan_threads(self) -> None:
         for pid in self._threads.scan():
@@ -163,7 +171,7 @@ class Tracer:
 
     def _send_sample(self, kind: str, time_s: float, pid: int, tid: int, ticks: int, *copied: object) -> None:
         """If it cannot go, the thread's next sample stands for its time too."""
-        weight_s = (ticks - self._counted_ticks.get(tid, 0)) * _TICK_S
+        weight_s = (ticks - self._counted_ticks.get(tid, 0)) * TICK_S
         if self._send_execs() and send(self._link, kind, time_s, pid, tid, weight_s, *copied):
             self._counted_ticks[tid] = ticks
 
@@ -228,8 +236,20 @@ class Tracer:
         if is_urgent:
             send(self._link, "hit", now_s, pid, tid, stop.hit, stop.registers, stack)
         elif probe:
-            with suppress(OSError):
-                os.write(self._hits_fd, QUIET_HIT.pack(now_s, tid, stop.hit))
+            self._report_count(now_s, tid, probe)
+
+    def _report_count(self, time_s: float, tid: int, probe: Probe) -> None:
+        """If a report cannot go, the next one stands for its hits too."""
+        address = probe.address
+        if address in self._unreported:
+            self._unreported[address] += 1
+        self._batched[address] = (self._batched.get(address, 0) + 1) % (probe.batch or 1)
+        if self._batched[address]:
+            return
+        calls = self._unreported.get(address, 0)
+        with suppress(OSError):
+            os.write(self._hits_fd, QUIET_HIT.pack(time_s, tid, address, calls))
+            self._unreported[address] = 0
 
     def _count_hit(self, tid: int, stop: TraceeStop) -> Probe | None:
         if stop.hit not in self._wanted_breakpoints(tid):
@@ -240,7 +260,7 @@ class Tracer:
 
     def _note_exec(self, pid: int) -> None:
         if (thread := self._threads.threads.get(pid)) and (status := read_status(pid, pid)):
-            thread.has_made_exec(status)  # so that the census does not find it again
+            thread.has_made_exec(status)  # so that a scan does not find it again
         if self._probed and self._probed.pid == pid:
             self._probes.clear()
         self._unsent_execs.setdefault(pid, time.monotonic())

@@ -4,21 +4,21 @@ import os
 import struct
 from typing import NamedTuple
 
-from hpctune.sampling.machine import this_machine
 from hpctune.sampling.memory import read_mappings, read_memory
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.python.layout import RUNTIME_HEAD_BYTES, InterpreterLayout, layout_of
 from hpctune.sampling.sampler import Frame
 
 # The last two first appeared in 3.9 and 3.10, which have no Py_Version.
-_SYMBOLS = ("_PyRuntime", "PyCode_Type", "Py_Version", "PyCMethod_New", "Py_NewRef")
+_SYMBOLS = ("_PyRuntime", "PyCode_Type", "PyEval_EvalCode", "Py_Version", "PyCMethod_New", "Py_NewRef")
 
 MAX_FRAMES = 1024
 MAX_THREADS = 4096
 _MAX_TEXT_LENGTH = 4096
 _PAGE_BYTES = 4096
 _PTHREAD_BYTES = 1024  # glibc keeps a thread's kernel id within this much of its pthread_t
-_OWNED_BY_C_STACK = 3  # from 3.12 on, a dummy frame that stands for a native call of the evaluation loop
+_FIRST_DUMMY_OWNER = 3  # from 3.12 on, such a frame stands for a native call of the evaluation loop
+_TAG_BITS = 3  # of the pointer to a frame's code, from 3.14 on
 _GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # generator, coroutine, asynchronous generator
 _REUSES_OF_NAMES = 10
 _HIDDEN_FILES = ("<frozen importlib", "<frozen runpy", "<frozen zipimport")
@@ -36,21 +36,31 @@ class TornError(Exception):
     """The interpreter changed what was being read, or has ended."""
 
 
-def find_interpreter(pid: int, module_name: str) -> "Interpreter | None":
-    """None unless the file of that name in the process is a supported CPython."""
+class UnknownVersionError(Exception):
+    """Holds the version, for people."""
+
+
+def find_interpreter(pid: int, module_name: str, modules: Modules) -> "Interpreter | None":
+    """None unless the file of that name in the process is a CPython, and can be read just now."""
     mappings = [mapping for mapping in read_mappings(pid, only_code=True) if mapping.file_name == module_name]
-    loaded = Modules(this_machine()).load(pid, mappings[0]) if mappings else None
+    loaded = modules.load(pid, mappings[0]) if mappings else None
     if loaded is None:
         return None
     module, bias = loaded
-    symbols = {name: bias + address for name in _SYMBOLS if (address := module.address_of(name))}
-    if not {"_PyRuntime", "PyCode_Type", "PyCMethod_New"} <= symbols.keys():
+    symbols = {name: bias + address for name, address in module.addresses_of(*_SYMBOLS).items()}
+    if not {"PyCode_Type", "PyEval_EvalCode"} <= symbols.keys():
         return None
+    if not {"_PyRuntime", "PyCMethod_New"} <= symbols.keys():
+        raise UnknownVersionError("3.8 or older")
+    head = read_memory(pid, symbols["_PyRuntime"], RUNTIME_HEAD_BYTES)
     minor = 10 if "Py_NewRef" in symbols else 9
     if "Py_Version" in symbols:
         minor = int.from_bytes(read_memory(pid, symbols["Py_Version"] + 2, 1))
-    layout = layout_of(minor, read_memory(pid, symbols["_PyRuntime"], RUNTIME_HEAD_BYTES))
-    return Interpreter(pid, layout, symbols["_PyRuntime"], symbols["PyCode_Type"]) if layout else None
+    if not (head and minor):
+        return None
+    if layout := layout_of(minor, head):
+        return Interpreter(pid, layout, symbols["_PyRuntime"], symbols["PyCode_Type"])
+    raise UnknownVersionError(f"3.{minor}")
 
 
 class Interpreter:
@@ -86,9 +96,9 @@ class Interpreter:
                 self._calls = seen
                 return stack[::-1]
             frame = read(address, size)
-            address, code = _word(frame, layout.frame_previous), _word(frame, layout.frame_code)
+            address, code = _word(frame, layout.frame_previous), _word(frame, layout.frame_code) & ~_TAG_BITS
             flag = 1 if layout.frame_entry_flag is None else frame[layout.frame_entry_flag]
-            is_dummy = layout.minor >= 12 and flag == _OWNED_BY_C_STACK
+            is_dummy = layout.minor >= 12 and flag >= _FIRST_DUMMY_OWNER
             if not is_dummy:
                 if code not in seen:
                     seen[code] = known[code] if code in known else self._call(code)
@@ -120,8 +130,11 @@ class Interpreter:
     def _text(self, address: int) -> str:
         layout = self._layout
         head = self._read(address, layout.text_ascii)
-        length, state = _word(head, layout.text_length), head[layout.text_state]
-        width, is_compact, is_ascii = state >> 2 & 7, state & 0x20, state & 0x40
+        length, state = (
+            _word(head, layout.text_length),
+            _word(head, layout.text_state) >> layout.text_kind_bit,
+        )
+        width, is_compact, is_ascii = state & 7, state & 8, state & 16
         if length > _MAX_TEXT_LENGTH or width not in (1, 2, 4):
             raise TornError("not a string")
         start = address + (layout.text_ascii if is_ascii else layout.text_wide)

@@ -1,6 +1,5 @@
 """Where each CPython version keeps what a stack walk needs, in bytes, on 64-bit Linux."""
 
-import struct
 from typing import NamedTuple
 
 
@@ -20,6 +19,7 @@ class InterpreterLayout(NamedTuple):
     object_type: int = 8
     text_length: int = 16
     text_state: int = 32
+    text_kind_bit: int = 2  # in that word; the flags for compact and ASCII strings follow its three bits
     text_ascii: int = 48  # where the characters of an ASCII string begin
     text_wide: int = 72  # and of any other
 
@@ -32,34 +32,43 @@ _FIXED = {
     12: InterpreterLayout(12, 48, 72, 8, 144, (56, 0), 8, 0, 70, 112, 128, text_ascii=40, text_wide=56),
 }
 
-RUNTIME_HEAD_BYTES = 568
+# From 3.13 on, the runtime begins with its own table of offsets. These are the words of it that are read.
+_LISTED_AT = {
+    13: (5, 9, 21, 25, 23, 29, 30, 33, 35, 37, 45, 69, 68, 70),
+    14: (5, 9, 24, 28, 26, 32, 33, 36, 40, 42, 51, 79, 78, 80),
+}
+RUNTIME_HEAD_BYTES = 8 * 81
+KNOWN_VERSIONS = f"3.{min(_FIXED)} to 3.{max(_LISTED_AT)}"
 
 
 def layout_of(minor: int, runtime_head: bytes) -> InterpreterLayout | None:
-    """None for other versions. From 3.13 on, the runtime begins with its own table of offsets."""
-    if minor != 13:
+    """None for other versions."""
+    if minor not in _LISTED_AT:
         return _FIXED.get(minor)
     if len(runtime_head) < RUNTIME_HEAD_BYTES or not runtime_head.startswith(b"xdebugpy"):
         return None
-
-    def listed(place: int) -> int:
-        return int(struct.unpack_from("Q", runtime_head, place)[0])
-
+    words = memoryview(runtime_head)[:RUNTIME_HEAD_BYTES].cast("Q")
+    (
+        interpreters, threads, next_thread, thread_id, current_frame, previous, executable, owner,
+        file_name, qualified_name, object_type, length, state, ascii_size,
+    ) = (words[index] for index in _LISTED_AT[minor])  # fmt: skip
+    is_free_threaded = bool(words[2])
     return InterpreterLayout(
-        minor=13,
-        runtime_interpreter=listed(40) + 8,  # `main` follows the listed `head`
-        interpreter_threads=listed(72),
-        thread_next=listed(168),
-        thread_id=listed(200),
-        thread_frame=(listed(184),),
-        frame_previous=listed(232),
-        frame_code=listed(240),
-        frame_entry_flag=listed(264),
-        code_file=listed(280),
-        code_name=listed(296),
-        object_type=listed(360),
-        text_length=listed(552),
-        text_state=listed(544),
-        text_ascii=listed(560),
-        text_wide=listed(560) + 16,
+        minor=minor,
+        runtime_interpreter=interpreters + 8,  # `main` follows the listed `head`
+        interpreter_threads=threads,
+        thread_next=next_thread,
+        thread_id=thread_id,
+        thread_frame=(current_frame,),
+        frame_previous=previous,
+        frame_code=executable,
+        frame_entry_flag=owner,
+        code_file=file_name,
+        code_name=qualified_name,
+        object_type=object_type,
+        text_length=length,
+        text_state=state,
+        text_kind_bit=8 if is_free_threaded and minor >= 14 else 2,
+        text_ascii=ascii_size,
+        text_wide=ascii_size + 16,
     )

@@ -110,6 +110,7 @@ int main(int argc, char **argv) {
   if (!strcmp(shape, "vdso")) reads_clock();
   if (!strcmp(shape, "noreturn")) ends_in_a_call();
   if (!strcmp(shape, "plugin-after-a-line")) plugin(argv[2], 1);
+  while (!strcmp(shape, "plugin-for-each-line") && getchar() != EOF) plugin(argv[2], 0), say("done");
   if (!strcmp(shape, "plugins"))
     for (int index = 2; index < argc; index++) plugin(argv[index], 0);
   return 0;

@@ -8,19 +8,24 @@ from pathlib import Path
 import pytest
 
 from hpctune.sampling.python.merge import interpreter_module
-from tests.support.annotated import paths_to, samples_of
+from hpctune.sampling.sampler import Sample, SamplingNotice
+from tests.support.annotated import AnnotatedJob, paths_to, samples_of
 
 TARGET = str(Path(__file__).with_name("target.py"))
 THIS_MINOR = sys.version_info.minor
 
 
 def find_python(minor):
-    """The running one, the system's, or one of pyenv's or uv's."""
+    """The running one, the system's, one of pyenv's or uv's, or one in a folder of $MORE_PYTHONS."""
     if minor == THIS_MINOR:
         return sys.executable
     patterns = (f".pyenv/versions/3.{minor}.*", f".local/share/uv/python/cpython-3.{minor}.*")
     found = [path for pattern in patterns for path in Path.home().glob(f"{pattern}/bin/python3")]
-    python = found[0] if found else shutil.which(f"python3.{minor}", path=os.defpath)
+    python = (
+        found[0]
+        if found
+        else shutil.which(f"python3.{minor}", path=f"{os.defpath}:{os.environ.get('MORE_PYTHONS', '')}")
+    )
     return str(python or pytest.skip(f"needs CPython 3.{minor}"))
 
 
@@ -29,7 +34,7 @@ def only_path(samples, name):
     return path
 
 
-@pytest.mark.parametrize("minor", range(9, 14))
+@pytest.mark.parametrize("minor", range(9, 15))
 def test_python_functions_take_the_place_of_the_interpreter(minor):
     samples = samples_of(find_python(minor), TARGET, "chains")
     step = "Solver.step" if minor >= 11 else "step"
@@ -47,11 +52,19 @@ def test_python_functions_take_the_place_of_the_interpreter(minor):
     assert not [sample for sample in samples if sample.frames and "<genexpr>" in sample.frames[0].name]
 
 
-@pytest.mark.parametrize("minor", sorted({9, THIS_MINOR, 13}))
+@pytest.mark.parametrize("minor", sorted({9, THIS_MINOR, 13, 14}))
 def test_threads_and_forked_children_have_their_own_stacks(minor):
     samples = samples_of(find_python(minor), TARGET, "threads")
     assert only_path(samples, "in_thread")[0].endswith("_bootstrap")
     assert only_path(samples, "in_child") == ("target.py", "threads", "in_child")
+
+
+def test_a_version_that_is_not_known_gets_a_notice_and_native_names(monkeypatch):
+    monkeypatch.setattr("hpctune.sampling.python.interpreter.layout_of", lambda *_: None)
+    with AnnotatedJob(sys.executable, TARGET, "churn") as job:
+        assert job.finish() == 0
+    assert job.found(SamplingNotice)[0].line.startswith(f"Python 3.{THIS_MINOR} is not known")
+    assert any(interpreter_module(sample.frames) for sample in job.found(Sample))
 
 
 def test_python_frames_come_through_ptrace_too():
