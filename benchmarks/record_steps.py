@@ -24,7 +24,6 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.agreement import CODES
 from hpctune.regions.rank import RankTracker
-from hpctune.regions.work import HitRates
 from hpctune.sampling.sampler import Hit
 from tests.support.jobs import MELT
 from tests.support.sampled import SampledJob
@@ -67,11 +66,11 @@ def step_ends_s(code: str, seconds: float) -> list[float]:
     hits_s = defaultdict(list)
     with SampledJob("perf", ["sh", "-c", 'exec "$@" >output 2>&1', "sh", *command(code)], rate_hz=25) as job:
         rank, end_s = (
-            RankTracker(job.sampler.probe_slots, 0.5, HitRates(200, 400)),
+            RankTracker(job.sampler.probe_slots, 0.5, 400),
             time.monotonic() + seconds,
         )
-        while (now_s := time.monotonic()) < end_s:
-            for event in job.sampler.wait(rank.tracker.timeout_s(now_s), ()):
+        while time.monotonic() < end_s:
+            for event in job.sampler.wait(rank.tracker.timeout_s(), ()):
                 rank.feed(event)
                 if isinstance(event, Hit) and not event.frames:
                     hits_s[event.address].append(event.time_s)

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from hpctune.regions.tracker import RegionTracker
 from hpctune.regions.tree import CallNode, CallTree
-from hpctune.regions.work import HitRates
 from hpctune.sampling.sampler import Event, Exec, Hit, Sample
 
 ELECTION_S = 0.5
+ELECTION_SAMPLES = 8
 # OpenMP's main thread may do less than its workers, and should lead all the same.
 LEAD_KEEPS_SHARE = 0.1
 
@@ -15,9 +15,9 @@ LEAD_KEEPS_SHARE = 0.1
 class RankTracker:
     """Regions follow one thread, the leading one. The others only add to the profile."""
 
-    def __init__(self, probe_slots: int, window_s: float, hit_rates: HitRates) -> None:
+    def __init__(self, probe_slots: int, window_s: float, max_hit_rate_hz: float) -> None:
         self._tree = CallTree()
-        self.tracker = RegionTracker(self._tree, probe_slots, window_s, hit_rates)
+        self.tracker = RegionTracker(self._tree, probe_slots, window_s, max_hit_rate_hz)
         self.lead: tuple[int, int] | None = None  # process and thread
         self.lead_time_s = 0.0  # sampled since it took the lead, or ran exec
         self.sampled_s = 0.0
@@ -25,13 +25,14 @@ class RankTracker:
         self.threads: set[int] = set()  # seen since the caller last emptied this
         self._profile: dict[CallNode, float] = defaultdict(float)
         self._recent_s: dict[tuple[int, int], float] = defaultdict(float)
+        self._recent_samples = 0
         self._elected_s = 0.0
 
     def feed(self, event: Event) -> None:
         if isinstance(event, Sample):
             self._sample(event)
         elif isinstance(event, Hit):
-            self.hits += 1
+            self.hits += event.calls or 1
             if self.lead and event.tid == self.lead[1]:
                 self.tracker.hit(event)
         elif isinstance(event, Exec) and self.lead and event.pid == self.lead[0]:
@@ -45,7 +46,9 @@ class RankTracker:
     def _sample(self, sample: Sample) -> None:
         thread = sample.pid, sample.tid
         self._recent_s[thread] += sample.weight_s
-        if self.lead is None or sample.time_s - self._elected_s > ELECTION_S:
+        self._recent_samples += 1
+        is_due = sample.time_s - self._elected_s > ELECTION_S and self._recent_samples >= ELECTION_SAMPLES
+        if self.lead is None or is_due:
             self._elect(sample.time_s)
         position = self.tracker.position
         leads = thread == self.lead
@@ -62,7 +65,7 @@ class RankTracker:
 
     def _elect(self, time_s: float) -> None:
         recent_s, self._recent_s = self._recent_s, defaultdict(float)
-        self._elected_s = time_s
+        self._elected_s, self._recent_samples = time_s, 0
         floor_s = LEAD_KEEPS_SHARE * max(recent_s.values())
         busy = [thread for thread, spent_s in recent_s.items() if spent_s >= floor_s]
         mains = [thread for thread in busy if thread[0] == thread[1]]

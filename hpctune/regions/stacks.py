@@ -15,6 +15,8 @@ _MPI_NAME = re.compile(r"P?MPI_[A-Z][a-z]")
 _POLLING_NAME = re.compile(r"(?i)(p|o)?mpi_(test|iprobe|improbe|request_get_status|request_default_test)")
 _OPENMP_MODULE = re.compile(r"lib(gomp|omp|iomp5|nvomp|craymp)[.\-]")
 _OPENMP_NAME = re.compile(r"GOMP_|gomp_|__kmp")
+# Every foreign call passes through these, so they say nothing of which it is.
+_FOREIGN_CALL_MODULE = re.compile(r"libffi[.\-]|_ctypes\.|_cffi_backend\.")
 _LIBC_MODULE = re.compile(r"(libc|libpthread|ld|ld-linux[\w\-]*)[.\-]|\[?(linux-)?vdso")
 _START_NAME = re.compile(r"_start$|__libc_start|(__)?clone3?$|start_thread$|thread_start$")
 
@@ -38,6 +40,8 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
         if _MPI_MODULE.match(frame.module) or _MPI_NAME.match(frame.name):
             in_mpi, polling = True, bool(_POLLING_NAME.match(frame.name))
             break
+        if _FOREIGN_CALL_MODULE.match(frame.module):
+            continue
         if _is_openmp(frame) or (in_openmp and _LIBC_MODULE.match(frame.module)):
             in_openmp = True
             continue

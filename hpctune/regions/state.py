@@ -1,63 +1,59 @@
-"""What the tracker remembers about a region, and about the thread's present active in one."""
+"""What the tracker remembers about a region, and about the thread's present stretch in one."""
 
-from collections import deque
-from dataclasses import dataclass, field
-
+from hpctune.regions.counting import CallCounter
 from hpctune.regions.hot_lines import HotLines
+from hpctune.regions.instructions import InstructionCounter
 from hpctune.regions.tree import CallNode, CallStack
-from hpctune.regions.visit_lengths import MAX_STRAY_HITS
 from hpctune.regions.windows import WindowCutter
 from hpctune.regions.work import WorkMeasure, WorkSearch
 
+_MEMORY = 1 - 1 / 32  # of the share of waiting, from one sample to the next
 
-@dataclass(slots=True)
+
 class RegionState:
-    search: WorkSearch
-    measure: WorkMeasure | None = None
-    successor: CallNode | None = None  # the region entered after it last time
-    unseen_successor: CallStack | None = None  # where that was, if it came at once and too close for a probe
-    hot_lines: HotLines = field(default_factory=HotLines)
-    counted_entry: int = 0  # of the function whose calls are counted,
-    counted_at: int = 0  # and where the probe for that sits
-    entered_s: float = 0.0
-    reviewed_s: float = 0.0
-    strays_s: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_STRAY_HITS))
-    brief_visits: int = 0
-    worked_at_s: float = 0.0  # its own time at its last window
-    has_progress: bool = False
+    def __init__(self, search: WorkSearch) -> None:
+        self.search = search
+        self.measure: WorkMeasure | None = None
+        self.successor: CallNode | None = None  # the region entered after it last time
+        self.unseen_successor: CallStack | None = None  # where, if it came at once and too close for a probe
+        self.hot_lines = HotLines()
+        self.entered_s = 0.0
+        self.brief_visits = 0
+        self.worked_at_s = 0.0  # its own time at its last window
+        self.has_progress = False
+        self._sampled_s = self._waited_s = 0.0
 
     @property
-    def counter(self) -> CallNode | None:
-        return self.measure.counter if self.measure else self.search.on_trial
+    def counter(self) -> CallCounter | None:
+        return self.measure.counter if self.measure else None
 
-    def add_sample(self, address: int) -> None:
-        if address != self.counted_at:  # a sample at the probe itself shows the cost of its trap, not a loop
-            self.hot_lines.add(address)
+    @property
+    def wait_share(self) -> float:
+        return self._waited_s / self._sampled_s if self._sampled_s else 0.0
 
-    def move_count(self, counter: CallNode, taken: int) -> bool:
-        """Count calls at the entry, or where they return to if that is beside a loop. True on a change."""
-        if self.counted_entry == counter.entry and not self.hot_lines.is_hot(self.counted_at):
-            return False
-        places = [place for place in (counter.entry, counter.return_address) if place not in (0, taken)]
-        self.counted_at = next((place for place in places if not self.hot_lines.is_hot(place)), 0)
-        self.counted_entry = counter.entry if self.counted_at else 0
-        return True
+    def add_sample(self, stack: CallStack, weight_s: float) -> None:
+        self._sampled_s = _MEMORY * self._sampled_s + weight_s
+        self._waited_s = _MEMORY * self._waited_s + (weight_s if stack.waiting else 0)
 
 
-@dataclass(slots=True)
 class ActiveRegion:
     """An unbroken stretch in one region."""
 
-    call: CallNode
-    region: RegionState
-    since_s: float
-    return_address: int
-    from_entry: bool = False  # a probe saw it begin, or saw the return just before it
-    presumed_by: RegionState | None = (
-        None  # it followed that one last time, and no sample has confirmed it yet
-    )
-    cutter: WindowCutter | None = None
-    doubted_s: float | None = None  # when a sample first lay elsewhere
-    reading: float | None = None  # the last total of progress marks or instructions
-    wait_s: float = 0.0  # the region's, at that reading
-    time_s: float = 0.0
+    def __init__(
+        self, call: CallNode, region: RegionState, since_s: float, return_address: int, from_entry: bool
+    ) -> None:
+        self.call, self.region, self.since_s, self.return_address = call, region, since_s, return_address
+        self.from_entry = from_entry  # a probe saw it begin, or saw the return just before it
+        self.was_seen_to_begin = False  # by a probe; a callee's return resumes a region too
+        self.presumed_by: RegionState | None = None  # it followed that one last time; no sample says so yet
+        self.doubted_s: float | None = None  # when a sample first lay elsewhere
+        self.cutter: WindowCutter | None = None
+        self.progress: float | None = None  # the last total of the marks
+        self.instructions: InstructionCounter | None = None
+
+    def start_windows(self) -> None:
+        region, measure = self.region, self.region.measure
+        self.cutter = self.instructions = None
+        if measure and measure.kind != "visit":
+            self.cutter = WindowCutter(self.call, measure.unit, region.search.window_s, measure.counter)
+            self.instructions = InstructionCounter() if measure.kind == "instructions" else None

@@ -20,6 +20,8 @@ class CallNode:
     name: str
     caller: "CallNode | None" = None
     callees: dict[str, "CallNode"] = field(default_factory=dict)
+    samples: int = 0  # callees included
+    last_sample: int = 0  # its number among all of the tree's
     time_s: float = 0.0  # callees included
     wait_s: float = 0.0  # likewise
     polling_s: float = 0.0  # in its own MPI_Test calls and the like
@@ -34,6 +36,10 @@ class CallNode:
     @property
     def path(self) -> CallPath:
         return tuple(reversed([call.name for call in self.lineage() if call.caller]))
+
+    @property
+    def working_s(self) -> float:
+        return self.time_s - self.wait_s
 
     @property
     def is_wait(self) -> bool:
@@ -77,7 +83,7 @@ class CallStack(NamedTuple):
 class CallTree:
     def __init__(self) -> None:
         self.root = CallNode("")
-        self._size = 0
+        self._size = self._samples = 0
         self._newest_named: dict[str, CallNode] = {}
         self._cache: dict[tuple[Frame, ...], CallStack] = {}
         # Hashing a deep stack costs more than the rest of a sample. Samplers reuse their tuples.
@@ -113,8 +119,11 @@ class CallTree:
         return cut_off.callees.get(call.name, call) if cut_off and not call.time_s else call
 
     def add_time(self, stack: CallStack, time_s: float) -> None:
+        self._samples += 1
         for call in stack.calls:
             call.time_s += time_s
+            call.samples += 1
+            call.last_sample = self._samples
         if stack.waiting:
             for call in stack.calls:
                 call.wait_s += time_s

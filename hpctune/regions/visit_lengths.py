@@ -1,4 +1,4 @@
-"""Finds out which calls last over 100 ms.
+"""Finds out which calls last long enough for a region: over 100 ms.
 
 Samples only nominate a call, since many short visits in a row look like one long one. A probe on its
 entry then counts the visits. Where no probe can, the lengths of its unbroken runs of samples decide.
@@ -6,9 +6,9 @@ entry then counts the visits. Where no probe can, the lengths of its unbroken ru
 
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hpctune.regions.averages import variation
 from hpctune.regions.stacks import WAIT
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack
 
@@ -16,8 +16,9 @@ ENOUGH_ENTRIES = 6
 ENOUGH_PROBED_S = 0.3
 UNDECIDED_FOR_S = 3.0
 MAX_STRAY_HITS = 64  # entries by other paths, each of which costs the job a trap
-ENOUGH_RUNS = 5
-SURELY_LONG_RUN_S = 0.15  # a program's rhythm can beat with the sampler's, and lengthen the runs
+ENOUGH_RUNS, ENOUGH_EQUAL_RUNS = 5, 3
+EQUAL_RUNS_VARIATION = 0.1
+SURELY_LONG_FACTOR = 1.5  # a program's rhythm can beat with the sampler's, and lengthen the runs
 ENDLESS_RUN_S = 1.5
 
 
@@ -29,27 +30,30 @@ class _SampleRun(NamedTuple):
     since_s: float  # on the clock
 
 
-@dataclass(slots=True)
 class _VisitEvidence:
-    seen_s: float = 0.0
-    probed_s: float = 0.0
-    entries: int = 0
-    armings: int = 0  # each may have begun inside a visit whose entry went uncounted
-    stray_hits: int = 0
-    runs_s: deque[float] = field(default_factory=lambda: deque(maxlen=16))
+    def __init__(self) -> None:
+        self.seen_s = self.probed_s = 0.0
+        self.entries = self.stray_hits = 0
+        self.armings = 0  # each may have begun inside a visit whose entry went uncounted
+        self.runs_s: deque[float] = deque(maxlen=16)
 
 
 class VisitLengths:
     def __init__(self, can_probe: bool) -> None:
         self.long_calls: list[CallNode] = []
         self._can_probe = can_probe
+        self._sampled_visits_s: dict[CallNode, list[float]] = {}
         self._open: dict[CallNode, _VisitEvidence] = {}
         self._armed: set[CallNode] = set()
         self._retry_at_s: dict[CallNode, float] = {}  # of the call's own time
         self._runs: list[_SampleRun] = []  # one for each call on the stack
 
-    def sample(self, stack: CallStack, weight_s: float, time_s: float) -> None:
-        """Call this before the sample's time is added to the tree."""
+    def sample(self, stack: CallStack, weight_s: float, time_s: float, *, is_sparse: bool) -> None:
+        """Call this before the sample's time is added to the tree. A sparse sample is no evidence."""
+        if is_sparse:
+            self._runs = [_SampleRun(call, call.time_s + weight_s, time_s) for call in stack.calls]
+            self._open.clear()
+            return
         shared = 0
         for run, call in zip(self._runs, stack.calls, strict=False):
             if run.call is not call:
@@ -75,6 +79,13 @@ class VisitLengths:
             evidence.stray_hits += armed is not call
             if evidence.entries >= ENOUGH_ENTRIES and evidence.probed_s < LONG_VISIT_S * evidence.entries:
                 self.judge(armed, long=False)
+
+    def is_undecided(self, now_s: float) -> bool:
+        return any(now_s - evidence.seen_s < UNDECIDED_FOR_S for evidence in self._open.values())
+
+    def take_sampled_visits_s(self, call: CallNode) -> list[float]:
+        """The runs of samples that showed it to be long, where no probe could."""
+        return self._sampled_visits_s.pop(call, [])
 
     def wanted(self, now_s: float) -> list[CallNode]:
         """Calls to probe, best first. A long call settles all its callers, so the deepest go first."""
@@ -123,11 +134,15 @@ class VisitLengths:
         if self._probeable(call, evidence):
             evidence.probed_s += weight_s if call in self._armed else 0.0
             visits = evidence.entries + (evidence.armings if evidence.probed_s < UNDECIDED_FOR_S else 0)
-            if evidence.probed_s > max(ENOUGH_PROBED_S, LONG_VISIT_S * visits):
+            if evidence.probed_s > max(ENOUGH_PROBED_S, LONG_VISIT_S * max(visits, 1)):
                 self.judge(call, long=True)
         elif run_s > ENDLESS_RUN_S:
             self.judge(call, long=True)
-        elif len(evidence.runs_s) >= ENOUGH_RUNS:
-            # Short visits give runs of geometric length, of which many are brief.
-            brief = sum(length_s <= SURELY_LONG_RUN_S for length_s in evidence.runs_s)
-            self.judge(call, long=brief <= 0.2 * len(evidence.runs_s))
+        elif len(runs_s := evidence.runs_s) >= ENOUGH_EQUAL_RUNS:
+            # Short visits give runs of geometric length, of which many are brief and few alike.
+            brief = sum(length_s <= SURELY_LONG_FACTOR * LONG_VISIT_S for length_s in runs_s)
+            is_long = brief <= len(runs_s) / 5
+            if len(runs_s) >= ENOUGH_RUNS or (is_long and variation(runs_s) < EQUAL_RUNS_VARIATION):
+                if is_long:
+                    self._sampled_visits_s[call] = list(runs_s)
+                self.judge(call, long=is_long)

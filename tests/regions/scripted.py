@@ -3,44 +3,58 @@
 import zlib
 from collections import defaultdict
 
+from hpctune.model.plan import BEAT_S
 from hpctune.regions.hot_lines import LINE_BYTES
 from hpctune.regions.rank import RankTracker
+from hpctune.regions.rate_control import RateControl
 from hpctune.regions.tracker import RegionChange
-from hpctune.regions.work import HitRates
 from hpctune.sampling.sampler import Frame, Hit, Sample
 
-PERIOD_S = 0.02
+FULL_RATE_HZ = 50
 PID = 7
+WAKE_S = 0.0005
+START_S = 100.0
 
 
-def frame(name, caller="", module="app"):
+def frame(name, caller=""):
     address = zlib.crc32(name.encode())
-    return Frame(
-        name,
-        "libmpi.so.40" if name.startswith("MPI_") else module,
-        address,
-        address ^ zlib.crc32(caller.encode()) ^ 1,
-    )
+    module = "libmpi.so.40" if name.startswith("MPI_") else "app"
+    if name.startswith("py_"):
+        return Frame(name, "app.py", kind="python")
+    return Frame(name, module, address, address ^ zlib.crc32(caller.encode()) ^ 1)
+
+
+class ScriptedProbe:
+    def __init__(self, probe):
+        self.probe, self.left, self.hits, self.reported = probe, probe.limit, 0, 0
 
 
 class Script:
     """`with script.call("f"): script.work(0.2)` runs f for 200 ms.
 
-    `loops` gives the address at which a function spends its time.
+    `loops` gives the address at which a function spends its time. `counter` gives the reading of the
+    instruction counter at a time.
     """
 
-    def __init__(self, slots=4, loops=None):
-        self.loops, self.slowed_s = loops or {}, 0.0
-        self.rank = RankTracker(slots, window_s=0.5, hit_rates=HitRates(200, 400))
-        self.now_s, self.hits = 100.0, 0
-        self.windows, self.moves = defaultdict(list), []
+    def __init__(self, slots=4, loops=None, counter=None):
+        self.loops, self.slowed_s, self._counter = loops or {}, 0.0, counter
+        self.rank = RankTracker(slots, window_s=0.1, max_hit_rate_hz=400)
+        self.now_s, self.rate_hz = START_S, FULL_RATE_HZ
+        self.hits = self.samples = self.looks = 0
+        self.windows, self.moves, self.delays_s = defaultdict(list), [], []
+        self.progress = None
+        self._rate = RateControl(self.rank, FULL_RATE_HZ)
         self._stack = [frame("main")]
-        self._sample_s = self._look_s = self.now_s + PERIOD_S
-        self._probes, self._allowed = {}, {}
+        self._sample_s = self._look_s = self.now_s + 1 / self.rate_hz
+        self._probes = {}
 
     @property
     def regions(self):
         return {call.path[1:] for call in self.rank.tracker.regions}
+
+    def forget_costs(self):
+        self.hits = self.samples = self.looks = 0
+        self.delays_s.clear()
 
     def call(self, name):
         self._stack.append(frame(name, self._stack[-1].name))
@@ -62,10 +76,11 @@ class Script:
         while min(self._sample_s, self._look_s) < end_s:
             self._pass_until(min(self._sample_s, self._look_s))
             if self.now_s == self._sample_s:
+                period_s, self.samples = 1 / self.rate_hz, self.samples + 1
                 self.rank.feed(
-                    Sample(self.now_s, PID, PID, PERIOD_S, tuple(self._stack), True, self._address)
+                    Sample(self.now_s, PID, PID, period_s, tuple(self._stack), True, self._address)
                 )
-                self._sample_s += PERIOD_S * (0.9 + 0.2 * (self._sample_s * 977 % 1))  # against aliasing
+                self._sample_s += period_s * (0.9 + 0.2 * (self._sample_s * 977 % 1))  # against aliasing
             else:
                 self._look()
         self._pass_until(end_s)
@@ -80,22 +95,35 @@ class Script:
         self.now_s = time_s
 
     def _reach(self, address):
-        if self._allowed.get(address):
-            self._allowed[address] -= 1
-            self.hits += 1
-            urgent = self._probes[address].urgent
-            self.rank.feed(Hit(self.now_s, PID, address, tuple(self._stack) if urgent else ()))
+        if not (armed := self._probes.get(address)) or not armed.left:
+            return
+        armed.left, armed.hits, self.hits = armed.left - 1, armed.hits + 1, self.hits + 1
+        _, _, urgent, batch = armed.probe
+        if armed.hits % (batch or 1) == 0:
+            calls, armed.reported = armed.reported and armed.hits - armed.reported, armed.hits
+            self.rank.feed(Hit(self.now_s, PID, address, tuple(self._stack) if urgent else (), calls=calls))
             if urgent:
-                self._look_s = min(self._look_s, self.now_s + 0.0005)
+                self._look_s = min(self._look_s, self.now_s + WAKE_S)
 
     def _look(self):
-        tracker = self.rank.tracker
-        for item in tracker.take_events():
-            if isinstance(item, RegionChange):
-                self.moves.append((item.time_s, item.region and item.region.name))
+        tracker, self.looks = self.rank.tracker, self.looks + 1
+        if self.progress:
+            tracker.progress(*self.progress)
+        if tracker.reads_instructions:
+            tracker.instructions(self._counter(self.now_s), self.now_s)
+        for event in tracker.take_events():
+            if isinstance(event, RegionChange):
+                self.moves.append((event.time_s, event.region and event.region.name))
             else:
-                self.windows[item.region.name].append(item)
-        tracker.review(self.now_s, has_instructions=False)
-        self._probes = {probe.address: probe for probe in tracker.probes(self.now_s)}
-        self._allowed = {address: probe.limit for address, probe in self._probes.items()}
-        self._look_s = self.now_s + tracker.timeout_s(self.now_s)
+                self.windows[event.region.name].append(event)
+                self.delays_s.append(self.now_s - event.end_s)
+        tracker.review(self.now_s, has_instructions=self._counter is not None)
+        before, self._probes = self._probes, {}
+        for probe in tracker.probes(self.now_s):
+            armed = before.get(probe.address)
+            if not (armed and armed.left and armed.probe[2:] == probe[2:]):
+                armed = ScriptedProbe(probe)
+            armed.left, self._probes[probe.address] = probe.limit, armed
+        if (rate_hz := self._rate.choose_hz()) != self.rate_hz:
+            self.rate_hz, self._sample_s = rate_hz, self.now_s + 1 / rate_hz
+        self._look_s = self.now_s + min(tracker.timeout_s(), BEAT_S - self.now_s % BEAT_S)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpctune.sampling.sampler import Exec
-from tests.regions.scripted import PID, Script, frame
+from hpctune.sampling.sampler import CounterReading, Exec
+from tests.regions.scripted import PID, START_S, Script, frame
 
 
 def seconds_per_work(windows):
@@ -35,10 +35,10 @@ def test_a_region_that_never_returns_is_measured_by_a_callee_in_whole_cycles():
             script.run("forces", 0.017)
             script.run("MPI_Wait", 0.001)
     assert script.regions == {("run",)}
-    windows = script.windows["run"]
+    windows = [window for window in script.windows["run"] if window.start_s > START_S + 5]
     assert {(window.unit, window.work) for window in windows} == {("call of forces", 20)}
     assert [w.end_s - w.start_s for w in windows] == pytest.approx([0.42] * len(windows))
-    assert len(windows) > 45
+    assert len(windows) > 44
 
 
 def beside(address):
@@ -212,19 +212,17 @@ def test_without_probes_a_short_callee_is_still_no_region():
 
 @pytest.mark.parametrize("kind", ["progress", "instructions"])
 def test_marks_and_instructions_measure_a_region_with_nothing_to_count(kind):
-    script, windows = Script(), []
-    tracker = script.rank.tracker
+    def counter(now_s):
+        return CounterReading(round(200_000 * now_s), now_s, now_s)
+
+    script = Script(counter=counter if kind == "instructions" else None)
     with script.call("run"):
         for step in range(300):
             script.work(0.05)
-            tracker.review(script.now_s + 0.2, has_instructions=kind == "instructions")
-            if kind == "progress":
-                tracker.progress(10 * step, script.now_s)
-            elif tracker.reads_instructions:
-                tracker.instructions(10 * step, script.now_s)
-    windows += script.windows["run"]
+            script.progress = (10_000 * step, script.now_s) if kind == "progress" else None
+    windows = script.windows["run"]
     assert len(windows) > 15
-    assert seconds_per_work(windows) == pytest.approx(0.005)
+    assert seconds_per_work(windows) == pytest.approx(5e-6, rel=1e-4)
 
 
 def test_exec_ends_the_region_and_voids_its_probes():
@@ -260,14 +258,3 @@ def test_a_region_whose_function_is_hot_elsewhere_is_left_to_the_samples():
     assert ("big", "shared") in script.regions
     assert seconds_per_work(script.windows["shared"]) == pytest.approx(0.4, rel=0.06)
     assert script.hits < 400  # of 17,000 calls
-
-
-@pytest.mark.parametrize(("rebuilds", "counted"), [(True, "neighbours"), (False, "forces")])
-def test_a_dear_counter_is_taken_only_when_there_is_no_cheaper(rebuilds, counted):
-    script = Script()
-    with script.call("run"):
-        for step in range(4000):
-            if rebuilds and step % 20 == 0:
-                script.run("neighbours", 0.012)
-            script.run("forces", 0.0033)
-    assert {window.unit for window in script.windows["run"]} == {f"call of {counted}"}

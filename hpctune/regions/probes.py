@@ -1,0 +1,58 @@
+"""Deals out a thread's few hardware breakpoints."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+
+from hpctune.regions.hot_lines import HotLines
+from hpctune.regions.tree import CallNode
+from hpctune.regions.visit_lengths import MAX_STRAY_HITS
+from hpctune.sampling.sampler import Probe
+
+EDGE_HITS = 8  # allowed to an entry or return probe between two looks
+STRAY_PERIOD_S = 5.0
+
+
+class ProbeAllocator:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.edges: set[int] = set()  # the entries and returns that are armed,
+        self.withheld: set[int] = set()  # and those that lie too near the code that is running
+        self.counting: set[int] = set()
+        self._strays_s: dict[CallNode, deque[float]] = defaultdict(lambda: deque(maxlen=MAX_STRAY_HITS))
+
+    def allocate(
+        self,
+        counting: Sequence[Probe],
+        next_edges: Sequence[int],
+        undecided: Iterable[int],
+        other_edges: Sequence[int],
+        hot_lines: HotLines,
+    ) -> list[Probe]:
+        """Most needed first: the count of the work, the edges that the thread should cross next, the entries
+        of calls of unknown length, a second count, and the entries of other regions."""
+        self.withheld = {edge for edge in (*next_edges, *other_edges) if hot_lines.is_hot(edge)}
+        wanted = [
+            *counting[:1],
+            *(_edge(edge) for edge in next_edges if edge not in self.withheld),
+            *map(_edge, undecided),  # even in hot code: they are needed for a few tenths of a second only
+            *counting[1:],
+            *(_edge(edge) for edge in other_edges if edge not in self.withheld),
+        ]
+        chosen: dict[int, Probe] = {}
+        for probe in wanted:
+            if probe.address and len(chosen) < self.slots:
+                chosen.setdefault(probe.address, probe)
+        self.edges = {address for address, probe in chosen.items() if probe.urgent}
+        self.counting = chosen.keys() - self.edges
+        return list(chosen.values())
+
+    def note_stray(self, region: CallNode, time_s: float) -> None:
+        """Each hit wakes the watcher, so a region whose function is busy elsewhere is left to the samples."""
+        strays_s = self._strays_s[region]
+        strays_s.append(time_s)
+        if len(strays_s) == MAX_STRAY_HITS and time_s - strays_s[0] < STRAY_PERIOD_S:
+            region.crowded, region.entry = True, 0
+
+
+def _edge(address: int) -> Probe:
+    return Probe(address, EDGE_HITS, True)
