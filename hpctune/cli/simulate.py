@@ -73,19 +73,19 @@ def simulate(
     """Try a policy on measured or modelled surfaces. Every figure is simulated."""
     from threadpoolctl import threadpool_limits
 
+    from hpctune.model.settings import Setting
     from hpctune.policies.options import PolicyOptions
     from hpctune.simulation import study
     from hpctune.simulation.scenario import Conditions
     from hpctune.simulation.tables import read_workloads
-    from hpctune.store.records import Setting
     from hpctune.views.simulation import report_study
 
-    given = Setting(core_mhz, uncore_mhz)
+    given = Setting(core=core_mhz, uncore=uncore_mhz)
     options = PolicyOptions(
         policy, max_slowdown, objective, alpha, gamma, epsilon, given, restart, seed, given
     )
     conditions = Conditions(
-        windows=windows,
+        turns=windows,
         nodes=nodes,
         agents=agents,
         noise=noise / 100,

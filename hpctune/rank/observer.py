@@ -6,9 +6,11 @@ import time
 from collections.abc import Sequence
 
 from hpctune.config.run_options import RunOptions
+from hpctune.model.events import RankSeen, RegionEntered, Window
+from hpctune.model.notices import Notice
 from hpctune.model.plan import BEAT_S
 from hpctune.protocol import messages
-from hpctune.protocol.rendezvous import Meeting
+from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.tap import Tap
 from hpctune.regions.rank import RankTracker
 from hpctune.regions.rate_control import RateControl
@@ -43,16 +45,16 @@ class Observer:
         channel: messages.Channel[messages.Farewell],
         options: RunOptions,
         placement: Placement,
-        meeting: Meeting,
+        rendezvous: Rendezvous,
         rate_hz: float,
     ) -> None:
         now_s = time.monotonic()
         self._native, self._sampler = sampler, AnnotatingSampler(sampler)
-        self._channel = channel
+        self._channel, self._number = channel, placement.rank
         pace = max(1.0, (placement.local_size or 1) / RANKS_AT_FULL_PACE)
         self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATES_HZ[sampler.name])
         self._checks = SampleChecks(sampler.pid, sampler.name, now_s)
-        self._tap = Tap(meeting.tap_socket, placement.rank) if options.virtual_node else None
+        self._tap = Tap(rendezvous.tap_socket, placement.rank) if options.virtual_node else None
         self._lowest_rate_hz = VIRTUAL_PROFILE_RATE_HZ if self._tap and options.virtual_profile else 0.0
         if sampler.name == "ptrace" and options.sample_rate is None:
             rate_hz = PTRACE_RATE_HZ
@@ -107,19 +109,18 @@ class Observer:
                 self._checks.add(event)
             elif isinstance(event, SamplingNotice) and event.kind not in self._noticed:
                 self._noticed.add(event.kind)
-                self._channel.queue(messages.Notice(event.line))
+                self._channel.queue(messages.Noticed(Notice("sampling", event.line)))
             self._rank.feed(event)
 
     def _pass_events(self) -> None:
         events = self._rank.tracker.take_events()
         for index, event in enumerate(events):
             if not isinstance(event, RegionChange):
-                self._channel.queue(messages.Worked(event.region.path, *event[1:]))
+                self._channel.queue(Window(self._number, event.region.path, *event[1:]))
             # The instant between one region's return and the next one's entry is not worth a setting.
             elif event.region or not any(isinstance(later, RegionChange) for later in events[index + 1 :]):
-                self._channel.queue(
-                    messages.InRegion(event.time_s, event.region.path if event.region else None)
-                )
+                path = event.region.path if event.region else None
+                self._channel.queue(RegionEntered(self._number, event.time_s, path))
         if events:
             with contextlib.suppress(OSError):  # the watcher's own flush reports it
                 self._channel.flush()
@@ -180,4 +181,4 @@ class Observer:
         self._rank.threads.clear()
         if cpus and cpus != self._cpus:
             self._cpus = cpus
-            self._channel.queue(messages.Bound(sorted(cpus)))
+            self._channel.queue(RankSeen(self._number, frozenset(cpus), self._number))

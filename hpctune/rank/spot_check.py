@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from hpctune.model.settings import CallPath
 from hpctune.regions.tree import CallTree
 from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.python.merge import interpreter_module, merge
 from hpctune.sampling.sampler import Sample
-from hpctune.store.records import CallPath
 
 RATE_HZ = 20.0  # a ring holds 16 samples, so `collect` is due twice a second
 

@@ -6,7 +6,9 @@ CPU_BUDGET_SHARE = 0.004  # of a core, for the watcher of a program that never s
 LOWEST_SEARCH_RATE_HZ = 25.0
 FIRST_SEARCH_S = 60.0
 TRICKLE_RATE_HZ = 1.0
-PROFILE_SAMPLES = 60  # no sample stands for more than this part of the run, or a short run's profile is chance
+PROFILE_SAMPLES = (
+    60  # no sample stands for more than this part of the run, or a short run's profile is chance
+)
 
 
 class RateControl:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hpctune.model.settings import CallPath
 from hpctune.regions.stacks import CUT_OFF, WAIT, simplify
 from hpctune.sampling.sampler import Frame
-from hpctune.store.records import CallPath
 
 LONG_VISIT_S = 0.1
 MAX_CALLS = 20_000  # past this, new callees count as their caller's own time

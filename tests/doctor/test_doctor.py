@@ -11,7 +11,7 @@ from hpctune.cli.app import main
 from hpctune.doctor import diagnose
 from hpctune.doctor.bench import open_bench
 from hpctune.hardware import restoring
-from hpctune.store.records import Setting
+from hpctune.model.settings import Setting
 from tests.support import fake_node
 from tests.support.fake_kernel import FakeKernel
 from tests.support.fake_node import FakeNode, tuning_process
@@ -119,7 +119,7 @@ def test_ctrl_c_does_not_cut_a_probes_restore_short(tmp_path, use, monkeypatch):
         return restore_values(*arguments)
 
     with contextlib.suppress(KeyboardInterrupt), open_bench(node.roots) as bench:
-        bench.apply(Setting(1500, 1800))
+        bench.held.apply(Setting(core=1500, uncore=1800))
         assert node.state() != before
         monkeypatch.setattr(restoring, "restore_values", interrupted)
     assert node.state() == before

@@ -20,7 +20,7 @@ def steps(script, count, step_s=0.004, cycle=10, dear_s=0.012):
 
 
 def settle(script, **shape):
-    while script.now_s < START_S + 62:
+    while script.now_s < START_S + 75:
         steps(script, 100, **shape)
     script.windows.clear()
     script.forget_costs()

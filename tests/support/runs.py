@@ -4,18 +4,10 @@ import random
 
 from msgspec.structs import replace
 
-from hpctune.store.records import (
-    Cell,
-    Domain,
-    Estimate,
-    Grid,
-    NodeRecord,
-    Outcome,
-    RegionMap,
-    RegionRecord,
-    Setting,
-    StackRecord,
-)
+from hpctune.model.account import Estimate
+from hpctune.model.outcome import Cell, Outcome, RegionMap
+from hpctune.model.settings import Grid, Setting
+from hpctune.store.records import Domain, NodeRecord, RegionRecord, StackRecord
 from hpctune.store.run_folder.writer import RunWriter
 
 COMPUTE, MEMORY = ("main", "solve", "compute"), ("main", "solve", "stream")

@@ -9,16 +9,17 @@ import msgspec
 
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
-from hpctune.simulation.virtual.files import books_of, lay_out
+from hpctune.simulation.virtual.files import counters_of, lay_out
 from hpctune.simulation.virtual.load import read_taken_s
 from hpctune.store.records import VirtualAccount
 
-CPU_MODEL = "hpctune virtual node"  # keeps simulated maps apart from those of the real processor
 STOP_LIMIT_S = 5.0
 
 
 class VirtualNode:
     """It also stops when its owner dies. The owner removes `folder`."""
+
+    cpu_model = "hpctune virtual node"  # keeps simulated maps apart from those of the real processor
 
     def __init__(self, folder: Path, tap_address: Path, profile: str) -> None:
         home = Path(tempfile.mkdtemp(dir=folder))
@@ -40,7 +41,7 @@ class VirtualNode:
 
     def taken_s(self, rank: int) -> float:
         """How long the rank has been kept from its CPU, to stand for lower frequencies."""
-        return read_taken_s(books_of(self.roots.sysfs, rank))
+        return read_taken_s(counters_of(self.roots.sysfs, rank))
 
     def stop(self) -> VirtualAccount | None:
         try:
