@@ -7,7 +7,7 @@ LOWEST_SEARCH_RATE_HZ = 25.0
 FIRST_SEARCH_S = 60.0
 TRICKLE_RATE_HZ = 1.0
 PROFILE_SAMPLES = (
-    60  # no sample stands for more than this part of the run, or a short run's profile is chance
+    60  # a sample stands for at most this part of the run, to keep the profile sound
 )
 
 

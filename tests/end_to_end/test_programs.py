@@ -88,7 +88,7 @@ def test_openmp_work_belongs_to_the_function_that_opened_it(tmp_path, monkeypatc
 
 @pytest.mark.needs("lmp")
 def test_lammps_is_tuned_through_ptrace_where_perf_events_are_denied(tmp_path, mpi):
-    command = [*deny_perf.PREFIX, *wrap(tmp_path, "--virtual-node", "--policy", "paper")]
+    command = [*deny_perf.PREFIX, *wrap(tmp_path, "--virtual-node", "--policy", "paper", "--ptrace-probes")]
     assert run(*command, "lmp", "-in", MELT, "-var", "steps", 1200, "-log", "none").returncode == 0
     (record,) = records(tmp_path)
     (region,) = [region for region in record.regions if region.windows]
