@@ -17,7 +17,8 @@ class Potential(Struct, frozen=True):
     bound: float  # settings that save more, but are too slow
     untunable_time: float  # outside regions with a measure of work, were it to save as they do
     untuned_time: float  # on nodes that were left out, and after a stop
-    with_wider_bound: float | None  # the saving once all is learned; None if the bound was that wide already
+    once_learned: float  # the saving of a later run
+    with_wider_bound: float | None  # likewise; None if the bound was that wide already
 
 
 def potential(job: JobSummary) -> Potential | None:
@@ -33,9 +34,10 @@ def potential(job: JobSummary) -> Potential | None:
         with_no_bound * max(0.0, 1 / forecast.tunable_share - 1),
         within_bound * (1 - tuned_share),
     )
+    later = round(within_bound * tuned_share - overhead, 2)
     is_narrower = job.first.max_slowdown_percent < WIDER_BOUND_PERCENT
     wider = round(forecast.within_wider_bound * tuned_share - overhead, 2) if is_narrower else None
     possible, learning, overhead, bound, untunable, untuned = (
         round(percent, 2) for percent in (job.saved.percent + sum(losses), *losses)
     )
-    return Potential(possible, learning, overhead, bound, untunable, untuned, wider)
+    return Potential(possible, learning, overhead, bound, untunable, untuned, later, wider)

@@ -50,7 +50,7 @@ def decide(
         return Verdict(action, f"{loss}, because the lower clocks that it tried did not pay")
     if action == "drop":
         return Verdict(action, f"even at best it saved under {WORTHWHILE_PERCENT:g}% of the energy")
-    reason = f"it saved {_share(energy)}, which may be nothing"
+    reason = f"a saving of {_share(energy)} cannot be told from none"
     return Verdict(action, reason, _needs_s(energy, tuned_s, expected))
 
 

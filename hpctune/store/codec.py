@@ -5,13 +5,20 @@ A setting is `[core, uncore]` in MHz, with null for the node's own value. Furthe
 """
 
 import json
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from hpctune.model.settings import FIRST_AXES, Setting
 
 Record = TypeVar("Record")
+
+
+class _StoredSetting(NamedTuple):
+    core: int | None
+    uncore: int | None
+    further: dict[str, int] = {}  # noqa: RUF012
 
 
 def _from_setting(value: object) -> list[object]:
@@ -22,8 +29,13 @@ def _from_setting(value: object) -> list[object]:
 
 
 def _to_setting(kind: type, value: Any) -> Setting:
-    *first, further = msgspec.convert([*value, {}][:3], tuple[int | None, int | None, dict[str, int]])
-    return Setting(dict(zip(FIRST_AXES, first, strict=True)) | further)
+    return _setting(msgspec.json.encode(value))
+
+
+@lru_cache(4096)  # a large job's records spell the same few settings a million times
+def _setting(spelled: bytes) -> Setting:
+    core, uncore, further = msgspec.json.decode(spelled, type=_StoredSetting)
+    return Setting(dict(zip(FIRST_AXES, (core, uncore), strict=True)) | further)
 
 
 def encode(record: object) -> bytes:

@@ -137,7 +137,7 @@ def _potential(job: JobSummary) -> Answer:
     if not (rest := potential(job)):
         return Answer("Possible", "")
     text = f"about {rest.possible:z.1f}% (an estimate{', simulated' * job.simulated})"
-    return Answer("Possible", text, "; ".join(filter(None, [words.losses(rest), words.wider_bound(rest)])))
+    return Answer("Possible", text, f"{words.losses(rest)}; {words.later_runs(rest)}")
 
 
 def _origin(job: JobSummary) -> Answer:

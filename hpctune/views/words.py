@@ -44,11 +44,10 @@ def losses(potential: Potential) -> str:
     return f"the rest went to {listed(parts)}" if parts else "the job got all of that"
 
 
-def wider_bound(potential: Potential) -> str:
-    if potential.with_wider_bound is None:
-        return ""
-    saved = f"about {potential.with_wider_bound:.1f}%" if potential.with_wider_bound > 0 else "nothing"
-    return f"--max-slowdown {WIDER_BOUND_PERCENT:g} would save {saved} once learned"
+def later_runs(potential: Potential) -> str:
+    wider = potential.with_wider_bound
+    other = "" if wider is None else f", or {wider:z.1f}% with --max-slowdown {WIDER_BOUND_PERCENT:g}"
+    return f"once all is learned, expect {potential.once_learned:z.1f}%{other}"
 
 
 def missing_nodes(job: JobSummary) -> str:

@@ -54,7 +54,14 @@ def test_the_advice_follows_from_the_run(options, action, reason, next_step):
 def test_the_possible_saving_is_the_measured_one_and_its_losses():
     forecast = Outcome(forecast=Forecast(12, 15, 16, tunable_share=0.8))
     assert potential(job(outcome=forecast, figures={"saved": 9, "overhead_s": 1})) == Potential(
-        possible=20, learning=2, overhead=1, bound=4, untunable_time=4, untuned_time=0, with_wider_bound=14
+        possible=20,
+        learning=2,
+        overhead=1,
+        bound=4,
+        untunable_time=4,
+        untuned_time=0,
+        once_learned=11,
+        with_wider_bound=14,
     )
     stopped = potential(job(outcome=forecast, figures={"saved": 3, "tuned_share": 0.25}))
     assert stopped.untuned_time == 9

@@ -126,7 +126,7 @@ def test_the_report_says_what_it_observed_and_started_from_and_left_out(hpctune)
         "suspended for 12.0 s, which is left out",
         "about 20.0% (an estimate)",
         "code that cannot be tuned (4.0)",
-        "--max-slowdown 10 would save about 15.0%",
+        "expect 12.0%, or 15.0% with --max-slowdown 10",
     ):
         assert words in text
     assert (report["earlier_runs"], report["observed_rank_count"], report["suspended_s"]) == (3, 2, 12)

@@ -17,7 +17,7 @@ def test_the_verdict_comes_first_and_every_simulated_figure_is_marked():
         "and the job took 2.0% longer.",
         "simulated: 1.80 kJ (500 mWh) in 10.0 s, for CPU packages and DRAM on 1 node",
         "simulated: estimate: 16.0% was possible; the rest went to the slowdown limit (4.0) "
-        "and learning (2.0); --max-slowdown 10 would save about 15.0% once learned",
+        "and learning (2.0); once all is learned, expect 12.0%, or 15.0% with --max-slowdown 10",
         "details: hpctune report 'my run'",
     ]
 
