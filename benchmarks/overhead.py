@@ -1,6 +1,6 @@
-"""What `hpctune run` costs a job, beside bare runs, `perf record` and py-spy, in alternation.
+"""What `hpctune run` costs a job, beside bare runs and py-spy, in alternation.
 
-Usage: python benchmarks/overhead.py [lammps] [python] [delay] [switch] [ranks] [agent] [endurance]
+Usage: python benchmarks/overhead.py [ranks] [follower] [noise] [lammps] [python] [delay] [switch] [endurance]
 
 The node is a tree of plain files whose counters move, so the tuner decides and writes as it would on
 hardware, while the program's speed stays its own.
@@ -11,7 +11,6 @@ import contextlib
 import ctypes
 import json
 import os
-import random
 import re
 import resource
 import statistics
@@ -24,24 +23,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from hpctune.config.run_options import RunOptions
-from hpctune.protocol import messages
-from hpctune.protocol.rendezvous import Meeting
-from hpctune.rank import agent_link as link
-from hpctune.rank.observer import PROFILE_S, RANKS_AT_FULL_PACE, WINDOW_S
-from hpctune.slurm.placement import Placement
 from tests.support import fake_node
 from tests.support.jobs import MELT, records
 from tests.support.slurm import MPI_ENVIRONMENT
 
 PR_SET_CHILD_SUBREAPER = 36
-RATE_HZ = 50
-RANKS = 128
-WARM_S = 25.0  # by then the sampling rate has settled, and the tuner fits less often
 CORES = len(os.sched_getaffinity(0))
 NUMPY_PROGRAM = """
 import time, numpy
@@ -52,9 +43,19 @@ def multiply(matrix):
     for _ in range(40):
         matrix @ matrix
 grid, matrix = numpy.ones(3_000_000), numpy.ones((500, 500))
-while time.process_time() < 30:
+while time.process_time() < 60:
     smooth(grid), multiply(matrix)
 print("own", time.process_time())
+"""
+SLEEPY_RANK = """
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+__attribute__((noipa)) void step(void) { for (volatile long n = 0; n < 2000000; n++); }
+__attribute__((noipa)) void solve(time_t end, int pause_us) {
+  while (time(0) < end) step(), pause_us && usleep(pause_us); }
+int main(int argc, char **argv) {
+  solve(time(0) + atoi(argv[1]), atoi(getenv("SLURM_PROCID")) ? 8000 * atoi(getenv("SLURM_NTASKS")) : 0); }
 """
 TWO_REGIONS = r"""
 #include <stdio.h>
@@ -85,8 +86,12 @@ def helpers() -> dict[int, str]:
             with contextlib.suppress(OSError):
                 for child in map(int, task.read_text().split()):
                     pending.append(child)
-                    if (name := Path(f"/proc/{child}/comm").read_text().strip()).startswith("hpctune"):
-                        found[child] = name
+                    name = Path(f"/proc/{child}/comm").read_text().strip()
+                    if (
+                        name.startswith("hpctune")
+                        or b"hpctune-main" in Path(f"/proc/{child}/cmdline").read_bytes()
+                    ):
+                        found[child] = name.removeprefix("hpctune-").replace("python", "wrapper")
     return found
 
 
@@ -94,6 +99,10 @@ def cpu_s(pid: int) -> float:
     return (
         sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
     )
+
+
+def wake_ups(pid: int) -> int:
+    return sum(int(task.read_text().split()[2]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat"))
 
 
 def pss_mb(pid: int) -> float:
@@ -130,57 +139,42 @@ def start(command: str, **options: object) -> subprocess.Popen:
     )
 
 
-def lammps(rounds: int) -> None:
-    program = f"bash -c 'lmp -in {MELT} -var steps 4000 -log none; times'"
-    perf = f"perf record -q -F {RATE_HZ} -e task-clock:u --call-graph dwarf -o perf.$OMPI_COMM_WORLD_RANK --"
-    tools = {
-        "bare": "",
-        "hpctune": "hpctune run --out r --",
-        "ptrace": "hpctune run --out r --sampler ptrace --",
-    }
-    tools["perf"] = perf
-    wall, own, steady = defaultdict(list), defaultdict(list), defaultdict(list)
+def lammps(rounds: int, steps: int) -> None:
+    """Bare, monitor, monitor, bare and so on, so that a drift of the host favours neither."""
+    program = f"bash -c 'lmp -in {MELT} -var steps {steps} -log none; times'"
+    tools = {"bare": "", "monitor": "hpctune run --out r --policy monitor --"}
+    wall, own = defaultdict(list), defaultdict(list)
     for number in range(rounds):
         for name in list(tools)[:: 1 if number % 2 else -1]:
-            Path("rank").write_text(f"exec {tools[name]} {program}\n")
             before_s, began_s = tree_cpu_s(), time.monotonic()
-            job = start(f"mpirun --oversubscribe --bind-to core -n {CORES} sh rank")
-            seen = list(usage(job, WARM_S, 1.0))[:-1]
-            output = job.communicate()[0]
+            output = start(
+                f"mpirun --oversubscribe --bind-to core -n {CORES} {tools[name]} {program}"
+            ).communicate()[0]
             wall[name].append(time.monotonic() - began_s)
-            if name == "perf":
-                start("for data in perf.?; do perf report -i $data --stdio; done").communicate()
             job_s = sum(60 * int(m) + float(s) for m, s in re.findall(r"(\d+)m([\d.]+)s", output))
             own[name].append(tree_cpu_s() - before_s - job_s)
-            if len(seen) > 1:
-                spent_s = sum(seen[-1][1].values()) - sum(seen[0][1].values())
-                steady[name].append(100 * spent_s / (CORES * (seen[-1][0] - seen[0][0])))
     show(f"LAMMPS on all {CORES} cores, bare", interval(wall["bare"], "s"))
-    for name in list(tools)[1:]:
-        pairs = zip(wall[name], wall["bare"], strict=True)
-        show(
-            f"  {name}: wall time over bare, whole run", interval([100 * (a / b - 1) for a, b in pairs], "%")
-        )
-        pairs = zip(own[name], own["bare"], strict=True)
-        show(f"  {name}: its own CPU time, whole run", interval([a - b for a, b in pairs], "s"))
-        if steady[name]:
-            show(f"  {name}: share of the cores after {WARM_S:g} s", interval(steady[name], "%"))
+    pairs = zip(wall["monitor"], wall["bare"], strict=True)
+    show("  monitor: wall time over bare", interval([100 * (a / b - 1) for a, b in pairs], "%"))
+    own_s = [a - b for a, b in zip(own["monitor"], own["bare"], strict=True)]
+    show("  its own CPU time", interval(own_s, "s"))
+    show("  that, against the job's time", f"{100 * sum(own_s) / sum(wall['bare']):.2f}%")
 
 
 def python(rounds: int) -> None:
     Path("program.py").write_text(NUMPY_PROGRAM)
     tools = {
-        "hpctune": f"hpctune run --out r --sample-rate {RATE_HZ} --",
-        "py-spy --native": f"py-spy record --native -r {RATE_HZ} -f raw -o spy --",
+        "hpctune": "hpctune run --out r --",
+        "py-spy --native": "py-spy record --native -r 50 -f raw -o spy --",
     }
     own = defaultdict(list)
-    for _ in range(max(2, rounds // 3)):
+    for _ in range(max(1, rounds // 2)):
         for name, tool in tools.items():
             before_s = tree_cpu_s()
             output = start(f"OPENBLAS_NUM_THREADS=1 {tool} {sys.executable} program.py").communicate()[0]
             own[name].append(tree_cpu_s() - before_s - float(re.search(r"own ([\d.]+)", output)[1]))
     for name, values in own.items():
-        show(f"30 s of numpy, own CPU time of {name}", f"{statistics.fmean(values):.2f} s")
+        show(f"60 s of numpy, own CPU time of {name}", f"{statistics.fmean(values):.2f} s")
 
 
 def delay(rounds: int) -> None:
@@ -231,63 +225,91 @@ def switch(node: fake_node.FakeNode) -> None:
     )
 
 
-def ranks() -> None:
-    """More ranks than cores, so each is mostly asleep."""
-    source = """#include <unistd.h>
-    int main(void) { for (int s = 0; s < 1000; s++) {
-        for (volatile int n = 0; n < 2e5; n++); usleep(60000); } }"""
-    subprocess.run(["gcc", "-O2", "-xc", "-", "-o", "rank"], input=source, text=True, check=True)
-    slurm = f"SLURM_JOB_ID=1 SLURM_NNODES=1 SLURM_NTASKS={RANKS} SLURM_PROCID=$n SLURM_LOCALID=$n"
+def ranks(counts: list[int], seconds: float) -> None:
+    """More ranks than cores, so all but the first, which is observed, are mostly asleep."""
+    subprocess.run(["gcc", "-O2", "-xc", "-", "-o", "rank"], input=SLEEPY_RANK, text=True, check=True)
     limits = "ulimit -n 1024 -l 8192; " + ("setpriv --bounding-set -ipc_lock" if os.geteuid() == 0 else "")
-    loop = (
-        f"for n in $(seq 0 {RANKS - 1}); do {slurm} hpctune run --out many -- ./rank & sleep 0.1; done; wait"
-    )
-    job = start(f"{limits} bash -c '{loop}'")
-    memory = next(usage(job, 45, 10))[2]
-    job.communicate()
-    (record,) = records(Path("many"))
-    show(f"{len(record.ranks)} real ranks, sampled by {record.sampler}", f"notices: {record.notices}")
-    agent_mb = memory.pop("hpctune-agent")
-    show("  memory", f"{sum(memory.values()) / RANKS:.1f} MB a rank, agent {agent_mb:.0f} MB")
-
-
-def agent() -> None:
-    """The real agent, with the messages that 128 busy ranks would send: this machine cannot run them."""
-    pace, stacks = RANKS / RANKS_AT_FULL_PACE, [(("main", "run", f"f{n}"), 0.1) for n in range(40)]
-    cases = {"one endless region": (["run"], WINDOW_S * pace), "two regions of 200 ms": (["a", "b"], 0.2)}
-    for title, (names, window_s) in cases.items():
-        channels, due_s, chance = [], time.monotonic(), random.Random(0)
-        for rank in range(RANKS):
-            place = Placement(rank, RANKS, rank, RANKS, "node", 0, 1, None, names[0])
-            channels.append(link.connect(Meeting(place)))
-            channels[-1].queue(
-                messages.Hello(due_s, place, ["app"], RunOptions(), os.fsencode(names[0]), "perf", [rank])
-            )
-            channels[-1].queue(messages.Program("build", "app"))
-            channels[-1].queue(messages.InRegion(due_s, ("main", names[0])))
-        marks = []
-        for turn in range(round(50 / window_s)):
-            began_s, due_s = due_s, due_s + window_s
-            for channel in channels:
-                channel.flush()
-            time.sleep(max(0, due_s - time.monotonic()))
-            region, following = (("main", names[(turn + step) % len(names)]) for step in (0, 1))
-            for channel in channels:
-                channel.queue(messages.Worked(region, "visit", began_s, due_s, chance.gauss(1, 0.02), 0))
-                if following != region:
-                    channel.queue(messages.InRegion(due_s, following))
-                if turn % round(PROFILE_S * pace / window_s) == 0:
-                    channel.queue(
-                        messages.Sampled(stacks, [region], messages.Costs(turn * window_s, 0, 0, 0))
-                    )
-            if turn * window_s > 10:
-                (pid,) = helpers()
-                marks.append((time.monotonic(), cpu_s(pid)))
-        share = 100 * (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
-        show(f"Agent of {RANKS} stand-in ranks, {title}", f"{share:.2f}% of a core, {pss_mb(pid):.0f} MB")
-        for channel in channels:
-            channel.connection.close()
+    for count in counts:
+        slurm = f"SLURM_JOB_ID={count} SLURM_STEP_ID=0 SLURM_NNODES=1 SLURM_NTASKS={count}"
+        rank = f"{slurm} SLURM_PROCID=$n SLURM_LOCALID=$n hpctune run --out r{count} -- ./rank {seconds + 70}"
+        job = start(f"{limits} bash -c 'for n in $(seq 0 {count - 1}); do {rank} & sleep 0.02; done; wait'")
+        time.sleep(60)
+        processes = helpers()
+        first = {pid: (cpu_s(pid), wake_ups(pid)) for pid in processes}
+        memory_mb = sum(map(pss_mb, processes))
+        time.sleep(seconds)
+        shares = defaultdict(float)
+        for pid, name in processes.items():
+            shares[name] += 100 * (cpu_s(pid) - first[pid][0]) / seconds
+        wakes_hz = sum(wake_ups(pid) - first[pid][1] for pid in processes) / seconds
+        job.communicate()
+        (record,) = records(Path(f"r{count}"))
+        windows = sum(region.windows for region in record.regions)
+        show(f"{len(record.ranks)} ranks, {len(record.observed_ranks)} sampled", f"{windows} windows")
+        show("  memory (PSS)", f"{memory_mb:.0f} MB")
+        show("  CPU time in the first minute", f"{sum(spent_s for spent_s, _ in first.values()):.2f} s")
+        parts = ", ".join(f"{name} {share:.2f}" for name, share in shares.items() if share > 0.005)
+        show("  from then on", f"{sum(shares.values()):.2f}% of a core ({parts}), {wakes_hz:.0f} wake-ups/s")
         tree_cpu_s()
+
+
+def follower(count: int = 200) -> None:
+    slurm = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_NNODES=1 SLURM_NTASKS=2"
+    job = "sh -c '[ $SLURM_PROCID != 0 ] || read line'"
+    first = f"{slurm} SLURM_PROCID=0 SLURM_LOCALID=0 hpctune run --out f --observe 1 -- {job}"
+    leader, spent_s = start(first, stdin=subprocess.PIPE), []
+    time.sleep(2)
+    for tool in "", "hpctune run --out f --":
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        start(
+            f"for n in $(seq {count}); do {slurm} SLURM_PROCID=$n SLURM_LOCALID=$n {tool} {job}; done"
+        ).wait()
+        spent_s.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2]))
+    leader.communicate()
+    show("CPU time to start one unobserved rank", f"{1000 * (spent_s[1] - spent_s[0]) / count:.1f} ms")
+
+
+def noise(rounds: int, seconds: float) -> None:
+    """One rank on each core times every 1 ms of work. The first minute is left out."""
+    subprocess.run(["gcc", "-O2", Path(__file__).with_name("quanta.c"), "-o", "quanta"], check=True)
+    found = defaultdict(list)
+    for number in range(rounds):
+        for name, tool in [("bare", ""), ("hpctune", "hpctune run --out q --")][:: 1 if number % 2 else -1]:
+            skipped_s = 60 if tool else 2
+            Path("rank").write_text(
+                f"exec {tool} ./quanta {seconds + skipped_s} >quanta.$OMPI_COMM_WORLD_RANK"
+            )
+            start(f"mpirun --oversubscribe --bind-to core -n {CORES} sh rank").communicate()
+            tree_cpu_s()
+            tables = [np.loadtxt(f"quanta.{rank}") for rank in range(CORES)]
+            found[name].append([rows[rows[:, 0] > rows[0, 0] + skipped_s] for rows in tables])
+    for name, runs in found.items():
+        waits_s = np.concatenate([rows[rows[:, 2] > 0, 2] for run in runs for rows in run])
+        queued = [[100 * rows[:, 2].sum() / seconds for rows in run] for run in runs]
+        extra = [max(100 * (1 - np.median(rows[:, 1]) / rows[:, 1].mean()) for rows in run) for run in runs]
+        show(f"{name}: time that the worst-hit rank was kept waiting", interval(list(map(max, queued)), "%"))
+        show("  all ranks' together", interval(list(map(sum, queued)), "%"))
+        show("  its time over the median quantum, the host's noise too", interval(extra, "%"))
+        median_ms, high_ms = 1000 * np.quantile(waits_s, [0.5, 0.99])
+        show(
+            f"  {len(waits_s) / seconds / rounds:.0f} interruptions a second on the node",
+            f"median {median_ms:.2f} ms, 99% under {high_ms:.2f} ms, {np.mean(waits_s < 0.001):.1%} under 1 ms",
+        )
+        show("  modelled: 4,096 such nodes, steps of 10 ms", f"{many_nodes_percent(runs):.2f}% slower")
+
+
+def many_nodes_percent(runs: list[list[np.ndarray]], nodes: int = 4096, step_s: float = 0.01) -> float:
+    """Each stretch of 5 s, from one multiple of the wall clock to the next, stands for another node.
+
+    At each step the job waits for the worst of them. There are far fewer stretches than nodes, so whatever
+    is not aligned to the clock counts for too little here: see the simulator for that part.
+    """
+    offset_s, steps, stretches = time.time() - time.monotonic(), round(5 / step_s), []
+    for rows in (rows for run in runs for rows in run):
+        step = ((rows[:, 0] - rows[:, 1] + offset_s) / step_s).astype(int)
+        waits_s = np.bincount(step - step[0] // steps * steps, rows[:, 2])
+        stretches += list(waits_s[steps : len(waits_s) // steps * steps].reshape(-1, steps))
+    return 100 * np.max(stretches[: nodes * CORES], axis=0).mean() / step_s
 
 
 def endurance(minutes: float) -> None:
@@ -300,7 +322,7 @@ def endurance(minutes: float) -> None:
     seen = list(usage(job, 60, 30))
     job.communicate()
     for moment_s, _, memory in seen[0], seen[len(seen) // 2], seen[-1]:
-        agent_mb, minute = memory.pop("hpctune-agent"), (moment_s - seen[0][0]) / 60 + 1
+        agent_mb, minute = memory.pop("agent"), (moment_s - seen[0][0]) / 60 + 1
         show(
             f"One rank, minute {minute:.0f}",
             f"rank {sum(memory.values()):.1f} MB, agent {agent_mb:.1f} MB",
@@ -315,23 +337,30 @@ def endurance(minutes: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["lammps", "python", "delay", "switch", "ranks", "agent"])
+    parser.add_argument(
+        "parts", nargs="*", default=["ranks", "follower", "noise", "lammps", "python", "delay", "switch"]
+    )
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 32, 128, 256])
+    parser.add_argument("--seconds", type=float, default=60, help="of a settled job")
+    parser.add_argument("--steps", type=int, default=12000, help="of LAMMPS")
     parser.add_argument("--minutes", type=float, default=60, help="of the endurance run")
     options = parser.parse_args()
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        node = fake_node.small(Path(folder, "node"), cpus=max(RANKS, os.cpu_count()))
+        node = fake_node.small(Path(folder, "node"), cpus=max(*options.ranks, os.cpu_count()))
         os.environ |= (
             node.environ | MPI_ENVIRONMENT | {"XDG_STATE_HOME": folder, "HPCTUNE_RESTART": "discard"}
         )
         parts = {
             "switch": lambda: switch(node),
-            "ranks": ranks,
-            "agent": agent,
+            "ranks": lambda: ranks(options.ranks, options.seconds),
+            "follower": follower,
+            "noise": lambda: noise(options.rounds, options.seconds),
+            "lammps": lambda: lammps(options.rounds, options.steps),
             "endurance": lambda: endurance(options.minutes),
         }
-        parts |= {part.__name__: lambda part=part: part(options.rounds) for part in (lammps, python, delay)}
+        parts |= {part.__name__: lambda part=part: part(options.rounds) for part in (python, delay)}
         with node.powered():
             for name in options.parts:
                 parts[name]()

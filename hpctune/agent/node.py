@@ -134,7 +134,7 @@ class NodeRun:
         if self._wrapped:
             return []
         notice = Notice("stopped", EARLY_END.format(rank))
-        lines = [notice.line] * (self.driver.core.holds_knobs and not exit_status)
+        lines = [notice.line] * (self.driver.core.holds_knobs and exit_status == 0)
         self.settle()
         self.release(notice if lines else None)
         self.flush()

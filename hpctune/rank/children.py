@@ -17,6 +17,11 @@ def close_others(keep: Iterable[int]) -> None:
             os.closerange(descriptor, descriptor + 1)
 
 
+def let_go_of_stderr() -> None:
+    """For a helper that may outlive its wrapper."""
+    os.dup2(1, 2)
+
+
 def fork_helper(name: str, body: Callable[[], None], keep: Iterable[int]) -> int:
     """Run `body` in a child that shows as `name` in ps. Returns its process id."""
     pid = os.fork()

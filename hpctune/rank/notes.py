@@ -35,6 +35,8 @@ def take_notes(claim: str) -> list[Note]:
 
 def give_up(claim: str) -> None:
     """Ranks that start from now on get a wrapper of their own. What killed runs have left goes too."""
+    if not claim:
+        return
     with contextlib.suppress(OSError):
         os.unlink(claim)
     with contextlib.suppress(OSError), os.scandir(os.path.dirname(claim)) as entries:

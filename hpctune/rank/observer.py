@@ -9,6 +9,7 @@ from hpctune.config.run_options import RunOptions
 from hpctune.model.events import RankSeen, RegionEntered, Window
 from hpctune.model.notices import Notice
 from hpctune.model.plan import BEAT_S
+from hpctune.model.settings import CallPath
 from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.tap import Tap
@@ -20,12 +21,11 @@ from hpctune.sampling.checks import SampleChecks
 from hpctune.sampling.identity import identify_program
 from hpctune.sampling.sampler import Event, Sample, Sampler, SamplingNotice
 from hpctune.sampling.threads import read_task_file, thread_ids
-from hpctune.slurm.placement import Placement
 
 WINDOW_S = 0.1
 BEFORE_BEAT_S = 0.02  # so that the agent has a beat's windows when it decides
 PROFILE_S = 4.0
-RANKS_AT_FULL_PACE = 32  # with more on a node, windows and profiles come less often, to spare the agent
+WATCHERS_AT_FULL_PACE = 32  # with more on a node, windows and profiles come less often, to spare the agent
 MAX_HIT_RATES_HZ = {"perf": 400, "ptrace": 100}  # a hit costs the job some 15 µs, or 200 µs with ptrace
 PTRACE_RATE_HZ = 20.0  # each of its samples stops the thread
 VIRTUAL_PROFILE_RATE_HZ = 12.5  # the virtual node learns from the samples which function runs
@@ -44,17 +44,18 @@ class Observer:
         sampler: Sampler,
         channel: messages.Channel[messages.Farewell],
         options: RunOptions,
-        placement: Placement,
+        number: int,
         rendezvous: Rendezvous,
         rate_hz: float,
+        watchers: int,
     ) -> None:
         now_s = time.monotonic()
         self._native, self._sampler = sampler, AnnotatingSampler(sampler)
-        self._channel, self._number = channel, placement.rank
-        pace = max(1.0, (placement.local_size or 1) / RANKS_AT_FULL_PACE)
+        self._channel, self._number = channel, number
+        pace = max(1.0, watchers / WATCHERS_AT_FULL_PACE)
         self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATES_HZ[sampler.name])
         self._checks = SampleChecks(sampler.pid, sampler.name, now_s)
-        self._tap = Tap(rendezvous.tap_socket, placement.rank) if options.virtual_node else None
+        self._tap = Tap(rendezvous.tap_socket, number) if options.virtual_node else None
         self._lowest_rate_hz = VIRTUAL_PROFILE_RATE_HZ if self._tap and options.virtual_profile else 0.0
         if sampler.name == "ptrace" and options.sample_rate is None:
             rate_hz = PTRACE_RATE_HZ
@@ -67,6 +68,17 @@ class Observer:
         self._named = False
         self._noticed: set[str] = set()
         self._cpus = os.sched_getaffinity(0)
+        self.modules = sampler.modules
+        self.functions: set[str] = set()  # in which the rank has been sampled
+
+    @property
+    def regions(self) -> list[CallPath]:
+        return [call.path for call in self._rank.tracker.regions]
+
+    @property
+    def path(self) -> CallPath:
+        position = self._rank.tracker.position
+        return position.calls[-1].path if position else ()
 
     def look(self, wake_fds: Sequence[int]) -> None:
         rank, tracker = self._rank, self._rank.tracker
@@ -83,7 +95,7 @@ class Observer:
                 self._name_program(pid)
             self._pass_events()
             if self._tap and tracker.position:
-                self._tap.tell(pid, tid, tracker.position.calls[-1].path)
+                self._tap.tell(pid, tid, self.path)
             tracker.review(now_s, has_instructions=self._native.counts_instructions)
             self._sampler.arm(pid, tid, tracker.probes(now_s))
         if now_s >= self._checks.due_s:
@@ -135,11 +147,11 @@ class Observer:
         rank, helper_s = self._rank, self._native.helper_cpu_s()
         self._reported_s, cpu_s = now_s, time.process_time() + helper_s
         stacks = [(call.path, time_s) for call, time_s in rank.take_profile().items()]
-        regions = [call.path for call in rank.tracker.regions]
+        self.functions.update(path[-1] for path, _ in stacks if path)
         # Under ptrace, the cost of a hit is mostly the tracer's CPU time, which is counted already.
         interrupted_s = max(0.0, rank.hits * self._native.hit_cost_s - helper_s) if rank.hits else 0.0
         costs = messages.Costs(rank.sampled_s, cpu_s, interrupted_s, self._take_queued_s())
-        self._channel.queue(messages.Sampled(stacks, regions, costs))
+        self._channel.queue(messages.Sampled(stacks, self.regions, costs))
         if self._rate:
             self._rate.keep_in_budget(now_s, cpu_s)
         if not self._native.probe_slots:

@@ -48,10 +48,10 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
 
     def watch() -> None:
         os.setpgid(0, 0)  # outlives a SIGKILL to the job's group, to see the node restored
-        from hpctune.rank.watcher import watch_rank
+        from hpctune.rank.watcher import WatchedRank, watch_rank
 
         os.read(ready, 1)
-        watch_rank(job, command, options, placement, news, release)
+        watch_rank(WatchedRank(job, command, options, placement), news, release)
 
     watcher, listener = None, None
     try:

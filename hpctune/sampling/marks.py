@@ -60,6 +60,11 @@ def _text(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="replace")
 
 
+def has_marks(pid: int) -> bool:
+    """Whether a process has made a mark yet. Needs no right to read its memory."""
+    return bool(read_mappings(pid, named=_MAPPING_NAME))
+
+
 class Marks:
     """The marks of one process, which has a block for each language that makes any."""
 

@@ -205,16 +205,41 @@ def test_a_mistyped_flag_stops_before_the_job_starts(tmp_path):
 
 
 def test_the_rank_path_loads_no_heavy_library():
-    modules = "rank.start, hpctune.rank.wrapper, hpctune.rank.watcher, hpctune.rank.observer"
+    modules = "rank.start, hpctune.rank.wrapper, hpctune.rank.watcher, hpctune.rank.watch"
     script = f"import sys, hpctune.{modules}, hpctune.rank.agent_link; print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", script).stdout.split())
     assert "hpctune.regions.tracker" in loaded
     assert not loaded & {"numpy", "pyarrow", "rich", "typer", "sklearn", "zmq"}
 
 
-def test_the_job_runs_even_if_hpctunes_python_cannot_start(tmp_path):
+@pytest.mark.parametrize(
+    "flags", [["--seed", 1, "--"], ["--seed", 1, "--virtual-node"], ["--se", 1, "--"], []]
+)
+def test_the_job_runs_even_if_hpctunes_python_cannot_start(tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
     shutil.copy(shutil.which("hpctune"), tmp_path)
     (tmp_path / "hpctune-main").write_text("#!/bin/false\n")
-    result = run(tmp_path / "hpctune", "run", "--seed", 1, "--", "sh", "-c", "cat; exit 3", input="hi")
-    assert (result.stdout, result.returncode) == ("hi", 3)
+    job = "sh", "-c", 'cat; echo "$0 $LD_LIBRARY_PATH"; env | grep _HPCTUNE_; exit 3', "--"
+    result = run(tmp_path / "hpctune", "run", *flags, *job, input="hi")
+    assert (result.stdout, result.returncode) == ("hi-- /mine\n", 3)
     assert result.stderr == "hpctune: its Python, /bin/false, does not start here. The job runs untuned.\n"
+
+
+def test_with_no_python_a_line_that_may_be_misread_is_refused(tmp_path):
+    shutil.copy(shutil.which("hpctune"), tmp_path)
+    (tmp_path / "hpctune-main").write_text("#!/bin/false\n")
+    result = run(tmp_path / "hpctune", "run", "--virt", "echo", "echo", "--", "echo", "wrong")
+    assert (result.stdout, result.returncode) == ("", 2)
+    assert "does not start here" in result.stderr
+
+
+@pytest.mark.needs("gcc")
+@pytest.mark.parametrize("library", ["banner.so", "libz.so.1", "libffi.so.8", "libstdc++.so.6"])
+def test_the_jobs_own_libraries_reach_the_job_alone(tmp_path, monkeypatch, library):
+    source = '#include <unistd.h>\n__attribute__((constructor)) void say(void) { write(1, "banner\\n", 7); }'
+    run("gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / library, input=source, check=True)
+    variable = ("LD_PRELOAD", tmp_path / library) if library == "banner.so" else ("LD_LIBRARY_PATH", tmp_path)
+    environment = os.environ | dict([variable])
+    bare, wrapped = (run(*prefix, "env", env=environment) for prefix in ([], wrap(tmp_path / "r")))
+    assert wrapped.stdout == "banner\n" * (library == "banner.so") + bare.stdout  # the start script's shell
+    assert records(tmp_path / "r")[0].finished and "Traceback" not in wrapped.stderr

@@ -1,0 +1,167 @@
+"""The ranks that became their program with no Python, and take their settings from an observed one."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hpctune.model.events import RankLeft, RankSeen
+from hpctune.model.notices import Notice
+from hpctune.protocol import messages
+from hpctune.rank.notes import Note, take_notes
+from hpctune.sampling.marks import has_marks
+from hpctune.sampling.threads import process_tree, read_proc_file, read_status, thread_ids
+
+FIRST_SURVEY_S = 0.25
+SURVEYS_S = 40.0  # programs bind their threads and exec one another early; later only a visit looks
+SETTLED_S = 2.0  # a program that differs for this long is not just slower to start
+READS_PER_S = 8.0  # of the followers' waiting times
+MAX_PROMOTED = 3
+
+
+@dataclass(eq=False)
+class Follower:
+    note: Note
+    pid: int  # of its busiest process, which behind a script is not the first
+    cpus: frozenset[int] = frozenset()
+    leader: int | None = None
+    is_placed: bool = False  # by a look at it, and not by what most others do
+    odd_since_s: float | None = None
+    queued_s: float | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.note.rank
+
+    @property
+    def has_ended(self) -> bool:
+        status = read_status(self.note.pid)
+        return status is None or (status.state == b"Z" and len(thread_ids(self.note.pid)) < 2)
+
+
+def busiest_process(pid: int) -> int:
+    tree = process_tree(pid)
+    return max(tree, key=lambda each: tree[each].cpu_ticks, default=pid)
+
+
+def program_of(pid: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return ""
+
+
+class Followers:
+    """`promote` gives one of them a watcher of its own, and says whether it could."""
+
+    def __init__(
+        self,
+        claim: str,
+        leader: tuple[int, int],
+        send: Callable[[messages.FromWatcher], None],
+        promote: Callable[[Follower], bool],
+        now_s: float,
+    ) -> None:
+        self.running: list[Follower] = []
+        self.leader_rank, self._leader_pid = leader
+        self.leader_program = ""
+        self._claim, self._send, self._promote = claim, send, promote
+        self._start_s = self._read_s = now_s
+        self._survey_s = now_s
+        self._marks_s = [now_s + SETTLED_S, now_s + SURVEYS_S / 2]
+        self._by_program: dict[str, int | None] = {}  # the leader of each other program
+        self._promoted = 0
+        self._usual: int | None = self.leader_rank
+
+    def tend(self, now_s: float) -> None:
+        if now_s >= self._survey_s:
+            age_s = now_s - self._start_s
+            self._survey_s = now_s + min(max(FIRST_SURVEY_S, age_s / 2), SURVEYS_S)
+            newcomers = self.admit()
+            self.drop_ended()
+            self.leader_program = program_of(leader_pid := busiest_process(self._leader_pid))
+            for follower in list(self.running) if age_s < SURVEYS_S else newcomers:
+                self.inspect(follower, now_s)
+            if self._marks_s and now_s > self._marks_s[0]:
+                del self._marks_s[0]
+                self._seek_marks(leader_pid)
+        if self.running and now_s - self._read_s > max(2.0, len(self.running) / READS_PER_S):
+            self._read_s = now_s
+            self._send(messages.Followed(queued_s=sum(map(_take_queued_s, self.running))))
+
+    def admit(self) -> list[Follower]:
+        newcomers = [Follower(note, note.pid, leader=self._usual) for note in take_notes(self._claim)]
+        if newcomers:
+            self._send(messages.Followed([(each.rank, each.note.local_rank) for each in newcomers]))
+        self.running += newcomers
+        return newcomers
+
+    def drop_ended(self) -> None:
+        for follower in [follower for follower in self.running if follower.has_ended]:
+            self.running.remove(follower)
+            self._send(RankLeft(follower.rank))
+
+    def inspect(self, follower: Follower, now_s: float) -> None:
+        """Which process it is by now, and on which CPUs."""
+        if follower.leader == follower.rank:
+            return
+        if (pid := busiest_process(follower.note.pid)) != follower.pid:
+            follower.pid, follower.queued_s = pid, None
+        cpus: set[int] = set()
+        for tid in thread_ids(pid):
+            with contextlib.suppress(OSError):
+                cpus |= os.sched_getaffinity(tid)
+        if cpus and cpus != follower.cpus:
+            follower.cpus = frozenset(cpus)
+            self._send(RankSeen(follower.rank, follower.cpus, follower.leader))
+        program = program_of(pid)
+        if program in ("", self.leader_program):
+            follower.odd_since_s = None
+        elif follower.odd_since_s is None:
+            follower.odd_since_s = now_s
+        elif now_s - follower.odd_since_s > SETTLED_S and not follower.is_placed:
+            if program not in self._by_program:
+                self._by_program[program] = self.promoted(follower)
+            self.place(follower, self._by_program[program])
+
+    def promoted(self, follower: Follower) -> int | None:
+        """Its rank, if it now has a watcher of its own."""
+        if self._promoted >= MAX_PROMOTED or not self._promote(follower):
+            line = "some ranks differ from the observed ones, and are not tuned: use --observe all."
+            self._send(messages.Noticed(Notice("sampling", line)))
+            return None
+        self._promoted += 1
+        follower.leader, follower.is_placed = follower.rank, True
+        return follower.rank
+
+    def place(self, follower: Follower, leader: int | None) -> None:
+        """Ranks that have not been looked at go with most of those of their program that have."""
+        follower.is_placed = True
+        self._assign(follower, leader)
+        votes = Counter(each.leader for each in self.running if each.is_placed and each.odd_since_s is None)
+        if votes and (usual := votes.most_common(1)[0][0]) != self._usual:
+            self._usual = usual
+            for other in self.running:
+                if not other.is_placed:
+                    self._assign(other, usual)
+
+    def _assign(self, follower: Follower, leader: int | None) -> None:
+        if follower.leader not in (leader, follower.rank):
+            follower.leader = leader
+            self._send(RankSeen(follower.rank, follower.cpus, leader))
+
+    def _seek_marks(self, leader_pid: int) -> None:
+        """A program may make its marks on one rank alone."""
+        if self.running and not has_marks(leader_pid):
+            marked = next((each for each in self.running if has_marks(each.pid)), None)
+            if marked and (marked.leader == marked.rank or self.promoted(marked) is not None):
+                self._marks_s = []
+
+
+def _take_queued_s(follower: Follower) -> float:
+    """How long the scheduler has kept it waiting since this was last asked."""
+    if follower.leader == follower.rank or not (schedule := read_proc_file(f"{follower.pid}/schedstat")):
+        return 0.0
+    before_s, follower.queued_s = follower.queued_s or 0.0, int(schedule.split()[1]) / 1e9
+    return follower.queued_s - before_s

@@ -1,0 +1,215 @@
+"""A watcher's life: it tells the agent of its rank and that rank's followers, until all have ended."""
+
+import contextlib
+import os
+import select
+import time
+
+import msgspec
+
+from hpctune.model.errors import HpctuneError
+from hpctune.model.events import RegionEntered
+from hpctune.model.notices import Notice
+from hpctune.protocol import messages
+from hpctune.protocol.rendezvous import Rendezvous
+from hpctune.protocol.stderr import describe, say
+from hpctune.protocol.tap import Tap
+from hpctune.rank import agent_link as link
+from hpctune.rank import notes
+from hpctune.rank.children import fork_helper, let_go_of_stderr
+from hpctune.rank.followers import Follower, Followers
+from hpctune.rank.observer import Observer, until_beat_s
+from hpctune.rank.visits import Visits
+from hpctune.rank.watcher import DEFAULT_RATE_HZ, WatchedRank, watch_rank
+from hpctune.sampling.sampler import Sampler
+
+DEFAULT_OBSERVED = 2
+# How long a wrapper stays for its followers. They may be waiting for its exit: a launcher ends a job when
+# a rank fails, Open MPI when one ends without MPI_Finalize, and a script may have a next line.
+STAY_S = {"failed": 0.3, "awaited": 3.0, "srun's task": 30.0}
+
+
+class Watch:
+    """`sampler` is the reason, where there is none."""
+
+    def __init__(self, rank: WatchedRank, rendezvous: Rendezvous, sampler: Sampler | str, news: int) -> None:
+        self._rank, self._rendezvous, self._wrapper = rank, rendezvous, _WrapperNews(news)
+        self._sampler: Sampler | None = None if isinstance(sampler, str) else sampler
+        self._notices = [sampler] if isinstance(sampler, str) else []
+        self._claim = os.environ.get("_HPCTUNE_NOTES", "") * rank.has_wrapper
+        self._observer: Observer | None = None
+        self._followers: Followers | None = None
+        self._visits: Visits | None = None
+        self._promoted: dict[Follower, tuple[int, int]] = {}  # its watcher, and the pipe that ends that
+        self._taps: dict[int, Tap] = {}
+
+    def run(self, started_s: float) -> None:
+        placement = self._rank.placement
+        try:
+            self._channel = link.connect(self._rendezvous)
+            self._begin(started_s)
+            while not self._wrapper.ended:
+                self._turn()
+            self._end()
+        except OSError as error:
+            self._stop_sampling()
+            link.repair_node()
+            if placement.local_rank == 0 or self._claim:
+                cause = "" if isinstance(error, ConnectionResetError | BrokenPipeError) else f": {error}"
+                raise HpctuneError(f"the agent on {placement.node} is gone{cause}") from error
+        finally:
+            self._stop_sampling()
+            notes.give_up(self._claim)
+
+    def _begin(self, started_s: float) -> None:
+        pid, command, options, placement, has_wrapper = self._rank
+        sampler, send, cpus = self._sampler, self._channel.queue, frozenset(os.sched_getaffinity(0))
+        folder = os.fsencode(options.out or os.path.abspath(placement.default_folder_name))
+        options = msgspec.structs.replace(options, out=None)
+        words = [word.encode(errors="replace").decode() for word in command]
+        name = sampler.name if sampler else None
+        send(messages.Hello(started_s, pid, placement, words, options, folder, name, cpus, has_wrapper))
+        self._channel.flush()
+        are_few = bool(self._claim) or not has_wrapper
+        if sampler:
+            watchers = 1 if are_few else placement.local_size or 1
+            rate_hz = options.sample_rate or DEFAULT_RATE_HZ
+            self._observer = Observer(
+                sampler, self._channel, options, placement.rank, self._rendezvous, rate_hz, watchers
+            )
+        if are_few:
+            with contextlib.suppress(OSError):  # so that it can use a CPU that the job leaves idle
+                os.sched_setaffinity(0, range(os.cpu_count() or 1))
+        if self._claim:
+            self._followers = Followers(self._claim, (placement.rank, pid), send, self._promote, started_s)
+        at_once = (options.observe if isinstance(options.observe, int) else DEFAULT_OBSERVED) - 1
+        if self._followers and self._observer and name == "perf" and at_once:
+            self._visits = Visits(self._followers, self._observer, send, at_once, started_s)
+
+    def _turn(self) -> None:
+        channel, wake_fds = self._channel, (self._wrapper.descriptor, self._channel.fileno())
+        try:
+            if self._observer:
+                self._observer.look(wake_fds)
+            else:
+                _pause(wake_fds, 0 if self._notices else until_beat_s(time.time()))
+            if self._visits:
+                self._visits.tend(time.monotonic())
+        except Exception as error:
+            self._notices.append(f"sampling stopped: {describe(error)}. The job went on untuned.")
+            channel.queue(RegionEntered(self._rank.placement.rank, time.monotonic(), None))
+            self._stop_sampling()
+        if self._followers:
+            self._followers.tend(time.monotonic())
+            self._tend_promoted(self._followers.running)
+            if self._rank.options.virtual_node and self._observer:
+                self._tap(self._followers.running, self._observer.path)
+        while self._notices:
+            channel.queue(messages.Noticed(Notice("sampling", self._notices.pop())))
+        if self._wrapper.says_stopping():
+            channel.queue(messages.Stopping())
+        channel.flush()
+        for farewell in channel.receive():  # this early, it tells of the agent's failure
+            raise ConnectionAbortedError(*farewell.lines[:1])
+
+    def _end(self) -> None:
+        status = self._wrapper.exit_status
+        with contextlib.suppress(Exception):
+            if self._visits:
+                self._visits.finish(time.monotonic())
+            if self._observer:
+                self._observer.finish()
+        self._stop_sampling()
+        if followers := self._followers:
+            notes.give_up(self._claim)
+            self._claim = ""  # another run may make the same one
+            followers.admit()
+            self._channel.queue(RegionEntered(self._rank.placement.rank, time.monotonic(), None))
+            is_task = os.environ.get("SLURM_TASK_PID") == str(os.getppid())
+            stay_s = STAY_S["failed" if status != 0 else "srun's task" if is_task else "awaited"]
+            if not self._await_followers(followers, stay_s):
+                self._take_leave(messages.WrapperLeaves(status))
+                if os.fork():  # the wrapper waits for this process, and the node is still to be measured
+                    os._exit(0)
+                let_go_of_stderr()
+                self._await_followers(followers, float("inf"))
+        self._take_leave(messages.Goodbye(status))
+
+    def _await_followers(self, followers: Followers, limit_s: float) -> bool:
+        start_s = time.monotonic()
+        while True:
+            followers.drop_ended()
+            self._tend_promoted(followers.running)
+            self._channel.flush()
+            waited_s = time.monotonic() - start_s
+            if not followers.running or waited_s > limit_s:
+                return not followers.running
+            time.sleep(min(0.005 + waited_s / 10, 2.0))
+
+    def _take_leave(self, message: messages.FromWatcher) -> None:
+        self._channel.queue(message)
+        for line in link.await_farewell(self._channel).lines:
+            say(line)
+
+    def _promote(self, follower: Follower) -> bool:
+        if not self._sampler or self._sampler.name != "perf":
+            return False
+        placement = self._rank.placement._replace(rank=follower.rank, local_rank=follower.note.local_rank)
+        rank = self._rank._replace(pid=follower.note.pid, placement=placement, has_wrapper=False)
+        news, tell = os.pipe()
+
+        def watch() -> None:
+            let_go_of_stderr()
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, follower.cpus)
+            watch_rank(rank, news)
+
+        self._promoted[follower] = fork_helper("hpctune-watcher", watch, (news,)), tell
+        os.close(news)
+        return True
+
+    def _tend_promoted(self, running: list[Follower]) -> None:
+        """Each must be gone before this watcher, whose wrapper waits for the node's last records."""
+        for follower in self._promoted.keys() - running if self._promoted else ():
+            watcher, tell = self._promoted.pop(follower)
+            os.close(tell)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(watcher, 0)
+
+    def _tap(self, followers: list[Follower], path: tuple[str, ...]) -> None:
+        for follower in followers:
+            if follower.rank not in self._taps:
+                self._taps[follower.rank] = Tap(self._rendezvous.tap_socket, follower.rank)
+            if path and follower.leader != follower.rank:
+                self._taps[follower.rank].tell(follower.pid, follower.pid, path)
+
+    def _stop_sampling(self) -> None:
+        sampler, self._sampler, self._observer, self._visits = self._sampler, None, None, None
+        if sampler:
+            with contextlib.suppress(Exception):
+                sampler.close()
+
+
+def _pause(descriptors: tuple[int, ...], timeout_s: float) -> None:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    poll.poll(1000 * timeout_s)
+
+
+class _WrapperNews:
+    def __init__(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self.descriptor = descriptor
+        self.ended = False
+        self.exit_status: int | None = None  # stays None if the wrapper is killed
+
+    def says_stopping(self) -> bool:
+        try:
+            words = os.read(self.descriptor, 1 << 16).split()
+        except BlockingIOError:
+            return False
+        if words and words[-1].isdigit():
+            self.exit_status = int(words[-1])
+        self.ended = not words or self.exit_status is not None
+        return b"stopping" in words
