@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hpctune.analysis.job import JobSummary
 from hpctune.analysis.verdict import LEARNING_S, PROMISING_PERCENT, Verdict, decide
-from hpctune.model.account import MAX_UNMETERED_SHARE
+from hpctune.model.account import MAX_STUCK_SHARE, MAX_UNMETERED_SHARE
 from hpctune.model.notices import NoticeKind
 from hpctune.model.outcome import WIDER_BOUND_PERCENT
 
@@ -43,6 +43,8 @@ def _untuned(job: JobSummary) -> Advice | None:
     def untuned(reason: str, next_step: str) -> Advice:
         return Advice(Verdict("untuned", reason), next_step)
 
+    if job.changed_clocks:
+        return None
     if job.first.policy == "monitor":
         return untuned("--policy monitor only watches", "Leave out --policy monitor to tune the job.")
     is_short = job.runtime_s - job.suspended_s < LEARNING_S
@@ -53,8 +55,6 @@ def _untuned(job: JobSummary) -> Advice | None:
             return untuned(
                 _REFUSALS["not-tuning"] if job.energy_j else "no energy meter could be read", _DOCTOR
             )
-    elif job.first.policy == "static" or any(region.work_unit for region in job.regions):
-        return None
     if job.exit_status and is_short:
         return untuned(
             f"the job failed first, with exit status {job.exit_status}", "Fix the job, and run it again."
@@ -79,6 +79,9 @@ def _unmeasured(job: JobSummary) -> Advice | None:
         next_step = "Run the job again with --policy monitor, then `hpctune compare` the two runs."
         return Advice(Verdict("undecided", reason), next_step)
     accounts = [node.account for node in job.nodes.values()]
+    if any(account.stuck_s > MAX_STUCK_SHARE * account.seconds for account in accounts):
+        reason = "a clock could not be put back, so the saving is not measured"
+        return Advice(Verdict("undecided", reason), "Run `hpctune restore` on that node.")
     if sum(a.unmetered_s for a in accounts) > MAX_UNMETERED_SHARE * sum(a.seconds for a in accounts):
         return Advice(Verdict("undecided", "the energy meters missed too much of the run"), _DOCTOR)
     return None

@@ -60,7 +60,7 @@ class JobSummary:
     def __init__(self, records: Iterable[NodeRecord], is_sample: bool = False) -> None:
         self.records: list[NodeRecord] = []
         self.nodes: dict[str, NodeUse] = {}
-        self.stacks: dict[CallPath, float] = defaultdict(float)  # seconds, summed over ranks
+        self.stacks: dict[CallPath, float] = defaultdict(float)  # seconds, summed over observed ranks
         self._regions: dict[CallPath, RegionUse] = {}
         for record in records:
             self._add(record)
@@ -132,6 +132,12 @@ class JobSummary:
     def time_in(self, region: RegionUse) -> float:
         """The seconds that the average rank spent there."""
         return region.rank_time_s / self.rank_count
+
+    @property
+    def changed_clocks(self) -> bool:
+        """Holding the knobs is not enough: a learning policy also needs a region with a measure of work."""
+        is_tunable = self.first.policy == "static" or any(region.work_unit for region in self.regions)
+        return self.tuned_s > 0 and is_tunable
 
     @property
     def observed_rank_count(self) -> int:

@@ -10,12 +10,13 @@ from hpctune.model.account import Entry, NodeAccount
 from hpctune.slurm.lists import expand_hosts
 from hpctune.store.records import NodeRecord
 
-MIN_METERED_S = 0.25  # in less, the meters were read for about as long before and after the job as during it
+MIN_METERED_S = 0.5  # most of a shorter step is over before the meters are first read
 
 
 def metered_j(record: NodeRecord) -> float | None:
     """None also for a meter that never moved."""
-    return record.energy_j if record.energy_j and record.runtime_s >= MIN_METERED_S else None
+    metered_s = record.runtime_s - (record.account.unmetered_s if record.account else 0.0)
+    return record.energy_j if record.energy_j and metered_s >= MIN_METERED_S else None
 
 
 def plus(total: float | None, more: float | None, share: float = 1.0) -> float | None:
@@ -73,6 +74,7 @@ class NodeUse:
             overhead_s=sum(share * account.overhead_s for account, share in accounts),
             unmetered_s=sum(share * account.unmetered_s for account, share in accounts),
             suspended_s=sum(share * account.suspended_s for account, share in accounts),
+            stuck_s=sum(account.stuck_s for account, _ in accounts),
         )
 
 

@@ -55,4 +55,4 @@ class _Versioned(msgspec.Struct):
 
 
 def version_of(data: bytes | str) -> int:
-    return msgspec.json.decode(data, type=_Versioned).version
+    return msgspec.json.decode(data, type=_Versioned, strict=False).version

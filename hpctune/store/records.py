@@ -21,7 +21,7 @@ class RegionRecord(Struct, frozen=True):
 
 
 class StackRecord(Struct, frozen=True):
-    """Sampled time with exactly this stack, summed over the node's ranks."""
+    """Sampled time with exactly this stack, summed over the node's observed ranks."""
 
     path: CallPath
     time_s: float

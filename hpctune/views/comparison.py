@@ -23,7 +23,9 @@ class Comparison:
             self._times_match and a.coverage == b.coverage and not (a.energy_partial or b.energy_partial)
         )
         self._regions = [{region.path: region for region in job.regions} for job in self._jobs]
-        self._axes = list(dict.fromkeys(a.axes + b.axes))
+        self._axes = (
+            list(dict.fromkeys(a.axes + b.axes)) if self._regions[0].keys() & self._regions[1] else []
+        )
         self._paths = list(self._regions[0] | self._regions[1])
         # One offset for both, or a difference of estimates would pass for a saving.
         self._offset_w = a.offset_w or b.offset_w

@@ -114,13 +114,13 @@ def _saving_detail(job: JobSummary, tariff: Tariff) -> str:
 
 def _model(job: JobSummary) -> Answer:
     """Only where nothing was measured: two savings side by side leave the reader with none."""
-    own = virtual_percentages(job.virtual) if job.virtual and job.tuned_nodes and not job.saved else None
+    own = virtual_percentages(job.virtual) if job.virtual and job.changed_clocks and not job.saved else None
     text = "saved {:z.1f}%, slowdown {:z.1f}%".format(*own) if own else ""
     return Answer("Model", text, "by the virtual node's own model, which knows what the work costs untuned")
 
 
 def _tuned(job: JobSummary) -> Answer:
-    if not job.tuned_nodes or job.tuned_share is None:
+    if not job.changed_clocks or job.tuned_share is None:
         return Answer("Tuned", "")
     nodes = f", on {job.tuned_nodes:,} of {job.node_count:,} nodes" * (job.tuned_nodes < job.node_count)
     return Answer("Tuned", f"{job.tuned_share:.0%} of the job{nodes}")
@@ -143,7 +143,7 @@ def _potential(job: JobSummary) -> Answer:
 def _origin(job: JobSummary) -> Answer:
     outcome = job.first.outcome
     case = f'case "{plain(outcome.case)}"'
-    if not outcome.case:
+    if not (outcome.case and job.changed_clocks):
         text = ""
     elif outcome.earlier_runs:
         text = f"from {units.counted(outcome.earlier_runs, 'earlier run')} of {case}"

@@ -97,7 +97,7 @@ def regions(job: JobSummary) -> Listing:
 
 def virtual_node(job: JobSummary) -> Listing:
     account, rows, caption = job.virtual, [], ""
-    if account and job.tuned_nodes and (own := virtual_percentages(account)):
+    if account and job.changed_clocks and (own := virtual_percentages(account)):
         rows = [
             ["As it ran", units.duration(account.time_s), units.joules(account.energy_j)],
             ["Untuned", units.duration(account.untuned_time_s), units.joules(account.untuned_energy_j)],

@@ -15,7 +15,7 @@ def speedscope_file(job: JobSummary) -> bytes:
     # In path order, so that speedscope's time view keeps each function's callees together.
     paths = sorted(job.stacks)
     samples = [[frames.setdefault(name, len(frames)) for name in path] for path in paths]
-    weightings = [("Time, summed over ranks", "seconds", job.stacks)]
+    weightings = [("Time, summed over the observed ranks", "seconds", job.stacks)]
     if energies_j := stack_energies(job):
         weightings.append((f"Energy in joules, covering {job.coverage}", "none", energies_j))
     profiles = [

@@ -44,6 +44,6 @@ def _estimate(job: JobSummary) -> str:
     if rest := potential(job):
         parts = f"estimate: {rest.possible:z.1f}% was possible", words.losses(rest), words.later_runs(rest)
         return "; ".join(parts)
-    if not job.saved and job.tuned_nodes and job.virtual and (own := virtual_percentages(job.virtual)):
+    if not job.saved and job.changed_clocks and job.virtual and (own := virtual_percentages(job.virtual)):
         return "saved {:z.1f}%, slowdown {:z.1f}%, by the virtual node's own model".format(*own)
     return ""

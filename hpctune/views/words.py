@@ -45,9 +45,14 @@ def losses(potential: Potential) -> str:
 
 
 def later_runs(potential: Potential) -> str:
-    wider = potential.with_wider_bound
-    other = "" if wider is None else f", or {wider:z.1f}% with --max-slowdown {WIDER_BOUND_PERCENT:g}"
-    return f"once all is learned, expect {potential.once_learned:z.1f}%{other}"
+    expected, wider = (
+        f"once all is learned, expect {potential.once_learned:z.1f}%",
+        potential.with_wider_bound,
+    )
+    if wider is None:
+        return expected
+    other = f"or {wider:z.1f}%" if wider - potential.once_learned >= 0.1 else "and no more"
+    return f"{expected}, {other} with --max-slowdown {WIDER_BOUND_PERCENT:g}"
 
 
 def missing_nodes(job: JobSummary) -> str:

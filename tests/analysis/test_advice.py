@@ -38,6 +38,7 @@ def noticed(kind):
         (HELD | {"policy": "paper"}, "undecided", "does not measure", "compare"),
         (HELD | noticed("stopped"), "undecided", "stopped early", "Remove the cause"),
         (HELD | {"runtime_s": 5, "exit_status": 3}, "undecided", "exit status 3", "Fix the"),
+        ({"figures": {"stuck_s": 75}}, "undecided", "could not be put back", "restore"),
         ({"figures": {"unmetered_s": 75}}, "undecided", "meters missed", "doctor"),
         ({"figures": {"saved": -4, "margin": 0.1, "overhead_s": 4}}, "drop", "own work took 4.0%", "Take"),
         ({}, "keep", "saved 10.0%", "Nothing"),

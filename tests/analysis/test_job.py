@@ -74,9 +74,7 @@ def test_a_nodes_last_offset_serves_for_all_its_time():
     assert (jumped.offset_w, jumped.offset_source, jumped.saving) == (50, "measured", steady.saving)
 
 
-@pytest.mark.parametrize(
-    "fields", [{"energy_j": 0.0, "runtime_s": 0.6}, {"energy_j": 9.0, "runtime_s": 0.02}]
-)
+@pytest.mark.parametrize("fields", [{"energy_j": 0.0, "runtime_s": 0.6}, {"energy_j": 9.0, "runtime_s": 0.3}])
 def test_a_frozen_meter_or_an_instant_step_is_not_measured(fields):
     job = JobSummary([record(account=None, overhead_percent=105.6, **fields)])
     assert {job.energy_j, job.regions[0].energy_j, job.overhead_percent, job.own_cpu_percent} == {None}

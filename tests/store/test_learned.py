@@ -105,6 +105,11 @@ def test_the_samples_of_version_1_open():
     }
 
 
+def test_a_tuning_model_may_spell_its_numbers_with_a_point(tmp_path):
+    (tmp_path / "model.json").write_text('{"version": 1.0, "regions": [{"path": ["f"], "core_mhz": 1500.0}]}')
+    assert learned.read_tuning_model(tmp_path / "model.json", FIRST_AXES) == {("f",): Setting(core=1500)}
+
+
 @pytest.mark.parametrize(
     ("text", "named"),
     [

@@ -139,7 +139,8 @@ def flame_graph(job: JobSummary) -> Figure | None:
         own.append(max(0.0, weight(call) - sum(map(weight, shown))))
 
     def describe(call: Call) -> str:
-        figures = f"{units.duration(call.time_s / job.rank_count)}, {units.share(weight(call), weight(root))}"
+        time_s = (job.runtime_s - job.suspended_s) * call.time_s / (root.time_s or 1.0)  # of the average rank
+        figures = f"{units.duration(time_s)}, {units.share(weight(call), weight(root))}"
         figures = f"{units.joules(call.energy_j)}, {figures}" if root.energy_j else figures
         region = (
             f"<br>region, at {_label(units.clocks(call.region.chosen))}"
