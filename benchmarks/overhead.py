@@ -293,7 +293,7 @@ def noise(rounds: int, seconds: float) -> None:
         median_ms, high_ms = 1000 * np.quantile(waits_s, [0.5, 0.99])
         show(
             f"  {len(waits_s) / seconds / rounds:.0f} interruptions a second on the node",
-            f"median {median_ms:.2f} ms, 99% under {high_ms:.2f} ms, {np.mean(waits_s < 0.001):.1%} under 1 ms",
+            f"median {median_ms:.2f} ms, 99% under {high_ms:.2f}, {np.mean(waits_s < 0.001):.1%} under 1",
         )
         show("  modelled: 4,096 such nodes, steps of 10 ms", f"{many_nodes_percent(runs):.2f}% slower")
 

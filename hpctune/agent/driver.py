@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from hpctune.protocol.peers import Peers
 
 CHECK_S = 0.9  # so every other beat
-FRESH_S = 0.002  # RAPL moves once a millisecond
 
 
 def _stopped(error: Exception) -> Notice:
@@ -52,16 +51,19 @@ class Driver:
         self.next_switch_s = math.inf
         self._knobs, self._power, self._notify = knobs, power, notify
         self._waiting: Policy | None = None  # for the other nodes to be found
-        self._read_s = self._checked_s = self._obeyed_s = start_s
+        self._checked_s = self._obeyed_s = start_s
         self._failed: tuple[Roots, float] | None = None  # where and when, while the node is still changed
         self._stuck_s = 0.0
         self._rows: list[events.TimelineRow] = []
 
+    @property
+    def is_starting(self) -> bool:
+        return bool(self.coming or self._waiting)
+
     def tell(self, news: Iterable[events.Event], now_s: float, beat_s: float | None = None) -> None:
         """`beat_s` is when a beat was due, if one is. Plans count from there, to keep to the grid."""
-        if now_s - self._read_s > FRESH_S:
-            self._read_s = now_s
-            self.core.handle(self._power.read(now_s), now_s)
+        for reading, time_s in self._power.take_readings(now_s):
+            self.core.handle(reading, time_s)
         try:
             self._start_policy()
             for event in (*news, *self._from_peers(beat_s is not None)):

@@ -175,8 +175,9 @@ class NodeRun:
 
     def settle(self, beat_s: float | None = None) -> None:
         """Once for all the messages that came together."""
-        news, self._news = self._news, []
-        self.driver.tell(news, time.monotonic(), beat_s)
+        news, self._news, now_s = self._news, [], time.monotonic()
+        if news or beat_s or now_s >= self.driver.next_switch_s or self.driver.is_starting:
+            self.driver.tell(news, now_s, beat_s)
 
     def release(self, notice: Notice | None = None) -> None:
         self.driver.stop(time.monotonic(), notice)
@@ -192,9 +193,9 @@ class NodeRun:
     def finish(self) -> tuple[NodeRecord, list[Future[None]]]:
         """Restore the node first. Gives the final record, and the writes still under way."""
         self._news.append(self._costs.take_news())
+        self.sample_power()
         self.settle()
         self.release()
-        self.sample_power()
         record = self._record(time.monotonic())
         record.finished, record.exit_status = True, self._exit_status
         record.runtime_s = self._left_s - self._start_s

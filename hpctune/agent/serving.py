@@ -2,14 +2,11 @@
 
 import concurrent.futures
 import contextlib
-import math
 import os
 import selectors
 import socket
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,26 +22,15 @@ from hpctune.protocol.messages import Channel, FromWatcher
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import describe
 
-FLUSH_S = 5.0
+EARLY_S = 0.025
+SETTLED_S = 60.0
+POWER_RATES_HZ = (10.0, 1 / BEAT_S)  # both are before the job has settled, and after
+FLUSHES_S = (5.0, 30.0)  # SIGTERM brings one at once
 SAVE_S = 300.0
 LATECOMER_S = 1.0  # how long a run that has ended waits for ranks that have yet to start
 FIRST_RANK_S = 30.0
 WRITE_LIMIT_S = 20.0
 SUSPENDED_AFTER_S = 2.0  # a wake-up that comes this late
-
-
-@dataclass
-class _Chore:
-    """Aims at fixed deadlines, so that its own work adds no drift."""
-
-    action: Callable[[], object]
-    period_s: float
-    due_s: float
-
-    def run_if_due(self, now_s: float) -> None:
-        if now_s >= self.due_s:
-            self.due_s += self.period_s * (1 + (now_s - self.due_s) // self.period_s)
-            self.action()
 
 
 class Server:
@@ -56,10 +42,10 @@ class Server:
         self._decoder: msgspec.json.Decoder[FromWatcher] = msgspec.json.Decoder(FromWatcher)
         self._ranks: dict[Channel[FromWatcher], int | None] = {}
         self._last: Channel[FromWatcher] | None = None  # kept waiting for the final flush
-        self._chores: list[_Chore] = []
         self._ends_s = time.monotonic() + FIRST_RANK_S  # if no watcher is connected by then
         self._node: NodeRun | None = None
-        self._beat_s = self._awake_s = 0.0
+        self._start_s = self._awake_s = self._saved_s = 0.0
+        self._beat_s = self._sample_s = self._flush_s = 0.0  # when each is next due
         self._pid = self._stopped_beats = 0
 
     def run(self) -> None:
@@ -77,8 +63,8 @@ class Server:
     def _turn(self) -> None:
         node, due_s = self._node, time.monotonic() + SLOT_S
         if node:
-            due_s = min(self._beat_s, node.driver.next_switch_s, *(chore.due_s for chore in self._chores))
-            if node.driver.coming or not self._ranks:  # a policy or the end is near
+            due_s = min(self._beat_s, node.driver.next_switch_s, self._sample_s)
+            if node.driver.is_starting or not self._ranks:  # a policy or the end is near
                 due_s = min(due_s, time.monotonic() + SLOT_S)
         for key, _ in self._selector.select(due_s - time.monotonic()):
             if key.data is None:
@@ -87,19 +73,32 @@ class Server:
                 self._ranks[channel] = None
             else:
                 self._hear(key.data)
-        if node := self._node:
-            now_s, beat_s = time.monotonic(), None
-            if now_s >= self._beat_s:
-                beat_s = now_s - (now_s - self._beat_s) % BEAT_S
-                self._beat_s = beat_s + BEAT_S
-                self._stopped_beats = (self._stopped_beats + 1) * _is_stopped(self._pid)
-            # Slurm stops the agent with the job. Ctrl-Z stops the job alone.
-            if now_s - self._awake_s > SUSPENDED_AFTER_S or self._stopped_beats > 1:
-                node.suspend(self._awake_s)
-            self._awake_s = now_s
-            node.settle(beat_s)
-            for chore in self._chores:
-                chore.run_if_due(now_s)
+        if self._node:
+            self._act(self._node, time.monotonic())
+
+    def _act(self, node: NodeRun, now_s: float) -> None:
+        # A lone watcher's batch comes just before the beat, and then one wake-up serves for both.
+        soon_s, beat_s = now_s + EARLY_S * (len(self._ranks) == 1), None
+        if soon_s >= self._beat_s:
+            self._beat_s = _aligned_s(node, soon_s, BEAT_S)
+            beat_s = self._beat_s - BEAT_S
+            self._stopped_beats = (self._stopped_beats + 1) * _is_stopped(self._pid)
+        # Slurm stops the agent with the job. Ctrl-Z stops the job alone.
+        if now_s - self._awake_s > SUSPENDED_AFTER_S or self._stopped_beats > 1:
+            node.suspend(self._awake_s)
+        self._awake_s, is_settled = now_s, now_s - self._start_s > SETTLED_S
+        rate_hz = node.options.power_rate or POWER_RATES_HZ[is_settled]
+        sampled_s = soon_s if beat_s and rate_hz * BEAT_S <= 1 else now_s
+        if sampled_s >= self._sample_s:
+            self._sample_s = _aligned_s(node, sampled_s, 1 / rate_hz)
+            node.sample_power()
+        node.settle(beat_s)
+        if beat_s and beat_s + SLOT_S > self._flush_s:
+            self._flush_s = _aligned_s(node, beat_s + SLOT_S, FLUSHES_S[is_settled])
+            node.flush()
+            if now_s - self._saved_s > SAVE_S:
+                self._saved_s = now_s
+                node.save_learned()
 
     def _hear(self, channel: Channel[FromWatcher]) -> None:
         try:
@@ -122,19 +121,10 @@ class Server:
         self._rendezvous = Rendezvous(hello.placement)
         self._rendezvous.occupy()
         node = self._node = NodeRun(hello, self._rendezvous, self._start_stand_in)
-        now_s, power_s = time.monotonic(), 1 / hello.options.power_rate
-
-        def aligned_s(period_s: float) -> float:
-            """All nodes wake at the same instants, so the job loses one interruption, not one each."""
-            return now_s + period_s - (now_s + node.wall_offset_s) % period_s
-
-        self._pid, self._awake_s, self._beat_s = hello.pid, now_s, aligned_s(BEAT_S)
-        self._chores = [
-            _Chore(node.sample_power, power_s, aligned_s(power_s)),
-            _Chore(node.flush, math.inf, self._beat_s + BEAT_S),
-            _Chore(node.flush, FLUSH_S, aligned_s(FLUSH_S)),
-            _Chore(node.save_learned, SAVE_S, aligned_s(FLUSH_S) + SAVE_S),
-        ]
+        now_s = self._start_s = self._awake_s = self._saved_s = time.monotonic()
+        self._pid, self._beat_s = hello.pid, _aligned_s(node, now_s, BEAT_S)
+        self._sample_s = _aligned_s(node, now_s, 1 / (hello.options.power_rate or POWER_RATES_HZ[0]))
+        self._flush_s = self._beat_s + BEAT_S
         return node
 
     def _part(self, channel: Channel[FromWatcher], exit_status: int | None) -> None:
@@ -169,6 +159,11 @@ class Server:
                 )
                 lines = closing.result(WRITE_LIMIT_S / 4)
         _dismiss(self._last, lines)
+
+
+def _aligned_s(node: NodeRun, now_s: float, period_s: float) -> float:
+    """All nodes wake at the same instants, so that the job loses one interruption, not one for each."""
+    return now_s + period_s - (now_s + 1e-4 + node.wall_offset_s) % period_s + 1e-4
 
 
 def _is_stopped(pid: int) -> bool:

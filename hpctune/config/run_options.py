@@ -76,8 +76,9 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         _about("HZ", "Stack samples a second. By default 50 while regions are sought, then ever fewer."),
     ] = None
     power_rate: Annotated[
-        Annotated[float, Meta(ge=0.1, le=100)], _about("HZ", "Power samples a second in the log.")
-    ] = 10.0
+        Annotated[float, Meta(ge=0.1, le=100)] | None,
+        _about("HZ", "Power samples a second in the log. By default 10 in the first minute, then 2."),
+    ] = None
     power_offset: Annotated[
         Annotated[float, Meta(ge=0, le=100_000)] | None,
         _about(

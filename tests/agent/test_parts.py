@@ -102,7 +102,7 @@ def test_the_core_hears_of_a_gap_and_a_frozen_meter_gives_no_zero(tmp_path):
     node = fake_node.small(tmp_path)
     log, totals_j = PowerLog(open_meters(node.roots, lambda notice: None), 70, 0.0), []
     for tenth in range(60):
-        totals_j.append(log.read(tenth / 10).total_j)
+        totals_j.append(log.take_readings(0.1 + tenth / 10)[-1][0].total_j)
         node.advance(0 if tenth < 2 or 30 <= tenth < 40 else 0.1)
     assert totals_j[:3] == [None] * 3
     assert totals_j[25] - totals_j[5] == pytest.approx(2 * 110)

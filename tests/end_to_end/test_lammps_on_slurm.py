@@ -1,10 +1,11 @@
+import os
 import re
 
 import pyarrow.parquet as pq
 import pytest
 
 from tests.support.jobs import MELT, as_json, records, run, wrap
-from tests.support.slurm import TOOLS
+from tests.support.slurm import MPI_ENVIRONMENT, TOOLS
 
 pytestmark = pytest.mark.needs(*TOOLS, "lmp")
 
@@ -45,8 +46,21 @@ def test_lammps_on_two_nodes(slurm, plain, tmp_path, form, policy):
         assert (record.policy, record.finished, record.notices) == (policy, True, [])
         assert [found.work_unit[:19] for found in record.regions if found.windows] == ["call of LAMMPS_NS::"]
     if policy == "guarded":  # the agents found each other
-        assert records(folder)[0].outcome.nodes_pooled == 2
+        assert all(record.account.tuned_s > 0 for record in records(folder))
     assert "Verlet::run" in run("hpctune", "report", folder).stdout
     assert set(pq.read_table(folder / "power")["node"].to_pylist()) == {"n1", "n2"}
     phases = as_json("phases", folder)["phases"]
     assert {phase["node"] for phase in phases if "Verlet::run" in phase["label"]} == {"n1", "n2"}
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize(
+    "launcher", [("srun", "-N1", "-n2", "-O", "-K"), ("mpirun", "--oversubscribe", "-n", 2)]
+)
+def test_a_failing_rank_ends_the_job_whether_it_has_a_wrapper_or_not(slurm, tmp_path, launcher, failing):
+    job = f"[ ${{OMPI_COMM_WORLD_RANK-$SLURM_PROCID}} = {failing} ] && sleep 1 && exit 3; exec sleep 999"
+    command = *launcher, *wrap("r"), "sh", "-c", job
+    if launcher[0] == "srun":
+        assert slurm.run(*command, cwd=tmp_path).returncode in (3, 137)
+    else:
+        assert run(*command, cwd=tmp_path, env=os.environ | MPI_ENVIRONMENT).returncode == 3

@@ -58,17 +58,16 @@ class Meters:
         )
         return max(lags_s, default=0.0)
 
-    @property
-    def in_gap(self) -> bool:
-        """Whether the total lacked a meter at the latest reading."""
-        return any(series.in_gap for series in self._total)
-
     def sees(self, scope: AxisScope) -> bool:
         return any(meter.scope in SEEN_BY[scope] for meter in self.choice.total)
 
     def energy_j(self, now_s: float) -> float | None:
-        """The running total. None with no meter, and until one has moved."""
         self._update(self._total, now_s)
+        return self.total_j
+
+    @property
+    def total_j(self) -> float | None:
+        """As of the latest reading. None with no meter, and until one has moved."""
         if not any(series.has_moved for series in self._total):
             return None
         return sum(series.energy_j for series in self._total)
@@ -109,7 +108,7 @@ class Meters:
     def _update(self, chosen: list[Series], now_s: float) -> None:
         for series in chosen:
             series.update(now_s)
-        self.gaps += self.in_gap
+        self.gaps += any(series.in_gap for series in self._total)
 
     def _compare(self, watts: dict[Series, float | None], elapsed_s: float) -> None:
         if self._platform and all(watts[series] for series in (*self._platform, *self._total)):
