@@ -65,10 +65,8 @@ def remember(learner: RegionLearner, arms: Arms, chosen: int, unit: str) -> Regi
 
     def stored(evidence: Evidence) -> StoredEvidence:
         evidence = evidence.only(np.isin(evidence.arms, kept)) + blank
-        blur = np.linalg.inv(np.eye(len(kept)) + MIN_STORED_SIGMA**2 * evidence.precision)
-        return StoredEvidence(
-            (blur @ evidence.precision).round(2).ravel().tolist(), (blur @ evidence.pull).round(3).tolist()
-        )
+        evidence = evidence.blurred(np.full(len(kept), MIN_STORED_SIGMA**2))
+        return StoredEvidence(evidence.precision.round(2).ravel().tolist(), evidence.pull.round(3).tolist())
 
     settings = [arms.settings[arm] for arm in kept]
     return RegionMemory(

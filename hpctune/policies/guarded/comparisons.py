@@ -13,7 +13,8 @@ from hpctune.policies.guarded.evidence import Evidence, Floats
 
 BLOCK_ROWS = 48  # then their evidence is final, which keeps a fit short in a long job
 NEIGHBOURS = 3  # on each side of a switch. Rows further from one tell nothing of the arms
-ROUNDS = 2  # of reweighting in a fit. The next fit goes on from there
+MAX_ROUNDS = 6  # of reweighting in a fit,
+SETTLED = 0.3  # unless no row's log variance moves by more than this
 OVERCONFIDENCE = 1.5  # of the precision, as weights are fitted to the data that they weigh
 CARRIED_ROWS = 20  # how many rows the last block's noise counts for in the next
 FIRST_SIGMA = 0.02
@@ -113,14 +114,14 @@ class Comparisons:
         places = np.arange(len(misses))
         earlier, counted = np.minimum.outer(places, places), np.array([np.ones(len(gaps)), gaps > 0])
         usual, guess_rows = np.array([counted[0], gaps]), self._guess_rows * np.array([1, 0.3])
-        for round_number in range(ROUNDS + 1):
-            variances = self._variances[:, None] * usual * scales
-            covariance: Floats = np.cumsum(np.where(gaps > 0, variances[1], 1.0))[earlier] + np.diag(
-                variances[0]
-            )
-            if round_number == ROUNDS:
-                break
-            precision = np.linalg.inv(covariance + arms_covariance)
+
+        def covariance(variances: Floats) -> Floats:
+            level: Floats = np.cumsum(np.where(gaps > 0, variances[1], 1.0))[earlier]
+            return level + np.diag(variances[0])
+
+        variances = self._variances[:, None] * usual * scales
+        for _ in range(MAX_ROUNDS):
+            precision = np.linalg.inv(covariance(variances) + arms_covariance)
             pull = precision @ misses
             # A jump moves every later row, so its figures are sums over those.
             pulls = np.array([pull, pull[::-1].cumsum()[::-1]])
@@ -132,6 +133,9 @@ class Comparisons:
             scales = (self._freedom + squares * scales) / (self._freedom + known)
             total = guess_rows * self._guess + squares.sum(axis=1) * self._variances
             self._variances = np.maximum(total / (guess_rows + known.sum(axis=1)), [MIN_SIGMA**2, 1e-8])
+            before, variances = variances.sum(axis=0), self._variances[:, None] * usual * scales
+            if abs(np.log(variances.sum(axis=0) / before)).max() < SETTLED:
+                break
         for row, (noise_scale, jump_scale) in zip(self._rows, scales.T.tolist(), strict=True):
             row.noise_scale, row.jump_scale = noise_scale, jump_scale
-        return covariance
+        return covariance(variances)

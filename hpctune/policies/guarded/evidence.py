@@ -36,6 +36,12 @@ class Evidence:
     def __mul__(self, weight: float) -> "Evidence":
         return Evidence(self.arms, self.precision * weight, self.pull * weight)
 
+    def blurred(self, variances: Floats) -> "Evidence":
+        """As if each arm's effect had been measured with a further error of this variance."""
+        both = np.column_stack([self.precision, self.pull])
+        both = np.linalg.solve(np.eye(len(self.arms)) + self.precision * variances, both).astype(float, copy=False)
+        return Evidence(self.arms, both[:, :-1], both[:, -1])
+
     def alone(self) -> tuple[Floats, Floats]:
         """The effects and their covariance from measurement alone, with no shape assumed."""
         precision: Floats = self.precision + np.eye(len(self.arms)) / UNKNOWN_SIGMA**2

@@ -18,6 +18,7 @@ from hpctune.policies.guarded.surface import Belief, priors
 PERIOD_S = 900.0  # of the region's time. Then its account is closed and its evidence aged
 AGEING = 0.5  # the weight that evidence keeps at the end of a period
 TIME_FREEDOM, POWER_FREEDOM = 2.0, 10.0  # of Student's t: time has outliers, and power hardly any
+LONE_DOUBT = 6.0
 TRAIL_LENGTH = 300
 SMOOTHING = 0.2
 
@@ -103,7 +104,10 @@ class RegionLearner:
         if self.windows:
             for comparisons, belief in zip(self.comparisons, (self.time, self.power), strict=True):
                 comparisons.fit(belief.mean, belief.variance)
-        self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), self.knowledge())
+        (time, power), noise = self.knowledge(), self.comparisons[0].variance
+        # A burst of noise can span a whole trial, so an arm's first readings count for less.
+        time = time.blurred(LONE_DOUBT * noise / (1 + time.precision.diagonal() * noise) ** 2)
+        self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), (time, power))
         self.loss: Floats = -np.expm1(-self.time.mean)  # the share of the time on an arm that is extra
         self.unfitted, self._doubt = 0, None
 

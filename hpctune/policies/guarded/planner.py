@@ -13,23 +13,24 @@ from hpctune.model.settings import CallPath
 from hpctune.policies.guarded.arms import REFERENCE, Arms
 from hpctune.policies.guarded.evidence import Floats
 from hpctune.policies.guarded.learner import RegionLearner
-from hpctune.policies.guarded.scores import MAX_TRIAL_PRICE, PRICES, Scores
+from hpctune.policies.guarded.scores import LASTING_RUNG, PRICES, Scores
 from hpctune.policies.policy import JobState
 
 BOUND_SIGMAS = 2.2  # this much of the doubt about the time lost counts against the bound
-SPENDING_SHARE = 0.2  # spare time or debt is spread over this share of the job so far,
+SPENDING_SHARE = 0.6  # spare time or debt is spread over this share of the job so far,
 SPENDING_STEPS = 20  # or this many steps
-OPTIMISM_SIGMAS = (1.3, 0.5)  # how much doubt counts in an arm's favour, at first and in the end
-OPTIMISM_STEPS = 50  # until it is halfway between
-TELLING_WEIGHT = 2.0
-SWITCH_COST = 0.0
+FUTURE_SHARE = 0.4
+FUTURE_STEPS = 50
+TRIALS_IN_A_ROW = 2
+TELLING_WEIGHT = 1.5
+SWITCH_COST = 0.004
 START_SHARE = 0.25
 MIN_TELLING_PRICE = 0.15  # comparisons are worth something even with time to spare: they measure the saving
-REFERENCE_GAP = 2.5  # steps between references are at most this times the root of the steps so far
+REFERENCE_GAP = 4.0  # steps between references are at most this times the root of the steps so far
 WINDOWS_PER_STEP = 2.0
 HOLD_SHARE = 0.01  # the best arm is held for this share of the region's time so far,
 MAX_HOLD_S = 2.0  # up to this
-SWITCHES_PER_FIT = 12  # a fit is due once the switches have grown by one part in this many
+SWITCHES_PER_FIT = 6  # a fit is due once the switches have grown by one part in this many
 RECENT_S = 20.0
 SILENCE_S = 5.0  # a region with no window for this long, and for four usual ones, cannot be tuned
 
@@ -44,6 +45,7 @@ class Schedule:
     steps: list[Step] = field(default_factory=lambda: [Step(-1e9, REFERENCE)])
     end_s: float = 0.0  # of the last
     hold_s: float = 0.0  # no visit before this time needs a decision
+    trials_in_a_row: int = 0
     recent_s: float = 0.0
     counted_s: float = 0.0
     reference_due_s: float = 0.0  # of the region's own time
@@ -85,7 +87,7 @@ class Planner:
         """Keep each running region's steps decided until the next beat's plan can have arrived."""
         now_s = state.now_s
         passed_s, self._beat_s = state.elapsed_s - self._beat_s, state.elapsed_s
-        kept = math.exp(-passed_s / max(RECENT_S, SPENDING_SHARE * state.elapsed_s))
+        kept = math.exp(-passed_s / max(RECENT_S, state.elapsed_s / 5))
         known = bool(self.schedules)
         self._recent_s = kept * self._recent_s + passed_s * known
         for schedule in self.schedules.values():
@@ -150,7 +152,8 @@ class Planner:
         hold_s = min(MAX_HOLD_S, HOLD_SHARE * together[0].learner.total_s) * (arms == resting)
         if in_slots:
             step_s = max(step_s, round(hold_s / SLOT_S) * SLOT_S)
-        for schedule, arm in zip(together, arms, strict=True):
+        for schedule, arm, best in zip(together, arms, resting, strict=True):
+            schedule.trials_in_a_row = (schedule.trials_in_a_row + 1) * (arm != best)
             if arm != schedule.steps[-1].arm or not in_slots:
                 schedule.learner.switches += arm != schedule.steps[-1].arm
                 schedule.steps.append(Step(start_s, arm))
@@ -178,14 +181,13 @@ class Planner:
             return values, best if not schedule.is_silent else REFERENCE
 
         pending = schedule.pending(len(self._arms))
-        first, end = OPTIMISM_SIGMAS
-        age = learner.switches
-        sigmas = end + (first - end) * OPTIMISM_STEPS / (OPTIMISM_STEPS + age)
-        worth = scores.hope(rung, last, pending, sigmas)
-        price = min(max(float(scores.prices[rung]), MIN_TELLING_PRICE), MAX_TRIAL_PRICE)
+        worth = FUTURE_SHARE * (learner.total_s / busy_s + FUTURE_STEPS) * scores.hope(rung, pending)
+        worth *= schedule.trials_in_a_row < TRIALS_IN_A_ROW
+        price = max(float(scores.prices[min(rung, LASTING_RUNG)]), MIN_TELLING_PRICE)
         freed_s = BOUND_SIGMAS * scores.telling(last, pending[REFERENCE]) / (2 * doubt_s or 1.0)
         worth[REFERENCE] += TELLING_WEIGHT * price * freed_s / busy_s
         worth -= SWITCH_COST
+        worth[best] = max(0.0, worth[best])
         worth[last] = 0.0  # a step is compared with its neighbours, so one like the last tells nothing
         # Even in debt, the best arm stays open: the price has seen to it that it pays debt off.
         affordable = scores.worst_loss * busy_s <= spare_s - doubt_s + self.max_loss * busy_s

@@ -13,7 +13,8 @@ PRICES = np.array(
 )
 
 TRIAL_SIGMAS = 2.5  # a trial must be affordable even if it is this much slower than expected
-MAX_TRIAL_PRICE = 1.0  # else dear time would draw slow trials, which make time dearer still
+LASTING_RUNG = 11  # what is learned is valued at no higher price: dearer time is a passing debt
+ROUGH = 1.0
 LIFE_S = 10.0  # as the power and the nodes that follow may change
 MIN_GAIN = 0.003  # the node's own setting wins unless another is this much better
 
@@ -44,6 +45,7 @@ class Scores:
         self.table: Floats = self.energy + handicap + self.prices[:, None] * self.time
         self.best = self.table.argmin(axis=1)  # at each rung
         self.best_loss: Floats = self.loss[self.best]
+        self._hopes: dict[int, tuple[Floats, Floats]] = {}
         self._against: dict[int, tuple[Floats, Floats]] = {}
 
     def is_stale(self, now_s: float) -> bool:
@@ -56,14 +58,22 @@ class Scores:
             self._against[arm] = time, power * self._reach**2
         return self._against[arm]
 
-    def hope(self, rung: int, against: int, pending: Floats, sigmas: float) -> Floats:
-        """By how much each arm's score may be too high against this one's, once the pending trials are in."""
-        time, power = self.doubts(against)
-        reach = sigmas / np.sqrt(1 + pending * (time + power) / sum(self._noise))
-        # No lower clock is hoped to be faster: else dear time would draw slow trials, and grow dearer still.
-        quicker = np.minimum(reach * np.sqrt(time), np.maximum(self.time - 1, 0))
-        hope: Floats = self.energy * reach * np.sqrt(time + power) + self.prices[rung] * quicker
-        return hope
+    def hope(self, rung: int, pending: Floats) -> Floats:
+        """What one trial of each arm is expected to gain for every later step, once those pending are in."""
+        rung = min(rung, LASTING_RUNG)
+        if rung not in self._hopes:
+            best, belief = int(self.best[rung]), self._beliefs[0]
+            time, power = self.doubts(best)
+            per_time, per_power = (self.energy + self.prices[rung] * self.time) ** 2, self.energy**2
+            # The second row is for the chance that the surface is rougher than is believed.
+            doubt = per_time * np.array([time, time + belief.if_rough]) + per_power * power + 1e-12
+            z = np.minimum((self.table[rung] - self.table[rung, best]) / np.sqrt(doubt), 10)
+            # The expected improvement, with a rational stand-in for the normal distribution's tail.
+            improvement = np.sqrt(doubt / (2 * np.pi)) * np.exp(-(z**2) / 2) / (1 + z * (1.1 + z))
+            telling = doubt / (per_time * self._noise[0] + per_power * self._noise[1])
+            self._hopes[rung] = [1, belief.rough_chance * ROUGH] @ (improvement * telling / (1 + telling)), telling[0]
+        gain, telling = self._hopes[rung]
+        return gain / (1 + pending * telling) ** 2
 
     def telling(self, arm: int, pending: float) -> float:
         """The variance of the time lost so far that one comparison of this arm with the reference removes."""
