@@ -76,7 +76,7 @@ def step_ends_s(code: str, seconds: float) -> list[float]:
                     hits_s[event.address].append(event.time_s)
             if rank.lead:
                 rank.tracker.review(time.monotonic(), has_instructions=False)
-                job.sampler.arm(*rank.lead, rank.tracker.probes(time.monotonic()))
+                job.sampler.arm(*rank.lead, rank.tracker.probes())
     return max(hits_s.values(), key=len)
 
 

@@ -85,7 +85,7 @@ class Observer:
             if self._tap and tracker.position:
                 self._tap.tell(pid, tid, tracker.position.calls[-1].path)
             tracker.review(now_s, has_instructions=self._native.counts_instructions)
-            self._sampler.arm(pid, tid, tracker.probes(now_s))
+            self._sampler.arm(pid, tid, tracker.probes())
         if now_s >= self._checks.due_s:
             self._feed(self._checks.notices(now_s, self._rate_hz))
         if now_s - self._reported_s > self._profile_s:

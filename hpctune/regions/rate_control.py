@@ -6,9 +6,7 @@ CPU_BUDGET_SHARE = 0.004  # of a core, for the watcher of a program that never s
 LOWEST_SEARCH_RATE_HZ = 25.0
 FIRST_SEARCH_S = 60.0
 TRICKLE_RATE_HZ = 1.0
-PROFILE_SAMPLES = (
-    60  # a sample stands for at most this part of the run, to keep the profile sound
-)
+PROFILE_SAMPLES = 60  # a sample stands for at most this part of the run, to keep the profile sound
 
 
 class RateControl:

@@ -161,13 +161,13 @@ class RegionTracker:
             self._review_measure(active, now_s, has_instructions)
         self._demand.review(now_s)
 
-    def probes(self, now_s: float) -> list[Probe]:
+    def probes(self) -> list[Probe]:
         """What to arm until the next look, most needed first."""
         if not self._probes.slots:
             return []
         active = self._active
         successor = self._previous.successor if self._previous else None
-        undecided = [] if self.is_settled else self._lengths.wanted(now_s)
+        undecided = [] if self.is_settled else self._lengths.wanted()
         chosen = self._probes.allocate(
             self._counting_probes(active) if active else [],
             [active.return_address if active else 0, successor.entry if successor in self.regions else 0],

@@ -12,8 +12,8 @@ from hpctune.regions.averages import variation
 from hpctune.regions.stacks import WAIT
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack
 
-ENOUGH_ENTRIES = 6
-ENOUGH_PROBED_S = 0.3
+ENOUGH_ENTRIES = 5
+ENOUGH_PROBED_S, ENOUGH_UNENTERED_S = 0.25, 0.3
 UNDECIDED_FOR_S = 3.0
 MAX_STRAY_HITS = 64  # entries by other paths, each of which costs the job a trap
 ENOUGH_RUNS, ENOUGH_EQUAL_RUNS = 5, 3
@@ -32,9 +32,10 @@ class _SampleRun(NamedTuple):
 
 class _VisitEvidence:
     def __init__(self) -> None:
-        self.seen_s = self.probed_s = 0.0
+        self.seen_s = 0.0  # of the thread's sampled time, which a busy machine does not stretch
+        self.probed_s = 0.0  # in the visits whose entries were counted
         self.entries = self.stray_hits = 0
-        self.armings = 0  # each may have begun inside a visit whose entry went uncounted
+        self.unentered_s: float | None = 0.0  # since the probe was armed; None after its first hit
         self.runs_s: deque[float] = deque(maxlen=16)
 
 
@@ -46,10 +47,12 @@ class VisitLengths:
         self._open: dict[CallNode, _VisitEvidence] = {}
         self._armed: set[CallNode] = set()
         self._retry_at_s: dict[CallNode, float] = {}  # of the call's own time
+        self._sampled_s = self._undecided_s = 0.0
         self._runs: list[_SampleRun] = []  # one for each call on the stack
 
     def sample(self, stack: CallStack, weight_s: float, time_s: float, *, is_sparse: bool) -> None:
         """Call this before the sample's time is added to the tree. A sparse sample is no evidence."""
+        self._sampled_s += weight_s
         if is_sparse:
             self._runs = [_SampleRun(call, call.time_s + weight_s, time_s) for call in stack.calls]
             self._open.clear()
@@ -75,19 +78,21 @@ class VisitLengths:
     def entered(self, call: CallNode | None, address: int) -> None:
         for armed in [armed for armed in self._armed if armed.entry == address and armed in self._open]:
             evidence = self._open[armed]
-            evidence.entries += armed is call
-            evidence.stray_hits += armed is not call
-            if evidence.entries >= ENOUGH_ENTRIES and evidence.probed_s < LONG_VISIT_S * evidence.entries:
+            if armed is not call:
+                evidence.stray_hits += 1
+            elif evidence.entries >= ENOUGH_ENTRIES and evidence.probed_s < LONG_VISIT_S * evidence.entries:
                 self.judge(armed, long=False)
+            else:
+                evidence.entries, evidence.unentered_s = evidence.entries + 1, None
 
     def is_undecided(self, now_s: float) -> bool:
-        return any(now_s - evidence.seen_s < UNDECIDED_FOR_S for evidence in self._open.values())
+        return bool(self._open) and now_s - self._undecided_s < UNDECIDED_FOR_S
 
     def take_sampled_visits_s(self, call: CallNode) -> list[float]:
         """The runs of samples that showed it to be long, where no probe could."""
         return self._sampled_visits_s.pop(call, [])
 
-    def wanted(self, now_s: float) -> list[CallNode]:
+    def wanted(self) -> list[CallNode]:
         """Calls to probe, best first. A long call settles all its callers, so the deepest go first."""
         if not self._open:
             return []
@@ -95,9 +100,9 @@ class VisitLengths:
         recent = [
             call
             for call, evidence in self._open.items()
-            if self._probeable(call, evidence) and now_s - evidence.seen_s < UNDECIDED_FOR_S
+            if self._probeable(call, evidence) and self._sampled_s - evidence.seen_s < UNDECIDED_FOR_S
         ]
-        lingering = {run.call for run in self._runs if now_s - run.since_s > ENOUGH_PROBED_S}
+        lingering = {run.call for run in self._runs if run.call.time_s - run.began_s > ENOUGH_UNENTERED_S}
         # An armed call keeps its probe, or in a cycle of calls none would be watched for a whole visit.
         return sorted(
             recent, key=lambda call: (call not in lingering, call not in self._armed, -depth.get(call, -1))
@@ -106,7 +111,7 @@ class VisitLengths:
     def note_armed(self, calls: Collection[CallNode]) -> None:
         for call in calls:
             if call not in self._armed and call in self._open:
-                self._open[call].armings += 1
+                self._open[call].unentered_s = 0.0
         self._armed = set(calls)
 
     def judge(self, call: CallNode, *, long: bool) -> None:
@@ -130,11 +135,16 @@ class VisitLengths:
                 return
             evidence = self._open[call] = _VisitEvidence()
             call.may_be_long = True
-        evidence.seen_s = time_s
+        evidence.seen_s, self._undecided_s = self._sampled_s, time_s
         if self._probeable(call, evidence):
-            evidence.probed_s += weight_s if call in self._armed else 0.0
-            visits = evidence.entries + (evidence.armings if evidence.probed_s < UNDECIDED_FOR_S else 0)
-            if evidence.probed_s > max(ENOUGH_PROBED_S, LONG_VISIT_S * max(visits, 1)):
+            if call not in self._armed:
+                return
+            if evidence.unentered_s is None:
+                evidence.probed_s += weight_s
+            else:
+                evidence.unentered_s += weight_s
+            are_long = evidence.probed_s > max(ENOUGH_PROBED_S, LONG_VISIT_S * evidence.entries)
+            if are_long or (evidence.unentered_s or 0) > ENOUGH_UNENTERED_S:
                 self.judge(call, long=True)
         elif run_s > ENDLESS_RUN_S:
             self.judge(call, long=True)

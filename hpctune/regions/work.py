@@ -166,7 +166,8 @@ class WorkSearch:
         if len(gaps_s) >= HITS_TO_JUDGE_RATE:
             # The median, because a probe that ran out of hits leaves one long gap after each burst.
             return len(gaps_s) > limit_hz * sum(gaps_s) or median(gaps_s) < 0.1 / limit_hz
-        patience_s = UNHIT_TRIAL_S if not trial.hits else MAX_TRIAL_S
+        is_rare = not trial.hits or (self._visits_s and not gaps_s)  # once a visit at most
+        patience_s = UNHIT_TRIAL_S if is_rare else MAX_TRIAL_S
         return spent_s > patience_s and len(gaps_s) < 3
 
     def _is_uneven(self, gaps_s: list[float]) -> bool:

@@ -119,7 +119,7 @@ class Script:
                 self.delays_s.append(self.now_s - event.end_s)
         tracker.review(self.now_s, has_instructions=self._counter is not None)
         before, self._probes = self._probes, {}
-        for probe in tracker.probes(self.now_s):
+        for probe in tracker.probes():
             armed = before.get(probe.address)
             if not (armed and armed.left and armed.probe[2:] == probe[2:]):
                 armed = ScriptedProbe(probe)

@@ -140,6 +140,21 @@ def test_eight_regions_share_four_probes_and_polling_is_not_work():
     assert min(len(script.windows[name]) for name in names) >= 12
 
 
+def test_many_regions_just_over_the_limit_are_all_found_in_a_few_rounds():
+    script, names = Script(), [f"r{n}" for n in range(10)]
+    for name in names * 14:
+        script.run(name, 0.14)
+    assert script.regions == {(name,) for name in names}
+
+
+def test_uneven_visits_are_measured_soon_where_the_only_callee_runs_once_in_each():
+    script = Script()
+    for visit_s in (0.4, 0.6) * 5:
+        with script.call("solve"), script.call("GOMP_parallel"):
+            script.run("solve._omp_fn.0", visit_s)
+    assert {window.unit for window in script.windows["solve"]} == {"visit"}
+
+
 def test_a_hot_callee_is_dropped_before_it_costs_much():
     script = Script()
     with script.call("run"):
@@ -232,7 +247,7 @@ def test_exec_ends_the_region_and_voids_its_probes():
     script.call("a")
     script.rank.feed(Exec(script.now_s, PID))
     assert script.rank.tracker.take_events()[-1].region is None
-    assert script.rank.tracker.probes(script.now_s) == []
+    assert script.rank.tracker.probes() == []
 
 
 @settings(max_examples=15)
