@@ -175,6 +175,9 @@ class RegionTracker:
             [call.entry for call in sorted(self.regions, key=lambda call: self._known[call].entered_s)],
             active.region.hot_lines if active else self._outside_hot_lines,
         )
+        for call in undecided:
+            if call.entry in self._probes.counting:  # short when it was chosen, and with no second probe
+                self._lengths.judge(call, long=False)
         self._lengths.note_armed([call for call in undecided if call.entry in self._probes.edges])
         return chosen
 

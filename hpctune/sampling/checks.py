@@ -3,12 +3,13 @@
 from collections import Counter
 
 from hpctune.sampling.sampler import Sample, SamplingNotice
-from hpctune.sampling.threads import TICK_S, process_tree, thread_ids
+from hpctune.sampling.threads import TICK_S, process_tree, read_proc_file, thread_ids
 
 _FIRST_CHECK_S = 1.0  # later ones come at twice the age
 _ENOUGH_PERIODS = 6  # of CPU time, before a lack of samples means anything
 _ENOUGH_SAMPLES = 40
 _MANY_THREADS = 8
+_STARVED_S, _STARVED_FACTOR = 2.0, 20  # of waiting for a CPU, and against the time on one
 
 
 class SampleChecks:
@@ -45,6 +46,9 @@ class SampleChecks:
         return found
 
     def _why_few(self, rate_hz: float) -> str | None:
+        ran_ns, queued_ns, _ = map(int, read_proc_file("self/schedstat").split() or (0, 0, 0))
+        if self._samples < _ENOUGH_SAMPLES and queued_ns > max(1e9 * _STARVED_S, _STARVED_FACTOR * ran_ns):
+            return "its threads leave hpctune no CPU time. Start no more busy threads than there are CPUs."
         ticks = {pid: (s.user_ticks, s.cpu_ticks) for pid, s in process_tree(self._pid).items()}
         user_s, cpu_s = (
             TICK_S * sum(now[field] - self._ticks.get(pid, (0, 0))[field] for pid, now in ticks.items())

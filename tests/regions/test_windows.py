@@ -75,6 +75,17 @@ def test_one_stall_does_not_start_the_learning_again():
     assert script.hits < 150
 
 
+def test_a_search_ends_although_the_counted_callee_fills_its_samples():
+    script = Script()
+    with script.call("run"):
+        settle(script, cycle=0)
+        for _ in range(400):
+            script.run("forces", 0.004)
+            script.run("output", 0.008)
+        steps(script, 3000, cycle=0)
+        assert script.rate_hz == 1
+
+
 def test_sampling_picks_up_for_a_new_phase_and_slows_again():
     script = Script()
     with script.call("run"):

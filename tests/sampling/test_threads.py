@@ -75,6 +75,12 @@ def test_too_few_samples_and_stacks_without_callers_are_explained():
     assert "above libbare.so" in cut_off.line
 
 
+def test_a_watcher_that_got_no_cpu_says_so_even_after_the_job(monkeypatch):
+    monkeypatch.setattr("hpctune.sampling.checks.read_proc_file", lambda _: b"90000000 4900000000 7")
+    (notice,) = SampleChecks(2**22 + 1, "perf", 0).notices(5, 50)
+    assert "no CPU time" in notice.line
+
+
 @both_samplers
 def test_more_processes_than_lasting_seats_are_all_sampled(kind):
     script = f"for i in 1 2 3 4 5 6; do {build('steps.c')} <&3 >/dev/null & done 3<&0; wait"
