@@ -1,28 +1,47 @@
 """What a sample, a probe's hit and an armed probe take from a program that shares the sampler's core.
 
 Usage: python benchmarks/sampler_cost.py [ROUNDS]
+       python benchmarks/sampler_cost.py lmp|gmx ...   a settled watcher of a real code, and attaching to it
 
 The program reads the clock in a tight loop. What its CPU time exceeds the loop's gapless turns by is
 what the kernel took from it; the CPU time of the sampler's own processes is added. Settings take turns.
 """
 
+import contextlib
 import os
+import resource
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import msgspec
+
+from benchmarks.agreement import CODES
+from hpctune.config.run_options import RunOptions
+from hpctune.model.events import RegionEntered, Window
+from hpctune.protocol import messages
+from hpctune.protocol.rendezvous import Rendezvous
+from hpctune.rank.observer import Observer
+from hpctune.rank.spot_check import SpotCheck
+from hpctune.sampling.choose import open_sampler
+from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Hit, Probe, Sample
+from hpctune.sampling.threads import TICK_S, read_status
+from hpctune.slurm.placement import locate
 from tests.support.sampled import SampledJob
 
 SPAN_S = 1.0
 QUIET_RATE_HZ = 0.1
 RATES_HZ = {"perf": 50, "ptrace": 20}
 HIT_RATE_HZ = 200
+SETTLING_S, SETTLED_S = 65, 60
 PROGRAM = r"""
 #include <stdio.h>
 #include <time.h>
@@ -100,7 +119,71 @@ def report(kind: str, program: Path, rounds: int) -> None:
     show("time of a loop beside a probe", beside, "× ")
 
 
+def report_settled(code: str) -> None:
+    """The watcher's own code in this process, with a socket in place of the agent."""
+    line = CODES[code]() + " -nsteps -1" * (code == "gmx")
+    if code == "lmp":
+        Path("in.melt").write_text(Path("in.melt").read_text().replace("run 2000", "run 2000000"))
+    near, far = socket.socketpair()
+    agent = messages.Channel(far, msgspec.json.Decoder(messages.FromWatcher))
+    channel = messages.Channel(near, msgspec.json.Decoder(messages.Farewell))
+    placement, heard = locate(os.environ), []
+    with SampledJob("perf", ["sh", "-c", f"exec {line} >out 2>&1"], rate_hz=50) as job:
+        observer = Observer(job.sampler, channel, RunOptions(), placement, Rendezvous(placement), 50)
+
+        def look() -> float:
+            before_s = time.process_time()
+            observer.look(())
+            channel.flush()
+            spent_s = time.process_time() - before_s
+            heard.extend(agent.receive())
+            return spent_s
+
+        settling_s = spent_s = 0.0
+        while read_status(job.pid).cpu_ticks * TICK_S < SETTLING_S:
+            settling_s += look()
+        start_s, wakes = time.monotonic(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+        first = len(heard)
+        while (elapsed_s := time.monotonic() - start_s) < SETTLED_S:
+            spent_s += look()
+        wakes = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - wakes
+        windows = [window for window in heard[first:] if isinstance(window, Window)]
+        lengths_s = [window.end_s - window.start_s for window in windows]
+        costs = [message.costs for message in heard[first:] if isinstance(message, messages.Sampled)]
+        hit_share = (costs[-1].interrupted_s - costs[0].interrupted_s) / (
+            costs[-1].job_cpu_s - costs[0].job_cpu_s
+        )
+        print(f"{code}: {[event.region for event in heard if isinstance(event, RegionEntered)]}")
+        print(f"  windows: {dict(Counter((window.unit, window.work) for window in windows))}")
+        print(f"  median {statistics.median(lengths_s):.2f} s, covering {sum(lengths_s) / elapsed_s:.1%}")
+        print(f"  watcher: {settling_s:.2f} CPU s to settle, then {spent_s / elapsed_s:.3%} of a core")
+        print(f"  {wakes / elapsed_s:.2f} wake-ups a second; hits take {hit_share:.4%} of the job")
+        job.stop_sampling()
+        report_attaching(job.pid)
+
+
+def report_attaching(pid: int) -> None:
+    modules, attaches_ms, checks_ms = Modules(), [], []
+    for _ in range(8):
+        before_s = time.process_time()
+        open_sampler("perf", pid, 20, modules, is_held=False).close()
+        attaches_ms.append(1e3 * (time.process_time() - before_s))
+        before_s, check = time.process_time(), SpotCheck(pid, modules)
+        for _ in range(2):
+            time.sleep(0.5)
+            check.collect()
+        check.finish()
+        checks_ms.append(1e3 * (time.process_time() - before_s))
+    show("attaching and letting go", attaches_ms, "ms")
+    show(f"a check of 1 s (first: {checks_ms[0]:.0f} ms)", checks_ms[1:], "ms")
+
+
 def main() -> None:
+    if codes := [word for word in sys.argv[1:] if word in CODES]:
+        for code in codes:
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                report_settled(code)
+        return
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "gaps")
