@@ -36,7 +36,7 @@ class Domain(Struct, frozen=True):
 
 
 class VirtualAccount(Struct, frozen=True):
-    """The virtual node's own books: what it used, and what the same work costs at its defaults."""
+    """The virtual node's own figures: what it used, and what the same work costs at its defaults."""
 
     time_s: float
     energy_j: float
@@ -51,6 +51,7 @@ class NodeRecord(Struct, kw_only=True):
     version: int = RUN_FORMAT_VERSION
     run_id: str  # the same on all nodes of one launch, and safe in a file name
     job_id: str | None = None
+    array_task: str | None = None  # such as "42_7", in a Slurm job array
     node: str
     node_count: int = 1
     ranks: list[int] = []
