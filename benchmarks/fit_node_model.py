@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
-from hpctune.simulation.node_model import FITTED, Constants, power, slowdown
 from hpctune.model.settings import Setting
+from hpctune.simulation.node_model import FITTED, Constants, power, slowdown
 
 LOWER = Constants(0.5, 0.0, 0.1, 0.1, 2.0, 0.0, 0.0, 1.0, 0.0, 1.0, 0.0)
 UPPER = Constants(1.0, 0.2, 1.0, 1.0, 12.0, 200.0, 200.0, 3.0, 200.0, 3.0, 100.0)

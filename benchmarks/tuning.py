@@ -2,30 +2,95 @@
 
 python benchmarks/tuning.py SURFACES_FOLDER [PART...] [--seeds N] [--plot FILE.svg]
 
-The parts are: measured modelled harsh scale paper. `--seeds` multiplies the runs of each.
+The parts are: measured modelled harsh recorded short_jobs scale paper parts. `--seeds` multiplies the runs.
 """
 
 import argparse
+import contextlib
+import importlib
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import fmean, median
+from unittest import mock
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
+from hpctune.analysis.verdict import decide
+from hpctune.model.settings import Setting
 from hpctune.policies.options import PolicyOptions
+from hpctune.regions.cycles import calls_per_window, find_cycle
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
-from hpctune.simulation.scenario import Conditions, Region
+from hpctune.simulation.scenario import Conditions, ModelledRegion
 from hpctune.simulation.study import MODELS, one_job_each, one_job_per_machine
 from hpctune.simulation.surfaces import dense_surface
 from hpctune.simulation.tables import read_workloads
-from hpctune.model.settings import Setting
 
 BOUND = 5.0
 GUARDED, PAPER = PolicyOptions("guarded"), PolicyOptions("paper")
 USUAL = Conditions()
-TWO_REGIONS = [Region("compute", (dense_surface(0.05),)), Region("memory", (dense_surface(0.95),))]
+# What a live run has besides noise. The costs are those of docs/benchmarks/overhead.md.
+LIVE = Conditions(
+    found_after_s=3,
+    start_up_s=0.7,
+    overhead=0.004,
+    interrupts_hz=20,
+    meter_tick_s=0.001,
+    warming=0.05,
+    switch_s=0.0001,
+)
+TWO_REGIONS = [ModelledRegion(name, (dense_surface(m),)) for name, m in (("compute", 0.05), ("memory", 0.95))]
+QUICK_VISITS = [replace(region, visit_s=0.2) for region in TWO_REGIONS]
+LOOP = ModelledRegion("loop", (dense_surface(0.7),), visit_s=1.0, window_s=0.1)
+HARSH = {
+    "tidy": (QUICK_VISITS, replace(LIVE, turns=450, noise=0.01)),
+    "speed jumps by up to 15%, 3% outliers": (
+        QUICK_VISITS,
+        replace(LIVE, turns=450, jump=0.15, outlier_chance=0.03),
+    ),
+    "one loop, whose steps grow a third dearer": ([LOOP], replace(LIVE, turns=160, growth=0.33)),
+    "visits of unequal length, counted within": (
+        [replace(region, window_s=0.1, length_spread=0.5) for region in TWO_REGIONS],
+        replace(LIVE, turns=180),
+    ),
+    "visits of unequal length, not counted": (
+        [replace(region, length_spread=0.2) for region in QUICK_VISITS],
+        replace(LIVE, turns=450),
+    ),
+    "a meter that ticks every 100 ms": ([LOOP], replace(LIVE, turns=180, meter_tick_s=0.1, meter_lag_s=0.05)),
+    "3% outliers, 2% drift, 1 ms switches": (
+        TWO_REGIONS,
+        Conditions(outlier_chance=0.03, drift=0.02, switch_s=0.001),
+    ),
+    "10% noise, 3% outliers, 3% drift": (
+        TWO_REGIONS,
+        Conditions(noise=0.1, outlier_chance=0.03, drift=0.03, turns=420),
+    ),
+    "30 windows": (TWO_REGIONS, Conditions(turns=30)),
+    "the regions swap natures halfway": (
+        [replace(a, changes_to=b) for a, b in (TWO_REGIONS, TWO_REGIONS[::-1])],
+        USUAL,
+    ),
+}
+# Each part of the tuner, and the value of its constant that takes it out.
+TUNER_PARTS = {
+    "nothing": {},
+    "heavy tails": {"learner.TIME_FREEDOM": 1e3},
+    "doubt about lone readings": {"learner.LONE_DOUBT": 0},
+    "watching for changes": {"changes.MIN_SURPRISE": 1e3, "changes.MIN_JUMP": 1e3},
+    "trials for what they may gain": {"planner.FUTURE_SHARE": 0},
+    "the limit on trials in a row": {"planner.TRIALS_IN_A_ROW": 1000},
+    "references for the time they free": {"planner.TELLING_WEIGHT": 0},
+    "references when due": {"planner.REFERENCE_GAP": 1e3},
+    "the cost of a switch": {"planner.SWITCH_COST": 0},
+    "credit during start-up": {"planner.START_SHARE": 0},
+    "the chance of a rough surface": {"scores.ROUGH": 0},
+    "the margin for doubt": {"planner.BOUND_SIGMAS": 0},
+}
 RUNS_PER_SET = 30  # at least; every workload gets as many as the others
 FIRST_SEED = 100_000
 
@@ -48,110 +113,77 @@ def slowdown(results):
     return fmean(result.slowdown_percent for result in results)
 
 
+def _run(options, conditions, job, maps, seed):
+    return run_job(job, replace(options, seed=seed), replace(conditions, seed=seed), maps)
+
+
 def runs(jobs, options, conditions=USUAL, stored=None):
-    seeded = zip(jobs, stored or [None] * len(jobs), count(FIRST_SEED * (2 if stored else 1)))
-    return [
-        run_job(job, replace(options, seed=seed), replace(conditions, seed=seed), maps)
-        for job, maps, seed in seeded
-    ]
+    seeds = count(FIRST_SEED * (2 + stored[0][0].runs if stored and stored[0] else 1))
+    with ProcessPoolExecutor() as pool:
+        return list(pool.map(partial(_run, options, conditions), jobs, stored or [()] * len(jobs), seeds))
 
 
-def safety_row(name, results):
-    measured = [(result.outcome.saving, result.saving_percent) for result in results if result.outcome.saving]
-    margins = [estimate.high - estimate.percent for estimate, _ in measured]
-    row(
-        name,
+def is_wrong_verdict(result):
+    account, forecast = result.accounts[0], result.outcome.forecast
+    overhead_percent = 100 * account.overhead_s / account.seconds
+    verdict = decide(result.reported, account.tuned_s, overhead_percent, forecast and forecast.within_bound)
+    return {"keep": result.saving_percent < 0, "drop": result.saving_percent > 2}.get(verdict.action, False)
+
+
+def safety(results):
+    told = [(r.reported.energy, r.saving_percent) for r in results if r.reported and r.reported.energy]
+    return (
         len(results),
         f"{fmean(result.slowdown_percent <= BOUND for result in results):.1%}",
         f"{max(result.slowdown_percent for result in results):.2f}%",
-        f"{fmean(s <= BOUND for result in results for s in result.slowdown_by_turn):.1%}",
-        f"{fmean(estimate.low <= truth <= estimate.high for estimate, truth in measured):.1%}",
-        f"±{fmean(margins):.1f}",
-        f"±{max(margins):.1f}",
+        f"{fmean([estimate.low <= truth <= estimate.high for estimate, truth in told] or [np.nan]):.1%}",
+        f"±{median([(estimate.high - estimate.low) / 2 for estimate, _ in told] or [np.nan]):.1f}",
+        sum(map(is_wrong_verdict, results)),
     )
 
 
-def safety_header():
-    header("", "runs", "in bound", "worst", "in bound at any end", "interval holds", "mean", "widest")
+SAFETY = "runs", "in bound", "worst", "interval holds", "its width", "wrong verdicts"
 
 
 def compare(sets, seeds):
-    header(
-        "set",
-        "best fixed",
-        "best per region",
-        "`guarded`",
-        "share",
-        "second run",
-        "slowdown",
-        "`paper`",
-        "slowdown",
-    )
+    header("set", "best", "`guarded`", "share", "second run", "slowdown", "`paper`", "slowdown")
     first, second, barren = [], [], []
     for name, jobs in sets.items():
         jobs = jobs * (-(-RUNS_PER_SET // len(jobs)) * seeds)
-        fixed = fmean(best_fixed(job, BOUND).saving_percent for job in jobs)
         bests = [best_per_region(job, BOUND).saving_percent for job in jobs]
         cold, paper = runs(jobs, GUARDED), runs(jobs, PAPER)
         warm = runs(jobs, GUARDED, stored=[result.learned for result in cold])
-        percents = [
-            f"{x:.1f}%"
-            for x in (fixed, fmean(bests), saving(cold), slowdown(cold), saving(paper), slowdown(paper))
-        ]
-        row(
-            name,
-            *percents[:3],
-            *(f"{saving(some) / fmean(bests):.0%}" for some in (cold, warm)),
-            *percents[3:],
-        )
+        figures = fmean(bests), saving(cold), slowdown(cold), saving(paper), slowdown(paper)
+        percents = [f"{figure:.1f}%" for figure in figures]
+        shares = (f"{saving(some) / fmean(bests):.0%}" for some in (cold, warm))
+        row(name, *percents[:2], *shares, *percents[2:])
         first, second = first + cold, second + warm
         barren += [result for result, best in zip(cold, bests, strict=True) if best < 0.1]
-    safety_header()
-    safety_row("first runs", first)
-    safety_row("second runs", second)
+    header("", *SAFETY)
+    row("first runs", *safety(first))
+    row("second runs", *safety(second))
     if barren:
         costs = [-result.saving_percent for result in barren]
         print(f"\nIn {len(costs)} first runs no fixed setting within the bound saves 0.1%.")
         print(f"The worst of them uses {max(costs):.2f}% more energy.")
 
 
-def measured(arguments):
+def measured_sets(folder):
     sets = {}
-    for path in sorted(arguments.folder.glob("*.csv")):
+    for path in sorted(folder.glob("*.csv")):
         for machine, _, regions in one_job_each(read_workloads(path)):
             if len(regions[0].surfaces[0].points) > 1:
                 sets.setdefault(f"{path.stem}, {machine}", []).append(regions)
-    compare(sets, arguments.seeds)
+    return sets
 
 
-def modelled(arguments):
+def modelled_sets():
     sets = {name: [regions for _, _, regions in one_job_each(make())] for name, make in MODELS.items()}
-    compare(sets | {"dense, two regions": [TWO_REGIONS]}, arguments.seeds)
+    return sets | {"dense, two regions": [TWO_REGIONS]}
 
 
-def harsh(arguments):
-    cases = {
-        "3% outliers, 2% drift, 1 ms switches": Conditions(outlier_chance=0.03, drift=0.02, switch_s=0.001),
-        "6% noise, 3% outliers, 3% drift": Conditions(
-            noise=0.06, outlier_chance=0.03, drift=0.03, windows=420
-        ),
-        "10% noise, 3% outliers, 3% drift": Conditions(
-            noise=0.1, outlier_chance=0.03, drift=0.03, windows=420
-        ),
-        "30 windows": Conditions(windows=30),
-    }
-    results = {
-        name: runs([TWO_REGIONS] * 20 * arguments.seeds, GUARDED, case) for name, case in cases.items()
-    }
-    swapping = [replace(a, changes_to=b) for a, b in (TWO_REGIONS, TWO_REGIONS[::-1])]
-    results["the regions swap natures halfway"] = runs([swapping] * 20 * arguments.seeds, GUARDED)
-    header("two regions", "saving", "share of the best", "slowdown")
-    for name, some in results.items():
-        share = saving(some) / best_per_region(TWO_REGIONS, BOUND).saving_percent
-        row(name, f"{saving(some):.1f}%", f"{share:.0%}", f"{slowdown(some):.1f}%")
-    safety_header()
-    for name, some in results.items():
-        safety_row(name, some)
+def measured(arguments):
+    compare(measured_sets(arguments.folder), arguments.seeds)
     for path in arguments.folder.glob("*regions*.csv"):
         ((_, name, regions),) = one_job_per_machine(read_workloads(path))
         some = runs([regions] * 2 * arguments.seeds, GUARDED)
@@ -162,11 +194,83 @@ def harsh(arguments):
         print(f"best fixed {fixed:.1f}%, best per region {each:.1f}%.")
 
 
+def modelled(arguments):
+    compare(modelled_sets(), arguments.seeds)
+
+
+def try_cases(cases, count):
+    header("", "share of the best", "slowdown", *SAFETY)
+    for name, (job, conditions) in cases.items():
+        some = runs([job] * count, GUARDED, conditions)
+        share = saving(some) / best_per_region(job, BOUND).saving_percent
+        row(name, f"{share:.0%}", f"{slowdown(some):.1f}%", *safety(some))
+
+
+def harsh(arguments):
+    try_cases(HARSH, 20 * arguments.seeds)
+
+
+def recorded_cases():
+    """Five minutes of one loop. Each recording is cut into windows as a watcher would cut it."""
+    cases = {}
+    for path in sorted(Path(__file__).with_name("steps").glob("*.npz")):
+        steps_s = np.load(path)["steps_us"] / 1e6
+        steps = calls_per_window(steps_s.mean(), find_cycle(steps_s[:400].tolist(), 0.1), 0.1)
+        windows_s = steps_s[: len(steps_s) // steps * steps].reshape(-1, steps).sum(axis=1)
+        usual_s = float(np.median(windows_s))
+        noise = tuple(windows_s / usual_s)
+        conditions = replace(LIVE, turns=round(30 / windows_s.mean()), noise=0.005, recorded=noise)
+        cases[path.stem] = [replace(LOOP, visit_s=10 * usual_s, window_s=usual_s)], conditions
+    return cases
+
+
+def recorded(arguments):
+    try_cases(recorded_cases(), 10 * arguments.seeds)
+
+
+def short_jobs(arguments):
+    jobs, stored = [TWO_REGIONS] * 10 * arguments.seeds, None
+    best = best_per_region(TWO_REGIONS, BOUND).saving_percent
+    header("jobs of 15 s in a row", "share of the best", "slowdown")
+    for number in range(1, 21):
+        some = runs(jobs, GUARDED, Conditions(turns=15), stored)
+        stored = [result.learned for result in some]
+        if number in (1, 2, 5, 10, 20):
+            row(number, f"{saving(some) / best:.0%}", f"{slowdown(some):.1f}%")
+
+
+def parts(arguments):
+    tables = [job for jobs in measured_sets(arguments.folder).values() for job in jobs[:: len(jobs) // 6 + 1]]
+    rugged, lmp = modelled_sets()["rugged"] * 2, recorded_cases()["lmp-loaded"]
+    groups = {
+        "tables": [(tables, USUAL)],
+        "rugged": [(rugged, USUAL)],
+        "harsh": [([job] * 2, conditions) for job, conditions in HARSH.values()],
+        "LAMMPS": [([lmp[0]] * 6, lmp[1])],
+    }
+    header("without", *groups, "in bound", "interval holds")
+    for name, constants in TUNER_PARTS.items():
+        shares, every = [], []
+        with contextlib.ExitStack() as changed:
+            for constant, value in constants.items():
+                module, _, constant = f"hpctune.policies.guarded.{constant}".rpartition(".")
+                changed.enter_context(mock.patch.object(importlib.import_module(module), constant, value))
+            for group in groups.values():
+                some = [
+                    r for jobs, conditions in group for r in runs(jobs * arguments.seeds, GUARDED, conditions)
+                ]
+                best = fmean(best_per_region(job, BOUND).saving_percent for jobs, _ in group for job in jobs)
+                shares.append(f"{saving(some) / best:.0%}")
+                every += some
+        row(name, *shares, *safety(every)[1:4:2])
+
+
 def scale(arguments):
-    jobs, curves = [TWO_REGIONS] * 6 * arguments.seeds, {"guarded": {}, "paper": {}}
+    jobs, curves = [TWO_REGIONS] * 4 * arguments.seeds, {"guarded": {}, "paper": {}}
     header("nodes", "`guarded`", "of one node's", "worst slowdown", "`paper`", "slowdown")
     for nodes in (1, 2, 8, 24, 256, 4096):
-        guarded, paper = (runs(jobs, options, Conditions(nodes=nodes)) for options in (GUARDED, PAPER))
+        conditions = replace(LIVE, nodes=nodes, agents=16)
+        guarded, paper = (runs(jobs, options, conditions) for options in (GUARDED, PAPER))
         curves["guarded"][nodes], curves["paper"][nodes] = saving(guarded), saving(paper)
         worst = max(result.slowdown_percent for result in guarded)
         kept = saving(guarded) / curves["guarded"][1]
@@ -203,10 +307,10 @@ def plot(curves, path):
 def paper(arguments):
     surface = dense_surface(1.0)
     energies = {setting: time * watts for setting, (time, watts) in surface.points.items()}
-    jobs = [[Region("memory", (surface,))]] * 40 * arguments.seeds
+    jobs = [[ModelledRegion("memory", (surface,))]] * 40 * arguments.seeds
     header("noise", "median steps from 1.9/2.1 GHz to within 1% of the minimum")
     for noise in (0.002, 0.02):
-        walks = runs(jobs, replace(PAPER, start=Setting(1900, 2100)), Conditions(noise=noise))
+        walks = runs(jobs, replace(PAPER, start=Setting(core=1900, uncore=2100)), Conditions(noise=noise))
         near = [
             [energies[s] <= 1.01 * min(energies.values()) for s in walk.outcome.maps[0].trail]
             for walk in walks
@@ -226,7 +330,9 @@ def paper(arguments):
         row(f"second run, `--restart {restart}`", f"{saving(some):.1f}%", f"{slowdown(some):.1f}%")
 
 
-PARTS = {part.__name__: part for part in (measured, modelled, harsh, scale, paper)}
+PARTS = {
+    part.__name__: part for part in (measured, modelled, harsh, recorded, short_jobs, scale, paper, parts)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,19 +1,18 @@
 import pytest
 
 from hpctune.model.errors import HpctuneError
-from hpctune.policies.choose import POLICIES, make_policy
-from hpctune.policies.options import NodeContext, PolicyOptions
-from hpctune.policies.policy import Window
-from hpctune.simulation.node_model import GRID
-from hpctune.store.learned_records import Learned, QMap
-from hpctune.model.settings import Grid
 from hpctune.model.settings import Setting
+from hpctune.policies.choose import make_policy
+from hpctune.policies.options import PolicyOptions
+from hpctune.simulation.node_model import GRID
+from hpctune.store.learned_records import Case, QMap
+from tests.support.tuning import DrivenNode, grid_of
 
 A, B = ("main", "a"), ("main", "b")
 
 
-def policy(name, grid=GRID, stored=None, **options):
-    return make_policy(PolicyOptions(name, **options), grid, NodeContext(), stored)
+def policy(name, stored=(), **options):
+    return make_policy(PolicyOptions(name, **options), GRID, True, list(stored))
 
 
 def test_monitor_asks_for_nothing():
@@ -21,18 +20,20 @@ def test_monitor_asks_for_nothing():
 
 
 def test_static_applies_the_model_and_else_the_fixed_clocks_on_the_grid():
-    static = policy("static", fixed=Setting(2040, None), tuning_model={A: Setting(100, 1790)})
+    static = policy("static", fixed=Setting(core=2040), tuning_model={A: Setting(core=100, uncore=1790)})
 
-    assert static.request(0, A, 0) == (1200, 1800)
-    assert static.request(0, B, 0) == static.request(0, None, 0) == (2000, 3000)
-    assert [(m.path, m.chosen) for m in static.outcome().maps] == [(A, (1200, 1800)), (B, (2000, 3000))]
+    assert static.request(0, A, 0) == Setting(core=1200, uncore=1800)
+    assert static.request(0, B, 0) == static.request(0, None, 0) == Setting(core=2000, uncore=3000)
+    assert [(m.path, m.chosen["core"]) for m in static.outcome(None).maps] == [(A, 1200), (B, 2000)]
 
 
 def test_static_with_nothing_given_applies_the_stored_choices():
-    stored = Learned(GRID, q_maps=[QMap(A, 0, Setting(1300, 1300), Setting(1500, 2000), [])])
+    stored = [
+        Case("a", q_maps=[QMap(A, 0, Setting(core=1300, uncore=1300), Setting(core=1500, uncore=2000), [])])
+    ]
 
-    assert policy("static", stored=stored).request(0, A, 0) == (1500, 2000)
-    assert policy("static", stored=stored, restart="discard").request(0, A, 0) == GRID.default
+    assert policy("static", stored=stored).request(0, A, 0) == Setting(core=1500, uncore=2000)
+    assert policy("static", stored=stored, restart="discard").request(0, A, 0) == GRID.top
 
 
 @pytest.mark.parametrize(
@@ -47,16 +48,13 @@ def test_static_with_nothing_given_applies_the_stored_choices():
 )
 def test_a_bad_option_is_named(options, named):
     with pytest.raises(HpctuneError, match=named):
-        make_policy(PolicyOptions(**options), GRID, NodeContext(), None)
+        make_policy(PolicyOptions(**options), GRID, True, [])
 
 
-@pytest.mark.parametrize("name", POLICIES)
-@pytest.mark.parametrize("grid", [Grid(), Grid((2000,), ()), Grid((), (1000, 2000))])
-def test_a_node_with_few_knobs_is_never_asked_for_others(name, grid):
-    tuner = policy(name, grid)
-    for turn in range(1, 20):
-        asked = tuner.request(0, A, turn - 1)
-        assert asked.core_mhz in (None, *grid.core_mhz) and asked.uncore_mhz in (None, *grid.uncore_mhz)
-        tuner.observe(Window(0, A, turn, 1, 1, 100, grid.default))
-        tuner.tick(turn, 100 * turn, 0)
-    assert all(region_map.chosen.core_mhz == grid.default.core_mhz for region_map in tuner.outcome().maps)
+@pytest.mark.parametrize("name", ["guarded", "paper", "static", "monitor"])
+@pytest.mark.parametrize("steps", [{"core": (2400,)}, {"uncore": (1200, 3000)}])
+def test_a_node_with_few_knobs_is_never_asked_for_others(name, steps):
+    node = DrivenNode(grid_of(**steps), name=name)
+    for _ in range(20):
+        node.visit()
+        assert all(mhz in steps[axis] for axis, mhz in node.control.ranks[0].asked.items())

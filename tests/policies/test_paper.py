@@ -4,33 +4,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpctune.model.settings import Setting
 from hpctune.policies.choose import make_policy
-from hpctune.policies.options import NodeContext, PolicyOptions
-from hpctune.policies.policy import Window
+from hpctune.policies.options import PolicyOptions
 from hpctune.policies.q_learner import ACTIONS, STAY, QLearner, reward
 from hpctune.simulation.node_model import GRID
-from hpctune.simulation.scenario import Region
+from hpctune.simulation.scenario import ModelledRegion
 from hpctune.simulation.surfaces import dense_surface
-from hpctune.model.settings import Grid
-from hpctune.model.settings import Setting
-from tests.support.tuning import chosen, run
+from tests.support.tuning import SOLVE, DrivenNode, chosen, grid_of, run
 
-MIDDLE, BELOW = Setting(1900, 2100), Setting(1800, 2100)
+MIDDLE, BELOW = Setting(core=1900, uncore=2100), Setting(core=1800, uncore=2100)
 DOWN, UP = ACTIONS.index((-1, 0)), ACTIONS.index((1, 0))
-SOLVE = ("main", "solve")
 
 
 def learner(grid=GRID, start=MIDDLE, **options):
     return QLearner(grid, PolicyOptions("paper", **options), start, random.Random(0))
 
 
-def paper(stored=None, ranks=(0,), node_index=0, **options):
-    return make_policy(PolicyOptions("paper", **options), GRID, NodeContext(node_index, 2, ranks), stored)
-
-
-def visit(policy, rank=0, setting=None, **fields):
-    setting = setting or policy.request(rank, SOLVE, 0)
-    policy.observe(Window(rank, SOLVE, 1, 0.2, 1, sum(setting) / 100, setting, **fields))
+def paper(**options):
+    return DrivenNode(GRID, dense_surface(1), name="paper", **options)
 
 
 def test_the_worked_step():
@@ -65,33 +57,34 @@ def test_epsilon_is_the_share_of_random_moves(epsilon, greedy_share):
 
 @given(st.integers(0, 3), st.integers(0, 3), st.lists(st.floats(1e-6, 1e6), max_size=40))
 def test_each_move_is_one_step_on_the_grid(cores, uncores, energies):
-    grid = Grid(GRID.core_mhz[:cores], GRID.uncore_mhz[:uncores])
-    walker = learner(grid, grid.default)
+    grid = grid_of(core=range(1200, 1200 + 100 * cores, 100), uncore=range(1200, 1200 + 100 * uncores, 100))
+    walker = learner(grid, grid.top)
     for energy_j in energies:
         before = walker.wanted
         walker.learn(before, energy_j)
-        for old, new, axis in zip(before, walker.wanted, (grid.core_mhz, grid.uncore_mhz), strict=True):
-            assert (new in axis and abs(new - old) <= 100) if axis else new is None
+        assert walker.wanted in grid.settings()
+        assert all(abs(mhz - before[axis]) <= 100 for axis, mhz in walker.wanted.items())
 
 
 def test_it_settles_on_a_different_setting_for_each_kind_of_region():
-    regions = Region("compute", (dense_surface(0),)), Region("memory", (dense_surface(1),))
+    regions = ModelledRegion("compute", (dense_surface(0),)), ModelledRegion("memory", (dense_surface(1),))
     result = run(*regions, options={"name": "paper"}, noise=0.002)
 
     compute, memory = chosen(result).values()
-    assert compute.core_mhz >= 2200 and compute.uncore_mhz <= 1500
-    assert memory.core_mhz <= 1600 and 1800 <= memory.uncore_mhz <= 2300
+    assert compute["core"] >= 2200 and compute["uncore"] <= 1500
+    assert memory["core"] <= 1600 and 1800 <= memory["uncore"] <= 2300
     assert result.saving_percent > 10
 
 
 def test_each_rank_has_its_own_learner_and_is_credited_for_what_was_applied():
-    policy = paper(ranks=(0, 1))
-    visit(policy, rank=0, setting=MIDDLE)
-    visit(policy, rank=0, setting=BELOW, purity=0.2)
+    node = paper(ranks=2)
+    node.visit(30)
 
-    assert policy.request(1, SOLVE, 0) == GRID.default
-    assert [(m.rank, m.trail) for m in policy.outcome().maps] == [(0, [MIDDLE]), (1, [])]
-    assert policy.request(0, None, 0) == Setting()
+    first, second = node.results()[1].maps
+    assert (first.rank, second.rank) == (0, 1)
+    assert [s["core"] for s in first.trail] != [s["core"] for s in second.trail]
+    assert [s["uncore"] for s in first.trail] == [s["uncore"] for s in second.trail]
+    assert node.policy.request(0, None, 0) == Setting()
 
 
 @pytest.mark.parametrize(
@@ -99,21 +92,17 @@ def test_each_rank_has_its_own_learner_and_is_credited_for_what_was_applied():
 )
 def test_restart_modes(restart, resumes, remembers):
     first = paper()
-    for _ in range(60):
-        visit(first)
-    last = first.request(0, SOLVE, 0)
+    first.visit(60)
+    last = first.policy.request(0, SOLVE, 0)
 
-    second = paper(first.export(), restart=restart)
-    start = second.request(0, SOLVE, 0)
-    visit(second)
+    second = paper(stored=[first.export()], restart=restart)
+    start = second.policy.request(0, SOLVE, 0)
+    second.visit()
 
-    assert last != GRID.default
-    assert start == (last if resumes else GRID.default)
+    assert last != GRID.top
+    assert start == (last if resumes else GRID.top)
     assert (len(second.export().q_maps[0].states) > 10) == remembers
 
 
 def test_only_the_first_node_exports():
-    policy = paper(node_index=1)
-    visit(policy)
-
-    assert policy.export() is None
+    assert make_policy(PolicyOptions("paper"), GRID, False, []).export(None) is None

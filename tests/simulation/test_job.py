@@ -5,20 +5,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpctune.simulation.oracle import best_fixed, best_per_region
-from hpctune.simulation.scenario import Region
-from hpctune.simulation.surfaces import Surface
 from hpctune.model.settings import Setting
+from hpctune.simulation.oracle import best_fixed, best_per_region
+from hpctune.simulation.scenario import ModelledRegion
+from hpctune.simulation.surfaces import Surface
 from tests.support.tuning import core_only, region, run
 
 STEPS = core_only({2400: (1, 200), 2000: (1.04, 160), 1600: (1.1, 120)})
-ROUGH = {"noise": 0.05, "outlier_chance": 0.1, "drift": 0.03, "windows": 30}
+ROUGH = {"noise": 0.05, "outlier_chance": 0.1, "drift": 0.03, "turns": 30}
 
 
 @pytest.mark.parametrize("nodes", [1, 5, 4096])
 def test_a_fixed_setting_gives_the_tables_own_figures_whatever_the_luck(nodes):
     result = run(
-        Region("r", (STEPS,)), options={"name": "static", "fixed": Setting(1600)}, nodes=nodes, **ROUGH
+        ModelledRegion("r", (STEPS,)),
+        options={"name": "static", "fixed": Setting(core=1600)},
+        nodes=nodes,
+        **ROUGH,
     )
 
     assert result.slowdown_percent == pytest.approx(10)
@@ -26,11 +29,9 @@ def test_a_fixed_setting_gives_the_tables_own_figures_whatever_the_luck(nodes):
 
 
 def test_each_switch_costs_its_time():
-    model = {("main", "a"): Setting(2000), ("main", "b"): Setting(2400)}
-    regions = Region("a", (STEPS,)), Region("b", (STEPS,))
-    result = run(
-        *regions, options={"name": "static", "tuning_model": model}, noise=0, switch_s=0.01, windows=5
-    )
+    model = {("main", "a"): Setting(core=2000), ("main", "b"): Setting(core=2400)}
+    regions = ModelledRegion("a", (STEPS,)), ModelledRegion("b", (STEPS,))
+    result = run(*regions, options={"name": "static", "tuning_model": model}, noise=0, switch_s=0.01, turns=5)
 
     assert result.slowdown_percent == pytest.approx(2 + 2)
 
@@ -38,9 +39,9 @@ def test_each_switch_costs_its_time():
 def test_the_noise_is_what_was_asked_for():
     cells = [
         run(
-            Region("r", (core_only({2400: (1, 200)}),)),
+            ModelledRegion("r", (core_only({2400: (1, 200)}),)),
             options={"name": "paper"},
-            windows=1,
+            turns=1,
             noise=0.05,
             seed=seed,
         )
@@ -54,7 +55,7 @@ def test_the_noise_is_what_was_asked_for():
 
 
 def test_a_seed_repeats_a_run():
-    first, again, other = (run(region(1), windows=30, nodes=3, seed=seed) for seed in (1, 1, 2))
+    first, again, other = (run(region(1), turns=30, nodes=3, seed=seed) for seed in (1, 1, 2))
 
     assert first == again
     assert first.saving_percent != other.saving_percent
@@ -62,12 +63,15 @@ def test_a_seed_repeats_a_run():
 
 def test_a_gap_in_the_table_gets_the_nearest_faster_setting():
     cross = Surface(
-        {Setting(*pair): (1, 1) for pair in [(1200, 3000), (2300, 3000), (2300, 2100), (2300, 1200)]}
+        {
+            Setting(core=pair[0], uncore=pair[1]): (1, 1)
+            for pair in [(1200, 3000), (2300, 3000), (2300, 2100), (2300, 1200)]
+        }
     )
 
-    assert cross.granted(Setting(1200, 2100)) == (1200, 3000)
-    assert cross.granted(Setting(None, 1200)) == (2300, 1200)
-    assert cross.granted(Setting()) == (2300, 3000)
+    assert cross.granted(Setting(core=1200, uncore=2100)) == Setting(core=1200, uncore=3000)
+    assert cross.granted(Setting(uncore=1200)) == Setting(core=2300, uncore=1200)
+    assert cross.granted(Setting()) == Setting(core=2300, uncore=3000)
 
 
 points = st.tuples(st.floats(0.9, 1.5), st.floats(50, 300))
@@ -76,7 +80,7 @@ points = st.tuples(st.floats(0.9, 1.5), st.floats(50, 300))
 @given(st.lists(st.tuples(points, points), min_size=1, max_size=4), st.sampled_from([0, 5, 20]))
 def test_the_best_setting_per_region_is_the_best_of_all_combinations(slower, bound):
     tables = [{2400: (1, 200), 2000: middle, 1600: low} for middle, low in slower]
-    regions = [Region("r", (core_only(table),)) for table in tables]
+    regions = [ModelledRegion("r", (core_only(table),)) for table in tables]
     energies = [
         sum(time * watts for time, watts in choice)
         for choice in product(*(table.values() for table in tables))

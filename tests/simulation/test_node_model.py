@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpctune.model.settings import Setting
 from hpctune.simulation.node_model import GRID, power, slowdown
 from hpctune.simulation.oracle import best_fixed
-from hpctune.simulation.scenario import Region
+from hpctune.simulation.scenario import ModelledRegion
 from hpctune.simulation.surfaces import dense_surface
-from hpctune.model.settings import Setting
 
 
 @given(st.sampled_from(GRID.core_mhz), st.sampled_from(GRID.uncore_mhz), st.floats(0, 1), st.floats(0, 1))
@@ -19,7 +19,7 @@ def test_lower_clocks_cost_time_and_save_power(core_mhz, uncore_mhz, memory_shar
 
 
 def test_the_two_kinds_of_region_want_opposite_settings():
-    compute, memory = (best_fixed([Region("r", (dense_surface(share),))], 5) for share in (0, 1))
+    compute, memory = (best_fixed([ModelledRegion("r", (dense_surface(share),))], 5) for share in (0, 1))
 
     assert compute.settings == (Setting(2400, 1200),)
     assert memory.settings == (Setting(1300, 2100),)

@@ -4,13 +4,55 @@ import random
 from functools import cache
 from typing import get_args
 
-from hpctune.model.settings import Setting
+from hpctune.model import events
+from hpctune.model.settings import Axis, Grid, Setting
+from hpctune.policies.choose import make_policy
 from hpctune.policies.options import PolicyOptions
+from hpctune.simulation.cluster import ModelledNode
 from hpctune.simulation.job import run_job
 from hpctune.simulation.scenario import Conditions, Fault, FaultKind, ModelledRegion
 from hpctune.simulation.surfaces import Surface, dense_surface
 
 TOP = Setting(core=2400, uncore=3000)
+SOLVE = ("main", "solve")
+
+
+def grid_of(**steps):
+    scopes = {"core": "cpu", "uncore": "package"}
+    return Grid(tuple(Axis(name, tuple(mhz), scopes[name], 0.0) for name, mhz in steps.items() if mhz))
+
+
+class DrivenNode(ModelledNode):
+    """One control core, told by hand of noiseless visits on `surface`."""
+
+    def __init__(self, grid, surface=None, ranks=1, stored=(), **options):
+        super().__init__(0, grid, Conditions(ranks_per_node=ranks))
+        self.policy = self.control.policy = make_policy(PolicyOptions(**options), grid, True, list(stored))
+        self.surface, self.now_s, self.ranks = surface or coarse(0), 0.0, range(ranks)
+        self.tell([events.RankSeen(rank, frozenset({rank}), rank) for rank in self.ranks], 0.0)
+
+    def visit(self, count=1, unit=events.VISIT, work=1, waits=0.0):
+        for _ in range(count):
+            start_s = self.now_s
+            self.tell([events.RegionEntered(rank, start_s, SOLVE) for rank in self.ranks], start_s)
+            self.tell([], start_s + self.grid.switch_s)
+            time, watts = self.surface.points[self.surface.granted(self.setting(0))]
+            self.now_s, self.energy_j = start_s + time / 2, self.energy_j + watts * time / 2
+            windows = [
+                events.Window(rank, SOLVE, unit, start_s, self.now_s, work, waits) for rank in self.ranks
+            ]
+            self.tell([*windows, events.Beat()], self.now_s)
+
+    def wait(self, seconds):
+        for _ in range(2 * seconds):
+            self.now_s, self.energy_j = self.now_s + 0.5, self.energy_j + 100
+            self.tell([events.Beat()], self.now_s)
+
+    def results(self):
+        return self.control.results(self.now_s)
+
+    def export(self):
+        return self.control.export(self.now_s)
 
 
 @cache

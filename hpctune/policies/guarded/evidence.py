@@ -39,7 +39,9 @@ class Evidence:
     def blurred(self, variances: Floats) -> "Evidence":
         """As if each arm's effect had been measured with a further error of this variance."""
         both = np.column_stack([self.precision, self.pull])
-        both = np.linalg.solve(np.eye(len(self.arms)) + self.precision * variances, both).astype(float, copy=False)
+        both = np.linalg.solve(np.eye(len(self.arms)) + self.precision * variances, both).astype(
+            float, copy=False
+        )
         return Evidence(self.arms, both[:, :-1], both[:, -1])
 
     def alone(self) -> tuple[Floats, Floats]:

@@ -71,7 +71,10 @@ class Scores:
             # The expected improvement, with a rational stand-in for the normal distribution's tail.
             improvement = np.sqrt(doubt / (2 * np.pi)) * np.exp(-(z**2) / 2) / (1 + z * (1.1 + z))
             telling = doubt / (per_time * self._noise[0] + per_power * self._noise[1])
-            self._hopes[rung] = [1, belief.rough_chance * ROUGH] @ (improvement * telling / (1 + telling)), telling[0]
+            self._hopes[rung] = (
+                [1, belief.rough_chance * ROUGH] @ (improvement * telling / (1 + telling)),
+                telling[0],
+            )
         gain, telling = self._hopes[rung]
         return gain / (1 + pending * telling) ** 2
 

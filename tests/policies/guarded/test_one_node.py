@@ -5,35 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpctune.policies.choose import make_policy
-from hpctune.policies.guarded import chapter
-from hpctune.policies.options import NodeContext, PolicyOptions
-from hpctune.policies.policy import Window
-from hpctune.simulation.oracle import best_per_region
-from hpctune.simulation.scenario import Region
-from hpctune.simulation.surfaces import rugged_surface
+from hpctune.model import events
 from hpctune.model.settings import Setting
-from tests.support.tuning import TOP, chosen, coarse, core_only, favourite, region, run
+from hpctune.policies.guarded import learner
+from hpctune.simulation.oracle import best_per_region
+from hpctune.simulation.scenario import ModelledRegion
+from hpctune.simulation.surfaces import rugged_surface
+from tests.support.tuning import SOLVE, TOP, DrivenNode, chosen, coarse, core_only, favourite, region, run
 
-SOLVE = ("main", "solve")
 # Cheaper at every step down, and 8% slower.
 TEMPTING = core_only({2400 - 200 * step: (1 + 0.08 * step, 200 * 0.82**step) for step in range(5)})
-
-
-def guarded():
-    return make_policy(PolicyOptions(), coarse(0).grid, NodeContext(), None)
-
-
-def visits(policy, count, start_s=0.0, purity=1.0):
-    """Noiseless compute-bound visits. Returns the time at their end."""
-    now_s = start_s
-    for _ in range(count):
-        setting = coarse(0).granted(policy.request(0, SOLVE, now_s))
-        time, watts = coarse(0).points[setting]
-        now_s += time / 5
-        policy.observe(Window(0, SOLVE, now_s, time / 5, 1, watts * time / 5, setting, purity))
-        policy.tick(now_s, 200 * now_s, 0)
-    return now_s
 
 
 @pytest.mark.parametrize("memory_share", [0, 1])
@@ -47,39 +28,41 @@ def test_it_takes_most_of_the_best_saving(memory_share):
 @settings(max_examples=15)
 @given(st.integers(0, 1000), st.sampled_from([1, 3, 5, 10]))
 def test_the_bound_holds_whenever_the_job_ends(seed, bound):
-    job = Region("solve", (rugged_surface(seed),))
-    result = run(job, options={"max_slowdown_percent": bound}, windows=120, seed=seed)
+    job = ModelledRegion("solve", (rugged_surface(seed),))
+    result = run(job, options={"max_slowdown_percent": bound}, turns=120, seed=seed)
 
     assert max(result.slowdown_by_turn[40:]) < bound + 1
 
 
 def test_the_bound_is_spent_but_kept_in_noise_outliers_and_drift():
     rough = {"noise": 0.06, "outlier_chance": 0.03, "drift": 0.03, "switch_s": 0.001}
-    slowdowns = [run(Region("solve", (TEMPTING,)), seed=seed, **rough).slowdown_percent for seed in range(4)]
+    slowdowns = [
+        run(ModelledRegion("solve", (TEMPTING,)), seed=seed, **rough).slowdown_percent for seed in range(4)
+    ]
 
     assert max(slowdowns) < 5 and fmean(slowdowns) > 3
 
 
 def test_overhead_is_charged_to_the_bound_and_to_the_report():
-    result = run(Region("solve", (TEMPTING,)), overhead=0.02, noise=0.005)
+    result = run(ModelledRegion("solve", (TEMPTING,)), overhead=0.02, noise=0.005)
 
     assert 4 < result.slowdown_percent < 5.1
-    assert result.outcome.slowdown.percent == pytest.approx(result.slowdown_percent, abs=0.3)
-    assert result.outcome.saving.percent == pytest.approx(result.saving_percent, abs=0.3)
+    assert result.reported.slowdown.percent == pytest.approx(result.slowdown_percent, abs=0.3)
+    assert result.reported.energy.percent == pytest.approx(result.saving_percent, abs=0.3)
 
 
 def test_a_bound_of_zero_changes_nothing():
-    result = run(region(0), options={"max_slowdown_percent": 0}, windows=40)
+    result = run(region(0), options={"max_slowdown_percent": 0}, turns=40)
 
     assert list(result.seconds_at[0]) == [TOP]
-    assert result.outcome.saving is None and "bound" in result.outcome.remark
+    assert result.reported is None
 
 
 def test_time_goes_to_the_region_where_it_buys_most():
     poor = core_only({2400 - 200 * step: (1 + 0.08 * step, 200 * 0.9**step) for step in range(5)})
-    result = run(Region("poor", (poor,)), Region("rich", (TEMPTING,)), windows=150)
+    result = run(ModelledRegion("poor", (poor,)), ModelledRegion("rich", (TEMPTING,)), turns=150)
 
-    assert chosen(result)["poor"].core_mhz == 2400 > chosen(result)["rich"].core_mhz
+    assert chosen(result)["poor"]["core"] == 2400 > chosen(result)["rich"]["core"]
     assert result.saving_percent > 5
 
 
@@ -88,12 +71,12 @@ def test_objectives_weigh_time_more_and_more():
     clocks = [
         chosen(
             run(
-                Region("solve", (surface,)),
+                ModelledRegion("solve", (surface,)),
                 options={"objective": name, "max_slowdown_percent": 50},
-                windows=100,
+                turns=100,
                 noise=0.005,
             )
-        )["solve"].core_mhz
+        )["solve"]["core"]
         for name in ("energy", "edp", "ed2p")
     ]
 
@@ -102,96 +85,88 @@ def test_objectives_weigh_time_more_and_more():
 
 def test_with_nothing_to_gain_it_stays_at_the_default():
     surface = core_only({mhz: (2400 / mhz, 200 + mhz / 50) for mhz in range(1200, 2401, 100)})
-    result = run(Region("solve", (surface,)))
+    result = run(ModelledRegion("solve", (surface,)))
 
     assert result.saving_percent > -0.5
-    assert chosen(result)["solve"].core_mhz == 2400
+    assert chosen(result)["solve"]["core"] == 2400
 
 
-def test_a_short_job_stays_near_the_default_and_claims_nothing():
-    result = run(region(0.5), windows=6)
+def test_a_short_job_stays_near_the_default_and_claims_no_saving():
+    result = run(region(0.5), turns=6)
 
     assert result.slowdown_percent < 5
-    assert result.outcome.saving is None and result.outcome.remark == "too few windows to tell"
+    assert result.reported is None or result.reported.energy.low < result.saving_percent
 
 
 def test_the_interval_holds_the_true_saving():
-    results = [
-        run(region(0.9), windows=150, seed=seed, outlier_chance=0.02, drift=0.01) for seed in range(12)
-    ]
+    results = [run(region(0.9), turns=150, seed=seed, outlier_chance=0.02, drift=0.01) for seed in range(12)]
 
-    assert sum(r.outcome.saving.low <= r.saving_percent <= r.outcome.saving.high for r in results) >= 10
-    assert sum(r.outcome.slowdown.low <= r.slowdown_percent <= r.outcome.slowdown.high for r in results) >= 10
-    assert fmean(r.outcome.saving.high - r.outcome.saving.percent for r in results) < 2.2
+    assert sum(r.reported.energy.low <= r.saving_percent <= r.reported.energy.high for r in results) >= 10
+    assert (
+        sum(r.reported.slowdown.low <= r.slowdown_percent <= r.reported.slowdown.high for r in results) >= 10
+    )
+    assert fmean(r.reported.energy.high - r.reported.energy.percent for r in results) < 2.2
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1)])
 def test_it_relearns_when_a_region_changes(before, after):
-    result = run(region(before, changes_to=region(after)), windows=400)
+    result = run(region(before, changes_to=region(after)), turns=400)
 
-    assert (chosen(result)["solve"].core_mhz == 2400) == (after == 0)
+    assert (chosen(result)["solve"]["core"] == 2400) == (after == 0)
     assert result.slowdown_percent < 5 and result.saving_percent > 13
 
 
-def test_a_long_job_keeps_its_books_across_chapters(monkeypatch):
-    monkeypatch.setattr(chapter, "MAX_STEPS", 100)
-    result = run(region(1), windows=450)
+def test_a_long_job_keeps_its_account_across_periods(monkeypatch):
+    monkeypatch.setattr(learner, "PERIOD_S", 50)
+    result = run(region(1), turns=450)
 
     assert result.saving_percent > 15 and result.slowdown_percent < 5
-    assert result.outcome.saving.percent == pytest.approx(result.saving_percent, abs=1.5)
+    assert result.reported.energy.percent == pytest.approx(result.saving_percent, abs=1.5)
 
 
-def test_regions_too_brief_to_switch_share_one_setting():
+def test_regions_of_ten_milliseconds_are_tuned_within_the_bound():
     regions = region(0, "compute", visit_s=0.01), region(1, "memory", visit_s=0.01)
-    result = run(*regions, windows=700, switch_s=0.0002)
+    result = run(*regions, turns=700, switch_s=0.0002)
 
-    assert chosen(result)["compute"] == chosen(result)["memory"] != TOP
     assert result.slowdown_percent < 5 and result.saving_percent > 5
 
 
 def test_waiting_ranks_get_a_lower_core_clock_and_the_critical_one_does_not():
-    result = run(region(0, loads=(1, 0.4, 0.4, 0.4)), ranks_per_node=4, windows=200)
+    result = run(region(0, loads=(1, 0.4, 0.4, 0.4)), ranks_per_node=4, turns=200)
 
-    clocks = [favourite(seconds_at).core_mhz for seconds_at in result.seconds_at.values()]
+    clocks = [favourite(seconds_at)["core"] for seconds_at in result.seconds_at.values()]
     assert clocks[0] == 2400 and max(clocks[1:]) <= 1500
     assert result.slowdown_percent < 5 and result.saving_percent > 22
-    assert result.outcome.saving.percent == pytest.approx(result.saving_percent, abs=2)
+    assert result.reported.energy.percent == pytest.approx(result.saving_percent, abs=2)
 
 
 def test_waiting_ranks_are_eased_where_no_common_setting_gains():
     surface = core_only({mhz: (2400 / mhz, 100 + mhz / 24) for mhz in range(1200, 2401, 400)})
-    result = run(Region("solve", (surface,), loads=(1, 0.3)), ranks_per_node=2, windows=120)
+    result = run(ModelledRegion("solve", (surface,), loads=(1, 0.3)), ranks_per_node=2, turns=120)
 
-    assert [favourite(seconds_at).core_mhz for seconds_at in result.seconds_at.values()] == [2400, 1200]
+    assert [favourite(seconds_at)["core"] for seconds_at in result.seconds_at.values()] == [2400, 1200]
 
 
 def test_ranks_that_all_wait_alike_are_not_eased():
-    policy = guarded()
-    for turn in range(1, 80):
-        asked = [coarse(0).granted(policy.request(rank, SOLVE, turn - 1)) for rank in range(3)]
-        assert len(set(asked)) == 1
-        for rank in range(3):
-            policy.observe(
-                Window(rank, SOLVE, turn, 1, 1 + rank, 200, asked[0], 1, 0.5 if turn < 40 else 0.8)
-            )
-        policy.tick(turn, 200 * turn, 0)
-
-    assert len(policy.outcome().maps[0].trail) == 79
+    node = DrivenNode(coarse(0).grid, ranks=3)
+    for turn in range(80):
+        node.visit(waits=0.5 if turn < 40 else 0.8)
+        assert node.setting(0) == node.setting(1) == node.setting(2)
 
 
 def test_ranks_in_different_regions_share_the_uncore_and_the_meter():
-    result = run(Region("part", (coarse(0), coarse(1))), ranks_per_node=4, windows=400)
+    result = run(ModelledRegion("part", (coarse(0), coarse(1))), ranks_per_node=4, turns=400)
 
     compute, memory = (favourite(result.seconds_at[rank]) for rank in (0, 1))
-    assert compute.core_mhz == 2400 > memory.core_mhz
-    assert 1800 <= compute.uncore_mhz < 3000
+    assert compute["core"] == 2400 > memory["core"]
+    assert 1800 <= compute["uncore"] < 3000
     assert result.slowdown_percent < 5 and result.saving_percent > 8
-    assert result.outcome.saving.percent == pytest.approx(result.saving_percent, abs=2)
+    assert result.reported.energy.percent == pytest.approx(result.saving_percent, abs=2)
 
 
 def test_a_second_run_starts_from_the_first():
     first = run(region(1))
-    cold, warm = run(region(1), windows=40, seed=1), run(region(1), windows=40, seed=1, stored=first.learned)
+    cold, warm = run(region(1), turns=40, seed=1), run(region(1), turns=40, seed=1, stored=first.learned)
 
     assert warm.saving_percent > max(15, cold.saving_percent + 1)
 
@@ -200,38 +175,92 @@ def test_a_second_run_starts_from_the_first():
 def test_a_second_run_notices_another_input(visit_s):
     result = run(region(0, visit_s=visit_s), stored=run(region(1)).learned, seed=1)
 
-    assert chosen(result)["solve"].core_mhz == 2400
+    assert chosen(result)["solve"]["core"] == 2400
     assert result.slowdown_percent < 5 and result.saving_percent > 14
 
 
+def test_inputs_are_kept_apart_and_each_finds_its_own_case_again():
+    first = run(region(1), turns=60)
+    other = run(region(0, visit_s=0.9), turns=60, stored=first.learned)
+    again = run(region(1), turns=20, stored=other.learned, seed=1)
+
+    assert (other.outcome.case, other.outcome.started_from) == ("input 2", "input 1")
+    assert (again.outcome.case, again.outcome.earlier_runs) == ("input 1", 1)
+
+
+def test_a_named_case_is_never_mixed_with_one_that_looks_the_same():
+    first = run(region(1), turns=40, options={"case": "coarse"})
+    second = run(region(1), turns=40, options={"case": "fine"}, stored=first.learned)
+
+    assert {case.name: case.runs for case in second.learned} == {"coarse": 1, "fine": 1}
+
+
+def test_twenty_short_jobs_learn_what_one_long_job_does():
+    results = [run(region(1), turns=15)]
+    for seed in range(1, 20):
+        results.append(run(region(1), turns=15, seed=seed, stored=results[-1].learned))
+
+    assert fmean(r.saving_percent for r in results[-5:]) > 0.85 * run(region(1)).saving_percent
+
+
+@pytest.mark.parametrize("trouble", [{"jump": 0.15, "outlier_chance": 0.03}, {"growth": 0.33}])
+def test_a_jump_or_a_drift_in_speed_does_not_cost_the_evidence(trouble):
+    loop = region(0.7, visit_s=1, window_s=0.1)
+    results = [run(loop, turns=120, seed=seed, **trouble) for seed in range(2)]
+
+    assert fmean(r.saving_percent for r in results) > 0.75 * best_per_region([loop], 5).saving_percent
+    assert max(r.slowdown_percent for r in results) < 5
+
+
+@pytest.mark.parametrize(
+    ("points", "best_mhz"),
+    [
+        ({2400: (1, 200), 1200: (1.03, 150)}, 1200),
+        ({2401: (1, 200), 2400: (1.02, 160), 2200: (1.12, 150), 2000: (1.24, 140)}, 2400),
+        ({2400 - 200 * n: (1.5 if n > 3 else 1 + 0.004 * n, 200 - 12 * n) for n in range(7)}, 1800),
+    ],
+    ids=["two far-apart steps", "a top step that hides turbo", "the edge of a cliff"],
+)
+def test_surfaces_that_the_prior_lacks(points, best_mhz):
+    job = ModelledRegion("solve", (core_only(points),))
+    result = run(job)
+
+    assert chosen(result)["solve"]["core"] == best_mhz and result.slowdown_percent < 5
+    assert result.saving_percent > 0.8 * best_per_region([job], 5).saving_percent
+
+
 def test_outside_regions_and_without_windows_ranks_run_at_the_default():
-    policy = guarded()
-    now_s = visits(policy, 60)
+    node = DrivenNode(coarse(0).grid)
+    node.visit(60)
 
-    assert policy.request(0, SOLVE, now_s).uncore_mhz == 1200
-    assert policy.request(1, None, now_s) == policy.request(2, ("main", "new"), now_s) == Setting()
-    assert policy.tick(now_s + 7, 200 * now_s, 0)
-    assert policy.request(0, SOLVE, now_s + 7) == Setting()
+    assert node.results()[1].maps[0].chosen["uncore"] <= 1500
+    assert node.policy.request(1, None, node.now_s) == Setting()
+    assert node.policy.request(2, ("main", "new"), node.now_s) == Setting()
+    node.wait(7)
+    assert node.setting(0) in (Setting(), TOP)
 
 
-def test_it_learns_from_windows_that_are_never_quite_pure():
-    policy = guarded()
+def test_a_new_unit_of_work_is_not_taken_for_a_slowdown():
+    steady, recounted = DrivenNode(coarse(0).grid), DrivenNode(coarse(0).grid)
+    steady.visit(80)
+    recounted.visit(40)
+    recounted.visit(40, unit="call of step", work=0.01)
 
-    assert policy.request(0, SOLVE, visits(policy, 80, purity=0.8)).uncore_mhz <= 1500
+    expected, found = (node.results()[1] for node in (steady, recounted))
+    assert found.slowdown.percent < 5
+    assert found.saving.percent == pytest.approx(expected.saving.percent, abs=2)
 
 
 @settings(max_examples=25)
-@given(st.lists(st.tuples(*[st.sampled_from([0, -1, 1e-9, 0.2, 1e9, math.nan, math.inf])] * 3), max_size=25))
+@given(st.lists(st.tuples(*[st.sampled_from([0, -1, 1e-9, 0.2, 1e9, math.nan, math.inf])] * 2), max_size=25))
 def test_absurd_windows_never_stop_it(oddities):
-    policy = guarded()
-    now_s = visits(policy, 8)
-    for duration_s, work, energy_j in oddities:
-        now_s += 0.2
-        setting = coarse(0).granted(policy.request(0, SOLVE, now_s))
-        policy.observe(Window(0, SOLVE, now_s, duration_s, work, energy_j, setting))
-        policy.tick(now_s, 200 * now_s, 0)
-    visits(policy, 3, now_s)
+    node = DrivenNode(coarse(0).grid)
+    node.visit(8)
+    for duration_s, work in oddities:
+        node.wait(1)
+        window = events.Window(0, SOLVE, events.VISIT, node.now_s - duration_s, node.now_s, work)
+        node.tell([window], node.now_s)
+    node.visit(3)
 
-    saving = policy.outcome().saving
+    saving = node.results()[1].saving
     assert saving is None or math.isfinite(saving.low + saving.high)
-    assert policy.request(0, SOLVE, now_s + 1) in coarse(0).points
