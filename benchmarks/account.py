@@ -19,15 +19,13 @@ from tests.support.tuning import troubled_job
 
 
 def row(name, jobs):
-    """`jobs` are each one's seed, true saving, and reported saving or None."""
-    told = [(seed, truth, claim) for seed, truth, claim in jobs if claim]
+    """`jobs` are each one's true saving, and reported saving or None."""
+    told = [(truth, claim) for truth, claim in jobs if claim]
     if told:
-        holds = fmean(claim.low <= truth <= claim.high for _, truth, claim in told)
-        above, seed = max((claim.low - truth, seed) for seed, truth, claim in told)
-        margin = median((claim.high - claim.low) / 2 for _, _, claim in told)
-        print(
-            f"| {name} | {len(jobs)} | {len(told)} | {holds:.1%} | ±{margin:.1f} | {above:.2f} (seed {seed}) |"
-        )
+        holds = fmean(claim.low <= truth <= claim.high for truth, claim in told)
+        above = max(claim.low - truth for truth, claim in told)
+        margin = median((claim.high - claim.low) / 2 for _, claim in told)
+        print(f"| {name} | {len(jobs)} | {len(told)} | {holds:.1%} | ±{margin:.1f} | {above:.2f} |")
 
 
 def main():
@@ -40,7 +38,7 @@ def main():
         regions, conditions = troubled_job(seed)
         result = run_job(regions, PolicyOptions(), conditions)
         for name in ("all", *(fault.kind for fault in conditions.faults)):
-            by_fault[name].append((seed, result.saving_percent, result.reported and result.reported.energy))
+            by_fault[name].append((result.saving_percent, result.reported and result.reported.energy))
     print("| fault | jobs | with a figure | interval holds | median | furthest above the truth, points |")
     print("|---|--:|--:|--:|--:|--:|")
     for name, jobs in sorted(by_fault.items()):

@@ -79,7 +79,7 @@ HARSH = {
 # Each part of the tuner, and the value of its constant that takes it out.
 TUNER_PARTS = {
     "nothing": {},
-    "heavy tails": {"learner.TIME_FREEDOM": 1e3},
+    "heavy tails": {"comparisons.FREEDOM": 1e3},
     "doubt about lone readings": {"learner.LONE_DOUBT": 0},
     "watching for changes": {"changes.MIN_SURPRISE": 1e3, "changes.MIN_JUMP": 1e3},
     "trials for what they may gain": {"planner.FUTURE_SHARE": 0},
@@ -88,8 +88,8 @@ TUNER_PARTS = {
     "references when due": {"planner.REFERENCE_GAP": 1e3},
     "the cost of a switch": {"planner.SWITCH_COST": 0},
     "credit during start-up": {"planner.START_SHARE": 0},
-    "the chance of a rough surface": {"scores.ROUGH": 0},
-    "the margin for doubt": {"planner.BOUND_SIGMAS": 0},
+    "the chance of a rough surface": {"scores.ROUGH_WEIGHT": 0},
+    "the margin for doubt": {"planner.BOUND_SIGMAS": 0, "learner.LUCK_SIGMAS": 0},
 }
 RUNS_PER_SET = 30  # at least; every workload gets as many as the others
 FIRST_SEED = 100_000

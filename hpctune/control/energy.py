@@ -4,6 +4,7 @@ from bisect import bisect_left
 
 MEMORY_S = 120.0
 DEAD_AFTER_S = 2.0
+MIN_LAGS = 3.0  # in a span whose power is told. A shorter one is mostly the luck of the meter's ticks
 
 
 class EnergyHistory:
@@ -46,6 +47,6 @@ class EnergyHistory:
     def watts(self, start_s: float, end_s: float) -> float | None:
         """None if the meters missed some of that time."""
         end_s = min(end_s, self._times_s[-1])
-        if start_s < max(self._times_s[0], self._gap_end_s) or end_s - start_s <= self.lag_s:
+        if start_s < max(self._times_s[0], self._gap_end_s) or end_s - start_s <= MIN_LAGS * self.lag_s:
             return None
         return (self.at_j(end_s) - self.at_j(start_s)) / (end_s - start_s) or None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hpctune.control.account import EnergyAccount
 from hpctune.control.arbiter import Arbiter, KnobGroups
-from hpctune.control.energy import EnergyHistory
+from hpctune.control.energy import MIN_LAGS, EnergyHistory
 from hpctune.control.overhead import Overhead
 from hpctune.control.pooling import Pool
 from hpctune.control.ranks import RankState, Switch
@@ -162,7 +162,7 @@ class NodeControl:
             return
         late_s, lag_s = self._grid.switch_s, self._energy.lag_s
         # A slow meter needs several short windows for one figure.
-        from_s = max(rank.power_from_s, start_s - 3 * lag_s) if lag_s else start_s
+        from_s = max(rank.power_from_s, start_s - 2 * MIN_LAGS * lag_s) if lag_s else start_s
         if watts := self._energy.watts(from_s, end_s):
             rank.power_from_s = max(rank.power_from_s, end_s)
         measurement = Measurement(

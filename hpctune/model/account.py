@@ -18,7 +18,7 @@ MAX_STUCK_SHARE = 0.01  # of a node's time
 MAX_UNMETERED_SHARE = 0.1  # of the node-seconds; less is filled in at the mean power
 OVERHEAD_DOUBT = 0.25  # of the overhead, which rests in part on the usual cost of an interrupt
 # Comparisons of neighbours in time miss what acts over longer, as that a cooler chip leaks less.
-SLOW_EFFECTS_DOUBT = 0.02  # of the saving
+SLOW_EFFECTS_DOUBT = 0.03  # of the saving
 
 
 class Estimate(Struct, frozen=True):
@@ -101,7 +101,7 @@ def job_saving(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
     margin_j = INTERVAL_SIGMAS * math.hypot(sum(node.sigma_j for node in nodes), SLOW_EFFECTS_DOUBT * saved_j)
     margin_j += abs(saved_j) * sum(node.guessed_j for node in nodes) / spent_j
     # For the same reason a node that was not tuned may have lost as much time as the tuned ones.
-    job_loss = max(0.0, 1 - 1 / (1 + slowdown.percent / 100))
+    job_loss = max(0.0, 1 - 1 / (1 + slowdown.high / 100))
     waited_j = absent_j * job_loss + sum(
         node.joules * max(0.0, job_loss - node.lost_s / node.seconds)
         for node, (account, _) in zip(nodes, accounts, strict=True)

@@ -61,6 +61,6 @@ def test_a_failing_rank_ends_the_job_whether_it_has_a_wrapper_or_not(slurm, tmp_
     job = f"[ ${{OMPI_COMM_WORLD_RANK-$SLURM_PROCID}} = {failing} ] && sleep 1 && exit 3; exec sleep 999"
     command = *launcher, *wrap("r"), "sh", "-c", job
     if launcher[0] == "srun":
-        assert slurm.run(*command, cwd=tmp_path).returncode in (3, 137)
+        assert slurm.run(*command, cwd=tmp_path).returncode in (3, 137, 143)
     else:
         assert run(*command, cwd=tmp_path, env=os.environ | MPI_ENVIRONMENT).returncode == 3

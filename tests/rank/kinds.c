@@ -7,7 +7,7 @@
 #include "hpctune.h"
 
 #define WORK(name) \
-  __attribute__((noipa)) void name(void) { for (volatile long n = 0; n < 1000000; n++); }
+  __attribute__((noipa)) void name(void) { for (volatile long n = 0; n < 15000000; n++); }
 WORK(usual_step) WORK(other_step) WORK(MPI_Wait)
 
 __attribute__((noipa)) void solve(const char *kind) {

@@ -163,6 +163,16 @@ def test_who_is_observed_follows_the_options_wherever_they_are_set(step, flags, 
     assert step.record().ranks == [0, 1]
 
 
+@pytest.mark.parametrize(("name", "found"), [("app", b"here"), ("echo", b"on the path")])
+def test_a_bare_name_is_sought_on_the_path_and_then_here(step, tmp_path, monkeypatch, name, found):
+    monkeypatch.chdir(tmp_path)
+    Path(name).write_text("echo; echo here; read line")
+    Path(name).chmod(0o755)
+    ranks = [step.start(name, "\non the path") for _ in range(2)]
+    assert [rank.stdout.readline().strip() for rank in ranks] == [found] * 2
+    step.end()
+
+
 def test_each_command_has_an_observed_rank(step):
     ranks = [step.start("sh", "-c", f"echo {word}; read line") for word in "abab"]
     assert list(map(name_of, ranks)) == ["python", "python", "sh", "sh"]
@@ -175,7 +185,9 @@ def test_a_follower_that_differs_gets_a_watcher_of_its_own(step, kinds, tmp_path
     copy = shutil.copy(kinds, tmp_path / "copy")
     for each, program in ("usual", kinds), (kind, copy if kind == "binary" else kinds):
         step.start("sh", "-c", 'exec "$PROGRAM"', KIND=each, PROGRAM=str(program))
+    wait_for(step.record, "the agent, which bears its watcher's name until it has started")
     wait_for(lambda: len(processes_of(step.node)["hpctune-watcher"]) == 2, "a second watcher")
+    wait_for(lambda: step.record().observed_ranks == [0, 1], "its first samples")
     if kind == "marked":
         wait_for(lambda: any("progress" in (r.work_unit or "") for r in step.record().regions), "its marks")
     assert step.end() == [0, 0]

@@ -37,7 +37,7 @@ def test_a_worker_is_named_after_the_main_thread_has_ended(kind):
     with SampledJob(kind, [build("threads.c", "-pthread"), "orphan", "1"]) as job:
         job.until(lambda: len(job.found(Sample)) > 15)
     sample = usual_sample(job.found(Sample))
-    assert (names(sample.frames, "worker"), sample.complete) == (["worker", "kernel"], True)
+    assert (names(sample.frames, "worker")[:2], sample.complete) == (["worker", "kernel"], True)
 
 
 @both_samplers

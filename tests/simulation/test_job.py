@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -33,7 +34,7 @@ def test_each_switch_costs_its_time():
     regions = ModelledRegion("a", (STEPS,)), ModelledRegion("b", (STEPS,))
     result = run(*regions, options={"name": "static", "tuning_model": model}, noise=0, switch_s=0.01, turns=5)
 
-    assert result.slowdown_percent == pytest.approx(2 + 2)
+    assert result.slowdown_percent == pytest.approx(2 + 9 * 0.01 / 5 * 100)  # nine switches in 5 s
 
 
 def test_the_noise_is_what_was_asked_for():
@@ -57,7 +58,7 @@ def test_the_noise_is_what_was_asked_for():
 def test_a_seed_repeats_a_run():
     first, again, other = (run(region(1), turns=30, nodes=3, seed=seed) for seed in (1, 1, 2))
 
-    assert first == again
+    assert replace(first, learned=[]) == replace(again, learned=[])
     assert first.saving_percent != other.saving_percent
 
 

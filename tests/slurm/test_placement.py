@@ -48,13 +48,13 @@ def test_the_least_that_slurm_may_tell(per_node):
 )
 def test_a_batch_script_or_an_interactive_shell_is_no_rank(more):
     placement = locate(BATCH | variables(more))
-    assert placement[:-1] == (0, 1, 0, 1, "n1", 0, 1, "42")
+    assert placement[:8] == (0, 1, 0, 1, "n1", 0, 1, "42")
     assert re.fullmatch(r"42\.\d{8}-\d{6}-\w{8}", placement.run_id)
 
 
 def test_open_mpi_outranks_the_variables_that_describe_its_daemon():
     beside_mpirun, remote = locate(BATCH | OPEN_MPI), locate(STEP | OPEN_MPI)
-    assert remote[:-1] == (9, 12, 1, 4, "n3", None, None, "42")
+    assert remote[:8] == (9, 12, 1, 4, "n3", None, None, "42")
     assert remote.run_id == beside_mpirun.run_id
     assert remote.run_id != locate(STEP | OPEN_MPI | {"PMIX_NAMESPACE": "prterun-n1-701@1"}).run_id
 
@@ -66,7 +66,7 @@ def test_ranks_started_over_ssh_share_the_name_of_those_that_know_the_job():
 
 def test_a_rank_of_pals():
     environ = variables("PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4 PALS_NODEID=1 PALS_APID=a-b")
-    assert locate(environ)[:-1] == (5, None, 1, 4, os.uname().nodename, 1, None, None)
+    assert locate(environ)[:8] == (5, None, 1, 4, os.uname().nodename, 1, None, None)
     assert locate(environ).run_id != locate(environ | {"PALS_APID": "a-c"}).run_id
 
 

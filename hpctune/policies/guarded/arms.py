@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from hpctune.model.settings import OWN_SETTING, Grid, Setting
+from hpctune.policies.guarded.evidence import Ints
 
 REFERENCE = 0  # the node's own setting, on every rank
 TOP = 1  # the same clocks for this region, while waiting ranks or other regions run lower
@@ -32,13 +33,13 @@ class Arms:
         self.checksum = zlib.crc32(repr(self.settings).encode())
         self.numbers = {setting: arm for arm, setting in enumerate(self.settings)}
         # Arms of one kind agree on the axes that all ranks share. The reference is a kind of its own.
-        shared = [axis.name for axis in grid.axes if axis.scope != "cpu"]
-        kinds: dict[Setting | None, int] = {}
-        keys = (
-            Setting({name: setting[name] for name in shared}) if setting else None
-            for setting in self.settings
-        )
-        self.kinds = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+        self.kinds = self._grouped([axis.name for axis in grid.axes if axis.scope != "cpu"])
+        self.own_clocks = self._grouped([axis.name for axis in grid.axes if axis.scope == "cpu"])
+
+    def _grouped(self, names: list[str]) -> Ints:
+        groups: dict[tuple[int, ...] | None, int] = {}
+        keys = (tuple(setting[name] for name in names) if setting else None for setting in self.settings)
+        return np.array([groups.setdefault(key, len(groups)) for key in keys])
 
     def __len__(self) -> int:
         return len(self.settings)

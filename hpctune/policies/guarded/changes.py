@@ -1,6 +1,6 @@
 """Tells a change in a region's nature from a jump in the node's speed.
 
-After a jump, the reference still lies where the beliefs put it against its neighbours. After a change it does not.
+After a jump, the reference still lies where the beliefs put it against its neighbours; after a change, not.
 """
 
 from collections import deque

@@ -17,6 +17,7 @@ MAX_ROUNDS = 6  # of reweighting in a fit,
 SETTLED = 0.3  # unless no row's log variance moves by more than this
 OVERCONFIDENCE = 1.5  # of the precision, as weights are fitted to the data that they weigh
 CARRIED_ROWS = 20  # how many rows the last block's noise counts for in the next
+FREEDOM = 2.0  # of Student's t, for noise and jumps alike. The lower, the heavier their tails
 FIRST_SIGMA = 0.02
 MIN_SIGMA = 0.001
 LEEWAY = 0.03  # how far from the belief an effect may lie without being taken for an outlier
@@ -33,10 +34,13 @@ class _Row:
 
 
 class Comparisons:
-    """`freedom` is that of Student's t, for noise and jumps alike. The lower, the heavier their tails."""
+    """`adds_up` is for power. A meter that ticks shows in one window what it left out of the one before.
 
-    def __init__(self, freedom: float) -> None:
-        self._freedom = freedom
+    So no reading is an outlier, and it is the readings that average out, not their logarithms.
+    """
+
+    def __init__(self, *, adds_up: bool = False) -> None:
+        self._adds_up, self._freedom = adds_up, 1e6 if adds_up else FREEDOM
         self._rows: list[_Row] = []
         self._closed = self._open = Evidence()
         self._source = ""
@@ -88,6 +92,10 @@ class Comparisons:
                 if arm != REFERENCE:
                     design[place, column[arm]] = share
         values, levels = self._levelled()
+        if self._adds_up:
+            fitted = design @ expected[arms]
+            fitted += np.log(np.exp(values - fitted).mean())
+            values = fitted + np.expm1(values - fitted)
         noise = self._weigh(
             values - design @ expected[arms],
             levels,
@@ -116,8 +124,8 @@ class Comparisons:
         usual, guess_rows = np.array([counted[0], gaps]), self._guess_rows * np.array([1, 0.3])
 
         def covariance(variances: Floats) -> Floats:
-            level: Floats = np.cumsum(np.where(gaps > 0, variances[1], 1.0))[earlier]
-            return level + np.diag(variances[0])
+            both: Floats = np.cumsum(np.where(gaps > 0, variances[1], 1.0))[earlier] + np.diag(variances[0])
+            return both
 
         variances = self._variances[:, None] * usual * scales
         for _ in range(MAX_ROUNDS):

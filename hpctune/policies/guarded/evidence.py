@@ -50,6 +50,13 @@ class Evidence:
         covariance = np.linalg.inv(precision).astype(float, copy=False)
         return covariance @ self.pull, covariance
 
+    def sigmas_from(self, other: "Evidence") -> float:
+        """How far the two are apart, on the arm where they differ most."""
+        if not len(self.arms) or not len(other.arms):
+            return 0.0
+        (own, own_doubt), (others, others_doubt) = (self + other * 0).alone(), (other + self * 0).alone()
+        return float((abs(own - others) / np.sqrt((own_doubt + others_doubt).diagonal())).max())
+
     def only(self, kept: NDArray[np.bool_]) -> "Evidence":
         """What it says about some of its arms, whatever the effects of the others."""
         gone = ~kept

@@ -17,8 +17,10 @@ from hpctune.policies.guarded.surface import Belief, priors
 
 PERIOD_S = 900.0  # of the region's time. Then its account is closed and its evidence aged
 AGEING = 0.5  # the weight that evidence keeps at the end of a period
-TIME_FREEDOM, POWER_FREEDOM = 2.0, 10.0  # of Student's t: time has outliers, and power hardly any
-LONE_DOUBT = 6.0
+LONE_DOUBT = 2.0  # times the noise's variance, added to that of an arm's first reading
+CONTRADICTION_SIGMAS = 4.0  # between this period's evidence and older, which is then dropped
+HINT_TRIALS = 6  # as is another input's after this many
+LUCK_SIGMAS = 1.2
 TRAIL_LENGTH = 300
 SMOOTHING = 0.2
 
@@ -31,8 +33,9 @@ class RegionLearner:
 
     def __init__(self, path: CallPath, arms: Arms, top_differs: bool) -> None:
         self.path, self._arms, self.top_differs = path, arms, top_differs
-        self.comparisons = Comparisons(TIME_FREEDOM), Comparisons(POWER_FREEDOM)
+        self.comparisons = Comparisons(), Comparisons(adds_up=True)
         self.memory = Evidence(), Evidence()  # from earlier periods and runs
+        self.memory_is_hint = False
         self.windows: Counter[int] = Counter()
         self.trail: list[int] = []
         self.source = ""
@@ -45,7 +48,7 @@ class RegionLearner:
         self._levels: deque[tuple[float, float]] = deque(maxlen=64)
         self._seconds = np.zeros(len(arms))  # in this period
         self._joules = 0.0
-        # Each is a time, and the seconds spent by then: at the last windows, and when the region was last itself.
+        # Times, each with the seconds spent by then: of the last windows, and the last before any change.
         self._marks = deque([(0.0, self._seconds.copy())], maxlen=3)
         self._unchanged = self._marks[0]
         self._doubt: tuple[float, float, Floats] | None = None
@@ -104,6 +107,11 @@ class RegionLearner:
         if self.windows:
             for comparisons, belief in zip(self.comparisons, (self.time, self.power), strict=True):
                 comparisons.fit(belief.mean, belief.variance)
+            pairs = zip(self.memory, self.comparisons, strict=True)
+            apart = max(old.sigmas_from(new.evidence) for old, new in pairs)
+            if apart > CONTRADICTION_SIGMAS or (self.memory_is_hint and len(self.trail) > HINT_TRIALS):
+                self.memory_is_hint = False
+                self.memory, self.switches = (Evidence(), Evidence()), min(self.switches, len(self.trail))
         (time, power), noise = self.knowledge(), self.comparisons[0].variance
         # A burst of noise can span a whole trial, so an arm's first readings count for less.
         time = time.blurred(LONE_DOUBT * noise / (1 + time.precision.diagonal() * noise) ** 2)
@@ -130,8 +138,9 @@ class RegionLearner:
 
     @property
     def lost_s(self) -> float:
-        """The time that tuning has cost so far, by the beliefs."""
-        return self._closed_loss[0] + float(self._seconds @ self.loss)
+        """What tuning has cost so far. Arms are kept for having looked quick, which is in part luck."""
+        own_sigma_s = math.sqrt(max(0.0, self.doubt()[0] - self._closed_loss[1]))
+        return self._closed_loss[0] + float(self._seconds @ self.loss) + LUCK_SIGMAS * own_sigma_s
 
     def doubt(self) -> tuple[float, Floats]:
         """The variance of that, and its covariance with each arm's effect."""

@@ -10,27 +10,28 @@ import numpy as np
 
 from hpctune.model.plan import BEAT_S, SLOT_S, Step
 from hpctune.model.settings import CallPath
-from hpctune.policies.guarded.arms import REFERENCE, Arms
+from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Floats
 from hpctune.policies.guarded.learner import RegionLearner
 from hpctune.policies.guarded.scores import LASTING_RUNG, PRICES, Scores
 from hpctune.policies.policy import JobState
 
-BOUND_SIGMAS = 2.2  # this much of the doubt about the time lost counts against the bound
-SPENDING_SHARE = 0.6  # spare time or debt is spread over this share of the job so far,
+BOUND_SIGMAS = 1.7  # this much of the doubt about the time lost counts against the bound
+SPENDING_SHARE = 0.35  # spare time or debt is spread over this share of the job so far,
 SPENDING_STEPS = 20  # or this many steps
-FUTURE_SHARE = 0.4
-FUTURE_STEPS = 50
-TRIALS_IN_A_ROW = 2
-TELLING_WEIGHT = 1.5
-SWITCH_COST = 0.004
-START_SHARE = 0.25
+FUTURE_SHARE = 0.7  # what a trial teaches is taken to serve for this share of the steps so far,
+FUTURE_STEPS = 120  # counting this many from the start
+TRIALS_IN_A_ROW = 2  # then the best arm runs, so that every trial has a known neighbour
+TELLING_WEIGHT = 1.5  # of the time that a reference frees by shrinking the doubt
+SWITCH_COST = 0.004  # of a step's energy, which a trial must promise
+START_SHARE = 0.25  # of the bound, open to tuning while the cost of starting is still being paid off
 MIN_TELLING_PRICE = 0.15  # comparisons are worth something even with time to spare: they measure the saving
 REFERENCE_GAP = 4.0  # steps between references are at most this times the root of the steps so far
 WINDOWS_PER_STEP = 2.0
+BLURS_PER_STEP = 8.0
 HOLD_SHARE = 0.01  # the best arm is held for this share of the region's time so far,
 MAX_HOLD_S = 2.0  # up to this
-SWITCHES_PER_FIT = 6  # a fit is due once the switches have grown by one part in this many
+SWITCHES_PER_FIT = 10  # a fit is due once the switches have grown by one part in this many
 RECENT_S = 20.0
 SILENCE_S = 5.0  # a region with no window for this long, and for four usual ones, cannot be tuned
 
@@ -77,6 +78,7 @@ class Planner:
         self.schedules: dict[CallPath, Schedule] = {}
         self.surely_lost_s = 0.0  # on the node that has lost most
         self._recent_s = self._beat_s = 0.0
+        self._turn = 0
 
     def scores(self, schedule: Schedule, state: JobState) -> Scores:
         if schedule.scores is None or schedule.scores.is_stale(state.now_s) or not schedule.scores.is_metered:
@@ -130,7 +132,8 @@ class Planner:
         """The shortest step that gives a comparison."""
         learner = schedule.learner
         return max(
-            learner.cycle_s if schedule.by_visit else WINDOWS_PER_STEP * learner.window_s, 4 * state.blur_s
+            learner.cycle_s if schedule.by_visit else WINDOWS_PER_STEP * learner.window_s,
+            BLURS_PER_STEP * state.blur_s,
         )
 
     def _add_steps(
@@ -142,12 +145,7 @@ class Planner:
             step_s = max(1, round(step_s / SLOT_S)) * SLOT_S
         values, resting = zip(*(self._values(s, start_s, step_s, state) for s in together), strict=True)
         if len(together) > 1:
-            by_kind = np.full((len(values), self._arms.kinds.max() + 1), np.inf)
-            for lowest, each in zip(by_kind, values, strict=True):
-                np.minimum.at(lowest, self._arms.kinds, each)
-            values = tuple(
-                np.where(self._arms.kinds == by_kind.sum(axis=0).argmin(), each, np.inf) for each in values
-            )
+            values = self._agreed(together, values, resting)
         arms = tuple(int(each.argmin()) for each in values)
         hold_s = min(MAX_HOLD_S, HOLD_SHARE * together[0].learner.total_s) * (arms == resting)
         if in_slots:
@@ -161,6 +159,21 @@ class Planner:
             if arm == REFERENCE:
                 own_s = schedule.learner.total_s + (start_s + step_s - state.now_s) * schedule.duty
                 schedule.reference_due_s = own_s + REFERENCE_GAP * math.sqrt(own_s * step_s * schedule.duty)
+
+    def _agreed(
+        self, together: list[Schedule], values: tuple[Floats, ...], resting: tuple[int, ...]
+    ) -> tuple[Floats, ...]:
+        """All take the same shared clocks. They try their own in turn, to tell who slows the job."""
+        arms, self._turn = self._arms, self._turn + 1
+        by_kind = np.full((len(values), arms.kinds.max() + 1), np.inf)
+        for place, (schedule, each) in enumerate(zip(together, values, strict=True)):
+            if place != self._turn // TRIALS_IN_A_ROW % len(together):
+                best = resting[place]
+                held = best if best != REFERENCE and schedule.learner.windows[best] else TOP
+                each[1:][arms.own_clocks[1:] != arms.own_clocks[held]] = np.inf
+            np.minimum.at(by_kind[place], arms.kinds, each)
+        kind = by_kind.sum(axis=0).argmin()
+        return tuple(np.where(arms.kinds == kind, each, np.inf) for each in values)
 
     def _values(
         self, schedule: Schedule, start_s: float, step_s: float, state: JobState

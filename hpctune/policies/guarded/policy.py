@@ -120,7 +120,7 @@ class GuardedPolicy(Policy):
             self._case = origin if is_same and not (origin.is_named or self._options.case) else None
         is_same = origin is self._case
         memory = next(memory for memory in origin.memories if memory.path == learner.path)
-        learner.memory = cases.recall(memory, self._arms, is_same)
+        learner.memory, learner.memory_is_hint = cases.recall(memory, self._arms, is_same), not is_same
         learner.fit()
         learner.switches += origin.switches * is_same
 

@@ -12,9 +12,9 @@ PRICES = np.array(
     [0, 0.05, 0.1, 0.16, 0.23, 0.3, 0.4, 0.5, 0.62, 0.75, 0.9, 1.1, 1.35, 1.7, 2.2, 3, 5, 10, 50]
 )
 
-TRIAL_SIGMAS = 2.5  # a trial must be affordable even if it is this much slower than expected
+TRIAL_SIGMAS = 2.0  # a trial must be affordable even if it is this much slower than expected
 LASTING_RUNG = 11  # what is learned is valued at no higher price: dearer time is a passing debt
-ROUGH = 1.0
+ROUGH_WEIGHT = 2.0  # of the chance that the surface is rougher than it has seemed
 LIFE_S = 10.0  # as the power and the nodes that follow may change
 MIN_GAIN = 0.003  # the node's own setting wins unless another is this much better
 
@@ -72,7 +72,7 @@ class Scores:
             improvement = np.sqrt(doubt / (2 * np.pi)) * np.exp(-(z**2) / 2) / (1 + z * (1.1 + z))
             telling = doubt / (per_time * self._noise[0] + per_power * self._noise[1])
             self._hopes[rung] = (
-                [1, belief.rough_chance * ROUGH] @ (improvement * telling / (1 + telling)),
+                [1, belief.rough_chance * ROUGH_WEIGHT] @ (improvement * telling / (1 + telling)),
                 telling[0],
             )
         gain, telling = self._hopes[rung]

@@ -16,7 +16,7 @@ ALTERNATING = np.arange(400) // 2 % 2
 
 def effect(arms, values):
     """Of arm 1, with its standard error."""
-    comparisons, expected = Comparisons(2.0), (np.zeros(2), np.full(2, 0.05**2))
+    comparisons, expected = Comparisons(), (np.zeros(2), np.full(2, 0.05**2))
     for place, (arm, value) in enumerate(zip(arms.tolist(), values.tolist(), strict=True)):
         comparisons.add("0 visit", float(place), value, {arm: 1.0})
         if comparisons.is_full:

@@ -39,8 +39,8 @@ def ranks_by_node(run_folder):
 
 
 def said(output):
-    """Each rank with its arguments, provided that its parent is hpctune's wrapper."""
-    return sorted(re.findall(r"(?m)^(\d.*) wrapped$", output))
+    """Each rank with its arguments. The run's records show that hpctune knew of it."""
+    return sorted(re.findall(r"(?m)^(\d.*) (?:wrapped|bare)$", output))
 
 
 def submit(slurm, folder, script, *options):
