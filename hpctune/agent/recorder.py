@@ -16,7 +16,7 @@ from hpctune.model.notices import Notice, Notify
 from hpctune.protocol.stderr import describe
 from hpctune.store.records import NodeRecord
 
-MAX_WAITING_FLUSHES = 120  # ten minutes; after that a hung file system costs data, not memory
+MAX_WAITING_FLUSHES = 120  # up to an hour; after that a hung file system costs data, not memory
 
 Result = TypeVar("Result")
 Flush = tuple[NodeRecord, list[PowerRow], list[TimelineRow]]

@@ -14,7 +14,7 @@ from hpctune.model.outcome import RegionMap
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
 from hpctune.store.records import NodeRecord, VirtualAccount
 
-STALE_AFTER_S = 60.0  # a running agent replaces its record every five seconds
+STALE_AFTER_S = 60.0  # a running agent replaces its record at least every 30 s
 MIN_TIMED_S = 1.0  # of a job, for the overhead to be more than hpctune's start
 
 _DOMAIN_KINDS = {"package": "CPU packages", "dram": "DRAM", "gpu": "GPUs", "platform": "the whole node"}
