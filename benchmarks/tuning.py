@@ -80,7 +80,6 @@ HARSH = {
 TUNER_PARTS = {
     "nothing": {},
     "heavy tails": {"comparisons.FREEDOM": 1e3},
-    "doubt about lone readings": {"learner.LONE_DOUBT": 0},
     "watching for changes": {"changes.MIN_SURPRISE": 1e3, "changes.MIN_JUMP": 1e3},
     "trials for what they may gain": {"planner.FUTURE_SHARE": 0},
     "the limit on trials in a row": {"planner.TRIALS_IN_A_ROW": 1000},

@@ -17,7 +17,6 @@ from hpctune.policies.guarded.surface import Belief, priors
 
 PERIOD_S = 900.0  # of the region's time. Then its account is closed and its evidence aged
 AGEING = 0.5  # the weight that evidence keeps at the end of a period
-LONE_DOUBT = 2.0  # times the noise's variance, added to that of an arm's first reading
 CONTRADICTION_SIGMAS = 4.0  # between this period's evidence and older, which is then dropped
 HINT_TRIALS = 6  # as is another input's after this many
 LUCK_SIGMAS = 1.2
@@ -112,10 +111,7 @@ class RegionLearner:
             if apart > CONTRADICTION_SIGMAS or (self.memory_is_hint and len(self.trail) > HINT_TRIALS):
                 self.memory_is_hint = False
                 self.memory, self.switches = (Evidence(), Evidence()), min(self.switches, len(self.trail))
-        (time, power), noise = self.knowledge(), self.comparisons[0].variance
-        # A burst of noise can span a whole trial, so an arm's first readings count for less.
-        time = time.blurred(LONE_DOUBT * noise / (1 + time.precision.diagonal() * noise) ** 2)
-        self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), (time, power))
+        self.time, self.power = map(Belief, priors(self._arms.grid, self.top_differs), self.knowledge())
         self.loss: Floats = -np.expm1(-self.time.mean)  # the share of the time on an arm that is extra
         self.unfitted, self._doubt = 0, None
 
