@@ -1,6 +1,6 @@
 """`guarded` through `hpctune run`, on real programs and the virtual node. All energy here is simulated.
 
-Usage: python benchmarks/live_tuning.py tidy|jumping|drifting|unequal... [--seconds 180] [--runs 1]
+Usage: python benchmarks/live_tuning.py tidy|jumping|drifting|unequal|unequal-apart... [--seconds 180]
        python benchmarks/live_tuning.py lammps|gromacs... [--seconds 300] [--runs 1]    (root and Slurm)
 
 Each run after the first starts from what those before it learned.
@@ -28,7 +28,7 @@ from tests.support.slurm import cluster
 
 BOUND_PERCENT = 5
 FLAGS = "--virtual-node", "--power-offset", 70
-PACES = "tidy", "jumping", "drifting", "unequal"
+PACES = "tidy", "jumping", "drifting", "unequal", "unequal-apart"
 TRIAL_STEPS = 3000
 
 
@@ -54,10 +54,14 @@ def describe(folder: Path) -> None:
 
 
 def paced(kind: str, seconds: float, runs: int) -> None:
-    program = compile_c(Path(__file__).with_name("paces.c"), Path.cwd())
+    """Where functions share cache lines with a tight loop, no probe can count their calls."""
+    pace, _, apart = kind.partition("-")
+    program = compile_c(
+        Path(__file__).with_name("paces.c"), Path.cwd(), *["-falign-functions=64"] * bool(apart)
+    )
     for number in range(1, runs + 1):
         folder = Path(f"{kind}-{number}")
-        run(*wrap(folder, *FLAGS, "--case", kind), program, kind, seconds, check=True)
+        run(*wrap(folder, *FLAGS, "--case", kind), program, pace, seconds, check=True)
         describe(folder)
 
 
