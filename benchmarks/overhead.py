@@ -33,6 +33,8 @@ from tests.support.jobs import MELT, records
 from tests.support.slurm import MPI_ENVIRONMENT
 
 PR_SET_CHILD_SUBREAPER = 36
+GCC = "gcc", "-O2", "-falign-functions=64"  # calls beside a tight loop cannot be counted, and so not tuned
+METER_TICK_S = 0.1  # the thread that moves the counters takes time from the job too
 CORES = len(os.sched_getaffinity(0))
 NUMPY_PROGRAM = """
 import time, numpy
@@ -51,11 +53,11 @@ SLEEPY_RANK = """
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
-__attribute__((noipa)) void step(void) { for (volatile long n = 0; n < 2000000; n++); }
+__attribute__((noipa)) void step(void) { for (volatile long n = 0; n < 20000000; n++); }
 __attribute__((noipa)) void solve(time_t end, int pause_us) {
   while (time(0) < end) step(), pause_us && usleep(pause_us); }
 int main(int argc, char **argv) {
-  solve(time(0) + atoi(argv[1]), atoi(getenv("SLURM_PROCID")) ? 8000 * atoi(getenv("SLURM_NTASKS")) : 0); }
+  solve(time(0) + atoi(argv[1]), atoi(getenv("SLURM_PROCID")) ? 40000 * atoi(getenv("SLURM_NTASKS")) : 0); }
 """
 TWO_REGIONS = r"""
 #include <stdio.h>
@@ -137,6 +139,13 @@ def start(command: str, **options: object) -> subprocess.Popen:
     return subprocess.Popen(
         ["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, **options
     )
+
+
+def tuning_of(folder: str) -> str:
+    """The cost of a run that had nothing to tune would flatter."""
+    (record,) = records(Path(folder))
+    assert record.account.compared, "the job was not tuned"
+    return f"{sum(region.windows for region in record.regions)} windows"
 
 
 def lammps(rounds: int, steps: int) -> None:
@@ -227,7 +236,7 @@ def switch(node: fake_node.FakeNode) -> None:
 
 def ranks(counts: list[int], seconds: float) -> None:
     """More ranks than cores, so all but the first, which is observed, are mostly asleep."""
-    subprocess.run(["gcc", "-O2", "-xc", "-", "-o", "rank"], input=SLEEPY_RANK, text=True, check=True)
+    subprocess.run([*GCC, "-xc", "-", "-o", "rank"], input=SLEEPY_RANK, text=True, check=True)
     limits = "ulimit -n 1024 -l 8192; " + ("setpriv --bounding-set -ipc_lock" if os.geteuid() == 0 else "")
     for count in counts:
         slurm = f"SLURM_JOB_ID={count} SLURM_STEP_ID=0 SLURM_NNODES=1 SLURM_NTASKS={count}"
@@ -244,8 +253,7 @@ def ranks(counts: list[int], seconds: float) -> None:
         wakes_hz = sum(wake_ups(pid) - first[pid][1] for pid in processes) / seconds
         job.communicate()
         (record,) = records(Path(f"r{count}"))
-        windows = sum(region.windows for region in record.regions)
-        show(f"{len(record.ranks)} ranks, {len(record.observed_ranks)} sampled", f"{windows} windows")
+        show(f"{len(record.ranks)} ranks, {len(record.observed_ranks)} sampled", tuning_of(f"r{count}"))
         show("  memory (PSS)", f"{memory_mb:.0f} MB")
         show("  CPU time in the first minute", f"{sum(spent_s for spent_s, _ in first.values()):.2f} s")
         parts = ", ".join(f"{name} {share:.2f}" for name, share in shares.items() if share > 0.005)
@@ -271,7 +279,7 @@ def follower(count: int = 200) -> None:
 
 def noise(rounds: int, seconds: float) -> None:
     """One rank on each core times every 1 ms of work. The first minute is left out."""
-    subprocess.run(["gcc", "-O2", Path(__file__).with_name("quanta.c"), "-o", "quanta"], check=True)
+    subprocess.run([*GCC, Path(__file__).with_name("quanta.c"), "-o", "quanta"], check=True)
     found = defaultdict(list)
     for number in range(rounds):
         for name, tool in [("bare", ""), ("hpctune", "hpctune run --out q --")][:: 1 if number % 2 else -1]:
@@ -283,6 +291,7 @@ def noise(rounds: int, seconds: float) -> None:
             tree_cpu_s()
             tables = [np.loadtxt(f"quanta.{rank}") for rank in range(CORES)]
             found[name].append([rows[rows[:, 0] > rows[0, 0] + skipped_s] for rows in tables])
+    show("Fixed work quanta", tuning_of("q"))
     for name, runs in found.items():
         waits_s = np.concatenate([rows[rows[:, 2] > 0, 2] for run in runs for rows in run])
         queued = [[100 * rows[:, 2].sum() / seconds for rows in run] for run in runs]
@@ -317,7 +326,7 @@ def endurance(minutes: float) -> None:
     source = """#include <unistd.h>
     __attribute__((noipa)) void step(void) { for (volatile int n = 0; n < 2e6; n++); }
     int main(void) { for (;; usleep(50000)) step(); }"""
-    subprocess.run(["gcc", "-O2", "-xc", "-", "-o", "slow"], input=source, text=True, check=True)
+    subprocess.run([*GCC, "-xc", "-", "-o", "slow"], input=source, text=True, check=True)
     job = start(f"exec timeout {minutes}m hpctune run --out long --sample-rate 1000 -- ./slow")
     seen = list(usage(job, 60, 30))
     job.communicate()
@@ -361,7 +370,7 @@ def main() -> None:
             "endurance": lambda: endurance(options.minutes),
         }
         parts |= {part.__name__: lambda part=part: part(options.rounds) for part in (python, delay)}
-        with node.powered():
+        with node.powered(METER_TICK_S):
             for name in options.parts:
                 parts[name]()
                 tree_cpu_s()  # reaps the orphans, or the next part would take them for its own

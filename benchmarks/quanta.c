@@ -27,16 +27,24 @@ __attribute__((noipa)) void quantum(long turns) {
   }
 }
 
-__attribute__((noipa)) long measure(double seconds, long turns, double (*rows)[3], long most) {
-  int schedstat = open("/proc/thread-self/schedstat", O_RDONLY);
-  double before = now(), end = before + seconds, waited = queued(schedstat);
-  long count = 0;
-  for (; before < end && count < most; count++) {
+static double before, waited;
+
+/* Ten quanta, which is slow enough for a tuner to count as the program's work. */
+__attribute__((noipa)) void step(long turns, int schedstat, double (*rows)[3]) {
+  for (int row = 0; row < 10; row++) {
     quantum(turns);
     double after = now(), total = queued(schedstat);
-    rows[count][0] = after, rows[count][1] = after - before, rows[count][2] = total - waited;
+    rows[row][0] = after, rows[row][1] = after - before, rows[row][2] = total - waited;
     before = after, waited = total;
   }
+}
+
+__attribute__((noipa)) long measure(double seconds, long turns, double (*rows)[3], long most) {
+  int schedstat = open("/proc/thread-self/schedstat", O_RDONLY);
+  before = now(), waited = queued(schedstat);
+  long count = 0;
+  for (double end = before + seconds; before < end && count + 10 <= most; count += 10)
+    step(turns, schedstat, rows + count);
   return count;
 }
 

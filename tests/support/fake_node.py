@@ -119,13 +119,13 @@ class FakeNode:
                     file.write(f"{spell(counter[1])}\n".encode())
 
     @contextmanager
-    def powered(self):
+    def powered(self, tick_s=0.01):
         """The counters move with real time meanwhile."""
         stop = threading.Event()
 
         def turn():
             last_s = time.monotonic()
-            while not stop.wait(0.01):
+            while not stop.wait(tick_s):
                 previous_s, last_s = last_s, time.monotonic()
                 self.advance(last_s - previous_s)
 
