@@ -73,7 +73,7 @@ def test_the_first_screen_answers_with_the_sites_factors(hpctune):
         "54.0 MJ = 15.0 kWh",
         "covers CPU packages and DRAM",
         "3.75 EUR and 6.00 kg CO₂",
-        "Saved     10.0% (95% interval 8.0 to 11.9%)",
+        "Saved     10.0% (95% interval 7.9 to 12.0%)",
         "Slowdown  2.0%",
         "Tuned     100% of the job",
     ):

@@ -94,7 +94,11 @@ def test_a_stopped_job_stays_stopped_until_it_is_continued(armed_job):
     assert (job.task_status("State"), job.events) == ("T", [])
 
     os.kill(job.pid, signal.SIGCONT)
-    job.until(lambda: job.found(Hit) and job.found(Sample))
+    job.until(lambda: job.found(Hit))
+    job.sampler.arm(
+        job.pid, job.pid, []
+    )  # a sample at a probe is dropped, and this job is nearly always there
+    job.until(lambda: job.found(Sample))
     assert job.finish() == 0
 
 

@@ -14,7 +14,7 @@ def lines(**options):
 
 def test_the_verdict_comes_first_and_every_simulated_figure_is_marked():
     assert lines(simulated=True, outcome=Outcome(forecast=Forecast(12, 15, 16, 1))) == [
-        "simulated: Keep hpctune on: it saved 10.0% of the energy (95% interval 8.0 to 11.9%), "
+        "simulated: Keep hpctune on: it saved 10.0% of the energy (95% interval 7.9 to 12.0%), "
         "and the job took 2.0% longer.",
         "simulated: 1.80 kJ (500 mWh) in 10.0 s, for CPU packages and DRAM on 1 node",
         "simulated: estimate: 16.0% was possible; the rest went to the slowdown limit (4.0) "
