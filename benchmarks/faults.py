@@ -1,5 +1,6 @@
 """Seeded faults in real runs on a fake node. As root: python -m benchmarks.faults [COUNT] [FIRST_SEED]"""
 
+import os
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from pathlib import Path
 from tests.support.faults import FAULTS, Trial, Verdict, build
 from tests.support.hooked import public_folder
 
-AT_ONCE = 3
+AT_ONCE = len(os.sched_getaffinity(0))  # `guarded` does not tune a job that gets only scraps of a core
 COLUMNS = ("landed", "while_tuned", "claimed", "broken_job", "node_changed", "unreadable", "wrong_saving")
 
 
