@@ -49,6 +49,7 @@ class NodePhases:
     phases: list[Phase]
     curve_s: Floats
     curve_w: Floats
+    mean_w: float = 0.0  # over time: a run logs its first minute at a higher rate
 
     @classmethod
     def of(cls, node: str, series: PowerTrace, phases: list[Phase]) -> "NodePhases":
@@ -64,7 +65,13 @@ class NodePhases:
         )
         first = np.arange(0, len(series), -(-len(series) // CURVE_POINTS))
         curve_w = np.add.reduceat(series.watts, first) / np.diff(first, append=len(series))
-        return cls(summary, phases, series.time_s[first], curve_w)
+        return cls(
+            summary,
+            phases,
+            series.time_s[first],
+            curve_w,
+            float(np.average(series.watts, weights=series.held_s)),
+        )
 
 
 @dataclass(frozen=True)

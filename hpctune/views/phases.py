@@ -88,7 +88,7 @@ def _description(job: JobPhases, node: NodePhases) -> str:
     )
     return (
         f"{where}{summary.samples:,} {'simulated ' * job.simulated}sample{'s' * (summary.samples != 1)} "
-        f"over {_seconds(summary.duration_s)}, mean {summary.mean_w:,.2f} W\n{NAMED_BY[job.named_by]}"
+        f"over {_seconds(summary.duration_s)}, mean {node.mean_w:,.2f} W\n{NAMED_BY[job.named_by]}"
     )
 
 

@@ -34,6 +34,12 @@ def test_a_bare_log(cli, log):
     )
 
 
+def test_the_mean_that_is_shown_is_over_time_where_the_rate_changes(cli, tmp_path):
+    rows = [f"{tenth / 10},200" for tenth in range(100)] + [f"{10 + half / 2},100" for half in range(21)]
+    (tmp_path / "log.csv").write_text("\n".join(["time_s,power_w", *rows]))
+    assert "mean 149.75 W" in cli("phases", tmp_path / "log.csv")
+
+
 def test_flags_name_the_columns_and_units(cli, tmp_path):
     (tmp_path / "log.csv").write_text("a,b\n" + "".join(f"{500 * i},2000\n" for i in range(10)))
     flags = ["--time-column=a", "--time-unit=ms", "--power-column=b", "--power-unit=mW", "--json"]
