@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support.faults import FAULTS, Trial, Verdict, build
 from tests.support.hooked import public_folder
 
-AT_ONCE = len(os.sched_getaffinity(0))  # `guarded` does not tune a job that gets only scraps of a core
+AT_ONCE = len(os.sched_getaffinity(0))  # on an overloaded machine, trials time out before the first write
 COLUMNS = ("landed", "while_tuned", "claimed", "broken_job", "node_changed", "unreadable", "wrong_saving")
 
 

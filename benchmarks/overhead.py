@@ -28,6 +28,7 @@ from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from hpctune.store.records import NodeRecord
 from tests.support import fake_node
 from tests.support.jobs import MELT, records
 from tests.support.slurm import MPI_ENVIRONMENT
@@ -141,9 +142,8 @@ def start(command: str, **options: object) -> subprocess.Popen:
     )
 
 
-def tuning_of(folder: str) -> str:
+def tuning_of(record: NodeRecord) -> str:
     """The cost of a run that had nothing to tune would flatter."""
-    (record,) = records(Path(folder))
     assert record.account.compared, "the job was not tuned"
     return f"{sum(region.windows for region in record.regions)} windows"
 
@@ -253,7 +253,7 @@ def ranks(counts: list[int], seconds: float) -> None:
         wakes_hz = sum(wake_ups(pid) - first[pid][1] for pid in processes) / seconds
         job.communicate()
         (record,) = records(Path(f"r{count}"))
-        show(f"{len(record.ranks)} ranks, {len(record.observed_ranks)} sampled", tuning_of(f"r{count}"))
+        show(f"{len(record.ranks)} ranks, {len(record.observed_ranks)} sampled", tuning_of(record))
         show("  memory (PSS)", f"{memory_mb:.0f} MB")
         show("  CPU time in the first minute", f"{sum(spent_s for spent_s, _ in first.values()):.2f} s")
         parts = ", ".join(f"{name} {share:.2f}" for name, share in shares.items() if share > 0.005)
@@ -291,7 +291,7 @@ def noise(rounds: int, seconds: float) -> None:
             tree_cpu_s()
             tables = [np.loadtxt(f"quanta.{rank}") for rank in range(CORES)]
             found[name].append([rows[rows[:, 0] > rows[0, 0] + skipped_s] for rows in tables])
-    show("Fixed work quanta", tuning_of("q"))
+    show("Fixed work quanta", tuning_of(*records(Path("q"))))
     for name, runs in found.items():
         waits_s = np.concatenate([rows[rows[:, 2] > 0, 2] for run in runs for rows in run])
         queued = [[100 * rows[:, 2].sum() / seconds for rows in run] for run in runs]

@@ -95,9 +95,8 @@ def test_a_stopped_job_stays_stopped_until_it_is_continued(armed_job):
 
     os.kill(job.pid, signal.SIGCONT)
     job.until(lambda: job.found(Hit))
-    job.sampler.arm(
-        job.pid, job.pid, []
-    )  # a sample at a probe is dropped, and this job is nearly always there
+    # A sample at a probe is dropped, and this job is nearly always there.
+    job.sampler.arm(job.pid, job.pid, [])
     job.until(lambda: job.found(Sample))
     assert job.finish() == 0
 
