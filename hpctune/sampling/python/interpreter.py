@@ -2,6 +2,7 @@
 
 import os
 import struct
+from itertools import pairwise
 from typing import NamedTuple
 
 from hpctune.sampling.memory import read_mappings, read_memory
@@ -21,12 +22,18 @@ _FIRST_DUMMY_OWNER = 3  # from 3.12 on, such a frame stands for a native call of
 _TAG_BITS = 3  # of the pointer to a frame's code, from 3.14 on
 _GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # generator, coroutine, asynchronous generator
 _REUSES_OF_NAMES = 10
+_MAX_CONFIRMED = 20_000
 _HIDDEN_FILES = ("<frozen importlib", "<frozen runpy", "<frozen zipimport")
 
 
 class CallSite(NamedTuple):
     frame: Frame
     identity: int  # the address of its code object; for a native call, its return address
+
+
+class _RawFrame(NamedTuple):
+    code: int  # 0 for a dummy
+    is_entry: bool  # a native call of the evaluation loop begins here
 
 
 PythonStack = list[list[CallSite]]  # outermost first: one list for each native call of the evaluation loop
@@ -74,40 +81,66 @@ class Interpreter:
         self._calls: dict[int, CallSite | None] = {}
         self._pages: dict[int, bytes] = {}
         self._walks = 0
+        self._confirmed: set[tuple[int, int]] = set()  # code of callee and caller
 
     def stack(self, tid: int) -> PythonStack:
         """Empty for a thread that runs no Python code. Raises TornError if the stack moved meanwhile."""
-        self._pages.clear()
-        address = self._thread_state(tid)
-        for offset in self._layout.thread_frame:
-            address = address and self._pointer(address + offset)
-        layout, read, size = self._layout, self._read, self._frame_bytes
+        frames = self._walk(tid)
+        if doubtful := self._doubtful_calls(frames):
+            # Functions may return between two reads, and the memory of a caller then holds another, or none.
+            first, frames = doubtful, self._walk(tid)
+            doubtful = self._doubtful_calls(frames)
+            if len(self._confirmed) > _MAX_CONFIRMED:
+                self._confirmed.clear()
+            self._confirmed |= first.keys() & doubtful.keys()
+            frames = frames[max((doubtful[call] + 1 for call in doubtful.keys() - first), default=0) :]
+            if doubtful and not frames:
+                raise TornError("the frames do not reach their root")
         # A freed code object's address is soon reused, so only names from the last walk are trusted.
         self._walks += 1
         known = self._calls if self._walks % _REUSES_OF_NAMES else {}
         seen: dict[int, CallSite | None] = {}
         stack: PythonStack = []
         calls: list[CallSite] = []
-        code = 0
-        for _ in range(MAX_FRAMES):
-            if not address:
-                if calls or (code and self._is_generator(code)):
-                    raise TornError("a generator yielded, and so forgot its caller")
-                self._calls = seen
-                return stack[::-1]
-            frame = read(address, size)
-            address, code = _word(frame, layout.frame_previous), _word(frame, layout.frame_code) & ~_TAG_BITS
-            flag = 1 if layout.frame_entry_flag is None else frame[layout.frame_entry_flag]
-            is_dummy = layout.minor >= 12 and flag >= _FIRST_DUMMY_OWNER
-            if not is_dummy:
+        for code, is_entry in frames:
+            if code:
                 if code not in seen:
                     seen[code] = known[code] if code in known else self._call(code)
                 if call := seen[code]:
                     calls.append(call)
-            if is_dummy or (layout.minor < 12 and flag):
+            if is_entry:
                 stack.append(calls[::-1])
                 calls = []
-        raise TornError("the frames do not end")
+        if calls or (frames and frames[-1].code and self._is_generator(frames[-1].code)):
+            raise TornError("a generator yielded, and so forgot its caller")
+        self._calls = seen
+        return stack[::-1]
+
+    def _walk(self, tid: int) -> list[_RawFrame]:
+        """Innermost first."""
+        self._pages.clear()
+        layout, address = self._layout, self._thread_state(tid)
+        for offset in layout.thread_frame:
+            address = address and self._pointer(address + offset)
+        frames: list[_RawFrame] = []
+        while address:
+            if len(frames) >= MAX_FRAMES:
+                raise TornError("the frames do not end")
+            frame = self._read(address, self._frame_bytes)
+            if layout.minor < 11 and not _word(frame, 0):  # its count of references
+                raise TornError("a function has returned")
+            flag = 1 if layout.frame_entry_flag is None else frame[layout.frame_entry_flag]
+            is_dummy = layout.minor >= 12 and flag >= _FIRST_DUMMY_OWNER
+            code = 0 if is_dummy else _word(frame, layout.frame_code) & ~_TAG_BITS
+            frames.append(_RawFrame(code, is_dummy or (layout.minor < 12 and flag > 0)))
+            address = _word(frame, layout.frame_previous)
+        return frames
+
+    def _doubtful_calls(self, frames: list[_RawFrame]) -> dict[tuple[int, int], int]:
+        """The pairs of callee and caller that no two walks in a row have shown, with the callee's place."""
+        places = [index for index, frame in enumerate(frames) if frame.code]
+        calls = pairwise([*(frames[index].code for index in places), 0])
+        return {call: index for call, index in zip(calls, places, strict=True) if call not in self._confirmed}
 
     def _is_generator(self, code: int) -> bool:
         flags = self._layout.code_flags

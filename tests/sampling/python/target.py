@@ -34,8 +34,8 @@ def generate():
     yield spin()
 
 
-def recurse(depth):
-    return list(map(recurse, [depth - 1])) if depth else spin()
+def recurse(depth, seconds=0.2):
+    return list(map(recurse, [depth - 1], [seconds])) if depth else spin(seconds)
 
 
 def in_thread():
@@ -46,9 +46,9 @@ def in_child():
     spin(0.3)
 
 
-def compress():
-    data = os.urandom(1 << 20)
-    until = time.thread_time() + 0.2
+def compress(size=1 << 20, seconds=0.2):
+    data = os.urandom(size)
+    until = time.thread_time() + seconds
     while time.thread_time() < until:
         zlib.compress(data)
 
@@ -61,6 +61,12 @@ def chains():
     next(generate())
     recurse(150)
     compress()
+
+
+def returns():
+    for _ in range(150):
+        recurse(150, 0.003)
+        compress(1 << 12, 0.002)
 
 
 def threads():

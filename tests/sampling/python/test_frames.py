@@ -52,6 +52,13 @@ def test_python_functions_take_the_place_of_the_interpreter(minor):
     assert not [sample for sample in samples if sample.frames and "<genexpr>" in sample.frames[0].name]
 
 
+@pytest.mark.parametrize("minor", sorted({10, THIS_MINOR, 13}))
+def test_a_deep_stack_that_returns_while_it_is_read_gets_no_false_caller(minor):
+    samples = samples_of(find_python(minor), TARGET, "returns")
+    for name in ("recurse", "compress"):
+        assert only_path(samples, name) == ("target.py", "returns", name)
+
+
 @pytest.mark.parametrize("minor", sorted({9, THIS_MINOR, 13, 14}))
 def test_threads_and_forked_children_have_their_own_stacks(minor):
     samples = samples_of(find_python(minor), TARGET, "threads")
