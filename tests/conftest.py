@@ -22,6 +22,8 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 def pytest_runtest_setup(item):
     """`needs("gcc", "root")`: a missing tool skips the test, except under CI, which installs them all."""
+    if item.get_closest_marker("long") and not os.environ.get("HPCTUNE_TESTS_LONG"):
+        pytest.skip("runs under scripts/test-long")
     for mark in item.iter_markers("needs"):
         for tool in mark.args:
             if not (os.geteuid() == 0 if tool == "root" else shutil.which(tool)):
@@ -32,7 +34,7 @@ def pytest_runtest_setup(item):
 def _private_state(monkeypatch):
     """Keep every test away from the real node, and from the user's settings and learned maps."""
     for name in [name for name in os.environ if name.startswith(("HPCTUNE_", "SLURM_"))]:
-        if name != "HPCTUNE_TESTS_NEED_ALL":
+        if not name.startswith("HPCTUNE_TESTS_"):
             monkeypatch.delenv(name)
     with tempfile.TemporaryDirectory(prefix="ht", ignore_cleanup_errors=True) as folder:
         for name in (

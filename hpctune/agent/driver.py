@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from hpctune.agent.power_log import PowerLog
+from hpctune.agent.recorder import in_background
 from hpctune.control.node import NodeControl
-from hpctune.hardware.holding import HeldKnobs
+from hpctune.hardware.holding import AxisError, HeldKnobs
 from hpctune.hardware.restoring import repair
 from hpctune.hardware.roots import Roots
 from hpctune.model import events
@@ -47,7 +48,8 @@ class Driver:
             wall_offset_s=wall_offset_s,
         )
         self.peers: Peers | None = None
-        self.coming: Future[tuple[Policy, Peers | None]] | None = None
+        self._coming: Future[tuple[Policy, Peers | None]] | None = None
+        self._make_policy: Callable[[Grid], Policy] = lambda grid: Policy()
         self.next_switch_s = math.inf
         self._knobs, self._power, self._notify = knobs, power, notify
         self._waiting: Policy | None = None  # for the other nodes to be found
@@ -58,7 +60,17 @@ class Driver:
 
     @property
     def is_starting(self) -> bool:
-        return bool(self.coming or self._waiting)
+        return bool(self._coming or self._waiting)
+
+    def start(self, make_policy: Callable[[Grid], Policy], find_peers: Callable[[], "Peers | None"]) -> None:
+        """Both are slow, and run in the background."""
+        self._make_policy, grid = make_policy, self.grid
+
+        def make() -> tuple[Policy, "Peers | None"]:
+            peers = find_peers()  # first, so that the other nodes can look meanwhile
+            return make_policy(grid), peers
+
+        self._coming = in_background(make)
 
     def tell(self, news: Iterable[events.Event], now_s: float, beat_s: float | None = None) -> None:
         """`beat_s` is when a beat was due, if one is. Plans count from there, to keep to the grid."""
@@ -93,7 +105,7 @@ class Driver:
             return None
 
     def stop(self, now_s: float, notice: Notice | None = None) -> None:
-        self.coming = self._waiting = None
+        self._coming = self._waiting = None
         self.restore()  # first, whatever state the core is in
         self.core.handle(events.Stop(notice), now_s)
         self._carry_out(now_s)
@@ -121,9 +133,9 @@ class Driver:
         self.stop(now_s)
 
     def _start_policy(self) -> None:
-        if self.coming and self.coming.done():
-            self._waiting, self.peers = self.coming.result()
-            self.coming = None
+        if self._coming and self._coming.done():
+            self._waiting, self.peers = self._coming.result()
+            self._coming = None
 
     def _from_peers(self, is_beat: bool) -> list[events.Event]:
         news: list[events.Event] = []
@@ -138,23 +150,26 @@ class Driver:
 
     def _check_knobs(self, now_s: float) -> None:
         if self._knobs and now_s - self._checked_s > CHECK_S:
+            self._stuck_s += (now_s - self._checked_s) * self._knobs.is_stuck
             self._checked_s = now_s
             try:
                 self._knobs.check()
+            except AxisError as error:
+                self._lose(error, now_s)
             except HpctuneError as error:
                 self.core.handle(events.Stop(_stopped(error), now_s - self._obeyed_s), now_s)
-            if not self._knobs.may_be_overruled:
+            if self._knobs and not self._knobs.may_be_overruled:
                 self._obeyed_s = now_s
 
     def _carry_out(self, now_s: float) -> None:
-        refusal = None
+        refusals: dict[str, AxisError] = {}
         for command in self.core.commands(now_s):
             match command:
-                case events.SetKnob() if self._knobs and not refusal:
+                case events.SetKnob() if self._knobs and command.axis not in refusals:
                     try:
                         self._knobs.set(*command)
-                    except HpctuneError as error:
-                        refusal = _stopped(error)
+                    except AxisError as error:
+                        refusals[error.axis] = error
                 case events.Restore():
                     self.restore()
                 case events.TimelineRow():
@@ -164,5 +179,18 @@ class Driver:
                 case Notice():
                     self._notify(command)
         self.next_switch_s = self.core.next_switch_s(now_s)
-        if refusal:
-            self.stop(now_s, refusal)
+        for refusal in refusals.values():
+            self._lose(refusal, now_s)
+        if refusals:
+            self._carry_out(now_s)
+
+    def _lose(self, error: AxisError, now_s: float) -> None:
+        unsure_s, peers = (now_s - self._obeyed_s) * error.was_overruled, self.peers
+        if not self._knobs or len(self.grid.axes) == 1:
+            self.core.handle(events.Stop(_stopped(error), unsure_s), now_s)
+            return
+        self._knobs.drop(error.axis)
+        self._notify(Notice("knobs", f"the {error.axis} clock is no longer tuned: {describe(error)}."))
+        self.core.handle(events.AxisLost(error.axis, unsure_s), now_s)
+        self.grid, self._waiting = self._knobs.grid, None
+        self.start(self._make_policy, lambda: peers)

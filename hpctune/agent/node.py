@@ -24,7 +24,6 @@ from hpctune.model import events
 from hpctune.model.account import job_saving
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice
-from hpctune.policies.policy import Policy
 from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.store import learned
@@ -38,6 +37,8 @@ EARLY_END = (
     "rank {} ended well before the others on its node, which go on untuned: "
     "use --observe all for ranks that end at different times."
 )
+NEVER_READY = "not tuning: the job ended before hpctune was ready: check the node's load and disks."
+SLOW_START_S = 10.0
 COSTS_S = 2.0  # at least, between two reports of them to the core: the watchers' own come in clusters
 
 
@@ -195,6 +196,9 @@ class NodeRun:
         self._news.append(self._costs.take_news())
         self.sample_power()
         self.settle()
+        is_late = self.options.sets_clocks_at_once or self._left_s - self._start_s > SLOW_START_S
+        if is_late and self.driver.is_starting and not self.driver.peers:
+            self.notify(Notice("not-tuning", NEVER_READY))
         self.release()
         record = self._record(time.monotonic())
         record.finished, record.exit_status = True, self._exit_status
@@ -246,22 +250,21 @@ class NodeRun:
         if (
             self._has_policy
             or (pools and number is None)
-            or (setup.needs_program(options) and not self._program)
+            or not (options.sets_clocks_at_once or self._program)
         ):
             return
         self._has_policy = True
-        facts = self.driver.grid, number == 0, self._program, self._constant.cpu_model
+        facts = number == 0, self._program, self._constant.cpu_model
 
-        def make() -> tuple[Policy, "Peers | None"]:
-            peers = None
-            if pools and number is not None:
-                from hpctune.protocol.peers import Peers
+        def find_peers() -> "Peers | None":
+            if not pools or number is None:
+                return None
+            from hpctune.protocol.peers import Peers
 
-                peers = Peers(self.folder, placement, number, read_site())
-            return setup.policy_for(options, *facts, self.notify), peers
+            return Peers(self.folder, placement, number, read_site())
 
         if self.driver.core.holds_knobs:
-            self.driver.coming = in_background(make)
+            self.driver.start(lambda grid: setup.policy_for(options, grid, *facts, self.notify), find_peers)
 
     def _record(self, now_s: float) -> NodeRecord:
         power, core, peers = self._power, self.driver.core, self.driver.peers

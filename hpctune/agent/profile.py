@@ -35,7 +35,7 @@ class NodeProfile:
         """Leaves out what passed for a region only while the program started."""
         current = running.union(*self._regions.values())
         return [
-            RegionRecord(path, t.time_s, t.energy_j if metered else None, t.unit, t.work, t.windows)
+            RegionRecord(path, t.time_s, t.energy_j if metered else None, t.unit, t.work, t.windows, t.work_s)
             for path, t in totals.items()
             if t.windows or path in current
         ]

@@ -42,6 +42,7 @@ class Server:
         self._decoder: msgspec.json.Decoder[FromWatcher] = msgspec.json.Decoder(FromWatcher)
         self._ranks: dict[Channel[FromWatcher], int | None] = {}
         self._last: Channel[FromWatcher] | None = None  # kept waiting for the final flush
+        self._held: list[Channel[FromWatcher]] = []  # their programs wait for the clocks
         self._ends_s = time.monotonic() + FIRST_RANK_S  # if no watcher is connected by then
         self._node: NodeRun | None = None
         self._start_s = self._awake_s = self._saved_s = 0.0
@@ -93,6 +94,8 @@ class Server:
             self._sample_s = _aligned_s(node, sampled_s, 1 / rate_hz)
             node.sample_power()
         node.settle(beat_s)
+        while self._held and not node.driver.is_starting:
+            _send(self._held.pop(), messages.ClocksSet())
         if beat_s and beat_s + SLOT_S > self._flush_s:
             self._flush_s = _aligned_s(node, beat_s + SLOT_S, FLUSHES_S[is_settled])
             node.flush()
@@ -109,6 +112,7 @@ class Server:
             if isinstance(message, messages.Hello):
                 (self._node or self._begin(message)).join(message)
                 self._ranks[channel] = message.placement.rank
+                self._held += [channel] * (message.has_wrapper and message.options.sets_clocks_at_once)
             elif isinstance(message, messages.Goodbye):
                 self._part(channel, message.exit_status)
             elif self._node and (rank := self._ranks[channel]) is not None:
@@ -130,6 +134,7 @@ class Server:
     def _part(self, channel: Channel[FromWatcher], exit_status: int | None) -> None:
         self._selector.unregister(channel)
         rank, node = self._ranks.pop(channel), self._node
+        self._held = [other for other in self._held if other is not channel]
         if node and rank is not None:
             node.leave(rank, exit_status)
         _dismiss(self._last, [])
@@ -181,8 +186,12 @@ def _dismiss(channel: Channel[FromWatcher] | None, lines: list[str]) -> None:
 
 
 def _answer(channel: Channel[FromWatcher], lines: list[str]) -> None:
+    _send(channel, messages.Farewell([line.encode(errors="replace").decode() for line in lines]))
+
+
+def _send(channel: Channel[FromWatcher], message: messages.FromAgent) -> None:
     with contextlib.suppress(OSError):
-        channel.queue(messages.Farewell([line.encode(errors="replace").decode() for line in lines]))
+        channel.queue(message)
         channel.flush()
 
 

@@ -4,10 +4,11 @@ import random
 from pathlib import Path
 
 from hpctune.config.run_options import RunOptions
-from hpctune.hardware.holding import HeldKnobs, take_knobs
+from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES
 from hpctune.hardware.meters import Meters
 from hpctune.hardware.roots import Roots
+from hpctune.hardware.taking import take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Grid, Setting
@@ -49,11 +50,6 @@ def _measurable(axes: list[str], meters: Meters, notify: Notify) -> list[str]:
     if unseen:
         notify(Notice("knobs", f"tuning only in part: {line}."))
     return [axis for axis in axes if axis not in unseen]
-
-
-def needs_program(options: RunOptions) -> bool:
-    """Given frequencies apply from the start. Anything else waits to know which program runs."""
-    return options.policy != "static" or not (options.core_mhz or options.uncore_mhz or options.tuning_model)
 
 
 def policy_for(

@@ -67,6 +67,8 @@ def _take_defaults(command: Any, name: str) -> None:
 
 def main(arguments: list[str]) -> int:
     tree = build()
+    if arguments[:1] == ["compare"]:
+        arguments = import_module("hpctune.cli.compare").spread_against(arguments)
     try:
         if arguments and arguments[0] in tree.commands and arguments[0] not in HOOKS:
             _take_defaults(tree.commands[arguments[0]], arguments[0])

@@ -6,19 +6,47 @@ import typer
 
 from hpctune.cli.json_option import Json
 from hpctune.cli.report import Co2, Currency, Price
+from hpctune.model.errors import HpctuneError
 
 
 def compare(
-    a: Annotated[str, typer.Argument(metavar="A", help="The run to compare against: a folder or a job id.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The other run.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders or Slurm job ids.")],
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="RUN...", help="Repeats of the baseline, such as bare runs.")
+    ] = None,
     as_json: Json = False,
     price_per_kwh: Price = None,
     currency: Currency = "",
     co2_g_per_kwh: Co2 = None,
 ) -> None:
-    """Show how time, energy and settings differ between two runs."""
+    """Show how two runs differ, or two groups of repeated runs.
+
+    \b
+        hpctune compare BEFORE AFTER
+        hpctune compare tuned-* --against bare-*
+    """
     from hpctune.analysis.finding import find_run
     from hpctune.views.commands import compare_runs
+    from hpctune.views.console import print_json
     from hpctune.views.tariff import Tariff
 
-    compare_runs(find_run(a), find_run(b), Tariff(price_per_kwh, currency, co2_g_per_kwh), as_json)
+    tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
+    if against:
+        from hpctune.analysis.groups import compare_groups
+        from hpctune.analysis.repeats import find_repeats
+        from hpctune.views.groups import print_groups
+
+        (print_json if as_json else print_groups)(compare_groups(find_repeats(runs), find_repeats(against)))
+    elif len(runs) == 2:
+        compare_runs(find_run(runs[0]), find_run(runs[1]), tariff, as_json)
+    else:
+        raise HpctuneError("give two runs, or two groups as in `hpctune compare tuned-* --against bare-*`.")
+
+
+def spread_against(arguments: list[str]) -> list[str]:
+    """Repeats the flag before each further word that follows it, since an option takes one value."""
+    spread: list[str] = []
+    for word in arguments:
+        follows = spread[-2:-1] == ["--against"] or "".join(spread[-1:]).startswith("--against=")
+        spread += ["--against"] * (follows and not word.startswith("-")) + [word]
+    return spread

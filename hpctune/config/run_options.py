@@ -113,6 +113,11 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         ),
     ] = ""
 
+    @property
+    def sets_clocks_at_once(self) -> bool:
+        """Given frequencies apply from the start. Anything else waits to know which program runs."""
+        return self.policy == "static" and bool(self.core_mhz or self.uncore_mhz or self.tuning_model)
+
 
 _SWITCHES = [name for name, kind in RunOptions.__annotations__.items() if kind.__origin__ is bool]
 

@@ -21,6 +21,7 @@ class RegionTotals:
     energy_j: float = 0.0
     unit: str | None = None
     work: float = 0.0
+    work_s: float = 0.0
     windows: int = 0
 
 
@@ -29,7 +30,8 @@ class EnergyAccount:
         self._start_s, self._energy = start_s, energy
         self.regions: defaultdict[CallPath, RegionTotals] = defaultdict(RegionTotals)
         self.tuned_s = self.suspended_s = self.unsure_s = 0.0
-        self._suspended_j = 0.0
+        self._suspended_j = self._kept_s = 0.0
+        self._kept: list[Entry] = []
 
     def book(self, rank: RankState, until_s: float, policy: Policy) -> None:
         """Charge an observed rank's region with the time since the last call."""
@@ -46,8 +48,10 @@ class EnergyAccount:
 
     def count(self, window: Window) -> None:
         totals = self.regions[window.region]
-        totals.work = window.work + (totals.work if totals.unit == window.unit else 0)
-        totals.unit = window.unit
+        if totals.unit != window.unit:
+            totals.unit, totals.work, totals.work_s = window.unit, 0.0, 0.0
+        totals.work += window.work
+        totals.work_s += window.end_s - window.start_s
         totals.windows += 1
 
     def leave_out(self, since_s: float, until_s: float) -> None:
@@ -61,11 +65,19 @@ class EnergyAccount:
         metered_s = self.elapsed_s(now_s) - self._energy.unmetered_s
         return (self._energy.total_j - self._suspended_j) / metered_s if metered_s > 0 else 0.0
 
+    def keep(self, tuned: list[Entry], unsure_s: float) -> None:
+        """The entries of a policy that has ended."""
+        self._kept += self._doubted(tuned, unsure_s)
+        self._kept_s = self.tuned_s
+
+    def _doubted(self, tuned: list[Entry], unsure_s: float) -> list[Entry]:
+        share = unsure_s / max(unsure_s, self.tuned_s - self._kept_s) if unsure_s else 0.0
+        return [_discounted(entry, share) for entry in tuned]
+
     def close(self, now_s: float, tuned: list[Entry], overhead_s: float) -> NodeAccount:
         """`tuned` are the policy's entries. The rest of the time saves nothing."""
         seconds = self.elapsed_s(now_s)
-        if self.unsure_s and tuned:
-            tuned = [_discounted(entry, min(1.0, self.unsure_s / self.tuned_s)) for entry in tuned]
+        tuned = self._kept + self._doubted(tuned, self.unsure_s)
         rest = Entry(
             None,
             max(0.0, seconds - sum(entry.seconds for entry in tuned)),

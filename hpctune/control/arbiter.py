@@ -15,6 +15,9 @@ class Arbiter:
         self._held_mhz = {axis.name: [axis.steps_mhz[-1]] * len(groups[axis.name]) for axis in grid.axes}
         self._touched: dict[tuple[str, frozenset[int]], list[int]] = {}
 
+    def narrow(self, grid: Grid) -> None:
+        self._grid, self._held_mhz = grid, {axis.name: self._held_mhz[axis.name] for axis in grid.axes}
+
     def apply(self, requests: Mapping[Setting, frozenset[int]]) -> list[SetKnob]:
         """The writes that these requests take. Each comes with the CPUs of the ranks that make it."""
         writes = []

@@ -47,6 +47,7 @@ class NodeControl:
         self._energy = EnergyHistory(start_s, meter_lag_s)
         self.account = EnergyAccount(start_s, self._energy)
         self._arbiter, self._slack = Arbiter(grid, groups), Slack(grid)
+        self._earlier_s = 0.0  # lost under an earlier policy
         self._overhead, self._pool = Overhead(start_s), Pool(number, wall_offset_s)
         self._observed: list[RankState] = []
         self._cpus: dict[int | None, frozenset[int]] = {}  # of each leader and its followers
@@ -81,6 +82,8 @@ class NodeControl:
                 self._leads = self._leads if event.own is None else event.own == 0
             case events.Suspended():
                 self._leave_out(event.since_s, now_s)
+            case events.AxisLost():
+                self._lose(event, now_s)
             case events.Stop() if self.holds_knobs:
                 self.holds_knobs, self.account.unsure_s = False, event.unsure_s
                 self._commands += filter(None, [event.notice])
@@ -118,6 +121,18 @@ class NodeControl:
 
     def export(self, now_s: float) -> Case | None:
         return self.policy.export(self._state(now_s))
+
+    def _lose(self, event: events.AxisLost, now_s: float) -> None:
+        self._count_tuned_time(now_s)
+        self._book(now_s)
+        entries = self.policy.entries()
+        self._earlier_s += max(0.0, sum(entry.lost_s for entry in entries))
+        self.account.keep(entries, event.unsure_s)
+        self._grid = Grid(tuple(axis for axis in self._grid.axes if axis.name != event.axis))
+        self._arbiter.narrow(self._grid)
+        for rank in self.ranks.values():  # the next policy knows none of these settings
+            rank.switches.clear()
+        self.policy, self._slack, self._is_unsettled = Policy(), Slack(self._grid), True
 
     def _count_tuned_time(self, now_s: float) -> None:
         """Tuning rests while it cannot be measured, or the other nodes cannot be followed."""
@@ -216,7 +231,7 @@ class NodeControl:
             elapsed_s=self.account.elapsed_s(now_s),
             mean_w=self.account.mean_w(now_s),
             offset_w=self.offset_w,
-            overhead_s=max(self._overhead.total_s, self.job_report.overhead_s),
+            overhead_s=max(self._overhead.total_s, self.job_report.overhead_s) + self._earlier_s,
             overhead_share=self._overhead.recent_share,
             blur_s=self._grid.switch_s + self._energy.lag_s,
             lead_s=self._pool.lead_s,

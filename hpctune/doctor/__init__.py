@@ -51,6 +51,7 @@ def diagnose(roots: Roots) -> Diagnosis:
             *setup_checks.check_sampler(),
             *setup_checks.check_site(),
             *setup_checks.check_hooks(roots),
+            *setup_checks.check_journal(roots),
             *setup_checks.check_leftovers(roots),
         ],
         grid={f"{axis}_mhz": axis_mhz(some) for axis, some in knobs.items()},

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, files, topology
-from hpctune.hardware.holding import is_writable
 from hpctune.hardware.knobs import axis_mhz, cpufreq
 from hpctune.hardware.knobs.knob import Knob
-from hpctune.hardware.meters import Meters, unmetered_gpus
+from hpctune.hardware.meters import Meters, energy_advice
 from hpctune.hardware.meters.meter import Scope
+from hpctune.hardware.meters.unmetered import unmetered_gpus
 from hpctune.hardware.roots import Roots
 
 WATCH_S = 0.35  # long enough for the slowest counters to move
@@ -38,14 +38,11 @@ def check_meters(roots: Roots, meters: Meters) -> Iterator[Check]:
                 "and make the offset that it measures the site's power_offset."
             )
         else:
-            fix = (
-                "Set lend_energy = true in the [site] table, with the Slurm hooks installed. Or, as root: "
-                f"chmod a+r {meter.path or meter.name} (and the others like it)."
-            )
+            fix = f"{_sentence(energy_advice(roots))}."
         summary = f"Cannot read {meter.name}, {meter.source}: {why}."
         yield Check("meters", "warning" if choice.total else "problem", summary, fix)
-    if count := unmetered_gpus(roots, choice):
-        yield Check("meters", "warning", f"{count} GPUs are not metered.", "pip install 'hpctune[gpu]'")
+    if line := unmetered_gpus(roots, choice).line:
+        yield _finding("meters", line)
     if (roots.dev / "ipmi0").exists() and not shutil.which("ipmitool"):
         yield Check("meters", "warning", "IPMI could measure the whole node.", "Install ipmitool.")
 
@@ -91,16 +88,8 @@ def _check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
         )
         return
     top = " (the top stands for turbo)" if any(map(cpufreq.stands_for_turbo, knobs)) else ""
+    top += ", with turbo off" * cpufreq.is_turbo_off(roots)
     yield from _check_knobs(roots, "core", knobs, f"{sum(len(knob.cpus) for knob in knobs)} CPUs", top)
-    if files.optional_line(roots.cpu / "intel_pstate/no_turbo") == "1" or (
-        files.optional_line(roots.cpu / "cpufreq/boost") == "0"
-    ):
-        yield Check(
-            "core",
-            "warning",
-            "Turbo is off. hpctune leaves it off, and the limit it restores is the one without turbo.",
-            "If you turn turbo on later, also run as root: cpupower frequency-set -u 10GHz",
-        )
     if "SLURM_CPU_FREQ_REQ" in os.environ:
         yield Check("core", "warning", "Slurm sets this step's core frequency.", "Leave out --cpu-freq.")
 
@@ -123,7 +112,7 @@ def _check_uncore(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
 def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark: str) -> Iterator[Check]:
     steps = axis_mhz(knobs)
     summary = f"{knobs[0].driver}, {extent}, {steps[0]} to {steps[-1]} MHz in {len(steps)} steps{remark}."
-    denied = next((knob for knob in knobs if not is_writable(knob)), None)
+    denied = next((knob for knob in knobs if not knob.is_writable()), None)
     job_id = os.environ.get("SLURM_JOB_ID")
     if denied is None:
         yield Check(area, "ok", summary)
@@ -138,5 +127,20 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
     else:
         yield Check(area, "ok", f"{summary} It is lent to jobs that hold the whole node.")
     for caveat in list(dict.fromkeys(knob.caveat for knob in knobs if knob.caveat))[:3]:
-        finding, _, fix = caveat.partition(": ")
-        yield Check(area, "warning", f"{finding[0].upper()}{finding[1:]}.", fix[0].upper() + fix[1:])
+        yield _finding(area, caveat)
+    if any(map(cpufreq.may_ignore_limits, knobs)):
+        fix = "Run `hpctune doctor --probe`. If that fails, boot with amd_pstate=passive."
+        yield Check(area, "warning", "This kernel's amd-pstate-epp may ignore the limits that it shows.", fix)
+    speeds = [knob.speed_path for knob in knobs if knob.speed_path and knob.speed_path.exists()]
+    if denied is None and speeds and not files.opens(speeds[0], os.O_RDONLY):
+        summary = f"You cannot read {speeds[0]}, so a run cannot see whether the knob has an effect."
+        yield Check(area, "warning", summary, "The Slurm hooks lend that file too.")
+
+
+def _finding(area: str, line: str) -> Check:
+    finding, _, fix = line.partition(": ")
+    return Check(area, "warning", f"{_sentence(finding)}.", _sentence(fix))
+
+
+def _sentence(text: str) -> str:
+    return text if text.startswith("lend_") else text[:1].upper() + text[1:]

@@ -15,8 +15,9 @@ from hpctune import config
 from hpctune.config.site import read_site
 from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, restoring
+from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.locks import locked
-from hpctune.hardware.roots import Roots, is_protected
+from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import leftovers, processes
 from hpctune.sampling.choose import open_sampler
@@ -98,7 +99,9 @@ def check_hooks(roots: Roots) -> Iterator[Check]:
         yield Check(
             "hooks", "ok", "The prolog has run here." if has_run else "Installed; no job has come yet."
         )
-    if not missing and not re.search(r"(?im)^\s*PrologFlags\s*=[^#\n]*(alloc|contain|x11)", text):
+    if not missing and not re.search(
+        r"(?im)^\s*PrologFlags\s*=[^#\n]*(alloc|contain|x11|nohold|runinjob|forcerequeue)", text
+    ):
         summary = "The prolog does not run on nodes that mpirun reaches by ssh."
         yield Check("hooks", "warning", summary, "Add PrologFlags=Alloc to slurm.conf.")
     for path in (
@@ -109,6 +112,35 @@ def check_hooks(roots: Roots) -> Iterator[Check]:
         if path.exists() and not is_protected(path, owners=(0,)):
             summary = f"Root relies on {path}, but another user can alter it or a folder above it."
             yield Check("hooks", "problem", summary, "Give it and its parents to root, and chmod go-w them.")
+
+
+def check_journal(roots: Roots) -> Iterator[Check]:
+    """With no hooks, only the user's own journal can undo a run that was killed."""
+    if allocation.hooks_dir(roots).exists() or not any(
+        knob.is_writable() for axis in AXES for knob in find_knobs(roots, axis)
+    ):
+        return
+    fix = "Install the Slurm hooks. Or set HPCTUNE_RUN_DIR to a node-local folder that outlasts jobs."
+    try:
+        folder = user_dir(roots)
+    except HpctuneError:
+        yield Check("journal", "problem", "There is no place for a journal, so nothing is tuned.", fix)
+        return
+    if folder.is_relative_to("/dev/shm") or _is_the_jobs_own(folder):
+        summary = f"{folder} may be wiped when a job ends, and the node then stays slow after a SIGKILL."
+        yield Check("journal", "problem", summary, fix)
+
+
+def _is_the_jobs_own(folder: Path) -> bool:
+    """Slurm's job containers mount a folder named after the job over those that they make private."""
+    job_id = os.environ.get("SLURM_JOB_ID")
+    mounts = (
+        line.split()[3:5] for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+    )
+    return any(
+        folder.is_relative_to(point) and {job_id, f".{job_id}"} & set(source.split("/"))
+        for source, point in mounts
+    )
 
 
 def _calls_hpctune(slurm_conf: str, hook: str) -> bool:

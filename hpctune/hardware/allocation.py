@@ -7,6 +7,7 @@ from hpctune.config.site import Site
 from hpctune.hardware import files, topology
 from hpctune.hardware.roots import Roots, is_protected
 from hpctune.slurm.lists import expand_counts, expand_hosts
+from hpctune.slurm.queries import job_fields
 from hpctune.store.journal import Loan, boot_id, read_record
 
 SHARED = "the job does not hold the whole node: submit it with --exclusive"
@@ -47,8 +48,22 @@ def holds_whole_node(environ: Mapping[str, str], roots: Roots, site: Site) -> bo
     if environ.get("SLURM_JOB_PARTITION") in site.exclusive_partitions:
         return True
     if cpus := _cpus_on_this_node(environ):
-        return cpus >= (site.node_cpus or len(topology.online_cpus(roots))) > 0
+        online = topology.online_cpus(roots)
+        if cpus >= (whole := site.node_cpus or len(online)):
+            return whole > 0
+        threads = len(topology.siblings(roots, min(online, default=0)))
+        return cpus * threads >= whole and _holds_every_core(environ, whole)
     return None if exclusive is None and oversubscribe is None else False
+
+
+def _holds_every_core(environ: Mapping[str, str], whole: int) -> bool:
+    """A job with one thread on each core counts as few CPUs as one with both threads on half of them."""
+    if environ.get("SLURM_CPUS_ON_NODE") == str(whole):  # a step counts the idle threads too
+        return True
+    match job_fields(environ, "CD"):
+        case [cpus, nodes] if cpus.isdecimal() and nodes.isdecimal():
+            return int(cpus) == int(nodes) * whole
+    return environ.get("SLURM_THREADS_PER_CORE") == "1"  # which no hook is given
 
 
 def _cpus_on_this_node(environ: Mapping[str, str]) -> int:

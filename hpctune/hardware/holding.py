@@ -1,23 +1,31 @@
-"""Takes a node's knobs for one run, moves them, and gives them back."""
+"""Moves the knobs that a run holds, and gives them back."""
 
+import errno
 import os
-from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from hpctune.config.site import Site, read_site
-from hpctune.hardware import allocation, files, restoring, topology
-from hpctune.hardware.knobs import AXES, axis_mhz, find_knobs
+from msgspec.structs import replace
+
+from hpctune.config.site import Site
+from hpctune.hardware import files, restoring, topology
+from hpctune.hardware.knobs import AXES, axis_mhz, core_requests
 from hpctune.hardware.knobs.knob import Knob
-from hpctune.hardware.locks import locked
-from hpctune.hardware.roots import Roots, is_protected, user_dir
+from hpctune.hardware.roots import Roots
+from hpctune.hardware.trail import Trail
 from hpctune.hardware.watchdog import Watchdog
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Axis, Grid, Setting
-from hpctune.store.journal import Journal, boot_id, write_record
+from hpctune.store.journal import Journal, Loan, Saved, Scout, boot_id, write_record
 
-BUSY = "another hpctune run holds this node's frequencies: run one tuned step on a node at a time"
+
+class AxisError(HpctuneError):
+    """One axis cannot be tuned any more. The others can."""
+
+    def __init__(self, axis: str, line: str, *, was_overruled: bool = False) -> None:
+        super().__init__(line)
+        self.axis, self.was_overruled = axis, was_overruled
 
 
 class HeldKnobs:
@@ -26,40 +34,80 @@ class HeldKnobs:
     `groups` gives, for each axis, the CPUs behind each group of knobs that move together.
     """
 
-    def __init__(
-        self, roots: Roots, site: Site, knobs: dict[str, list[Knob]], job_id: str | None, notify: Notify
-    ) -> None:
+    def __init__(self, roots: Roots, site: Site, knobs: dict[str, list[Knob]], notify: Notify) -> None:
+        self.roots, self.knobs, self._site, self._notify = roots, knobs, site, notify
+        self._all = [knob for some in knobs.values() for knob in some]
+        self._clamp_reported = False
+        self._offline: dict[Knob, int] = {}  # with the limit that each is to get when it returns
+        self._stuck: list[Saved] = []  # of axes that were dropped
+        self._journal_path: Path | None = None
+        self._locks = ExitStack()
+
+    def begin(self, journal_path: Path, locks: ExitStack, job_id: str | None, loan: Loan | None) -> None:
+        """Write the journal and take over the locks. No knob moves before this."""
+        values = [saved for knob in self._all for saved in knob.saved()]
+        token = loan.token if loan else None
+        self._journal = Journal(
+            boot_id=boot_id(), pid=os.getpid(), job_id=job_id, loan_token=token, values=values
+        )
+        self._trail = locks.enter_context(closing(Trail(journal_path, values)))
+        write_record(journal_path, self._journal, 0o600)
+        self._journal_path, self._locks, self._scouts = journal_path, locks.pop_all(), list[Scout]()
+        for knob in self._all:
+            knob.before_write = self._trail.note
+        try:
+            self._prepare({saved.path: saved.value for saved in loan.values} if loan else {})
+        except BaseException:
+            self.restore()
+            raise
+
+    def _prepare(self, lent: dict[str, int]) -> None:
+        lines, usable = [], {}
+        for axis, knobs in self.knobs.items():
+            try:
+                self._scouts += core_requests.find_requests(self.roots, knobs, lent, trusted=bool(lent))
+                self._correct_journal()
+                for knob in knobs:
+                    if knob.usable:
+                        knob.prepare()
+            except OSError as error:
+                lines.append(f"the {axis} clock is left alone: {_refusal(error)}.")
+                continue
+            lines += [knob.caveat for knob in knobs if knob.caveat][:1]
+            if some := [knob for knob in knobs if knob.usable]:
+                usable[axis] = some
+        if not usable:
+            raise HpctuneError(lines[0])
+        for line in lines:
+            self._notify(Notice("knobs", line))
+        self._arrange(usable)
+        speeds = (knob.speed_path for knobs in usable.values() for knob in knobs[:1] if knob.speed_path)
+        if blind := next((p for p in speeds if p.exists() and not files.opens(p, os.O_RDONLY)), None):
+            line = f"cannot read {blind}, so a knob that does nothing would go unnoticed: the hooks lend it."
+            self._notify(Notice("knobs", line))
+
+    def _correct_journal(self) -> None:
+        """A cap that was taken for the node's own value must not be what a repair writes back."""
+        found = {saved.path: saved for knob in self._all for saved in knob.saved()}
+        values = [found.get(saved.path, saved) for saved in self._journal.values]
+        if values != self._journal.values and self._journal_path:
+            self._journal = replace(self._journal, values=values)
+            write_record(self._journal_path, self._journal, 0o600)
+
+    def _arrange(self, knobs: dict[str, list[Knob]]) -> None:
         self.knobs = knobs
-        self._steps_mhz = {axis: axis_mhz(knobs[axis], site.floor_mhz(axis)) for axis in knobs}
+        self._steps_mhz = {axis: axis_mhz(knobs[axis], self._site.floor_mhz(axis)) for axis in knobs}
         self.grid = Grid(
             tuple(
                 Axis(name, mhz, AXES[name].scope, AXES[name].switch_s)
                 for name, mhz in self._steps_mhz.items()
             )
         )
-        grouped = {axis: _clock_groups(roots, knobs[axis]) for axis in knobs}
+        grouped = {axis: _clock_groups(self.roots, knobs[axis]) for axis in knobs}
         self.groups = {axis: list(groups) for axis, groups in grouped.items()}
         self._grouped = {axis: list(groups.values()) for axis, groups in grouped.items()}
-        self.roots, self._notify = roots, notify
-        self._all = [knob for some in knobs.values() for knob in some]
-        self._limits = Watchdog(self._all, lambda knob: knob.read_cap_khz(), exact=True)
-        self._speeds = Watchdog(self._all, lambda knob: knob.read_speed_khz(), exact=False)
-        self._clamp_reported = False
-        loan = allocation.current_loan(roots)
-        self._journal = Journal(
-            boot_id=boot_id(),
-            pid=os.getpid(),
-            job_id=job_id,
-            loan_token=loan.token if loan and not loan.withdrawn else None,
-            values=[saved for knob in self._all for saved in knob.saved()],
-        )
-        self._journal_path: Path | None = None
-        self._locks = ExitStack()
-
-    def begin(self, journal_path: Path, locks: ExitStack) -> None:
-        """Write the journal and take over the locks. No knob moves before this."""
-        write_record(journal_path, self._journal, 0o600)
-        self._journal_path, self._locks = journal_path, locks.pop_all()
+        self._limits = {a: Watchdog(knobs[a], lambda knob: knob.read_cap_khz(), exact=True) for a in knobs}
+        self._speeds = {a: Watchdog(knobs[a], lambda knob: knob.read_speed_khz(), exact=False) for a in knobs}
 
     def apply(self, setting: Setting) -> None:
         """On the whole node."""
@@ -82,18 +130,27 @@ class HeldKnobs:
                         f"{mhz} MHz is above the limit of {knob.name}, which stays at {cap_khz // 1000} MHz."
                     )
                     self._notify(Notice("knobs", line))
+            self._move(axis, knob, cap_khz)
+
+    def _move(self, axis: str, knob: Knob, cap_khz: int) -> None:
+        self._offline.pop(knob, None)
+        try:
             if cap_khz != knob.cap_khz:
-                try:
-                    knob.move(cap_khz)
-                except OSError as error:
-                    raise HpctuneError(
-                        f"cannot set {knob.max_path} ({files.reason(error)}): run `hpctune doctor` there."
-                    ) from error
+                knob.move(cap_khz)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not knob.cpus.isdisjoint(topology.online_cpus(self.roots)):
+                raise AxisError(axis, _refusal(error)) from error
+            self._offline[knob] = cap_khz
 
     @property
     def may_be_overruled(self) -> bool:
         """Whether a limit has lately read higher than it was set."""
-        return self._limits.is_suspicious
+        return any(watchdog.is_suspicious for watchdog in self._limits.values())
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether an axis that was dropped could not be put back."""
+        return bool(self._stuck)
 
     def check(self) -> None:
         """Call about once a second. Raises if the limits do not hold, or are no longer this job's."""
@@ -101,12 +158,27 @@ class HeldKnobs:
             raise HpctuneError(
                 "the node's frequencies were taken back, as when another job comes to share it."
             )
-        if fault := self._limits.look():
-            raise HpctuneError(f"{fault}: stop the daemon that resets it, such as tuned.")
-        # The kernel's figure for the delivered frequency is too rough to stop tuning on.
-        if fault := self._speeds.look():
-            line = f"a knob seems to do nothing: {fault}: run `hpctune doctor --probe` on that node."
-            self._notify(Notice("knobs", line))
+        self._stuck = list(restoring.restore_values(self._stuck))
+        for axis, knobs in self.knobs.items():
+            for knob in self._offline.keys() & knobs if self._offline else ():
+                self._move(axis, knob, self._offline[knob])
+            try:
+                overruled, idle = self._limits[axis].look(), self._speeds[axis].look()
+            except OSError as error:
+                raise AxisError(axis, _refusal(error), was_overruled=True) from error
+            if overruled:
+                line = f"{overruled}: stop the daemon that resets it, such as tuned"
+                raise AxisError(axis, line, was_overruled=True)
+            if idle:
+                raise AxisError(axis, f"a knob does nothing: {idle}: run `hpctune doctor --probe` there")
+
+    def drop(self, axis: str) -> None:
+        """Put one axis back, and go on with the others."""
+        dropped = self.knobs[axis]
+        self._stuck += restoring.restore_values(self._written(dropped))
+        for knob in dropped:
+            knob.let_go()
+        self._arrange({name: knobs for name, knobs in self.knobs.items() if name != axis})
 
     def restore(self) -> list[str]:
         """Put back what was changed and let go. After a failure the journal stays, for `repair`."""
@@ -114,12 +186,18 @@ class HeldKnobs:
             return []
         self._journal_path = None
         with self._locks:
-            written = {name for knob in self._all for name in knob.written}
-            changed = [saved for saved in self._journal.values if saved.path in written]
-            failures = restoring.restore_values(self.roots, changed)
+            failures = restoring.restore_values(self._written(self._all))
+            core_requests.recall(self._scouts)
             if not failures:
-                path.unlink(missing_ok=True)
-        return list(failures.values())
+                restoring.forget(path)
+            return [*failures.values(), *(line for knob in self._all for line in knob.let_go())]
+
+    def _written(self, knobs: list[Knob]) -> list[Saved]:
+        return [saved for knob in knobs for saved in knob.saved() if saved.path in self._trail.latest]
+
+
+def _refusal(error: OSError) -> str:
+    return f"cannot set {error.filename or 'a limit'} ({files.reason(error)}): run `hpctune doctor` there"
 
 
 def _clock_groups(roots: Roots, knobs: list[Knob]) -> dict[frozenset[int], list[Knob]]:
@@ -133,84 +211,3 @@ def _clock_groups(roots: Roots, knobs: list[Knob]) -> dict[frozenset[int], list[
     for knob in knobs:
         groups.setdefault(members[min(knob.cpus)] if knob.cpus else knob.cpus, []).append(knob)
     return groups
-
-
-def take_knobs(
-    roots: Roots, job_id: str | None, notify: Notify, axes: Collection[str] = AXES, *, granted: bool = False
-) -> HeldKnobs:
-    """Raises with the reason if there are none. `granted` skips Slurm's say, on a node of the job's own."""
-    site = read_site()
-    slurm_sets = {"core"} if "SLURM_CPU_FREQ_REQ" in os.environ else set()
-    found = [axis for axis in AXES if find_knobs(roots, axis)]
-    if not found:
-        raise HpctuneError("this node has no frequency control: see `hpctune doctor`", kind="no-knobs")
-    if not (present := [axis for axis in found if axis in axes]):
-        raise HpctuneError(f"this node has no control of the {' or '.join(axes)} clock: see `hpctune doctor`")
-    if not (free := [axis for axis in present if axis not in slurm_sets]):
-        raise HpctuneError(
-            "Slurm sets the core frequency, and there is no other to tune: leave out --cpu-freq"
-        )
-    try:
-        if job_id is not None and not granted:
-            _check_allocation(roots, job_id, site)
-        return _take(roots, site, job_id, free, notify)
-    except OSError as error:
-        raise HpctuneError(
-            f"cannot keep a journal ({error}): free some space, or set HPCTUNE_RUN_DIR"
-        ) from error
-
-
-def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify: Notify) -> HeldKnobs:
-    if failures := restoring.repair(roots):
-        raise HpctuneError(f"an earlier run left changes ({failures[0]}): run `hpctune restore`")
-    path = restoring.journal_path(roots, user_dir(roots))
-    with ExitStack() as turn, ExitStack() as locks:
-        # The kernel's own folder is the one thing that all users and run directories have in common.
-        if not (
-            turn.enter_context(locked(restoring.turn_lock(path), restoring.TURN_WAIT_S))
-            and all(locks.enter_context(locked(lock)) for lock in (restoring.owner_lock(path), roots.cpu))
-        ):
-            raise HpctuneError(BUSY)
-        if path.exists():  # its owner died just now
-            raise HpctuneError(BUSY)
-        knobs = _writable({axis: find_knobs(roots, axis) for axis in axes}, notify)
-        held = HeldKnobs(roots, site, knobs, job_id, notify)
-        held.begin(path, locks)
-        return held
-
-
-def _check_allocation(roots: Roots, job_id: str, site: Site) -> None:
-    if is_protected(allocation.hooks_dir(roots)):
-        loan = allocation.current_loan(roots)
-        if not loan or loan.withdrawn or job_id not in (loan.job_id, loan.leader_job_id):
-            raise HpctuneError(allocation.prolog_verdict(roots, job_id))
-    # With no hooks, the site that made the files writable has given its consent, but not to slow others.
-    elif allocation.holds_whole_node(os.environ, roots, site) is False:
-        raise HpctuneError(allocation.SHARED)
-
-
-def is_writable(knob: Knob) -> bool:
-    return files.opens(knob.max_path, os.O_WRONLY)
-
-
-def _writable(found: dict[str, list[Knob]], notify: Notify) -> dict[str, list[Knob]]:
-    held = {
-        axis: [knob for knob in knobs if knob.usable and is_writable(knob)] for axis, knobs in found.items()
-    }
-    caveats, denials = [], []
-    for axis, knobs in found.items():
-        caveats += [knob.caveat for knob in knobs if knob.caveat][:1]
-        denials += [
-            f"no right to write {knob.max_path}: an administrator can lend it with the Slurm hooks"
-            for knob in knobs
-            if knob.usable and knob not in held[axis]
-        ][:1]
-    if not any(held.values()):
-        why = next(iter(denials + caveats), "the node's frequency controls have vanished")
-        raise HpctuneError(why, kind="no-rights" if denials else None)
-    for line in (*caveats, *(f"tuning only in part: {denial}." for denial in denials)):
-        notify(Notice("knobs", line))
-    for knob in (knob for knobs in held.values() for knob in knobs):
-        if not files.opens(knob.min_path, os.O_WRONLY):  # a site may open only the upper limit to users
-            knob.steps_khz = tuple(khz for khz in knob.steps_khz if khz >= knob.own_min_khz)
-    return {axis: knobs for axis, knobs in held.items() if knobs}

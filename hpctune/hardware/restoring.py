@@ -1,5 +1,6 @@
 """Puts saved values back: after a run, after a dead run, and for the epilog."""
 
+import errno
 import os
 import time
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from hpctune.hardware import allocation, files
 from hpctune.hardware.knobs import cpufreq
 from hpctune.hardware.locks import POLL_S, locked
 from hpctune.hardware.roots import Roots, is_private, short_name, user_dirs
+from hpctune.hardware.trail import read_trail, trail_path
 from hpctune.model.errors import HpctuneError
 from hpctune.store.journal import Journal, Saved, boot_id, read_record
 
@@ -18,8 +20,8 @@ TURN_WAIT_S = 5.0
 PF_EXITING = 0x4
 
 
-def restore_values(roots: Roots, values: Iterable[Saved]) -> dict[Saved, str]:
-    """Write every value and wait until it reads back. Returns those that did not, each with a line."""
+def restore_values(values: Iterable[Saved]) -> dict[Saved, str]:
+    """Write every value and wait until it reads back. Returns those that failed, each with a line."""
     # A second pass serves old kernels, which refuse a maximum below a minimum that is yet to be restored.
     values = list(values)
     refused = _write_all(_write_all(values))
@@ -28,36 +30,43 @@ def restore_values(roots: Roots, values: Iterable[Saved]) -> dict[Saved, str]:
     deadline_s = time.monotonic() + SETTLE_S
     while (pending := [saved for saved in pending if differs(saved)]) and time.monotonic() < deadline_s:
         time.sleep(POLL_S)
-    failures = {saved: why for saved, why in refused.items() if _current(saved) != saved.value}
-    throttled = bool(pending) and cpufreq.is_cooling(roots)
-    for saved in pending:
-        now = _current(saved)
-        if not _hidden_by_throttle(saved, now, throttled):
-            failures[saved] = f"it reads {now}"
+    failures = {saved: why for saved, why in refused.items() if differs(saved)}
+    # cpufreq has taken a request that it did not refuse. It shows once the heat or firmware's cap has passed.
+    failures |= {saved: f"it reads {_current(saved)}" for saved in pending if not is_core_limit(saved)}
     return {saved: f"cannot restore {saved.path} to {saved.value}: {why}" for saved, why in failures.items()}
 
 
+def is_core_limit(saved: Saved) -> bool:
+    return saved.path.endswith((cpufreq.MAX_FILE, cpufreq.MIN_FILE))
+
+
+def is_offline(saved: Saved) -> bool:
+    """Such a CPU keeps its request for when it returns, and takes no other until then."""
+    try:
+        if is_core_limit(saved):
+            files.read_line(Path(saved.path))
+    except OSError as error:
+        return error.errno == errno.EBUSY
+    return False
+
+
 def differs(saved: Saved) -> bool:
-    return _current(saved) != saved.value
+    now = _current(saved)
+    return now != saved.value and not (saved.unlimited and now and now > saved.value)
 
 
 def _current(saved: Saved) -> int | None:
     return files.optional_number(Path(saved.path), saved.register)
 
 
-def _hidden_by_throttle(saved: Saved, now: int | None, throttled: bool) -> bool:
-    """The request was taken, and shows again when the heat or the firmware's limit has passed."""
-    path = Path(saved.path)
-    if not path.name.startswith("scaling_") or now is None or now > saved.value:
-        return False
-    return throttled or now == files.optional_number(path.with_name("bios_limit"))
-
-
 def _write_all(values: Iterable[Saved]) -> dict[Saved, str]:
     refused = {}
     for saved in values:
         try:
-            files.write_number(Path(saved.path), saved.value, saved.register)
+            if is_core_limit(saved):
+                cpufreq.write_limit(saved)
+            else:
+                files.write_number(Path(saved.path), saved.value, saved.register)
         except OSError as error:
             refused[saved] = files.reason(error)
     return refused
@@ -110,10 +119,32 @@ def _repair(roots: Roots, path: Path) -> list[str]:
     with locked(owner_lock(path), TURN_WAIT_S if _is_dying(journal.pid) else 0) as owner_is_dead:
         if not owner_is_dead or not path.exists():
             return []
-        failures = {} if is_void(roots, journal) else restore_values(roots, journal.values)
+        failures = {} if is_void(roots, journal) else _undo(journal.values, read_trail(path, journal.values))
         if not failures:
-            path.unlink()
+            forget(path)
         return list(failures.values())
+
+
+def forget(journal: Path) -> None:
+    journal.unlink(missing_ok=True)
+    trail_path(journal).unlink(missing_ok=True)
+
+
+def _undo(values: list[Saved], trail: dict[Saved, tuple[int, ...]] | None) -> dict[Saved, str]:
+    """A value that someone else has set since the run died stays."""
+    if trail is None:
+        return restore_values(values)
+    ours, lower = [], []
+    for saved, written in trail.items():
+        now = _current(saved)
+        if now is None or now in (*written, saved.value):
+            ours.append(saved)
+        elif saved.path.endswith(cpufreq.MAX_FILE) and now < written[-1]:
+            ours.append(saved)
+            lower.append(Saved(saved.path, now))
+    failures = restore_values(ours)
+    # A limit that has now risen was an administrator's request. One that has not is a cap, which hid ours.
+    return failures | restore_values(filter(differs, lower))
 
 
 def _is_dying(pid: int) -> bool:

@@ -13,6 +13,8 @@ from hpctune.model.errors import HpctuneError
 VARIABLES = {"HPCTUNE_SYSFS_ROOT": "/sys", "HPCTUNE_DEV_ROOT": "/dev", "HPCTUNE_RUN_DIR": "/run/hpctune"}
 # For users who cannot write to the run directory. Memory comes first: it is local, and a full disk spares it.
 PUBLIC_DIRS = (Path("/dev/shm"), Path("/tmp"))
+# For their journals. Slurm's job containers and logind's RemoveIPC wipe the other two when a job ends.
+LASTING_DIR = Path("/var/tmp")
 # A socket's path holds 107 bytes. This leaves room for a node's folder and a name of 40.
 MAX_FOLDER_BYTES = 57
 
@@ -68,9 +70,11 @@ def make_public_dir(folder: Path) -> None:
             step.chmod(0o755)
 
 
-def user_dirs(roots: Roots, uid: int | str) -> Iterator[Path]:
+def user_dirs(roots: Roots, uid: int | str, *, lasting: bool = True) -> Iterator[Path]:
     """The places where a user's state may be, best first."""
     yield roots.run_dir / f"user-{uid}"
+    if lasting:  # nodes with no disk may share it
+        yield LASTING_DIR.resolve() / f"hpctune-{uid}-{short_name(roots.run_dir, os.uname().nodename)}"
     for public in PUBLIC_DIRS:
         yield public.resolve() / f"hpctune-{uid}-{short_name(roots.run_dir)}"
 
@@ -82,12 +86,12 @@ def is_private(folder: Path) -> bool:
     return status.st_uid == os.geteuid() and status.st_mode & ~stat.S_ISGID == stat.S_IFDIR | 0o700
 
 
-def user_dir(roots: Roots, max_bytes: int = 4096) -> Path:
+def user_dir(roots: Roots, *, for_sockets: bool = False) -> Path:
     """A mode-0700 folder of this user on this machine. One that another user laid out is passed over."""
     with suppress(OSError):
         make_public_dir(roots.run_dir)
-    for folder in user_dirs(roots, os.geteuid()):
-        if len(os.fsencode(folder)) <= max_bytes:
+    for folder in user_dirs(roots, os.geteuid(), lasting=not for_sockets):
+        if not for_sockets or len(os.fsencode(folder)) <= MAX_FOLDER_BYTES:
             with suppress(OSError):
                 folder.mkdir(mode=0o700)
             if is_private(folder):
@@ -100,7 +104,7 @@ def user_dir(roots: Roots, max_bytes: int = 4096) -> Path:
 
 def private_dir(roots: Roots) -> Path:
     """This user's folder for the sockets, locks and caches of this node. One machine may host several."""
-    folder = user_dir(roots, MAX_FOLDER_BYTES) / short_name(os.environ.get("SLURMD_NODENAME", ""))
+    folder = user_dir(roots, for_sockets=True) / short_name(os.environ.get("SLURMD_NODENAME", ""))
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder
 

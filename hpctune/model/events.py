@@ -88,12 +88,19 @@ class Stop(_Event):
     unsure_s: float = 0.0  # for how long the knobs may not have held what was asked
 
 
+class AxisLost(_Event):
+    """It is back at the node's own value. What was measured with it holds no longer, so the policy goes."""
+
+    axis: str
+    unsure_s: float = 0.0
+
+
 class Beat(_Event):
     pass
 
 
 FromRank = RankSeen | RankLeft | RegionEntered | Window | Waited
-Event = FromRank | MeterRead | Interrupted | Suspended | NodesFound | Stop | Beat | Message
+Event = FromRank | MeterRead | Interrupted | Suspended | NodesFound | Stop | AxisLost | Beat | Message
 
 
 class SetKnob(NamedTuple):

@@ -13,7 +13,7 @@ from hpctune.hardware.locks import locked
 from hpctune.hardware.restoring import repair
 from hpctune.hardware.roots import Roots, is_protected, make_public_dir
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import lending, processes
+from hpctune.privileged import cores, lending, processes
 
 Log = Callable[[str], None]
 
@@ -114,6 +114,7 @@ def _clear_earlier_jobs(roots: Roots, neighbours: set[str], log: Log) -> None:
     if loan := allocation.current_loan(roots):
         log(f"taking back what job {loan.job_id} still holds")
         failures += lending.take_back(roots, loan, log, job_ended=loan.job_id not in neighbours)
+    cores.settle(roots)
     for failure in failures:
         log(failure)
     if failures:  # saving now would take the changed values for the node's own
@@ -158,6 +159,8 @@ def _epilog(roots: Roots, job_id: str, log: Log) -> bool:
             loan = allocation.current_loan(roots)
             if loan and loan.job_id == job_id:
                 failures += lending.take_back(roots, loan, log, job_ended=True)
+            if not allocation.current_loan(roots):
+                cores.settle(roots)
     for failure in failures:
         log(f"{failure}; `hpctune restore` or the next prolog tries again")
     return not failures

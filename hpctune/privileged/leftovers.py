@@ -10,7 +10,7 @@ import msgspec
 from hpctune.hardware import allocation, restoring
 from hpctune.hardware.roots import Roots, user_dirs
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import hooks_lock, lending, processes
+from hpctune.privileged import cores, hooks_lock, lending, processes
 
 USER_WAIT_S = 30.0
 
@@ -36,6 +36,10 @@ def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
             _restore_as(uid, roots, result)
     try:
         _settle_loan(roots, force, result)
+        if os.access(allocation.hooks_dir(roots), os.W_OK):
+            with hooks_lock(roots):
+                if not allocation.current_loan(roots):
+                    cores.settle(roots)
     except HpctuneError as error:
         result.failures.append(str(error))
     return result

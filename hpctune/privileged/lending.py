@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from hpctune.config.site import Site
 from hpctune.hardware import allocation, files, restoring
-from hpctune.hardware.knobs import AXES, find_knobs
+from hpctune.hardware.knobs import AXES, cpufreq, find_knobs
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import processes
+from hpctune.privileged import cores, processes
 from hpctune.store.journal import Loan, Ownership, Saved, boot_id, write_record
 
 OWN_PROCESSES_ONLY = 2  # the perf_event_paranoid at which users may sample their own programs
@@ -29,15 +29,19 @@ def perf_paranoid_path(roots: Roots) -> Path:
 
 
 def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) -> Loan:
-    knobs = [knob for axis in AXES for knob in find_knobs(roots, axis) if knob.usable]
+    found = {axis: find_knobs(roots, axis) for axis in AXES}
+    cores.find_requests(roots, found["core"])
+    knobs = [knob for some in found.values() for knob in some if knob.usable]
     values = [saved for knob in knobs for saved in knob.saved()]
     rights = {
         Path(saved.path): stat.S_IRUSR | stat.S_IWUSR
         for saved in values
         if saved.register is None or (site.lend_msr_safe and saved.path.endswith("/msr_safe"))
     }
-    if site.lend_energy:
-        rights |= dict.fromkeys(_hidden_counters(roots), stat.S_IRUSR)
+    readings = [path for knob in knobs for path in knob.hidden_paths] + _counters(roots, site)
+    rights |= {
+        path: stat.S_IRUSR for path in readings if path.exists() and not path.stat().st_mode & stat.S_IROTH
+    }
     paranoid = perf_paranoid_path(roots)
     level = files.optional_number(paranoid) or 0
     opens_perf = site.allow_perf_events and level > OWN_PROCESSES_ONLY
@@ -49,6 +53,7 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
         uid=uid,
         values=values + [Saved(str(paranoid), level)] * opens_perf,
         files=[_ownership(path) for path in rights],
+        withheld={axis: knob.caveat for axis, some in found.items() for knob in some if not knob.usable},
     )
     write_record(allocation.loan_path(roots), loan, 0o644)
     try:
@@ -62,13 +67,13 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
     return loan
 
 
-def _hidden_counters(roots: Roots) -> list[Path]:
+def _counters(roots: Roots, site: Site) -> list[Path]:
+    if not site.lend_energy:
+        return []
     from hpctune.hardware.meters import hwmon, powercap  # only sites that lend them pay for the import
 
-    paths = powercap.counter_files(roots) + [
-        meter.path for meter in hwmon.find_amd_energy(roots) if meter.path
-    ]
-    return [path.resolve() for path in paths if path.exists() and not path.stat().st_mode & stat.S_IROTH]
+    paths = powercap.counter_files(roots) + [m.path for m in hwmon.find_amd_energy(roots) if m.path]
+    return [path.resolve() for path in paths]
 
 
 def _ownership(path: Path) -> Ownership:
@@ -134,9 +139,10 @@ def _end_holders(loan: Loan, log: Callable[[str], None]) -> list[str]:
 
 
 def _restore_changed(roots: Roots, values: list[Saved], failures: list[str]) -> int:
-    """Writes only what differs, so that a job that tuned nothing costs the node no write.
+    """Writes only what differs. Where a cap is the cause, that is the request which the file has already.
 
     It looks twice: a raised minimum hides behind a lowered maximum until that is back.
+    Behind a cap it stays hidden, and counts as changed.
     """
     changed: set[Saved] = set()
     for _ in range(2):
@@ -144,8 +150,21 @@ def _restore_changed(roots: Roots, values: list[Saved], failures: list[str]) -> 
         found = [
             saved
             for saved in values
-            if saved not in changed and os.path.exists(saved.path) and restoring.differs(saved)
+            if saved not in changed
+            and os.path.exists(saved.path)
+            and (restoring.differs(saved) or _is_behind_a_cap(saved, changed))
         ]
         changed.update(found)
-        failures += restoring.restore_values(roots, found).values()
+        refused = restoring.restore_values(found)
+        # A CPU may stay offline for good, and must not keep the others from being lent.
+        if offline := list(filter(restoring.is_offline, refused)):
+            cores.owe(roots, offline)
+        failures += (line for saved, line in refused.items() if saved not in offline)
     return len(changed)
+
+
+def _is_behind_a_cap(minimum: Saved, restored: set[Saved]) -> bool:
+    if not minimum.path.endswith(cpufreq.MIN_FILE):
+        return False
+    maximum = Path(minimum.path).with_name(cpufreq.MAX_FILE)
+    return files.optional_number(maximum) == minimum.value and any(s.path == str(maximum) for s in restored)

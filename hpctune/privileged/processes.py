@@ -27,7 +27,7 @@ def _processes() -> Iterator[tuple[int, int, bytes]]:
 
 
 def running_jobs() -> set[str]:
-    """The jobs with a step on this machine, suspended or not. A hook must not ask Slurm itself."""
+    """The jobs with a step on this machine, suspended or not. Every hook asks, so Slurm is spared."""
     jobs = set()
     for pid, uid, name in _processes():
         if uid == 0 and name == b"slurmstepd":

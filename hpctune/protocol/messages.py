@@ -82,13 +82,18 @@ class Goodbye(_Message):
     exit_status: int | None
 
 
+class ClocksSet(_Message):
+    """Or known not to be. A program that was held for them may start."""
+
+
 class Farewell(_Message):
-    """The agent's only message: the wrapper may end, once it has printed these lines."""
+    """The wrapper may end, once it has printed these lines."""
 
     lines: list[str]
 
 
 FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | Stopping | WrapperLeaves | Goodbye
+FromAgent = ClocksSet | Farewell
 Incoming = TypeVar("Incoming")
 
 
@@ -109,7 +114,7 @@ class Channel(Generic[Incoming]):
     def fileno(self) -> int:
         return self.connection.fileno()
 
-    def queue(self, message: FromWatcher | Farewell) -> None:
+    def queue(self, message: FromWatcher | FromAgent) -> None:
         self._unsent += msgspec.json.encode(message) + b"\n"
 
     def flush(self) -> None:

@@ -8,7 +8,7 @@ import sys
 import msgspec
 
 from hpctune.hardware.roots import Roots
-from hpctune.protocol.messages import Channel, Farewell
+from hpctune.protocol.messages import Channel, Farewell, FromAgent
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import say
 
@@ -21,7 +21,7 @@ _AGENT_ENVIRONMENT = {
 }
 
 
-def connect(rendezvous: Rendezvous) -> Channel[Farewell]:
+def connect(rendezvous: Rendezvous) -> Channel[FromAgent]:
     connection = socket.socket(socket.AF_UNIX)
     with rendezvous.turn():
         try:
@@ -29,18 +29,19 @@ def connect(rendezvous: Rendezvous) -> Channel[Farewell]:
         except (FileNotFoundError, ConnectionRefusedError):
             _start_agent(rendezvous)
             connection.connect(str(rendezvous.agent_socket))
-    return Channel(connection, msgspec.json.Decoder(Farewell))
+    return Channel(connection, msgspec.json.Decoder(FromAgent))
 
 
-def await_farewell(channel: Channel[Farewell]) -> Farewell:
+def await_farewell(channel: Channel[FromAgent]) -> Farewell:
     """The wrapper ends this wait if it lasts too long."""
     poll = select.poll()
     while True:
         channel.flush()
         poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
         poll.poll()
-        for farewell in channel.receive():
-            return farewell
+        for answer in channel.receive():
+            if isinstance(answer, Farewell):
+                return answer
 
 
 def repair_node() -> None:

@@ -97,6 +97,13 @@ class Followers:
         self.running += newcomers
         return newcomers
 
+    def admit_waiting(self) -> None:
+        """They are still the start script, so only their CPUs tell anything."""
+        for follower in self.admit():
+            with contextlib.suppress(OSError):
+                follower.cpus = frozenset(os.sched_getaffinity(follower.pid))
+                self._send(RankSeen(follower.rank, follower.cpus, follower.leader))
+
     def drop_ended(self) -> None:
         for follower in [follower for follower in self.running if follower.has_ended]:
             self.running.remove(follower)

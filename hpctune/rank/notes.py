@@ -1,6 +1,7 @@
 """The files by which ranks that started no Python make themselves known. `bin/hpctune` writes them.
 
-A wrapper's claim holds `PID RANK`. Beside it, `CLAIM rank PID` holds a follower's `RANK LOCAL_RANK`.
+A wrapper's claim holds `PID RANK`, and a second line once programs that wait for given clocks may start.
+Beside it, `CLAIM rank PID` holds a follower's `RANK LOCAL_RANK`.
 """
 
 import contextlib
@@ -31,6 +32,12 @@ def take_notes(claim: str) -> list[Note]:
                     os.unlink(os.path.join(folder, entry))
                     notes.append(Note(int(pid), rank, local_rank))
     return notes
+
+
+def let_start(claim: str) -> None:
+    with contextlib.suppress(OSError), open(claim, "r+b") as file:
+        file.seek(0, os.SEEK_END)
+        file.write(b"go\n")
 
 
 def give_up(claim: str) -> None:

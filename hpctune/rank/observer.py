@@ -42,7 +42,7 @@ class Observer:
     def __init__(
         self,
         sampler: Sampler,
-        channel: messages.Channel[messages.Farewell],
+        channel: messages.Channel[messages.FromAgent],
         options: RunOptions,
         number: int,
         rendezvous: Rendezvous,

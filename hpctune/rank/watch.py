@@ -24,6 +24,8 @@ from hpctune.rank.watcher import DEFAULT_RATE_HZ, WatchedRank, watch_rank
 from hpctune.sampling.sampler import Sampler
 
 DEFAULT_OBSERVED = 2
+CLOCKS_LIMIT_S = 25.0
+LATE_FOLLOWERS_S = 2.0  # the node's other ranks may also have wrappers of their own
 # How long a wrapper stays for its followers. They may be waiting for its exit: a launcher ends a job when
 # a rank fails, Open MPI when one ends without MPI_Finalize, and a script may have a next line.
 STAY_S = {"failed": 0.3, "awaited": 3.0, "srun's task": 30.0}
@@ -43,11 +45,19 @@ class Watch:
         self._promoted: dict[Follower, tuple[int, int]] = {}  # its watcher, and the pipe that ends that
         self._taps: dict[int, Tap] = {}
 
-    def run(self, started_s: float) -> None:
+    def run(self, started_s: float, release: int | None) -> None:
+        """With `release`, the program has yet to start, and does so when that is closed."""
         placement = self._rank.placement
+        self._owes_go_ahead = release is not None
         try:
-            self._channel = link.connect(self._rendezvous)
-            self._begin(started_s)
+            try:
+                self._channel = link.connect(self._rendezvous)
+                self._begin(started_s)
+                self._await_clocks()
+            finally:
+                if release is not None:
+                    notes.let_start(self._claim)
+                    os.close(release)
             while not self._wrapper.ended:
                 self._turn()
             self._end()
@@ -86,6 +96,24 @@ class Watch:
         if self._followers and self._observer and name == "perf" and at_once:
             self._visits = Visits(self._followers, self._observer, send, at_once, started_s)
 
+    def _await_clocks(self) -> None:
+        start_s, others = time.monotonic(), (self._rank.placement.local_size or 1) - 1
+
+        def expects_followers() -> bool:
+            are_missing = self._followers is not None and len(self._followers.running) < others
+            return are_missing and time.monotonic() < start_s + LATE_FOLLOWERS_S
+
+        has_to_wait = self._owes_go_ahead
+        while has_to_wait and (self._owes_go_ahead or expects_followers()) and not self._wrapper.ended:
+            if time.monotonic() > start_s + CLOCKS_LIMIT_S:
+                line = f"the program began without its clocks, which took over {CLOCKS_LIMIT_S:.0f} s to set."
+                self._channel.queue(messages.Noticed(Notice("knobs", line)))
+                return
+            if self._followers:
+                self._followers.admit_waiting()
+            _pause((self._wrapper.descriptor, self._channel.fileno()), 0.02)
+            self._exchange()
+
     def _turn(self) -> None:
         channel, wake_fds = self._channel, (self._wrapper.descriptor, self._channel.fileno())
         try:
@@ -106,11 +134,16 @@ class Watch:
                 self._tap(self._followers.running, self._observer.path)
         while self._notices:
             channel.queue(messages.Noticed(Notice("sampling", self._notices.pop())))
+        self._exchange()
+
+    def _exchange(self) -> None:
         if self._wrapper.says_stopping():
-            channel.queue(messages.Stopping())
-        channel.flush()
-        for farewell in channel.receive():  # this early, it tells of the agent's failure
-            raise ConnectionAbortedError(*farewell.lines[:1])
+            self._channel.queue(messages.Stopping())
+        self._channel.flush()
+        for answer in self._channel.receive():
+            if isinstance(answer, messages.Farewell):  # this early, it tells of the agent's failure
+                raise ConnectionAbortedError(*answer.lines[:1])
+            self._owes_go_ahead = False
 
     def _end(self) -> None:
         status = self._wrapper.exit_status

@@ -39,10 +39,11 @@ def watch_rank(rank: WatchedRank, news: int, release: int | None = None) -> None
         )
     except Exception as error:
         sampler = f"cannot sample the program, so it has no regions: {describe(error)}."
-    if release is not None:
+    if release is not None and not options.sets_clocks_at_once:
         os.close(release)
+        release = None
     started_s = time.monotonic()
 
     from hpctune.rank.watch import Watch  # only now, to keep the job's wait short
 
-    Watch(rank, rendezvous, sampler, news).run(started_s)
+    Watch(rank, rendezvous, sampler, news).run(started_s, release)

@@ -19,6 +19,7 @@ from hpctune.slurm.placement import Placement
 PR_SET_PDEATHSIG = 1
 PR_SET_PTRACER = 0x59616D61
 HOLD_LIMIT_S = 3.0  # the job starts unwatched if the watcher is not ready by then
+CLOCKS_HOLD_S = 30.0  # or if the given frequencies are not set by then
 AGENT_END_S = 0.2
 FLUSH_LIMIT_S = 60.0  # for followers, and a slow shared file system; the node is restored before the latter
 FAILED_LIMIT_S = 1.0  # other ranks may be waiting for one that has failed
@@ -40,7 +41,7 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
             os.close(announce)
             hold = select.poll()
             hold.register(held)
-            hold.poll(HOLD_LIMIT_S * 1000)
+            hold.poll((CLOCKS_HOLD_S if options.sets_clocks_at_once else HOLD_LIMIT_S) * 1000)
         finally:
             if os.getppid() == wrapper:
                 origins.become(command, origin)

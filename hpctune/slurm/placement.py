@@ -145,8 +145,10 @@ def _srun(environ: Environ) -> Placement | None:
 
 def _cluster_mark(environ: Environ) -> str:
     """Another cluster, as a test one that is set up anew, gives out the same job ids."""
-    controller = environ.get("SLURM_WORKING_CLUSTER")
-    return f"-c{_digest(controller)}" if controller else ""
+    # Slurm 23.11 dropped the first. The parts of a heterogeneous job need not agree on the start.
+    start = "" if "SLURM_HET_SIZE" in environ else environ.get("SLURM_JOB_START_TIME", "")
+    mark = environ.get("SLURM_WORKING_CLUSTER") or environ.get("SLURM_CLUSTER_NAME", "") + start
+    return f"-c{_digest(mark)}" if mark else ""
 
 
 def _alone(environ: Environ) -> Placement:

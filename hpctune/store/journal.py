@@ -18,6 +18,14 @@ class Saved(Struct, frozen=True, omit_defaults=True):
     path: str
     value: int
     register: int | None = None
+    unlimited: bool = False  # no limit was asked for, and `value` is only the highest that turbo then allowed
+
+
+class Scout(Struct, frozen=True):
+    """A core whose request was overwritten while a cap hid it, and the cores that probably share it."""
+
+    path: str
+    peers: list[str]
 
 
 class Ownership(Struct, frozen=True):
@@ -53,6 +61,15 @@ class Loan(_Record, frozen=True, kw_only=True):
     values: list[Saved]
     files: list[Ownership]
     withdrawn: bool = False  # it permits nothing any more, but is not yet settled
+    withheld: dict[str, str] = {}  # by axis, why some of its knobs were not lent
+
+
+class CoreMemory(_Record, frozen=True, kw_only=True):
+    """What the hooks know of the cores from one job to the next."""
+
+    requests: dict[str, int] = {}  # by file, as last seen with no cap in the way
+    scouts: list[Scout] = []
+    owed: list[Saved] = []  # to CPUs that were offline when it was time to restore them
 
 
 Record = TypeVar("Record", bound=_Record)

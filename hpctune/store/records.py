@@ -18,6 +18,7 @@ class RegionRecord(Struct, frozen=True):
     work_unit: str | None  # such as "visit" or "call of f"; None with no measure of work
     work: float
     windows: int
+    work_s: float = 0.0  # the time of the windows that `work` was counted in; 0 where that was not kept
 
 
 class StackRecord(Struct, frozen=True):

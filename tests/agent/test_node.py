@@ -230,3 +230,25 @@ def test_open_mpi_nodes_find_their_leader_though_rank_0_joins_late(tmp_path, pro
             job.stdin.close()
         assert [job.wait() for job in jobs] == [0, 0, 0]
     assert [(record.ranks, record.node_count) for record in records(folder)] == [([0, 1], 2), ([2], 2)]
+
+
+def test_given_clocks_are_set_before_any_rank_starts_its_program(node, tmp_path):
+    ranks, cpus = [], sorted(os.sched_getaffinity(0))[:2]
+    for number, cpu in enumerate(cpus):
+        slurm = {
+            "JOB_ID": 42,
+            "STEP_ID": 0,
+            "NTASKS": len(cpus),
+            "NNODES": 1,
+            "LOCALID": number,
+            "PROCID": number,
+        }
+        environment = os.environ | {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+        script = f"head -1 {node.roots.cpu}/cpufreq/policy$CPU/scaling_max_freq; read line"
+        command = ["taskset", "-c", str(cpu), *wrap(tmp_path / "r", *STATIC), "sh", "-c", script]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        ranks.append(subprocess.Popen(command, env=environment | {"CPU": str(cpu)}, **pipes))
+    seen = [rank.stdout.readline() for rank in ranks]
+    for rank in ranks[::-1]:
+        rank.communicate()
+    assert seen == [b"1500000\n"] * len(cpus)

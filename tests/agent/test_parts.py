@@ -1,3 +1,4 @@
+import errno
 import threading
 
 import pytest
@@ -21,6 +22,8 @@ from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.reader import open_run
 from hpctune.store.run_folder.writer import RunWriter
 from tests.support import fake_node
+from tests.support.fake_kernel import FakeKernel
+from tests.support.fake_node import CPU
 
 REGION = ("main", "solve")
 
@@ -59,6 +62,36 @@ def test_a_new_axis_is_one_back_end_and_one_line(tmp_path, monkeypatch):
     assert outcome.maps[0].chosen["fabric"] == 1000
     assert job_saving([(account, 0.0)]).energy.percent > 25
     assert (notices, node.state()) == ([], before)
+
+
+def test_an_axis_that_fails_is_dropped_and_the_other_is_learned_anew(tmp_path, monkeypatch):
+    node, notices = fake_node.small(tmp_path), []
+    kernel, before = FakeKernel(node, monkeypatch, delay_s=0), node.state()
+    node.counters[next(iter(node.counters))][0] = lambda: node.uncore_cap() / 24000
+    driver, truly_saved_j = drive(node, RunOptions(), notices), 0.0
+    driver.start(
+        lambda grid: setup.policy_for(RunOptions(), grid, True, None, "", notices.append), lambda: None
+    )
+    for tick in range(1, 900):
+        now_s = 0.01 + tick / 10
+        kernel.policies[0].request["max"] = 3000000 if tick > 300 else kernel.policies[0].request["max"]
+        kernel.failing = (
+            {node.path(f"{CPU}/cpufreq/policy0/scaling_max_freq"): errno.EPERM} if tick > 300 else {}
+        )
+        kernel.settle()
+        node.advance(0.1)
+        truly_saved_j += 10 - node.uncore_cap() / 240000
+        while driver.is_starting:
+            driver.tell([], now_s - 0.1)
+        window = events.Window(0, REGION, "step", now_s - 0.1, now_s, 1.0)
+        driver.tell([window], now_s, None if tick % 5 else now_s)
+    assert truly_saved_j > 0.3 * 100 * now_s
+    low_j, high_j = job_saving([(driver.results(now_s)[0], 0.0)]).saved_j[1:]
+    driver.stop(now_s)
+
+    assert 0.95 * low_j < truly_saved_j < 1.05 * high_j
+    assert [notice.line.split(":")[0] for notice in notices] == ["the core clock is no longer tuned"]
+    assert node.state() == before
 
 
 def test_a_policy_that_fails_costs_only_the_tuning_and_its_claim(tmp_path, monkeypatch):

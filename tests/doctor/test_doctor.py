@@ -68,7 +68,7 @@ def test_a_stuck_meter_and_a_dead_run_are_problems(tmp_path, use):
         pass
     problems = {check.area: check for check in diagnose(node.roots).checks if check.status == "problem"}
     assert "package-0" in problems["meters"].summary
-    assert ("10 of 10" in problems["leftovers"].summary, problems["leftovers"].fix) == (
+    assert ("6 of 10" in problems["leftovers"].summary, problems["leftovers"].fix) == (
         True,
         "hpctune restore",
     )

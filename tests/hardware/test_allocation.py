@@ -38,3 +38,13 @@ def test_each_slurm_versions_rule(tmp_path, variables, site, whole):
 def test_only_this_nodes_count_matters(tmp_path, name, whole):
     environ = {f"SLURM_{key}": value for key, value in MIXED.items()} | {"SLURMD_NODENAME": name}
     assert holds_whole_node(environ, FakeNode(tmp_path).put(CPU, online="0-71").roots, Site()) is whole
+
+
+@pytest.mark.parametrize(
+    ("variables", "whole"),
+    [({"CPUS_ON_NODE": "8"}, True), ({"THREADS_PER_CORE": "1"}, True), ({"CPUS_ON_NODE": "4"}, False)],
+)
+def test_one_thread_on_every_core_is_a_whole_node(tmp_path, variables, whole):
+    environ = {f"SLURM_{name}": value for name, value in variables.items()} | {"PATH": str(tmp_path)}
+    roots = FakeNode(tmp_path).cpus(8, threads=2).roots
+    assert holds_whole_node(environ | {"SLURM_JOB_CPUS_PER_NODE": "4"}, roots, Site()) is whole

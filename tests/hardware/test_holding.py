@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def test_nothing_is_written_without_a_journal(node, monkeypatch, take, notices):
 def test_a_repeated_value_costs_no_write(node, monkeypatch, take):
     kernel = FakeKernel(node, monkeypatch)
     held = take(node)
+    kernel.writes.clear()
     for mhz in (None, 3000, 2000, 2000, 2050):
         limit(held, "core", mhz, [1])
     assert len(kernel.writes) == 1
@@ -172,10 +174,26 @@ def test_one_failed_restore_stops_no_other_and_can_be_retried(node, monkeypatch,
 def test_a_write_that_does_not_stick_is_a_failed_restore(node, monkeypatch, take):
     kernel = FakeKernel(node, monkeypatch)
     held = take(node)
-    limit(held, "core", 1300, [0])
-    kernel.policies[0].throttle = 1300000
-    kernel.settle()
-    assert held.restore()[0].endswith("to 3000000: it reads 1300000")
+    limit(held, "uncore", 1500)
+    kernel._write_uncore = lambda path, khz: None
+    assert held.restore()[0].endswith("to 2400000: it reads 1500000")
+
+
+@pytest.mark.parametrize("admins_khz", [2000000, 800000])
+def test_a_stale_journal_spares_a_later_limit_of_the_administrators(node, admins_khz):
+    with tuning_process(node):
+        pass
+    node.put(f"{CPU}/cpufreq/policy1", scaling_max_freq=admins_khz)
+    assert repair(node.roots) == []
+    assert ([node.core_cap(0), node.core_cap(1)], node.uncore_cap()) == ([3000000, admins_khz], 2400000)
+
+
+def test_a_users_journal_lies_where_the_end_of_a_job_does_not_wipe_it(node, take):
+    node.roots.run_dir.touch()  # so no folder can be made there
+    take(node)
+    (journal,) = restoring.own_journals(node.roots)
+    assert journal.is_relative_to("/var/tmp")
+    shutil.rmtree(journal.parent)
 
 
 def test_a_journal_from_before_a_reboot_is_dropped(node, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from hpctune.hardware.holding import AxisError
 from hpctune.hardware.knobs import cpufreq
 from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
@@ -65,7 +66,7 @@ def test_a_driver_with_no_table_is_moved_by_its_upper_limit_alone(
     limit(held, "core", 2000, [0])
     assert steps(held, "core") == tuple(range(800, 3501, 100))
     assert kernel.limits(0) == (800000, 2000000)
-    assert [path.name for path in kernel.writes] == ["scaling_max_freq"]
+    assert {path.name for path in kernel.writes} == {"scaling_max_freq"}
     assert notices == []
 
 
@@ -118,6 +119,7 @@ def test_unequal_cores_keep_to_their_own_range(tmp_path, monkeypatch, take, noti
     )
     kernel = FakeKernel(node, monkeypatch)
     held = take(node)
+    kernel.writes.clear()
     limit(held, "core", 1800, range(8))
     assert (kernel.limits(0)[1], kernel.limits(4)[1]) == (1400000, 1800000)
     assert notices == ["1800 MHz is above the limit of policy0, which stays at 1400 MHz."]
@@ -136,7 +138,7 @@ def test_policies_that_are_only_under_each_cpu(tmp_path, take):
 
 
 def test_restoring_means_the_earlier_values(tmp_path, monkeypatch, take, notices):
-    node = FakeNode(tmp_path).cpus(2).put(f"{CPU}/intel_pstate", no_turbo=1)
+    node = FakeNode(tmp_path).cpus(2)
     node.policy(
         [0], 1000000, 3700000, governor="schedutil", scaling_min_freq=1500000, scaling_max_freq=2100000
     )
@@ -190,9 +192,51 @@ def test_a_throttle_at_the_end_is_no_failed_restore(tmp_path, monkeypatch, take)
     assert kernel.policies[0].request["max"] == 3000000
 
 
-def test_the_plain_powersave_governor_is_reported(tmp_path, take, notices):
-    take(FakeNode(tmp_path).cpus(1).policy([0], 800000, 3000000, "acpi-cpufreq", "powersave"))
-    assert "cpupower frequency-set -g performance" in notices[0]
+@pytest.mark.parametrize("switch", [{"no_turbo": 1}, {"max_perf_pct": 70}])
+@pytest.mark.parametrize("shown_highest", [3000000, 2100000])
+def test_cores_under_a_switch_of_the_sites_are_tuned_and_rise_when_it_is_off(
+    tmp_path, monkeypatch, take, switch, shown_highest
+):
+    kernel = FakeKernel(node := fake_node.small(tmp_path).put(f"{CPU}/intel_pstate", **switch), monkeypatch)
+    for number, policy in kernel.policies.items():
+        policy.throttle = 2100000
+        if "no_turbo" in switch:
+            node.put(f"{CPU}/cpufreq/policy{number}", cpuinfo_max_freq=shown_highest)
+    kernel.settle()
+    limit(held := take(node), "core", 1300)
+    assert (steps(held, "core")[-1], kernel.limits(3)[1], held.restore()) == (2100, 1300000, [])
+    for policy in kernel.policies.values():
+        policy.throttle = UNLIMITED
+    assert {kernel.limits(cpu) for cpu in range(4)} == {(1200000, 3000000)}
+
+
+def test_steps_that_intel_pstate_rounds_up_to_the_top_are_merged(tmp_path, monkeypatch, take):
+    kernel = FakeKernel(node := fake_node.small(tmp_path), monkeypatch, delay_s=0)
+    for policy in kernel.policies.values():
+        policy.turbo_from = 2600000
+    assert steps(take(node), "core")[-3:] == (2500, 2600, 3000)
+
+
+def test_a_packages_minimum_shrinks_the_axis_of_its_clusters(tmp_path, monkeypatch, take, notices):
+    node = FakeNode(tmp_path).cpus(1).uncore("uncore00", min_freq_khz=1800000, package_id=0)
+    FakeKernel(node, monkeypatch).uncore_floor_khz = 1600000
+    before, held = node.state(), take(node)
+    limit(held, "uncore", 800)
+    assert (steps(held, "uncore")[0], node.uncore_cap("uncore00")) == (1600, 1600000)
+    assert (held.restore(), node.state(), notices) == ([], before, [])
+
+
+def test_a_check_that_cannot_read_the_delivered_clock_says_so(tmp_path, monkeypatch, take, notices):
+    node = FakeNode(tmp_path).cpus(1).uncore(current_freq_khz=2500000)
+    FakeKernel(node, monkeypatch, root=False).grant(f"sys/{UNCORE}/*/m??_freq_khz")
+    take(node)
+    assert "current_freq_khz, so a knob that does nothing would go unnoticed" in notices[0]
+
+
+@pytest.mark.parametrize("governor", ["powersave", "userspace"])
+def test_a_governor_that_holds_the_clock_is_reported(tmp_path, take, notices, governor):
+    take(FakeNode(tmp_path).cpus(1).policy([0], 800000, 3000000, "acpi-cpufreq", governor))
+    assert governor in notices[0] and "cpupower frequency-set -g performance" in notices[0]
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
@@ -277,19 +321,19 @@ def test_the_register_is_left_alone_on_amd_tpmi_and_hypervisors(tmp_path, take, 
     assert take(msr_node(tmp_path, model=model, bits=bits)) is None
 
 
-def test_a_site_that_opens_only_the_upper_limit(tmp_path, monkeypatch, take):
+def test_where_only_the_upper_limit_is_open_it_wins_over_the_lower(tmp_path, monkeypatch, take):
     kernel = FakeKernel(node := fake_node.small(tmp_path), monkeypatch, root=False)
     kernel.grant(f"sys/{CPU}/cpufreq/*/scaling_max_freq")
     held = take(node)
     limit(held, "core", 800, [0])
     assert (steps(held, "core")[0], steps(held, "uncore"), kernel.limits(0)) == (
-        1200,
+        800,
         (),
-        (1200000, 1200000),
+        (800000, 800000),
     )
 
 
-def test_a_knob_that_does_nothing_is_noticed_once(tmp_path, monkeypatch, take, notices):
+def test_a_knob_that_does_nothing_is_named(tmp_path, monkeypatch, take, notices):
     node = FakeNode(tmp_path).cpus(16).policies(range(16), 800000, 3000000, scaling_cur_freq=0)
     kernel = FakeKernel(node, monkeypatch, delay_s=0)
     held = take(node)
@@ -298,11 +342,9 @@ def test_a_knob_that_does_nothing_is_noticed_once(tmp_path, monkeypatch, take, n
         held.check()
     assert notices == []
     kernel.policies[13].obeys = False
-    for _ in range(20):
-        held.check()
-    assert (
-        len(notices) == 1 and "policy13 (intel_pstate) was limited to 1500 MHz but reads 2998" in notices[0]
-    )
+    with pytest.raises(AxisError, match=r"policy13 .intel_pstate. was limited to 1500 MHz but reads 2998"):
+        for _ in range(20):
+            held.check()
 
 
 def test_an_idle_core_that_shows_its_base_frequency_is_no_fault(tmp_path, take, notices):
@@ -332,7 +374,7 @@ def test_a_refused_write_names_the_file_and_is_undone(tmp_path, monkeypatch, tak
     held = take(node)
     kernel.failing[node.path(f"{CPU}/cpufreq/policy0/scaling_max_freq")] = errno.EIO
     with pytest.raises(HpctuneError, match=f"policy0/scaling_max_freq .{os.strerror(errno.EIO)}"):
-        limit(held, "core", 800, [0])  # the minimum has moved by then
+        limit(held, "core", 800, [0])
     assert held.restore() == []
     assert kernel.limits(0) == (1200000, 3000000)
 

@@ -5,13 +5,15 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from hpctune.hardware.meters import open_meters
+from hpctune.hardware import allocation, files
+from hpctune.hardware.meters import ipmi, open_meters
 from hpctune.hardware.meters.meter import Meter, Reading, Scope
 from hpctune.hardware.meters.series import Series
 from tests.support import fake_node
@@ -198,9 +200,15 @@ def test_a_coarse_counter_is_carried_forward_between_its_updates(tmp_path, rig):
     node = FakeNode(tmp_path).put("cray/pm_counters", power="450 W")
     rig = rig(node.counter("cray/pm_counters/energy", 450, spell=lambda joules: f"{int(joules)} J"))
     rig.step(1)
-    assert (rig.step(0.06, powered=False), rig.energy_j) == ({"node": 450}, approx(477))
+    assert (rig.step(0.06, powered=False), rig.energy_j) == ({"node": approx(450)}, approx(477))
     assert rig.meters.power_offset() == (0, "measured")
     assert rig.step(1, powered=False) == {"node": None}
+
+
+def test_a_row_is_the_counters_mean_and_not_the_last_power(tmp_path, rig):
+    node = FakeNode(tmp_path).put("cray/pm_counters", power="100 W")
+    rig = rig(node.counter("cray/pm_counters/energy", 500, spell=lambda joules: f"{int(joules)} J"))
+    assert [rig.step(), rig.step()] == [{"node": 500}] * 2
 
 
 def test_a_cray_read_that_overlaps_a_scan_is_repeated(tmp_path, monkeypatch, rig):
@@ -265,6 +273,23 @@ def test_a_slow_meter_never_delays_a_fast_one(tmp_path, monkeypatch, rig):
 def test_a_deactivated_controller_gives_no_zero(tmp_path, monkeypatch, rig):
     answer = "echo 'Instantaneous power reading: 0 Watts'; echo 'Power reading state is: deactivated'"
     assert rig(ipmi_node(tmp_path, monkeypatch, answer)).step().get("ipmi") is None
+
+
+@pytest.mark.parametrize(
+    ("watts", "accepted"), [((260, 260, 262), [False, False, True]), ((260,) * 3, [False] * 3)]
+)
+def test_a_reading_beside_deactivated_counts_once_it_moves(tmp_path, monkeypatch, watts, accepted):
+    node = ipmi_node(
+        tmp_path, monkeypatch, f"cat {tmp_path}/answer; echo 'Power reading state is: deactivated'"
+    )
+    (meter,), found = ipmi.find(node.roots), []
+    for each in watts:
+        (tmp_path / "answer").write_text(f"Instantaneous power reading: {each} Watts\n")
+        try:
+            found.append(meter.read().watts == each)
+        except ValueError:
+            found.append(False)
+    assert found == accepted
 
 
 @pytest.mark.parametrize(
@@ -349,3 +374,38 @@ def test_gpus_without_the_extra_raise_the_estimate(tmp_path, monkeypatch, rig):
     rig = rig(node)
     assert rig.meters.power_offset() == (70 + 600, "estimated")
     assert "hpctune[gpu]" in rig.notices[0]
+
+
+def gpu_node(folder, monkeypatch, opened):
+    node = fake_node.small(folder)
+    for number in range(4):
+        (node.roots.dev / f"nvidia{number}").touch()
+    monkeypatch.setattr(files, "opens", lambda path, flags: int(path.name[-1]) < opened)
+    return node
+
+
+@pytest.mark.needs("gcc")
+@pytest.mark.parametrize(("job_gpus", "partial", "gpus_w"), [("0,1,2,3", True, 600), ("0,1", False, 100)])
+def test_gpus_that_other_tasks_are_bound_to_are_estimated_and_marked(
+    tmp_path, monkeypatch, rig, nvml, job_gpus, partial, gpus_w
+):
+    monkeypatch.setenv("SLURM_STEP_GPUS", job_gpus)
+    rig = rig(gpu_node(tmp_path, monkeypatch, opened=2))
+    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (partial, 70 + gpus_w)
+    assert "2 of 4 GPUs" in rig.notices[0]
+
+
+def test_a_cpu_job_on_a_gpu_node_counts_the_gpus_as_idle(tmp_path, monkeypatch, rig):
+    rig = rig(gpu_node(tmp_path, monkeypatch, opened=0))
+    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (False, 70 + 4 * 50)
+    assert "may open none" in rig.notices[0] and "extra" not in rig.notices[0]
+
+
+def test_a_job_that_is_lent_no_counter_is_told_the_true_cause(tmp_path, monkeypatch, rig):
+    FakeKernel(node := fake_node.small(tmp_path), monkeypatch, root=False)
+    Path(os.environ["HPCTUNE_SITE_CONFIG"]).write_text("[site]\nlend_energy = true")
+    allocation.hooks_dir(node.roots).mkdir(parents=True)
+    allocation.verdict_path(node.roots, "7").write_text(allocation.SHARED)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    (notice,) = rig(node).notices
+    assert "--exclusive" in notice and "lend_energy" not in notice and "chmod" not in notice

@@ -66,7 +66,7 @@ def owned_by_another(folder):
     ],
 )
 def test_a_folder_that_others_control_is_passed_over(roots, lay_out):
-    first, second = user_dirs(roots, os.geteuid())
+    first, second = user_dirs(roots, os.geteuid(), lasting=False)
     lay_out(first)
     assert private_dir(roots).parent == second
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from hpctune.hardware import allocation, restoring
-from hpctune.hardware.holding import take_knobs
+from hpctune.hardware.taking import take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import DRAIN_STATUS, run_hook
 from tests.support import fake_node
@@ -124,7 +124,7 @@ def test_a_killed_job_of_an_ordinary_user_is_undone(host):
         assert host.node.state() == before
         assert [syslog.recv(999, socket.MSG_DONTWAIT).decode() for _ in range(2)] == [
             f"<29>hpctune: prolog of job {JOB}: saved 10 values and lent 12 files to user {NOBODY}",
-            f"<29>hpctune: epilog of job {JOB}: took back 12 files; 10 of 10 values had changed",
+            f"<29>hpctune: epilog of job {JOB}: took back 12 files; 6 of 10 values had changed",
         ]
     # The dead job's journal is void now: it must not undo what the site sets later.
     host.node.put(f"{CPU}/cpufreq/policy0", scaling_max_freq=2000000)
@@ -176,7 +176,9 @@ def test_a_job_that_is_lent_nothing_is_told_why(host, site, slurm, advice):
     assert advice in str(refusal.value) and advice in host.log
     assert host.node.state() == before
     assert host.hook("epilog") == 0
-    assert [path.name for path in allocation.hooks_dir(host.node.roots).iterdir()] == ["lock"]
+    assert [
+        path.name for path in allocation.hooks_dir(host.node.roots).iterdir() if path.name != "cores.json"
+    ] == ["lock"]
 
 
 def test_opting_in_by_constraint(host):

@@ -88,3 +88,15 @@ def test_a_job_id_that_comes_round_again_is_another_run_in_the_same_default_fold
     )
     assert first.run_id != second.run_id
     assert first.default_folder_name == second.default_folder_name == "hpctune-42.3"
+
+
+def test_equal_job_ids_of_two_clusters_differ_with_no_working_cluster():
+    task = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "0"}
+    clusters = (
+        {"SLURM_CLUSTER_NAME": "a"},
+        {"SLURM_CLUSTER_NAME": "b"},
+        {"SLURM_JOB_START_TIME": "1750000000"},
+    )
+    placements = [locate(task | cluster) for cluster in clusters]
+    assert len({placement.run_id for placement in placements}) == 3
+    assert {placement.default_folder_name for placement in placements} == {"hpctune-7.0"}

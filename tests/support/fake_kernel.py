@@ -1,7 +1,7 @@
 """Stands in for the system calls on a fake node's files, and clamps, delays and refuses as Linux does.
 
 The rules are those of drivers/cpufreq/cpufreq.c, the intel_uncore_frequency drivers, arch/x86/kernel/msr.c
-and msr-safe. Files with no rules of their own are read from the tree.
+and msr-safe. tests/kernel holds the first two against the real kernel. Other files are read from the tree.
 """
 
 import errno
@@ -35,13 +35,17 @@ class Policy:
         self.throttle = UNLIMITED
         self.offline = False
         self.obeys = True
+        self.turbo_from = UNLIMITED  # a limit above this counts as none
         self.due_s = None
         self.apply()
 
     def apply(self):
         top = max(min(self.request["max"], self.throttle, self.highest), self.lowest)
+        top = self.highest if top > self.turbo_from else top
         bottom = max(self.request["min"], self.lowest)
         if self.table:
+            if not any(min(bottom, top) <= khz <= top for khz in self.table):
+                top = min((khz for khz in self.table if khz > top), default=top)
             top = max(khz for khz in self.table if khz <= top)
             bottom = min((khz for khz in self.table if khz >= bottom), default=top)
         self.limit = {"max": top, "min": min(bottom, top)}
@@ -67,6 +71,7 @@ class FakeKernel:
         self.lockdown = False
         self.writes = []
         self.crossed_limits = False  # an uncore minimum was above its maximum at some moment
+        self.uncore_floor_khz = 0  # as after a write to a TPMI package's minimum
         self._package_bounds = None
         self._open = {}
         monkeypatch.setattr(files, "os", self)
@@ -114,6 +119,8 @@ class FakeKernel:
             return b"%d\n" % policy.limit[path.name[8:11]]
         if policy and path.name == "scaling_cur_freq":
             return b"%d\n" % (self.core_khz(int(path.parent.name[6:])) - 1234)
+        if path.name == "current_freq_khz":
+            return path.with_name("max_freq_khz").read_bytes()
         return os.pread(descriptor, size, offset)
 
     def pwrite(self, descriptor, data, offset):
@@ -127,7 +134,7 @@ class FakeKernel:
         assert offset == 0 and data.endswith(b"\n") and data.count(b"\n") == 1
         if not data.strip().isdigit():
             raise _error(errno.EINVAL)
-        khz = int(data, 8 if data.startswith(b"0") else 10)
+        khz = int(data)
         if policy := self._policy(path):
             self._write_policy(policy, path.name, khz)
         elif path.parent.parent == self.node.path(UNCORE):
@@ -156,7 +163,7 @@ class FakeKernel:
 
     def _write_uncore(self, path, khz):
         khz -= khz % 100000
-        if not 0 < khz <= 12700000:
+        if not 0 < khz <= 12700000 or (path.name.startswith("min") and khz < self.uncore_floor_khz):
             raise _error(errno.EINVAL)
         clusters = list(path.parent.parent.glob("uncore*"))
         targets = [path]

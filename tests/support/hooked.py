@@ -77,11 +77,12 @@ class HookedCluster:
 
 
 @contextmanager
-def hooked_cluster(settings=(), **options):
+def hooked_cluster(settings=(), cpus=None, threads=1, **options):
     need_nobody()
     with public_folder() as folder, ExitStack() as stack:
         scripts = install(folder / "prefix")
-        nodes = {name: fake_node.small(folder / name, len(os.sched_getaffinity(0))) for name in NODES}
+        cpus = cpus or len(os.sched_getaffinity(0))
+        nodes = {name: fake_node.small(folder / name, cpus).cpus(cpus, threads=threads) for name in NODES}
         (folder / "work").mkdir()
         os.chown(folder / "work", NOBODY, NOBODY)
         # The nodes share a machine, so each hook and task is first told which tree is its node's.

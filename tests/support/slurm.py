@@ -56,8 +56,8 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def cluster(settings=None, cgroup_conf="CgroupPlugin=cgroup/v1", node_extra=""):
-    """`settings` adds to or replaces keys of slurm.conf, such as {"Prolog": path}."""
+def cluster(settings=None, cgroup_conf="CgroupPlugin=cgroup/v1", node_extra="", files=()):
+    """`settings` adds to or replaces keys of slurm.conf, such as {"Prolog": path}. `files` go beside it."""
     with tempfile.TemporaryDirectory(prefix="slurm") as name, contextlib.ExitStack() as daemons:
         folder = Path(name)
         folder.chmod(0o755)
@@ -68,6 +68,8 @@ def cluster(settings=None, cgroup_conf="CgroupPlugin=cgroup/v1", node_extra=""):
         (folder / "slurm.conf").write_text(_slurm_conf(folder, settings or {}, node_extra))
         # Even when unused, this keeps slurmd from asking systemd for a scope.
         (folder / "cgroup.conf").write_text(cgroup_conf + "\n")
+        for file, text in dict(files).items():
+            (folder / file).write_text(text)
         slurm = Cluster(folder)
 
         def start(log, *command):
@@ -78,13 +80,13 @@ def cluster(settings=None, cgroup_conf="CgroupPlugin=cgroup/v1", node_extra=""):
             daemons.callback(daemon.wait)
             daemons.callback(daemon.terminate)
 
-        files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+        names = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
         start(
             "munge",
             "munged",
             "--foreground",
             "--force",
-            *(f"--{k}={folder}/munge.{v}" for k, v in files.items()),
+            *(f"--{k}={folder}/munge.{v}" for k, v in names.items()),
         )
         wait_for((folder / "munge.sock").exists, "munge")
         start("slurmctld", "slurmctld", "-D", "-c")
@@ -135,10 +137,11 @@ def _slurm_conf(folder, settings, node_extra):
         "KillWait": 5,
         "ReturnToService": 2,
     } | settings
-    cpus = len(os.sched_getaffinity(0))
+    if "CPUs=" not in node_extra:
+        node_extra += f" CPUs={len(os.sched_getaffinity(0))}"
     lines = [f"{key}={value}" for key, value in values.items()]
     lines += [
-        f"NodeName={node} NodeHostname=127.0.0.1 NodeAddr=127.0.0.1 Port={port} CPUs={cpus} {node_extra}"
+        f"NodeName={node} NodeHostname=127.0.0.1 NodeAddr=127.0.0.1 Port={port} {node_extra}"
         for node, port in zip(NODES, ports, strict=True)
     ]
     return "\n".join([*lines, f"PartitionName=test Nodes={','.join(NODES)} Default=YES State=UP", ""])

@@ -32,4 +32,5 @@ def axis_mhz(knobs: Iterable[Knob], floor_mhz: int = 0) -> tuple[int, ...]:
         return ()
     top_mhz = max(knob.own_max_khz for knob in knobs) // 1000
     steps = {khz // 1000 for knob in knobs for khz in knob.steps_khz if khz <= knob.own_max_khz}
+    steps -= {khz // 1000 for knob in knobs for khz in knob.merged_khz}
     return (*sorted(mhz for mhz in steps if floor_mhz <= mhz < top_mhz), top_mhz)

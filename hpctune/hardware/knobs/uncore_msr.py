@@ -30,8 +30,7 @@ class MsrKnob(Knob):
     def move(self, cap_khz: int) -> None:
         other_bits = self.own_bits & ~(RATIO_MASK << MIN_SHIFT | RATIO_MASK)
         bits = other_bits | min(cap_khz, self.own_min_khz) // STEP_KHZ << MIN_SHIFT | cap_khz // STEP_KHZ
-        self.written.add(str(self.max_path))
-        files.write_number(self.max_path, bits, RATIO_LIMIT)
+        self.write(self.max_path, bits, RATIO_LIMIT)
         if files.optional_number(self.max_path, RATIO_LIMIT) != bits:  # msr-safe drops masked bits silently
             raise OSError(errno.EACCES, "MSR 0x620 ignored the write; msr-safe's mask must be 0x7f7f")
         self.cap_khz = cap_khz

@@ -30,6 +30,8 @@ def find(roots: Roots) -> list[Knob]:
                 steps_khz=even_steps_khz(min(lowest_khz, own_min_khz), own_max_khz),
                 cpus=frozenset() if package is None else cpus.get(package, frozenset()),
                 speed_path=folder / "current_freq_khz",
+                hidden_paths=(folder / "current_freq_khz", folder / "package_id"),
+                may_refuse_min=bool(clusters),
             )
         )
     return knobs

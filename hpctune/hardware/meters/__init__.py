@@ -1,11 +1,17 @@
 """A node's power and energy. A back end is a module with a `find`, named in `choice.BACK_ENDS`."""
 
-from hpctune.hardware import topology
+import os
+from contextlib import suppress
+
+from hpctune.config.site import read_site
+from hpctune.hardware import allocation, topology
 from hpctune.hardware.meters.background import MIN_PERIOD_S
 from hpctune.hardware.meters.choice import Choice, choose_meters
 from hpctune.hardware.meters.meter import Scope
 from hpctune.hardware.meters.series import Series
+from hpctune.hardware.meters.unmetered import unmetered_gpus
 from hpctune.hardware.roots import Roots
+from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import AxisScope
 from hpctune.store.records import Domain
@@ -15,7 +21,6 @@ BOARD_W = 30.0  # chipset, network, disks
 PER_PACKAGE_W = 40.0  # its share of the fans and of conversion losses
 UNMETERED_PACKAGE_W = 200.0
 UNMETERED_DRAM_W = 20.0  # for each package
-UNMETERED_GPU_W = 300.0
 PLATFORM_LAG_S = 2.0  # firmware averages over seconds, whatever the rate of its readings
 MIN_COMPARISON_S = 5.0  # between a platform meter and the others
 # The meters that show what a knob does.
@@ -25,8 +30,6 @@ SEEN_BY: dict[AxisScope, set[Scope]] = {
     "package": {*_WHOLE, Scope.PACKAGE},
     "device": {*_WHOLE, Scope.GPU},
 }
-
-LEND_ENERGY = "an administrator can set lend_energy in the [site] table, or `chmod a+r` the file"
 
 
 class Meters:
@@ -119,12 +122,13 @@ class Meters:
 
 def open_meters(roots: Roots, notify: Notify) -> Meters:
     choice = choose_meters(roots)
+    gpus = unmetered_gpus(roots, choice)
+    choice = choice._replace(partial=choice.partial or gpus.busy > 0)
     for meter, why in choice.unreadable.items():
         if not choice.total or (choice.partial and meter.scope is not Scope.PLATFORM):
             effect = "energy is partial" if choice.total else "energy is not measured"
-            notify(
-                Notice("meter", f"{effect}: cannot read {meter.path or meter.name} ({why}): {LEND_ENERGY}.")
-            )
+            fix = energy_advice(roots)
+            notify(Notice("meter", f"{effect}: cannot read {meter.path or meter.name} ({why}): {fix}."))
             break
     else:
         if not choice.total:
@@ -133,18 +137,20 @@ def open_meters(roots: Roots, notify: Notify) -> Meters:
                     "no-meter", "energy is not measured: this node has no power meter: see `hpctune doctor`."
                 )
             )
-    if unmetered_gpus(roots, choice):
-        notify(
-            Notice("meter", "GPU power is only estimated: install hpctune with its extra, as `hpctune[gpu]`.")
-        )
-    return Meters(choice, _estimate_offset_w(roots, choice), notify)
+    if gpus.busy or gpus.idle:
+        notify(Notice("meter", f"{gpus.line}."))
+    return Meters(choice, _estimate_offset_w(roots, choice) + gpus.watts, notify)
 
 
-def unmetered_gpus(roots: Roots, choice: Choice) -> int:
-    scopes = [meter.scope for meter in choice.total]
-    if Scope.PACKAGE not in scopes or Scope.GPU in scopes:
-        return 0
-    return len(topology.numbered(roots.dev, "nvidia"))
+def energy_advice(roots: Roots) -> str:
+    """Why the counters are closed to this process. Opening them to all would open a side channel."""
+    with suppress(HpctuneError):
+        if read_site().lend_energy:
+            if not allocation.hooks_dir(roots).exists():
+                return "lend_energy is set, but the prolog has not run here: see `hpctune doctor`"
+            job_id = os.environ.get("SLURM_JOB_ID")
+            return allocation.prolog_verdict(roots, job_id) if job_id else "only a Slurm job is lent it"
+    return "an administrator can install the Slurm hooks, and set lend_energy in the [site] table"
 
 
 def _estimate_offset_w(roots: Roots, choice: Choice) -> float:
@@ -160,5 +166,4 @@ def _estimate_offset_w(roots: Roots, choice: Choice) -> float:
         BOARD_W
         + packages * (PER_PACKAGE_W + dram_w)
         + (packages - len(metered)) * UNMETERED_PACKAGE_W * bool(choice.total)
-        + unmetered_gpus(roots, choice) * UNMETERED_GPU_W
     )

@@ -19,11 +19,11 @@ def find(roots: Roots) -> list[Meter]:
     device = roots.dev / "ipmi0"
     if not device.exists() or not (program := shutil.which("ipmitool")):
         return []
-    read = partial(_read, program, device)
+    read = partial(_read, program, device, set())
     return [Meter("ipmi", "IPMI DCMI", Scope.PLATFORM, read, period_s=1.0, blocks=True, path=device)]
 
 
-def _read(program: str, device: Path) -> Reading:
+def _read(program: str, device: Path, seen: set[int]) -> Reading:
     if not files.opens(device, os.O_RDWR):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
     try:
@@ -36,6 +36,11 @@ def _read(program: str, device: Path) -> Reading:
     except subprocess.TimeoutExpired as error:
         raise TimeoutError("no answer") from error
     found = re.search(rb"Instantaneous power reading:\s*(\d+)", output)
-    if not found or b"deactivated" in output:
+    if not found or not int(found[1]):
         raise OSError(errno.ENODATA, "the controller gives no power reading")
+    # OpenBMC says so beside a live reading, and others beside a frozen one.
+    if b"deactivated" in output and len(seen) < 2:
+        seen.add(int(found[1]))
+        if len(seen) < 2:
+            raise ValueError("the reading has yet to move")
     return Reading(watts=int(found[1]))

@@ -36,11 +36,13 @@ class Series:
         self._latest_watts = self._watts_since_s = 0.0
         self._unsampled_j = self._unsampled_s = 0.0
         self._spoiled = False
+        self._updated_s = 0.0
+        self._sampled: tuple[float, float] | None = None  # energy and time, unless that sample was a gap
 
     def update(self, now_s: float) -> None:
         if self._good_s is None:
             self._good_s = now_s
-        self.in_gap = False
+        self.in_gap, self._updated_s = False, now_s
         elapsed_s = now_s - self._good_s
         try:
             reading = self.meter.read()
@@ -60,11 +62,16 @@ class Series:
     def sample(self) -> float | None:
         """Mean power since the last sample; None for a gap."""
         watts = self._watts
-        if self._unsampled_s > 0 and (watts is None or self._counter_j is None):
+        if self._unsampled_s > 0:
             watts = self._unsampled_j / self._unsampled_s
-        spoiled, self._spoiled = self._spoiled, False
+        if self._watts and self._counter_j is not None and self._sampled:
+            # A coarse counter steps twice in one interval and not in the next. `energy_j` evens that out.
+            joules, seconds = self.energy_j - self._sampled[0], self._updated_s - self._sampled[1]
+            watts = joules / seconds if joules > 0 and seconds > 0 else watts
+        is_gap, self._spoiled = self._spoiled or self.in_gap, False
         self._unsampled_j = self._unsampled_s = 0.0
-        return None if spoiled or self.in_gap else watts
+        self._sampled = None if is_gap else (self.energy_j, self._updated_s)
+        return None if is_gap else watts
 
     def _take(self, reading: Reading, now_s: float, elapsed_s: float) -> None:
         watts = reading.watts

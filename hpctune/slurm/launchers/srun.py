@@ -16,15 +16,15 @@ _FLAGS = names("""
 """)
 _VALUED = names("""
     accel-bind account acctg-freq bb bbf bcast-exclude begin chdir cluster-constraint clusters comment
-    constraint container container-id core-spec cores-per-socket cpu-bind cpu_bind cpu-freq cpus-per-gpu
+    constraint container container-id core-spec cores-per-socket cpu-bind cpu-freq cpu_bind cpus-per-gpu
     cpus-per-task deadline delay-boot dependency distribution epilog error exclude export extra
     extra-node-info gid gpu-bind gpu-freq gpus gpus-per-node gpus-per-socket gpus-per-task gres gres-flags
-    het-group hint input job-name jobid licenses mail-type mail-user mcs-label mem mem-bind mem_bind
-    mem-per-cpu mem-per-gpu mincpus mpi msg-timeout network nodefile nodelist nodes ntasks ntasks-per-core
-    ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output pack-group partition power prefer
-    priority profile prolog qos relative reservation segment signal slurmd-debug sockets-per-node switches
-    task-epilog task-prolog tasks-per-node thread-spec threads threads-per-core time time-min tmp tres-bind
-    tres-per-task uid wait wckey
+    het-group hint ignore-signals input job-name jobid licenses mail-type mail-user mcs-label mem mem-bind
+    mem-per-cpu mem-per-gpu mem-update mem_bind mincpus mpi msg-timeout network nodefile nodelist nodes ntasks
+    ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output pack-group partition
+    power prefer priority profile prolog qos relative reservation runtime segment signal slurmd-debug
+    sockets-per-node switches task-epilog task-prolog tasks-per-node thread-spec threads threads-per-core time
+    time-min tmp tres-bind tres-per-task uid wait wckey
 """)
 
 
@@ -57,7 +57,7 @@ GRAMMAR = Grammar(
         "multi-prog": "keeps the programs in a file",
         "bcast": "would copy hpctune in place of the program",
         **dict.fromkeys(
-            ["container", "container-id", "container-image", "container-name", "environment"],
+            ["container", "container-id", "container-image", "container-name", "environment", "runtime"],
             "starts the ranks in a container that may lack hpctune",
         ),
     },

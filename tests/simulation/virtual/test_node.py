@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
-from hpctune.hardware.holding import take_knobs
 from hpctune.hardware.meters import open_meters
+from hpctune.hardware.taking import take_knobs
 from hpctune.model.settings import Setting
 from hpctune.protocol.tap import Tap
 from hpctune.simulation import node_model

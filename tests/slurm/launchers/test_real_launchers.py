@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -102,3 +103,30 @@ def test_launches_outside_slurm_keep_apart(folder, launcher):
     ):
         assert said(first.stdout.read()) == said(second.stdout.read()) == ["0 a b", "1 -n"]
     assert [ranks_by_node(run) for run in folder.glob("hpctune-mpi-*")] == [{os.uname().nodename: [0, 1]}] * 2
+
+
+# By conda-forge's package, as `scripts/test-long` installs them.
+NEWER = {
+    "openmpi": "mpirun --oversubscribe --bind-to none -H n1:2,n2",
+    "mpich": "mpiexec -hosts n1:2,n2",
+    "impi_rt": "mpiexec -bootstrap slurm -hosts n1,n2 -ppn 2",
+}
+
+
+@pytest.mark.long
+@pytest.mark.needs(*TOOLS)
+@pytest.mark.parametrize("package", NEWER)
+def test_both_forms_under_newer_launchers(slurm, folder, package):
+    tools = Path(os.environ.get("HPCTUNE_TESTS_LAUNCHERS", "/nonexistent"), package, "bin")
+    if not tools.exists():
+        pytest.skip(f"needs conda-forge's {package} under HPCTUNE_TESTS_LAUNCHERS")
+    line = f"{tools}/{NEWER[package]} -n 3"
+    script = f"""
+        export PATH=$PATH:{tools} I_MPI_JOB_RESPECT_PROCESS_PLACEMENT=0
+        {line} hpctune run --out per-rank -- ./rank a >per-rank.out
+        hpctune run --out prefix -- {line} ./rank a >prefix.out
+    """
+    submit(slurm, folder, script, "--nodes=2", "--ntasks-per-node=2")
+    for form in ("per-rank", "prefix"):
+        assert said((folder / f"{form}.out").read_text()) == ["0 a", "1 a", "2 a"]
+        assert ranks_by_node(folder / form) == {"n1": [0, 1], "n2": [2]}

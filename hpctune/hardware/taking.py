@@ -1,0 +1,95 @@
+"""Decides which of a node's knobs a run may have, and takes them."""
+
+import os
+from collections.abc import Collection
+from contextlib import ExitStack
+
+from hpctune.config.site import Site, read_site
+from hpctune.hardware import allocation, restoring
+from hpctune.hardware.holding import HeldKnobs
+from hpctune.hardware.knobs import AXES, find_knobs
+from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.locks import locked
+from hpctune.hardware.roots import Roots, is_protected, user_dir
+from hpctune.model.errors import HpctuneError
+from hpctune.model.notices import Notice, Notify
+
+BUSY = "another hpctune run holds this node's frequencies: run one tuned step on a node at a time"
+
+
+def take_knobs(
+    roots: Roots, job_id: str | None, notify: Notify, axes: Collection[str] = AXES, *, granted: bool = False
+) -> HeldKnobs:
+    """Raises with the reason if there are none. `granted` skips Slurm's say, on a node of the job's own."""
+    site = read_site()
+    slurm_sets = {"core"} if "SLURM_CPU_FREQ_REQ" in os.environ else set()
+    found = [axis for axis in AXES if find_knobs(roots, axis)]
+    if not found:
+        raise HpctuneError("this node has no frequency control: see `hpctune doctor`", kind="no-knobs")
+    if not (present := [axis for axis in found if axis in axes]):
+        raise HpctuneError(f"this node has no control of the {' or '.join(axes)} clock: see `hpctune doctor`")
+    if not (free := [axis for axis in present if axis not in slurm_sets]):
+        raise HpctuneError(
+            "Slurm sets the core frequency, and there is no other to tune: leave out --cpu-freq"
+        )
+    try:
+        if job_id is not None and not granted:
+            _check_allocation(roots, job_id, site)
+        return _take(roots, site, job_id, free, notify)
+    except OSError as error:
+        raise HpctuneError(
+            f"cannot keep a journal ({error}): free some space, or set HPCTUNE_RUN_DIR"
+        ) from error
+
+
+def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify: Notify) -> HeldKnobs:
+    if failures := restoring.repair(roots):
+        raise HpctuneError(f"an earlier run left changes ({failures[0]}): run `hpctune restore`")
+    path = restoring.journal_path(roots, user_dir(roots))
+    with ExitStack() as turn, ExitStack() as locks:
+        # The kernel's own folder is the one thing that all users and run directories have in common.
+        if not (
+            turn.enter_context(locked(restoring.turn_lock(path), restoring.TURN_WAIT_S))
+            and all(locks.enter_context(locked(lock)) for lock in (restoring.owner_lock(path), roots.cpu))
+        ):
+            raise HpctuneError(BUSY)
+        if path.exists():  # its owner died just now
+            raise HpctuneError(BUSY)
+        loan = allocation.current_loan(roots)
+        loan = loan if loan and not loan.withdrawn else None
+        found = {axis: find_knobs(roots, axis) for axis in axes}
+        held = HeldKnobs(roots, site, _writable(found, loan.withheld if loan else {}, notify), notify)
+        held.begin(path, locks, job_id, loan)
+        return held
+
+
+def _check_allocation(roots: Roots, job_id: str, site: Site) -> None:
+    if is_protected(allocation.hooks_dir(roots)):
+        loan = allocation.current_loan(roots)
+        if not loan or loan.withdrawn or job_id not in (loan.job_id, loan.leader_job_id):
+            raise HpctuneError(allocation.prolog_verdict(roots, job_id))
+    # With no hooks, the site that made the files writable has given its consent, but not to slow others.
+    elif allocation.holds_whole_node(os.environ, roots, site) is False:
+        raise HpctuneError(allocation.SHARED)
+
+
+def _writable(
+    found: dict[str, list[Knob]], withheld: dict[str, str], notify: Notify
+) -> dict[str, list[Knob]]:
+    held: dict[str, list[Knob]] = {}
+    caveats, denials = [], []
+    for axis, knobs in found.items():
+        if some := [knob for knob in knobs if knob.usable and knob.is_writable()]:
+            held[axis] = some
+        if caveat := next((knob.caveat for knob in knobs if not knob.usable), withheld.get(axis)):
+            caveats.append(caveat)
+        elif denied := next((knob for knob in knobs if knob not in some), None):
+            denials.append(
+                f"no right to write {denied.max_path}: an administrator can lend it with the Slurm hooks"
+            )
+    if not held:
+        why = next(iter(denials + caveats), "the node's frequency controls have vanished")
+        raise HpctuneError(why, kind="no-rights" if denials else None)
+    for line in (*caveats, *(f"tuning only in part: {denial}." for denial in denials)):
+        notify(Notice("knobs", line))
+    return held

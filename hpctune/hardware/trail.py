@@ -1,0 +1,44 @@
+"""The values that a run has lately written, so that a repair can tell them from an administrator's."""
+
+import os
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpctune.store.journal import Saved
+
+# One for each value of the journal: the one before the latest write, which may never have landed, and that.
+_SLOT = struct.Struct("<QQ")
+
+
+def trail_path(journal: Path) -> Path:
+    return journal.with_suffix(".trail")
+
+
+class Trail:
+    def __init__(self, journal: Path, values: Sequence[Saved]) -> None:
+        self.latest: dict[str, int] = {}
+        self._slots = {saved.path: (index * _SLOT.size, saved.value) for index, saved in enumerate(values)}
+        self._descriptor = os.open(trail_path(journal), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            os.write(self._descriptor, bytes(len(values) * _SLOT.size))  # a disk that fills later has room
+        except OSError:
+            self.close()
+            raise
+
+    def note(self, path: Path, value: int) -> None:
+        offset, own = self._slots[name := str(path)]
+        os.pwrite(self._descriptor, _SLOT.pack(self.latest.get(name, own), value), offset)
+        self.latest[name] = value
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def read_trail(journal: Path, values: Sequence[Saved]) -> dict[Saved, tuple[int, ...]] | None:
+    """For each value that was written, the last two. None where the run kept no trail."""
+    try:
+        slots = list(_SLOT.iter_unpack(trail_path(journal).read_bytes()))
+        return {saved: slot for saved, slot in zip(values, slots, strict=True) if any(slot)}
+    except (OSError, ValueError, struct.error):
+        return None

@@ -1,0 +1,61 @@
+"""Keeps what the hooks know of the cores' own limits from one job to the next."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpctune.hardware import allocation, restoring
+from hpctune.hardware.knobs import core_requests
+from hpctune.hardware.knobs.cpufreq import CoreKnob
+from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.roots import Roots
+from hpctune.store.journal import CoreMemory, Saved, boot_id, read_record, write_record
+
+
+def _path(roots: Roots) -> Path:
+    return allocation.hooks_dir(roots) / "cores.json"
+
+
+def _read(roots: Roots) -> CoreMemory:
+    memory = read_record(_path(roots), CoreMemory)
+    return memory if memory and memory.boot_id == boot_id() else CoreMemory(boot_id=boot_id())
+
+
+def _write(roots: Roots, memory: CoreMemory) -> None:
+    write_record(_path(roots), memory, 0o644)
+
+
+def find_requests(roots: Roots, knobs: list[Knob]) -> None:
+    """Afterwards the usable knobs hold the site's own requests, and none holds a passing cap."""
+    memory = _read(roots)
+
+    def owe_first(knob: CoreKnob) -> None:
+        """In case the hook is killed while it tries that core."""
+        debt = Saved(knob.own.path, max(knob.request_khz, memory.requests.get(knob.own.path, 0)))
+        knob.before_write = lambda path, khz: _write(roots, replace(memory, owed=[*memory.owed, debt]))
+
+    cores = [knob for knob in knobs if isinstance(knob, CoreKnob)]
+    for knob in cores:
+        owe_first(knob)
+    new = core_requests.find_requests(roots, cores, memory.requests)
+    sure = {knob.own.path: knob.request_khz for knob in cores if knob.usable}
+    scouts = {
+        s.path: s for s in (*new, *memory.scouts) if s.path not in sure or sure.keys().isdisjoint(s.peers)
+    }
+    if cores:
+        _write(roots, replace(memory, requests=memory.requests | sure, scouts=list(scouts.values())))
+
+
+def owe(roots: Roots, values: list[Saved]) -> None:
+    memory = _read(roots)
+    _write(roots, replace(memory, owed=list(dict.fromkeys(memory.owed + values))))
+
+
+def settle(roots: Roots) -> None:
+    """What could not be done while a CPU was offline, or a cap was in the way."""
+    memory = _read(roots)
+    if memory.owed:
+        failures = restoring.restore_values(saved for saved in memory.owed if not restoring.is_offline(saved))
+        owed = [saved for saved in memory.owed if saved in failures or restoring.is_offline(saved)]
+        _write(roots, replace(memory, owed=owed))
+    core_requests.recall(memory.scouts)
