@@ -45,6 +45,7 @@ LOG_FLAGS: dict[str, tuple[Any, str, str]] = {
     "where": (list[str], "COLUMN=VALUE", "Read only these rows; may repeat."),
     "decimal": (str, ".|,", "The decimal mark."),
     "time_format": (str, "FORMAT", "How dates are written, as for strptime."),
+    "sum": (bool, "", "Add up the log's series, such as its GPUs."),
 }
 
 
@@ -55,11 +56,14 @@ def with_log_flags(command: Callable[..., None]) -> Callable[..., None]:
     def gathered(**arguments: Any) -> None:
         given = {name: arguments.pop(name) for name in LOG_FLAGS}
         given["where"] = tuple(given["where"] or ())
+        given["sum"] = bool(given["sum"])
         command(**arguments, log=LogOptions(**given))
 
     parameters = [parameter for name, parameter in signature(command).parameters.items() if name != "log"]
     for name, (kind, metavar, meaning) in LOG_FLAGS.items():
-        option = Option("--" + name.removesuffix("_s").replace("_", "-"), metavar=metavar, help=meaning)
+        option = Option(
+            "--" + name.removesuffix("_s").replace("_", "-"), metavar=metavar or None, help=meaning
+        )
         parameters.append(
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option])
         )

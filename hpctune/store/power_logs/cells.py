@@ -9,6 +9,7 @@ MISSING = frozenset(
     {"", "-", "na", "n/a", "#n/a", "[n/a]", "nan", "-nan", "null", "none", "[not supported]", "<not counted>"}
 )
 
+VALUE = r"[-+]?[.,]?\d"  # how a number or a date begins
 _SPACES = "[ \u00a0\u202f']"
 
 

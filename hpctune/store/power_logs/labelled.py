@@ -9,8 +9,17 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
+from hpctune.store.power_logs import columns, long_tables
 from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.samples import Floats, Samples, groups, is_simulated, selected
+from hpctune.store.power_logs.samples import (
+    Floats,
+    Indices,
+    Samples,
+    groups,
+    is_simulated,
+    metered_rows,
+    selected,
+)
 from hpctune.store.power_logs.source import stem_of
 from hpctune.store.power_logs.table import listed, read_table
 
@@ -34,7 +43,7 @@ def read_labelled(
     path: Path | str, options: LogOptions = _NO_OPTIONS, notify: Callable[[str], None] = lambda _: None
 ) -> list[LabelledTrace]:
     """The file's traces. With neither `trace_id` nor `session_id`, the whole file is one recording."""
-    table = selected(read_table(path, options.decimal), options.where)
+    table, chosen = metered_rows(selected(read_table(path, options.decimal), options.where))
     label, machine = table.find("label"), table.find("machine")
     if label is None:
         raise HpctuneError(
@@ -50,9 +59,18 @@ def read_labelled(
     names = np.array(list(label_names), str)
     machines = table.strings(machine) if machine else None
     simulated = is_simulated(table)
+    ids = table.strings(id_column) if id_column else pd.Series("", table.frame.index)
+    keys = long_tables.split(table, samples, pd.factorize(ids)[0], [id_column, label])
+    if keys and not options.sum:
+        raise HpctuneError(
+            f"each trace of {path} holds several series, by {listed(map(columns.bare, keys))}: "
+            "choose one with --where, or add them up with --sum."
+        )
+    series = long_tables.series_names(table, keys) if keys else None
     traces = []
-    for trace_id, rows in groups(table, id_column).items():
-        time_s, watts, rows = samples.series(rows)
+    for trace_id, rows in groups(ids).items():
+        parts = [rows] if series is None else [rows[part] for part in groups(series.iloc[rows]).values()]
+        time_s, watts, rows = _summed([samples.series(part) for part in parts], table.file_name)
         if not np.isnan(watts).all():
             where = "" if machines is None else machines.iloc[rows[0]]
             trace_id = trace_id or stem_of(path)
@@ -60,6 +78,15 @@ def read_labelled(
             traces.append(LabelledTrace(trace_id, time_s - time_s[0], watts, labels, where, simulated))
     if not traces:
         raise HpctuneError(f"{path} has no samples: give a table with rows below its header.")
-    for notice in samples.notices:
+    samples.question_unit(trace.watts for trace in traces)
+    for notice in chosen + samples.notices:
         notify(f"{table.file_name}: {notice.rstrip('.')}.")
     return traces
+
+
+def _summed(series: list[tuple[Floats, Floats, Indices]], file_name: str) -> tuple[Floats, Floats, Indices]:
+    series = [each for each in series if not np.isnan(each[1]).all()] or series[:1]
+    if len(series) == 1:
+        return series[0]
+    finest, watts = long_tables.added([each[:2] for each in series], file_name)
+    return series[finest][0], watts, series[finest][2]

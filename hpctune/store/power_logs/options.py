@@ -1,6 +1,5 @@
 """What a user can say about a power log that the file does not."""
 
-import math
 from dataclasses import dataclass
 
 from hpctune.model.errors import HpctuneError
@@ -19,6 +18,7 @@ ENERGY_UNITS = {
     "kWh": 3.6e6,
 }
 ENERGY_KINDS = ("counter", "interval")
+MIN_PERIOD_S, MAX_PERIOD_S = 1e-6, 1e6
 
 _SPELLED_OUT = {
     "sec": "s", "second": "s", "msec": "ms", "milli": "ms", "millisecond": "ms", "usec": "us",
@@ -50,6 +50,7 @@ class LogOptions:
     where: tuple[str, ...] = ()  # COLUMN=VALUE: read only those rows
     decimal: str | None = None
     time_format: str | None = None  # as for strptime
+    sum: bool = False  # add up the log's series
 
     def __post_init__(self) -> None:
         for flag, unit, units in (
@@ -63,8 +64,8 @@ class LogOptions:
             raise HpctuneError(f"--energy-kind cannot be {self.energy_kind!r}: give counter or interval.")
         if self.decimal not in (None, ".", ","):
             raise HpctuneError(f"--decimal cannot be {self.decimal!r}: give '.' or ','.")
-        if self.period_s is not None and not 0 < self.period_s < math.inf:
-            raise HpctuneError("--period must be a positive number of seconds.")
+        if self.period_s is not None and not MIN_PERIOD_S <= self.period_s <= MAX_PERIOD_S:
+            raise HpctuneError("--period must be from 0.000001 to 1000000 seconds.")
         if self.power_column and self.energy_column:
             raise HpctuneError("give --power-column or --energy-column, not both.")
         for condition in self.where:

@@ -48,6 +48,11 @@ class Source:
         return _decoded(self._data)
 
     @cached_property
+    def title(self) -> str:
+        """The lines above a text table's header, which may state a unit."""
+        return str(self.frame.attrs.get("title", ""))
+
+    @cached_property
     def frame(self) -> pd.DataFrame:
         """The file as a Parquet, JSON or delimited table, indexed by row or line number."""
         if self._is_folder or self._data.startswith(b"PAR1"):

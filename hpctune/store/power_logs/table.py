@@ -1,7 +1,7 @@
 """A user's table (CSV, TSV, JSON or Parquet), whose columns come out as plain arrays."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,16 @@ from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.store.power_logs import cells
+from hpctune.store.power_logs.options import unit_named
 from hpctune.store.power_logs.source import Source
 
 _EVIDENCE_ROWS = 1000
+_LARGEST = 1e30  # no unit then overflows
 
 
 def read_table(path: Path | str, decimal: str | None = None) -> "Table":
     source = Source(path)
-    return Table(source.frame, source.name, decimal)
+    return Table(source.frame, source.name, decimal, source.title)
 
 
 def listed(values: Iterable[object], limit: int = 8) -> str:
@@ -33,8 +35,11 @@ def _key(name: str) -> str:
 
 
 class Table:
-    def __init__(self, frame: pd.DataFrame, file_name: str, decimal: str | None = None) -> None:
+    def __init__(
+        self, frame: pd.DataFrame, file_name: str, decimal: str | None = None, title: str = ""
+    ) -> None:
         self.frame = frame
+        self.title = title  # the text above the header
         self.file_name = file_name
         self._decimal = decimal
 
@@ -67,7 +72,7 @@ class Table:
 
     def only(self, keep: Any) -> "Table":
         """The rows where a boolean array is true."""
-        return Table(self.frame[np.asarray(keep, bool)], self.file_name, self._decimal)
+        return Table(self.frame[np.asarray(keep, bool)], self.file_name, self._decimal, self.title)
 
     def strings(self, name: str) -> "pd.Series[str]":
         return self.frame[name].astype("string[pyarrow]").fillna("").str.strip()
@@ -85,23 +90,33 @@ class Table:
         """Whether the file itself stores the column as numbers."""
         return self.frame[name].dtype.kind in "iuf"
 
-    def suffix(self, name: str) -> str:
-        """The letters that end the column's first value, such as the W of "43.5 W"."""
-        first = "" if self.is_numeric(name) else next(iter(self.present(name)), "")
-        return "".join(re.findall(r"[^\W\d]{1,12}$", first))
+    def holds_numbers(self, name: str) -> bool:
+        """Whether the column has values, and most of them begin as numbers do."""
+        if self.is_numeric(name):
+            return bool(self.frame[name].notna().any())
+        step = len(self) // _EVIDENCE_ROWS + 1 | 1
+        written = Table(self.frame[[name]].iloc[::step], self.file_name).present(name)
+        return bool(2 * written.str.match(cells.VALUE).sum() > len(written))
 
-    def numbers(self, name: str, suffix: str = "") -> NDArray[np.float64]:
-        """A column as floats, NaN where a value is missing. Cells may end in `suffix`, their unit."""
+    def suffixes(self, name: str, units: dict[str, float]) -> list[str]:
+        """The units that end the column's values, such as the W of "43.5 W"."""
+        if self.is_numeric(name):
+            return []
+        endings = self.strings(name).str.replace(r"^.*[\d\s.,]", "", regex=True).unique()
+        return [ending for ending in endings[:_EVIDENCE_ROWS] if unit_named(ending, units)]
+
+    def numbers(self, name: str, suffixes: Sequence[str] = ()) -> NDArray[np.float64]:
+        """A column as floats, NaN where a value is missing. Cells may end in one of the `suffixes`."""
         if self.is_numeric(name):
             values = self.frame[name].astype(float)
         else:
             written = self.present(name)
-            if suffix:
-                written = written.str.removesuffix(suffix).str.rstrip()
+            if suffixes:
+                written = written.str.replace(rf"\s*(?:{'|'.join(suffixes)})$", "", regex=True)
             decimal = self._decimal_mark(name, written)
             self.refuse(name, ~written.str.fullmatch(cells.number_pattern(decimal)), "is not a number")
             values = cells.normalised(written, decimal).astype(float).reindex(self.frame.index)
-        self.refuse(name, values.abs() == np.inf, "is not a finite number")
+        self.refuse(name, values.abs() > _LARGEST, "is too large a number")
         return np.array(values, np.float64)
 
     def refuse(

@@ -17,7 +17,25 @@ _UNIX_YEARS_S = (6e8, 4.2e9)  # 1989 to 2103
 _SPREADSHEET_YEARS_D = (32_000, 73_000)  # the same, as a spreadsheet counts days
 
 _TIME_OF_DAY = r"\d{1,3}:\d\d:\d\d(?:[.,]\d+)?"
+_CLOCK = rf"(?:(\d+)(?:-| days?,? ))?({_TIME_OF_DAY}) ?([AaPp])?(?:[Mm])?"  # days, time, half of the day
+# What tools write, and how it reads once respelled. The first value decides which of these apply.
+_RESPELLINGS = (
+    (r"^\[(.*)\]$", r"\1"),
+    (r"^(\d{4})[-_.]?(\d\d)[-_.]?(\d\d)[-_T ](\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)s?", r"\1-\2-\3 \4:\5:\6"),
+    (r"^(20\d\d)([01]\d)([0-3]\d)([0-2]\d)([0-5]\d)([0-5]\d)(\.\d+)?$", r"\1-\2-\3 \4:\5:\6\7"),
+    (r"^(\d\d)/([A-Za-z]{3})/(\d{4}):", r"\1 \2 \3 "),  # as web servers do
+    (r"^([A-Za-z]{3} +\d\d?) (\d\d:\d\d:[\d.]+)$", r"\1 2000 \2"),  # syslog has no year; this is a leap one
+    (r"([-+]\d{4}) [A-Z]{3,4}$", r"\1"),  # Go names the zone twice
+    (r"^(\d\d:\d\d[.,]\d+)$", r"0:\1"),  # a spreadsheet drops the hour
+)
+# HWiNFO and AMD uProf leave out leading zeros, and some tools put a colon before the milliseconds.
+_UNPADDED = (
+    (r":(\d)\b", r":0\1"),
+    (r"(\d:\d\d:\d\d):(\d\d)$", r"\1:0\2"),
+    (r"(\d:\d\d:\d\d):(\d)", r"\1.\2"),
+)
 _DAY_AND_MONTH = r"^(\d{1,2})[./-](\d{1,2})[./-](\d{4}|\d\d)\b,?"
+_ZONE_NAME = r"(:\d\d(?:\.\d+)?(?: [AP]M)?) (?:[A-Z]{2,3}T|UTC|MSK)\b"  # as `date` writes it
 _GIVE_FORMAT = "correct it, or give --time-format"
 
 
@@ -28,26 +46,33 @@ def read_seconds(table: Table, name: str, options: LogOptions) -> NDArray[np.flo
         seconds = _unix_s(pd.to_datetime(table.frame[name], utc=True))
     elif kind == "m":
         seconds = pd.to_timedelta(table.frame[name]).dt.total_seconds()
-    elif table.is_numeric(name) and not options.time_format:
-        return _from_numbers(table, name, options.time_unit)
+    elif options.time_format:
+        seconds = _from_dates(table, name, table.present(name), options.time_format)
     else:
-        written = table.present(name)
-        if options.time_format:
-            seconds = _from_dates(table, name, written, options.time_format)
-        elif written.empty or not re.search(r":|\d[-/]\d", written.iloc[0]):
+        first = _respelled(table.present(name).head(1))
+        if first.empty or not re.search(r":|\d[-/]\d", first.iloc[0]):
             return _from_numbers(table, name, options.time_unit)
-        elif re.fullmatch(_TIME_OF_DAY, written.iloc[0]) and not table.find("date"):
+        written = _respelled(table.present(name))
+        if re.fullmatch(_CLOCK, written.iloc[0]) and not table.find("date"):
             seconds = _from_times_of_day(table, name, written)
         else:
             seconds = _from_any_dates(table, name, written)
     return np.array(seconds.reindex(table.frame.index), np.float64)
 
 
+def _respelled(written: "pd.Series[str]") -> "pd.Series[str]":
+    for pattern, spelling in _RESPELLINGS:
+        if len(written) and re.search(pattern, written.iloc[0]):
+            written = written.str.replace(pattern, spelling, regex=True)
+    for pattern, spelling in _UNPADDED:
+        written = written.str.replace(pattern, spelling, regex=True)
+    return written
+
+
 def _from_numbers(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
-    suffix = table.suffix(name)
-    suffix = suffix if unit_named(suffix, TIME_UNITS) else ""
+    suffix = table.suffixes(name, TIME_UNITS)[:1]
     values = table.numbers(name, suffix)
-    unit = unit_named(unit or suffix, TIME_UNITS) or unit_in(name, TIME_UNITS)
+    unit = unit_named(unit or "".join(suffix), TIME_UNITS) or unit_in(name, TIME_UNITS)
     known = np.unique(values[~np.isnan(values)])
     if unit or len(known) < 2:
         return values * TIME_UNITS[unit or "s"]
@@ -64,14 +89,24 @@ def _from_numbers(table: Table, name: str, unit: str | None) -> NDArray[np.float
 
 
 def _from_times_of_day(table: Table, name: str, written: "pd.Series[str]") -> "pd.Series[float]":
-    table.refuse(name, ~written.str.fullmatch(_TIME_OF_DAY), "is not a time of day", _GIVE_FORMAT)
-    seconds = pd.to_timedelta(written.str.replace(",", ".")).dt.total_seconds()
-    return pd.Series(np.unwrap(seconds, period=DAY_S), written.index)  # past midnight
+    table.refuse(name, ~written.str.fullmatch(_CLOCK), "is not a time of day", _GIVE_FORMAT)
+    days, clock, half = (written.str.replace(f"^{_CLOCK}$", rf"\{part}", regex=True) for part in (1, 2, 3))
+    seconds = pd.to_timedelta(clock.str.replace(",", ".")).dt.total_seconds()
+    seconds = seconds.where(
+        half == "", seconds % (DAY_S / 2) + DAY_S / 2 * (half.str.lower() == "p").astype(float)
+    )
+    if (days != "").any():
+        return seconds + DAY_S * ("0" + days).astype(float)
+    period_s = 3600 if table.present(name).iloc[0].count(":") == 1 else DAY_S
+    return pd.Series(np.unwrap(seconds, period=period_s), written.index)  # past midnight, or the hour
 
 
 def _from_any_dates(table: Table, name: str, written: "pd.Series[str]") -> "pd.Series[float]":
     if (date := table.find("date")) and re.match(_TIME_OF_DAY, written.iloc[0]):
-        written = table.strings(date)[written.index] + " " + written
+        written = _respelled(table.strings(date)[written.index] + " " + written)
+    if re.search(_ZONE_NAME, written.iloc[0]):  # only differences matter: summer time is an hour ahead
+        summer = written.str.contains(r" (?:[A-Z]{1,2}DT|[CEMW]EST|BST)\b")
+        written = written.str.replace(_ZONE_NAME, r"\1", regex=True) + np.where(summer, " +0100", " +0000")
     written = written.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
     if not re.match(_DAY_AND_MONTH, written.iloc[0]):
         return _from_dates(table, name, written, None)

@@ -25,6 +25,20 @@ SAME_LOG = {
     "units in names": "Elapsed (ms),POWER_MW,power_limit_w\n0,1100500,9\n1000,1200000,9\n2000,1300000,9\n",
     "units in cells": "t, power.draw\n0 s, 1.1005 kW\n1 s, 1.2 kW\n2 s, 1.3 kW\n",
     "unit column": "time,value,unit\n0,1.1005,kW\n1,1.2,kW\n2,1.3,kW\n",
+    "a unit in each cell": "t,power\n0,1100.5 W\n1,1.2kW\n2,1300000 mW\n",
+    "a unit in each row": "t,power,power_unit\n0,1.1005,kW\n1,1200,Watts\n2,1.3,kW\n",
+    "unit in a title": "# Rack 4, power in kW\nt,power\n0,1.1005\n1,1.2\n2,1.3\n",
+    "unit in a metric": "t,metric,value\n0,temp_c,40\n0,power_kw,1.1005\n1,power_kw,1.2\n2,power_kw,1.3\n",
+    "many units": "t,value,unit\n0,40,C\n0,1100.5,W\n1,41,C\n1,1.2,kW\n2,1300,W\n",
+    "energy by its unit": "t,value,unit\n0,0,kJ\n1,1.1005,kJ\n2,2.3005,kJ\n3,3.6005,kJ\n",
+    "words beside power": "t,power_management,socket_power\n0,ON,1100.5\n1,ON,1200\n2,ON,1300\n",
+    "footer": "t,watts,\n0,1100.5,\n1,1200,\n2,1300,\nt,watts,\n,CPU [#0]: X, Enhanced,,more\n",
+    "summary": "System Time,Elapsed Time (sec),Power (W)\n9:00:00:000,0,1100.5\n9:00:01:000,1,1200\n"
+    "9:00:02:000,2,1300\n\nTotal Elapsed Time (sec) = 2\n",
+    "space in the time": "time watts\n2024-03-04 10:00:00 1100.5\n2024-03-04 10:00:01 1200\n"
+    "2024-03-04 10:00:02 1300\n",
+    "CodeCarbon": "timestamp,emissions,cpu_power,energy_consumed\n"
+    + "".join(f"2024-03-04T10:00:0{t},1,9,{j / 3.6e6}\n" for t, j in enumerate([0, 1100.5, 2300.5, 3600.5])),
     "Unix milliseconds": "timestamp,watts\n1700000000000,1100.5\n1700000001000,1200\n1700000002000,1300\n",
     "past midnight": "time,watts\n23:59:59,1100.5\n00:00:00,1200\n00:00:01,1300\n",
     "date apart": "Date,Time,watts\n31/01/2024,23:59:59,1100.5\n01/02/2024,00:00:00,1200\n"
@@ -64,8 +78,10 @@ def test_every_way_to_save_a_log_gives_the_same_samples(read, form):
         ("time,watts\n1/2/2024 0:00,1\n2/2/2024 0:00,2\n", "--time-format",
          {"time_format": "%d/%m/%Y %H:%M"}, (86400, 2)),
         ("t_s,joules\n0,5\n2,5\n4,5\n6,8\n", "--energy-kind", {"energy_kind": "interval"}, (4, 4)),
-        ("t_s,index,watts\n0,0,1\n0.1,1,7\n1,0,2\n1.1,1,8\n", "--where", {"where": ("index=1",)}, (1, 8)),
-        ("t_s,rail,watts\n0,a,1\n0,b,7\n1,a,2\n1,b,8\n", "--where", {"where": ("rail=a",)}, (1, 2)),
+        ("t_s,cpu_w,gpu_w\n0,1,2\n1,3,4\n", "--sum", {"sum": True}, (1, 7)),
+        ("t_s,energy\n0,0\n1,0.0001\n2,0.0002\n", "0.0001 W: give --energy-unit",
+         {"energy_unit": "kWh"}, (1, 360)),
+        ("t_s,power\n0,9e7\n1,9e7\n", "--power-unit", {"power_unit": "uW"}, (1, 90)),
     ],
 )  # fmt: skip
 def test_what_is_ambiguous_is_refused_until_an_option_settles_it(read, contents, flag, options, last):
@@ -84,7 +100,11 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(read, contents,
         ("t_s,watts\n0,1\n1,2\nTotal,3\n", "line 4: 'Total'"),
         ("t_s,watts\n0,1\n1,2\n2,3,5\n", "line 4: more fields"),
         ("t_s,watts\n0,1\n1,2\n2,3,5,6,7\n", "line 4"),
-        ("t_s,power\n0,900 W\n1,1.1 kW\n", "'1.1 kW'"),
+        ("t_s,power\n0,900 W\n1,1.1 kV\n", "'1.1 kV'"),
+        ("t_s,watts\n", "no samples"),
+        ("t_s,joules\n0,5\n", "power takes two"),
+        ("t_min,watts\n0,1\n1e308,2\n", "too large"),
+        ("t_s,power_management\n0,ENABLED\n1,ENABLED\n", "only 't_s':"),
         ("t_s,watts\n0,1\n1,\x1b[2J\n", r"'\\x1b\[2J'"),
         ("[{" + '"a":[' * 100_000, "JSON"),
         (b"PAR1 cut short", "not readable Parquet"),
@@ -110,8 +130,54 @@ def test_missing_readings_keep_their_place_on_the_axis(read):
     np.testing.assert_equal(log.watts, [np.nan, 100, np.nan, np.nan, 0])
 
 
-def test_a_header_alone_is_an_empty_log(read):
-    assert len(read("t_s,watts\n").watts) == 0
+@pytest.mark.parametrize(
+    "times",
+    [
+        "2024/03/04 09:59:59.500|2024/03/04 10:00:01.500",
+        "4.3.2024 9:59:59.500|4.3.2024 10:0:1.500",
+        "09:59:59:050|10:00:01:050",
+        "9:59:59:5|10:0:1:005",
+        "11:59:59 AM|12:00:01 PM",
+        "11:59:59 pm|12:00:01 am",
+        "59:59.5|00:01.5",
+        "23:59:59|1-00:00:01",
+        "0 days 23:59:59|1 days 00:00:01",
+        "2024-03-04_09-59-59|2024-03-04_10-00-01",
+        "2024-03-04-09_59_59|2024-03-04-10_00_01",
+        "20240304 09:59:59|20240304 10:00:01",
+        "20240304T095959Z|20240304T100001Z",
+        "20240304095959|20240304100001",
+        "[2024-03-04 09:59:59]|[2024-03-04 10:00:01]",
+        "04/Mar/2024:09:59:59 +0100|04/Mar/2024:10:00:01 +0100",
+        "Feb 29 23:59:59|Mar  1 00:00:01",
+        "Mon Mar  4 09:59:59 CET 2024|Mon Mar  4 10:00:01 CET 2024",
+        "Sun Mar 31 01:59:59 CET 2024|Sun Mar 31 03:00:01 CEST 2024",
+        "Sun Nov  3 01:59:59 AM EDT 2024|Sun Nov  3 01:00:01 AM EST 2024",
+        "Mon 04 Mar 2024 09:59:59 AM UTC|Mon 04 Mar 2024 10:00:01 AM UTC",
+        "2024-03-04 09:59:59.5 +0000 UTC|2024-03-04 10:00:01.5 +0000 UTC",
+    ],
+)
+def test_times_as_tools_write_them(read, times):
+    log = read("time,watts\n" + "".join(f"{time},100\n" for time in times.split("|")))
+    assert log.time_s.tolist() == [0, 2]
+
+
+def test_of_many_columns_only_numbers_are_offered_and_the_widest_first(read):
+    names = [f"Core {n} Power [W]" for n in range(30)] + ["CPU Package Power [W]", "Total System Power [W]"]
+    with pytest.raises(HpctuneError, match=r"columns, 'Total System Power \[W\]', 'CPU Package") as error:
+        read(f"t_s,total_power_mode,{','.join(names)}\n" + "".join(f"{t},on{',5' * 32}\n" for t in range(3)))
+    assert "mode" not in str(error.value)
+
+
+def test_an_absurd_power_in_a_stated_unit_is_read_and_questioned(read):
+    log = read("t_s,power_kw\n0,250000\n1,250000\n")
+    assert log.watts[0] == 2.5e8 and "2.5e+08 W, which is odd" in log.notices[0]
+
+
+@pytest.mark.parametrize("period_s", [1e308, 1e-320, 0, -1, np.nan])
+def test_an_absurd_period_is_refused(read, period_s):
+    with pytest.raises(HpctuneError, match="--period must be from"):
+        read("watts\n5\n6\n", period_s=period_s)
 
 
 def test_a_counter_that_wraps_leaves_a_gap(read):

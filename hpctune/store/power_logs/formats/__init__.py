@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from hpctune.store.power_logs.formats import (
+    codecarbon,
     ear,
     intel_pcm,
     kwollect,
@@ -23,6 +24,7 @@ FORMATS: dict[str, Callable[[Source], ParsedLog | None]] = {
     "LIKWID": likwid.read,
     "Intel PCM": intel_pcm.read,
     "EAR": ear.read,
+    "CodeCarbon": codecarbon.read,
     "Kwollect": kwollect.read,
     "hpctune": run_power.read,
 }
