@@ -2,10 +2,11 @@
 
 Usage: python benchmarks/phases_accuracy.py PART FILE... [options]
 
-  joined    the paper's protocol; then the same models on kernels half and twice as long
+  joined    the paper's protocol; then the same models on kernels half and twice as long, stretched or tiled
   split     the same protocol with whole configurations held out (--hold-out)
   sessions  continuous recordings, whole ones held out
   unknown   each label left out of training in turn (or --rounds groups of labels)
+  grouping  continuous recordings with no model: the adjusted Rand index of each one's letters
 
 `joined`, `split` and `sessions` give the same figures as `hpctune evaluate` with the same options.
 """
@@ -16,9 +17,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from sklearn.metrics import adjusted_rand_score
 
 from hpctune.analysis.phases_examples import read_examples
+from hpctune.phases.changes import segment
 from hpctune.phases.evaluation import LengthBaseline, make_folds, run_trials
+from hpctune.phases.examples import sample_labels
+from hpctune.phases.grouping import name_by_likeness
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.scoring import ScoreSums
@@ -26,6 +31,7 @@ from hpctune.store.power_logs.options import LogOptions
 
 SIDE_TRIALS = 50  # for each variant
 ALWAYS_NAMED = LabelOptions(unknown=False)
+RESIZED = {"half": (0.5, False), "twice": (2, False), "cropped": (0.5, True), "tiled": (2, True)}
 
 
 def percent(share):
@@ -48,18 +54,36 @@ def summary(tally):
 
 
 def cross_validate(data, training, protocol, variants):
-    """`variants` maps a name to (stretch, labelling options); they reuse each fold's model."""
-    main, others, by_length = ScoreSums(), {name: ScoreSums() for name in variants}, []
+    """`variants` maps a name to (stretch, tile); they reuse each fold's model."""
+    main, named, others = ScoreSums(), ScoreSums(), {name: ScoreSums() for name in variants}
+    by_length, trainable = [], []
     folds = make_folds(data, protocol)
     for index, fold in enumerate(folds):
         model, baseline = PhaseModel.fit(fold.training, training), LengthBaseline(fold.training)
         for trial in run_trials(model, fold, index, protocol, LabelOptions(), main):
             by_length.append(baseline.accuracy(trial, ()))
+            trainable.append(np.isin(sample_labels(trial.kernels), model.labels).mean())
+        if training.method == "default":
+            list(run_trials(model, fold, index, protocol, ALWAYS_NAMED, named))
         fewer = replace(fold, trials=fold.trials[: -(-SIDE_TRIALS // len(folds))])
-        for name, (stretch, options) in variants.items():
-            list(run_trials(model, fewer, index, replace(protocol, stretch=stretch), options, others[name]))
-    figures = summary(main) | {"length_only": percent(np.mean(by_length))}
+        for name, (stretch, tile) in variants.items():
+            resized = replace(protocol, stretch=stretch, tile=tile)
+            list(run_trials(model, fewer, index, resized, LabelOptions(), others[name]))
+    figures = summary(main) | {
+        "length_only": percent(np.mean(by_length)),
+        "in_training": percent(np.mean(trainable)),
+    }
+    others |= {"always_named": named} if training.method == "default" else {}
     return figures | {name: percent(tally.score().accuracy) for name, tally in others.items()}
+
+
+def grouping(data):
+    indices = [
+        adjusted_rand_score(sample_labels(spans), sample_labels(name_by_likeness(watts, segment(watts))))
+        for _, watts, spans, _ in data.examples
+    ]
+    low, high = np.quantile(indices, [0.1, 0.9]).round(2).tolist()
+    return {"adjusted_rand": round(float(np.mean(indices)), 2), "tenth": low, "ninth_tenth": high}
 
 
 def unknown(data, training, protocol, rounds):
@@ -82,7 +106,7 @@ def unknown(data, training, protocol, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["joined", "split", "sessions", "unknown"])
+    parser.add_argument("part", choices=["joined", "split", "sessions", "unknown", "grouping"])
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--method", default="default")
     parser.add_argument("--hold-out", default="trace")
@@ -93,17 +117,13 @@ def main():
     given = parser.parse_args()
     training = TrainOptions(given.method, seed=given.seed)
     protocol = Protocol(trials=given.trials, folds=given.folds, hold_out=given.hold_out, seed=given.seed)
-    variants = (
-        {"always_named": (1, ALWAYS_NAMED)} if (given.part, given.method) == ("split", "default") else {}
-    )
-    if given.part == "joined":
-        variants = {"half": (0.5, ALWAYS_NAMED), "twice": (2, ALWAYS_NAMED)}
-        if given.method == "default":
-            variants |= {"half_unknown_on": (0.5, LabelOptions()), "twice_unknown_on": (2, LabelOptions())}
+    variants = RESIZED if given.part == "joined" else {}
     for path in given.files:
         data = read_examples([path], LogOptions(), print)
         if given.part == "unknown":
             figures = unknown(data, training, protocol, given.rounds)
+        elif given.part == "grouping":
+            figures = grouping(data)
         else:
             figures = cross_validate(data, training, protocol, variants)
         print(

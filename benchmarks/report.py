@@ -1,4 +1,4 @@
-"""Time and memory of `hpctune report` on two synthetic runs: one of 1,000 nodes, and one of 48 hours.
+"""Time and memory of `hpctune report` and `phases` on synthetic runs of 1,000 nodes and of 48 hours.
 
     python benchmarks/report.py [NODES [HOURS]]
 
@@ -65,16 +65,16 @@ def write_long_run(folder: Path, hours: int) -> None:
         writer.flush(record, power, timeline)
 
 
-def time_reports(folder: Path) -> None:
-    for options in [], ["--json"], ["--html", f"{folder}.html"]:
+def time_commands(folder: Path, commands: list[list[str]]) -> None:
+    for name, *options in commands:
         began_s = time.perf_counter()
-        command = [sys.executable, "-m", "hpctune", "report", folder, *options]
+        command = [sys.executable, "-m", "hpctune", name, folder, *options]
         child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         _, status, usage = os.wait4(child.pid, 0)
         if status:
-            sys.exit("the report failed")
+            sys.exit(f"{name} failed")
         print(
-            f"report {''.join(options[:1]):6} {time.perf_counter() - began_s:4.1f} s, "
+            f"{name} {''.join(options[:1]):8} {time.perf_counter() - began_s:4.1f} s, "
             f"{usage.ru_utime + usage.ru_stime:.1f} s of CPU, {usage.ru_maxrss / 1024:.0f} MiB"
         )
 
@@ -88,7 +88,10 @@ def main(nodes: int = 1000, hours: int = 48) -> None:
             writing.start()
             writing.join()
             print(f"{size} {unit}, {sum(path.stat().st_size for path in folder.glob('*/*')) / 1e6:.0f} MB")
-            time_reports(folder)
+            commands = [["report"], ["report", "--json"], ["report", "--html", f"{folder}.html"]]
+            if unit == "hours":
+                commands += [["phases"], ["phases", "--json"], ["phases", "--export", f"{folder}.csv"]]
+            time_commands(folder, commands)
 
 
 if __name__ == "__main__":

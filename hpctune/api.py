@@ -23,6 +23,7 @@ from hpctune.analysis.phases_examples import read_examples
 from hpctune.analysis.phases_reading import Labeller, NodeTrace, find_phases, label_nodes
 from hpctune.model.errors import HpctuneError
 from hpctune.phases import evaluation, model
+from hpctune.phases.appraisal import appraise
 from hpctune.phases.examples import ExampleSet
 from hpctune.phases.job import JobPhases
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
@@ -47,7 +48,7 @@ class Phases:
         self._job = job
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each phase: node, start_s, end_s, label, confidence, mean_w, energy_j, simulated."""
+        """One row a phase: node, start_s, end_s, label, confidence, mean_w, energy_j, simulated, guess."""
         return phases_files.as_frame(self._job)
 
     def to_dict(self) -> dict[str, Any]:
@@ -77,6 +78,10 @@ class Model:
     def labels(self) -> list[str]:
         """The kernels that it knows."""
         return list(self._trained.labels)
+
+    def appraisal(self) -> dict[str, Any]:
+        """The `held_out` accuracy and the `notices` that `hpctune train --json` prints."""
+        return dict(msgspec.to_builtins(appraise(self._trained)))
 
     def save(self, path: _Path) -> None:
         phases_files.save_model(self._trained, Path(path))

@@ -1,17 +1,14 @@
 """Reads a run folder or a log node by node, and finds its phases."""
 
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
+from hpctune.analysis.phases_workers import map_in_workers
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.detectors import DETECTORS
 from hpctune.phases.from_regions import name_by_region, short_names
@@ -23,9 +20,7 @@ from hpctune.phases.series import Indices, PowerTrace
 from hpctune.phases.table import tabulate
 from hpctune.store.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import NodeFiles, is_run_folder, open_run
-from hpctune.store.run_folder.series import read_overview, regions_at
-
-MIN_NODES_FOR_WORKERS = 16  # fewer are done before the workers have started
+from hpctune.store.run_folder.series import read_overview, read_total, regions_at
 
 
 class NodeTrace(NamedTuple):
@@ -34,12 +29,14 @@ class NodeTrace(NamedTuple):
     simulated: bool = False
     region: Indices | None = None  # for each sample, an index into the names, or -1
     region_names: Sequence[str] = ()
+    averaged_s: float = 0.0  # the step, where a long run was averaged down
 
 
 class _Labelled(NamedTuple):
     phases: NodePhases
     named_by: str
     simulated: bool
+    averaged_s: float
 
 
 @dataclass(frozen=True)
@@ -66,24 +63,26 @@ class Labeller:
             else:
                 spans, named_by = name_by_region(edges, trace.region, trace.region_names), "regions"
         phases = NodePhases.of(trace.node, series, tabulate(trace.node, series, spans))
-        return _Labelled(phases, named_by, trace.simulated)
+        return _Labelled(phases, named_by, trace.simulated, trace.averaged_s)
 
 
 def read_node(node: str, files: NodeFiles, origin_unix_s: float, overview_s: float = 0.0) -> NodeTrace:
     """A run's node: its total power, and the region at the middle of each sample.
 
-    Given the run's length as `overview_s`, it averages a long series down.
+    Given the run's length as `overview_s`, it keeps only enough detail for a picture.
     """
     simulated = any(record.simulated for record in files.read_records())
-    power = read_overview(files, origin_unix_s, overview_s).total
+    if overview_s:
+        power, averaged = read_overview(files, origin_unix_s, overview_s).total, False
+    else:
+        power, averaged = read_total(files, origin_unix_s)
     if np.isnan(power.watts).all():
         return NodeTrace(node, PowerTrace.clean([], []), simulated)
     start_s = power.time_s - power.interval_s
     series = PowerTrace.clean(start_s, power.watts, power.interval_s)
     region, paths = regions_at(files, origin_unix_s, start_s.min() + series.time_s + series.held_s / 2)
-    if region.max() < 0:
-        return NodeTrace(node, series, simulated)
-    return NodeTrace(node, series, simulated, region, short_names(paths))
+    named = region if region.max() >= 0 else None
+    return NodeTrace(node, series, simulated, named, short_names(paths), series.period_s * averaged)
 
 
 def find_phases(
@@ -95,8 +94,11 @@ def find_phases(
     """The phases of a run folder or a power log; of all its nodes unless one is named."""
     notices: list[str] = []
     readers: dict[str, Callable[[], NodeTrace]]
+    of_series = False
     if is_run_folder(path):
         run = open_run(path)
+        if log_options and log_options.sum:
+            notices.append("--sum is for logs: each node of a run is already the total of its meters.")
         readers = {
             name: partial(read_node, name, files, run.started_unix_s) for name, files in run.nodes.items()
         }
@@ -105,7 +107,7 @@ def find_phases(
 
         logs = read_power_logs(path, log_options or LogOptions())
         notices += [f"{notice.rstrip('.')}." for notice in logs[0].notices]
-        readers = {}
+        readers, of_series = {}, logs[0].is_series
         for log in logs:
             silent = len(logs) > 1 and np.isnan(log.watts).all()  # one dead meter must not cost the others
             series = PowerTrace.clean([], []) if silent else PowerTrace.clean(log.time_s, log.watts)
@@ -114,7 +116,8 @@ def find_phases(
         if node not in readers:
             raise HpctuneError(f"{path} has no node {node!r}: give one such as {next(iter(readers))!r}.")
         readers = {node: readers[node]}
-    return label_nodes(str(path), list(readers.values()), labeller or Labeller(), notices)
+    found = label_nodes(str(path), list(readers.values()), labeller or Labeller(), notices)
+    return replace(found, of_series=of_series)
 
 
 def label_nodes(
@@ -132,7 +135,12 @@ def label_nodes(
             ]
         if given.data.simulated:
             notices = [*notices, "The model was trained on simulated power."]
-    results = _label_all(readers, labeller)
+    results = map_in_workers(labeller, readers)
+    if averaged_s := max(result.averaged_s for result in results):
+        notices = [
+            *notices,
+            f"The run is long, so its power is averaged to a sample every {averaged_s:.3g} s.",
+        ]
     nodes = [result.phases for result in results]
     kinds = {result.named_by for result in results}
     named_by = next(kind for kind in ("model", "regions", "likeness") if kind in kinds)
@@ -155,26 +163,3 @@ def _shortfalls(nodes: list[NodePhases]) -> list[str]:
     if gap_s := sum(node.summary.gap_s for node in nodes):
         notices.append(f"The power has gaps of {gap_s:,.1f} s in all; they add time but no energy.")
     return notices
-
-
-_workers_labeller = Labeller()
-
-
-def _start_worker(labeller: Labeller) -> None:
-    """A model is megabytes, so each worker gets it once."""
-    global _workers_labeller
-    _workers_labeller = labeller
-    threadpool_limits(1)
-
-
-def _label_in_worker(read: Callable[[], NodeTrace]) -> _Labelled:
-    return _workers_labeller(read)
-
-
-def _label_all(readers: Sequence[Callable[[], NodeTrace]], labeller: Labeller) -> list[_Labelled]:
-    workers = min(len(os.sched_getaffinity(0)), len(readers) // 4)
-    if workers < 2 or len(readers) < MIN_NODES_FOR_WORKERS:
-        with threadpool_limits(1):
-            return [labeller(read) for read in readers]
-    with ProcessPoolExecutor(workers, get_context("fork"), _start_worker, (labeller,)) as pool:
-        return list(pool.map(_label_in_worker, readers, chunksize=4))

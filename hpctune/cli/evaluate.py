@@ -36,6 +36,9 @@ def evaluate(
     stretch: Annotated[
         float, Option(metavar="FACTOR", help="Make the test phases this much longer.")
     ] = Protocol.stretch,
+    tile: Annotated[
+        bool, Option("--tile", help="With --stretch: crop or repeat each phase's middle, keeping its ripple.")
+    ] = Protocol.tile,
     seed: shared.Seed = Protocol.seed,
     as_json: Json = False,
     unknown: shared.Unknown = True,
@@ -61,7 +64,7 @@ def evaluate(
         TrainOptions(method, dft_samples, seed),
         LabelOptions(detector, adjacent_only, unknown),
     )
-    protocol = Protocol(trials, join, folds, hold_out, tuple(leave_out or ()), stretch, seed)
+    protocol = Protocol(trials, join, folds, hold_out, tuple(leave_out or ()), stretch, seed, tile)
     data = read_examples(labelled, log, say)
     errors = make_console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:

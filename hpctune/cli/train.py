@@ -32,6 +32,7 @@ def train(
 
     from hpctune.analysis.phases_examples import read_examples
     from hpctune.model.text import plain
+    from hpctune.phases.appraisal import appraise
     from hpctune.phases.model import PhaseModel
     from hpctune.views.console import make_console, print_json
     from hpctune.views.phases_files import check_output, save_model
@@ -43,9 +44,11 @@ def train(
         model = PhaseModel.train(data, options)
     save_model(model, out)
     runs = Counter(span.label for example in data.examples for span in example.kernels)
+    appraisal = appraise(model)
     if as_json:
         facts = {"model": out, "method": method, "simulated": data.simulated, "period_s": model.data.period_s}
-        print_json(facts | {"traces": len(data.examples), "labels": dict(sorted(runs.items()))})
+        facts |= {"traces": len(data.examples), "labels": dict(sorted(runs.items()))}
+        print_json(facts | {"held_out": appraisal.held_out, "notices": appraisal.notices})
         return
     console = make_console()
     console.print(
@@ -53,3 +56,10 @@ def train(
         f"{'simulated ' * data.simulated}traces, a sample every {model.data.period_s:.3g} s"
     )
     console.print(", ".join(f"{plain(label)} ({runs[label]:,})" for label in model.labels), style="dim")
+    if held_out := appraisal.held_out:
+        console.print(
+            f"Samples right in runs held out with their repeats: {held_out.accuracy:.0%}\n"
+            f"The same runs, distorted to other lengths and levels: {held_out.distorted_accuracy:.0%}"
+        )
+    for notice in appraisal.notices:
+        console.print(plain(notice), style="yellow")

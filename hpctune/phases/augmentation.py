@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctune.phases.candidates import Candidates
+from hpctune.phases.distortions import at_another_length, deeper_or_flatter
 from hpctune.phases.examples import Example
 from hpctune.phases.features import TEXTURE, TraceSums
 from hpctune.phases.forest import Features
@@ -14,22 +15,25 @@ from hpctune.phases.series import Floats, Indices
 FOLDS = 5
 NO_KERNEL = -1
 MAX_STREAM_SAMPLES = 150_000
-# Each stream's order and distortion. Neighbours of like power make the hardest transitions.
-FOR_SINGLE_TRACES = (
-    ("logged", None), ("level", None), ("random", None), ("random", None), ("level", None),
-    ("random", "warp"), ("level", "warp"), ("random", "stretch"),
-)  # fmt: skip
-FOR_RECORDINGS = (
-    ("logged", None), ("level", None), ("logged", None), ("random", None), ("logged", None),
-    ("logged", "warp"), ("logged", "warp"), ("logged", "stretch"),
-)  # fmt: skip
+# The order of each stream as logged, and of each distorted one. Neighbours of like power are the hardest.
+FOR_SINGLE_TRACES = ("logged", "level", "random", "level"), ("random", "level", "random", "level", "random")
+FOR_RECORDINGS = ("logged", "level", "logged", "random"), ("logged",) * 5
+DISTORTED_PIECES = 400  # in a stream; a smaller set is gone through several times
+MAX_PASSES = 12
+# A copy's power is scaled by up to about as much as each kernel's runs differ, and seldom by much more.
+MIN_GAIN_OCTAVES, RARE_GAIN_OCTAVES = 0.01, 0.3
+# Runs of one kernel this close in power and in length are repeats of one configuration.
+REPEAT_LEVEL_OCTAVES, REPEAT_LENGTH_OCTAVES = 0.04, 0.15
 # Rows drawn from each stream.
 EXACT_ROWS, CLOSE_ROWS, WRONG_ROWS, WINDOW_ROWS, TRANSITION_ROWS = 450, 700, 2200, 1500, 750
 MISFIT_SCALE = 0.03  # an interval is less of an example for each such share by which its ends are off
 
 
 class TrainingSpans:
-    """Every span of every example. A `group` is one recording's pieces, which are held out together."""
+    """Every span of every example.
+
+    A `group` is one recording's pieces. A group, or a configuration's repeats, is held out `together`.
+    """
 
     def __init__(
         self, examples: Sequence[Example], labels: Sequence[str], random: np.random.Generator
@@ -40,18 +44,32 @@ class TrainingSpans:
         self.kernel = np.array([codes.get(span.label, NO_KERNEL) for _, span in spans])
         self.length = np.array([len(watts) for watts in self.watts])
         self.are_recordings = len(spans) > 1.5 * len(examples)
-        self.group = np.array([index for index, _ in spans])
-        if len(examples) == 1:
+        self.level = np.log2([np.abs(watts).mean() + 1e-9 for watts in self.watts])
+        self.group = np.unique([examples[index].name for index, _ in spans], return_inverse=True)[1]
+        if not self.group.any():
             self.group = np.arange(len(spans)) * FOLDS // len(spans)
-        groups, first = np.unique(self.group, return_index=True)
-        dealt = np.zeros(groups.max() + 1, dtype=np.intp)
-        dealt[groups[np.lexsort((random.random(len(first)), self.kernel[first]))]] = (
-            np.arange(len(first)) % FOLDS
+        members = [np.flatnonzero(self.kernel == kernel) for kernel in range(len(labels))]
+        self.level_spread = float(np.median([self.level[own].std() for own in members]))
+        together = self.group.copy()
+        for own in members if not self.are_recordings else ():
+            if (first := self._first_repeat(own)).any():  # with one configuration, its runs go apart
+                together[own] = len(spans) + FOLDS + own[first]
+        _, first, self.together = np.unique(together, return_index=True, return_inverse=True)
+        dealt = np.argsort(np.lexsort((random.random(len(first)), self.kernel[first]))) % FOLDS
+        self.fold = dealt[self.together]
+        for own in members:
+            if len(set(self.fold[own])) == 1:  # too rare to be held out
+                self.fold[own] = -1
+
+    def _first_repeat(self, own: Indices) -> Indices:
+        """For each of one kernel's pieces, the first of them that it repeats; perhaps itself."""
+        place = np.column_stack(
+            [self.level[own] / REPEAT_LEVEL_OCTAVES, np.log2(self.length[own]) / REPEAT_LENGTH_OCTAVES]
         )
-        self.fold = dealt[self.group]
-        for kernel in range(len(labels)):
-            if len(set(self.fold[self.kernel == kernel])) == 1:  # too rare to be held out
-                self.fold[self.kernel == kernel] = -1
+        first = np.full(len(own), -1)
+        while (left := first < 0).any():
+            first[left & (np.abs(place - place[left.argmax()]) < 1).all(axis=1)] = left.argmax()
+        return first
 
     def some_of_each(self, total: int, random: np.random.Generator) -> Indices:
         """About `total` labelled pieces at most, taken from each kernel in turn."""
@@ -103,45 +121,38 @@ def limited(pieces: TrainingSpans, order: Indices, samples: int, random: np.rand
 
 
 def streams(pieces: TrainingSpans, random: np.random.Generator) -> Iterator[JoinedTrace]:
+    as_logged, as_distorted = FOR_RECORDINGS if pieces.are_recordings else FOR_SINGLE_TRACES
+    for arrangement in as_logged:
+        order = limited(pieces, _arranged(pieces, arrangement, random), MAX_STREAM_SAMPLES, random)
+        yield JoinedTrace.join([pieces.watts[index] for index in order], order)
+    passes = min(-(-DISTORTED_PIECES // len(pieces.watts)), MAX_PASSES)
+    for arrangement in as_distorted:
+        orders = [
+            limited(pieces, _arranged(pieces, arrangement, random), MAX_STREAM_SAMPLES // passes, random)
+            for _ in range(passes)
+        ]
+        traces = [watts for order in orders for watts in distorted(pieces, order, random)]
+        yield JoinedTrace.join(traces, np.concatenate(orders), distorted=True)
+
+
+def _arranged(pieces: TrainingSpans, arrangement: str, random: np.random.Generator) -> Indices:
     count = len(pieces.watts)
-    level_rank = np.argsort(np.argsort([watts.mean() for watts in pieces.watts]))
-    for arrangement, distortion in FOR_RECORDINGS if pieces.are_recordings else FOR_SINGLE_TRACES:
-        orders = {
-            "logged": np.arange(count),
-            "level": np.argsort(level_rank + random.normal(0, count / 20, count)),
-            "random": random.permutation(count),
-        }
-        order = limited(pieces, orders[arrangement], MAX_STREAM_SAMPLES, random)
-        traces = [pieces.watts[index] for index in order]
-        if distortion == "stretch":
-            traces = [stretch(watts, 2 ** random.uniform(-1.2, 1.2)) for watts in traces]
-        elif distortion == "warp":
-            # A recording keeps its neighbours in proportion, as another frequency or node would.
-            gains = 2 ** random.normal(0, 0.05, count)
-            alike = pieces.group[order] if pieces.are_recordings else order
-            traces = [
-                _warp(watts, random) * gain for watts, gain in zip(traces, gains[alike % count], strict=True)
-            ]
-        yield JoinedTrace.join(traces, order, distortion is not None)
+    if arrangement == "level":
+        return np.argsort(np.argsort(np.argsort(pieces.level)) + random.normal(0, count / 20, count))
+    return np.arange(count) if arrangement == "logged" else random.permutation(count)
 
 
-def stretch(watts: Floats, factor: float) -> Floats:
-    """The same curve over a longer or shorter time."""
-    samples = max(2, round(len(watts) * factor))
-    return np.interp(np.linspace(0, len(watts) - 1, samples), np.arange(len(watts)), watts)
-
-
-def _warp(watts: Floats, random: np.random.Generator, block: int = 6) -> Floats:
-    """A little longer or shorter, and deeper or flatter. Whole blocks move, which keeps the ripple."""
-    factor = 2 ** random.normal(0, 0.15)
-    index = np.arange(max(2, round(len(watts) * factor)))
-    from_start = np.rint(index // block * block / factor).astype(int) + index % block
-    source = np.where(index < len(index) / 2, from_start, len(watts) - 1 - from_start[::-1])
-    middle = np.median(watts)
-    warped: Floats = middle + (watts[np.clip(source, 0, len(watts) - 1)] - middle) * 2 ** random.normal(
-        0, 0.2
-    )
-    return warped
+def distorted(pieces: TrainingSpans, order: Indices, random: np.random.Generator) -> list[Floats]:
+    """Copies at other lengths and levels. A recording keeps its neighbours in proportion, as a clock does."""
+    usual = max(pieces.level_spread / 2, MIN_GAIN_OCTAVES)
+    count = pieces.group.max() + 1
+    octaves = random.choice([0, usual, max(usual, RARE_GAIN_OCTAVES)], count, p=[0.35, 0.5, 0.15])
+    gains = 2 ** random.normal(0, octaves)
+    copies = [at_another_length(pieces.watts[index], random) for index in order]
+    return [
+        watts if gain == 1 else gain * deeper_or_flatter(watts, random)
+        for watts, gain in zip(copies, gains[pieces.group[order]], strict=True)
+    ]
 
 
 def transitions_and_others(

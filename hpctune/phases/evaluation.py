@@ -9,7 +9,7 @@ from msgspec import Struct
 from threadpoolctl import threadpool_limits
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.augmentation import stretch
+from hpctune.phases.distortions import crop_or_tile, stretch
 from hpctune.phases.examples import Example, ExampleSet
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
@@ -112,13 +112,13 @@ def _hiding(example: Example, labels: Sequence[str]) -> Example:
     )
 
 
-def join(examples: Sequence[Example], factor: float = 1.0) -> Example:
-    """One trace, with every span stretched by the factor."""
+def join(examples: Sequence[Example], factor: float = 1.0, tile: bool = False) -> Example:
+    """One trace, with every span made longer or shorter by the factor."""
     pieces, spans, end = [], [], 0
     for example in examples:
         for span in example.spans:
             watts = example.watts[span.start : span.end]
-            pieces.append(watts if factor == 1 else stretch(watts, factor))
+            pieces.append(watts if factor == 1 else (crop_or_tile if tile else stretch)(watts, factor))
             spans.append(Span(end, end + len(pieces[-1]), span.label))
             end = spans[-1].end
     return Example("", np.concatenate(pieces), spans)
@@ -148,7 +148,7 @@ def run_trials(
 ) -> Iterator[Example]:
     """Add a fold's trials to the tally, giving each trial's trace as it is done."""
     for examples in fold.trials:
-        trial = join(examples, protocol.stretch)
+        trial = join(examples, protocol.stretch, protocol.tile)
         answer, edges = model.label_regular(trial.watts, options)
         tally.add(index, trial.spans, answer, edges, len(examples) > 1, protocol.leave_out)
         yield trial

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
+from hpctune.phases.iteration import Iteration, find_iteration
 from hpctune.phases.series import Floats, PowerTrace
 from hpctune.phases.table import Phase
 
@@ -27,6 +28,7 @@ class TraceSummary(Struct, frozen=True):
     duration_s: float  # from the first sample to the last
     gap_s: float
     mean_w: float | None
+    iteration: Iteration | None = None
 
 
 class LabelTotal(Struct, frozen=True):
@@ -62,6 +64,7 @@ class NodePhases:
             float(series.time_s[-1]),
             series.gap_s,
             float(series.watts.mean()),
+            find_iteration(series, phases),
         )
         first = np.arange(0, len(series), -(-len(series) // CURVE_POINTS))
         curve_w = np.add.reduceat(series.watts, first) / np.diff(first, append=len(series))
@@ -83,6 +86,7 @@ class JobPhases:
     simulated: bool
     nodes: list[NodePhases]
     notices: list[str]
+    of_series: bool = False  # the nodes are really series of one log, such as GPUs
 
     @property
     def phases(self) -> list[Phase]:

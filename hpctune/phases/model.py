@@ -6,6 +6,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctune.phases.examples import ExampleSet
+from hpctune.phases.format_1 import Format1Recogniser
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.paper import PaperRecogniser
 from hpctune.phases.recogniser import Recogniser
@@ -22,7 +23,7 @@ class PhaseModel:
     options: TrainOptions
     data: ExampleSet
     labels: list[str]
-    recogniser: Recogniser | PaperRecogniser
+    recogniser: Recogniser | Format1Recogniser | PaperRecogniser
 
     @classmethod
     def train(cls, data: ExampleSet, options: TrainOptions) -> "PhaseModel":

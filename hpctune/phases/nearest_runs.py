@@ -5,7 +5,7 @@ Each training run votes for its kernel with the odds
     exp(setting · c) × (1 + (a × difference in log length)²)^-α × (1 + Σ w × difference²)^-β
 
 against odds of 1 for "none of them". Training sets a, w, c, α and β by maximum likelihood, with
-each run's own recording left out. Length so counts for much where runs repeat exactly, and for
+each run itself left out. Length so counts for much where runs repeat exactly, and for
 little where they do not.
 """
 

@@ -18,14 +18,14 @@ ROWS_AT_ONCE = 128
 class Novelty:
     runs: Features
     kernel: NDArray[np.int16]
-    tolerance: Features  # (kernels, features): how far repeats of each kernel differ
+    tolerance: Features  # (kernels, features): how far the runs of each kernel differ
     usual: float
 
     @classmethod
     def train(
         cls, runs: Features, run_kernel: Indices, rows: Features, kernel: Indices, hidden: NDArray[np.bool_]
     ) -> "Novelty":
-        """`rows` are whole kernels as found in a stream, and `hidden` hides each one's own recording."""
+        """`rows` are whole kernels as found in a stream, and `hidden` hides each one's own configuration."""
         kernels = int(run_kernel.max()) + 1
         spread = rows[:, :TEXTURE].std(axis=0) + np.float32(1e-3)
         rough = cls(runs[:, :TEXTURE], run_kernel.astype(np.int16), np.tile(spread, (kernels, 1)), 1.0)
@@ -41,7 +41,7 @@ class Novelty:
         return replace(fitted, usual=max(float(usual), 0.5))
 
     def of(self, rows: Features, kernel: Indices) -> Floats:
-        """Nine in ten repeats of a kernel score under 1."""
+        """Nine in ten of the rows that it was trained on score under 1."""
         return self._nearest(rows, kernel)[0] / self.usual
 
     def _nearest(

@@ -53,6 +53,7 @@ class Protocol:
     leave_out: tuple[str, ...] = ()
     stretch: float = 1.0
     seed: int = 0
+    tile: bool = False  # the stretch crops or repeats a kernel's middle, and does not interpolate
 
     def __post_init__(self) -> None:
         for flag, value, low, high in (

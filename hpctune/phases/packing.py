@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from hpctune.phases.examples import Example, ExampleSet
+from hpctune.phases.format_1 import Format1Recogniser
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.paper import PaperRecogniser
 from hpctune.phases.recogniser import Recogniser
 from hpctune.phases.table import Span
-from hpctune.store.phase_model import Arrays, Header, StoredTrace
+from hpctune.store.phase_model import VERSION, Arrays, Header, StoredTrace
 
 _STORED_NAMES = {"transitions": "joints", "nearest_runs": "lookalikes"}  # the format keeps the first names
 
@@ -19,6 +20,7 @@ _STORED_NAMES = {"transitions": "joints", "nearest_runs": "lookalikes"}  # the f
 def pack(model: PhaseModel) -> tuple[Header, Arrays]:
     options, data = model.options, model.data
     header = Header(
+        version=VERSION if isinstance(model.recogniser, Recogniser) else 1,  # the lowest that holds it
         method=options.method,
         dft_samples=options.dft_samples,
         seed=options.seed,
@@ -41,7 +43,8 @@ def unpack(header: Header, arrays: Arrays) -> PhaseModel:
         if not all(array.dtype.kind in "if" and np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("an array holds something other than finite numbers")
         data = ExampleSet(_examples(header, arrays["watts"].astype(float)), header.period_s, header.simulated)
-        recogniser = _assemble(PaperRecogniser if header.method == "paper" else Recogniser, arrays, "")
+        default = Format1Recogniser if header.version == 1 else Recogniser
+        recogniser = _assemble(PaperRecogniser if header.method == "paper" else default, arrays, "")
         model = PhaseModel(
             TrainOptions(header.method, header.dft_samples, header.seed), data, data.labels, recogniser
         )

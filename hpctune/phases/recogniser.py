@@ -1,152 +1,84 @@
-"""The default method at work: score candidate intervals, tile the trace, and judge each tile."""
+"""The default method at work: it weighs shape against repetition, and gathers the evidence on each tile."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from hpctune.phases.candidates import Candidates, longest_path
-from hpctune.phases.changes import prefix
-from hpctune.phases.features import FEATURES, TEXTURE, TraceSums
+from hpctune.phases.features import FEATURES
 from hpctune.phases.forest import Forest
-from hpctune.phases.nearest_runs import NearestRuns
+from hpctune.phases.judging import Evidence, Judge
 from hpctune.phases.novelty import Novelty
 from hpctune.phases.options import LabelOptions
 from hpctune.phases.series import Floats, Indices
-from hpctune.phases.table import UNKNOWN, Span
-from hpctune.phases.transitions import TransitionFinder
+from hpctune.phases.table import Span, named_spans
+from hpctune.phases.tiling import IntervalScores, Opinions, Tiler
 
-BLOCK_SAMPLES = 30_000  # longer traces go block by block, which bounds the memory
-CANDIDATES_AT_ONCE = 4096
-SCREENING_TREES = 10  # a candidate that nine of these reject is scored no further
-REFINEMENTS = 2
-TEXTURE_WEIGHT = 0.05  # so texture decides only where no whole kernel fits
-COST_OF_A_PHASE = 1.0  # in samples; it keeps slivers out
-# A tile is unknown when its novelty, times the shortfall of its support, is over the limit.
-SURE_SCORE, MAX_NOVELTY, UNKNOWN_LIMIT = 0.55, 3.0, 0.25
-
-
-class IntervalScores(NamedTuple):
-    """Intervals with their best kernel. The columns of `evidence` are named below."""
-
-    start: Indices
-    end: Indices
-    kernel: Indices
-    evidence: Floats
-
-    def where(self, chosen: np.ndarray) -> "IntervalScores":
-        return IntervalScores(*(column[chosen] for column in self))
-
-    @classmethod
-    def stack(cls, parts: Sequence["IntervalScores"]) -> "IntervalScores":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-SCORE, VOTE, LEAD, TEXTURE_VOTE, NOVELTY = range(5)
+TEXTURE_WEIGHT = 0.2  # so texture decides only where no whole kernel fits
+SURE_REPEAT_WEIGHT = 3.0  # in a first tiling, which only all but certain repeats can sway
+REPEAT_WEIGHT = 12.0  # in a trace that is all repeats; it falls with the cube of their share
+REPEAT_NOVELTY = (0.6, 1.0)  # nearly all repeats lie under the first, and none over the second
 
 
 @dataclass(frozen=True)
-class Recogniser:
-    transitions: TransitionFinder
-    wholes: Forest  # which kernel an interval is the whole of; the last class is "not one kernel"
-    textures: Forest  # which kernel a short window lies in
-    nearest_runs: NearestRuns
+class Recogniser(Tiler):
+    names: Forest  # which kernel an interval is, given that it is a whole one
     novelty: Novelty
-    calibration: Floats  # of a logistic model, from `calibration_inputs` to the chance of being right
-    kernels: int
-    tiny_w: float
-    window: int
-    shortest: int
-    longest: int
+    judge: Judge
+    held_out: Indices  # samples by (as logged or distorted, kernel, answer); the last answer is `unknown`
 
     def is_sound(self, kernels: int) -> bool:
-        sizes = self.kernels == kernels and min(self.window, self.shortest, self.longest, self.tiny_w) > 0
-        return (
-            sizes and self.wholes.is_sound(FEATURES, kernels + 1) and self.textures.is_sound(TEXTURE, kernels)
-        )
+        counted = self.held_out.shape == (2, kernels, kernels + 1)
+        return counted and super().is_sound(kernels) and self.names.is_sound(FEATURES, kernels)
 
     def label(
         self, watts: Floats, labels: Sequence[str], options: LabelOptions
     ) -> tuple[list[Span], Indices]:
         """The phases, and the boundaries between the tiles that they are made of."""
         tiles = self.tile(watts)
-        confidence = 1 / (1 + np.exp(-calibration_inputs(tiles) @ self.calibration))
-        unknown = is_unknown(tiles) & options.unknown
-        spans = [
-            Span(start, end, UNKNOWN)
-            if unknown[i]
-            else Span(start, end, labels[tiles.kernel[i]], float(confidence[i]))
-            for i, (start, end) in enumerate(zip(tiles.start.tolist(), tiles.end.tolist(), strict=True))
-        ]
-        return spans, np.append(0, tiles.end)
+        evidence = Evidence(*tiles.evidence.T)
+        unknown = self.judge.is_unknown(evidence) & options.unknown
+        edges = np.append(0, tiles.end)
+        names = [labels[kernel] for kernel in tiles.kernel]
+        return named_spans(edges, names, self.judge.confidence(evidence), unknown), edges
 
-    def tile(self, watts: Floats) -> IntervalScores:
-        block = max(BLOCK_SAMPLES, 3 * self.longest)
-        parts, done = [], 0
-        while done < len(watts):
-            tiles = self._tile_block(watts[done : done + block])
-            if done + block < len(watts):  # the block's end may have cut a kernel: do that part again
-                tiles = tiles.where(tiles.start < block - self.longest)
-            parts.append(tiles._replace(start=tiles.start + done, end=tiles.end + done))
-            done += int(tiles.end[-1])
-        return IntervalScores.stack(parts)
+    def _score(self, opinions: Opinions) -> IntervalScores:
+        """Each interval as the kernel whose shape it has and, if that is another, as the one it repeats."""
+        start, end, rows, passed, votes, repeats, texture = opinions
+        whole = votes.sum(axis=1, keepdims=True)
+        shape = votes + TEXTURE_WEIGHT * texture
+        shape[passed] += whole[passed] * self.names.tally(self.names.leaves(rows[passed]), self.kernels)
+        by_shape, by_repeat = shape.argmax(axis=1), repeats.argmax(axis=1)
+        second = np.flatnonzero(passed & (by_shape != by_repeat))
+        row, kernel = np.append(np.arange(len(start)), second), np.append(by_shape, by_repeat[second])
+        evidence = np.column_stack([shape[row, kernel], repeats[row, kernel], whole[row, 0]])
+        return IntervalScores(start[row], end[row], kernel, evidence)
 
-    def _tile_block(self, watts: Floats) -> IntervalScores:
-        profile = TraceSums(watts, self.tiny_w, self.transitions)
-        candidates = Candidates(profile, self.shortest, self.longest)
-        texture_sums = self._texture_sums(profile)
-        scored: list[IntervalScores] = []
-        start, end = candidates.first()
-        for turn in range(REFINEMENTS + 1):
-            for first in range(0, len(start), CANDIDATES_AT_ONCE):
-                batch = slice(first, first + CANDIDATES_AT_ONCE)
-                scored.append(self._score(profile, texture_sums, start[batch], end[batch]))
-            scores = IntervalScores.stack(scored)
-            weight = (scores.end - scores.start) * scores.evidence[:, SCORE] - COST_OF_A_PHASE
-            tiles = scores.where(longest_path(scores.start, scores.end, weight))
-            if turn < REFINEMENTS:
-                start, end = candidates.around(np.append(0, tiles.end))
-        novelty = self.novelty.of(profile.describe(tiles.start, tiles.end, TEXTURE), tiles.kernel)
-        return tiles._replace(evidence=np.column_stack([tiles.evidence, np.minimum(novelty, MAX_NOVELTY)]))
+    def _choose(self, scores: IntervalScores) -> IntervalScores:
+        """Level and length count as far as the trace as a whole turns out to repeat training runs.
 
-    def _texture_sums(self, profile: TraceSums) -> Floats:
-        """Running sums of each kernel's share of the votes on the window around each sample."""
-        samples = len(profile.watts)
-        width = min(self.window, samples)
-        stride = max(width // 2, 1)
-        start = np.clip(np.arange(0, samples, stride) + stride // 2 - width // 2, 0, samples - width)
-        leaves = self.textures.leaves(profile.describe(start, start + width, TEXTURE))
-        return prefix(np.repeat(self.textures.tally(leaves, self.kernels), stride, axis=0)[:samples])
+        Otherwise any piece of a long kernel that happens to match a short one's run would win.
+        """
+        shape, repeat, whole = scores.evidence.T
+        tiles = scores.best_tiling(shape + SURE_REPEAT_WEIGHT * np.sqrt(whole) * repeat**8)
+        repeated = np.average(tiles.evidence[:, 1], weights=np.sqrt(tiles.end - tiles.start))
+        return scores.best_tiling(shape + REPEAT_WEIGHT * repeated**3 * np.sqrt(whole) * repeat)
 
-    def _score(
-        self, profile: TraceSums, texture_sums: Floats, start: Indices, end: Indices
-    ) -> IntervalScores:
-        rows = np.ascontiguousarray(profile.describe(start, end))
-        classes = self.kernels + 1
-        screened = self.wholes.tally(self.wholes.leaves(rows, slice(SCREENING_TREES)), classes)
-        passed = screened[:, -1] < 0.85
-        votes, repeats = screened[:, :-1] / 2, np.zeros((len(rows), self.kernels))
-        votes[passed] = self.wholes.tally(self.wholes.leaves(rows[passed]), classes)[:, :-1]
-        repeats[passed] = self.nearest_runs.chances(rows[passed], self.kernels)
-        texture = (texture_sums[end] - texture_sums[start]) / (end - start)[:, None]
-        # The forest is the better judge of wholeness, and the nearest runs of which kernel it is.
-        agreed = np.sqrt(repeats * votes.sum(axis=1, keepdims=True))
-        score = 0.6 * agreed + 0.2 * votes + 0.2 * repeats + TEXTURE_WEIGHT * texture
-        kernel = score.argmax(axis=1)
-        best = (np.arange(len(rows)), kernel)
-        lead = score[best] / score.sum(axis=1)
-        return IntervalScores(
-            start, end, kernel, np.column_stack([score[best], votes[best], lead, texture[best]])
+    def _examine(self, tiles: IntervalScores, opinions: Opinions) -> IntervalScores:
+        own = np.arange(len(tiles.kernel)), tiles.kernel
+        names = self.names.tally(self.names.leaves(opinions.rows), self.kernels)
+        novelty = self.novelty.of(opinions.rows, tiles.kernel)
+        # Where kernels are easy to tell apart, the nearest runs learn to overlook most of the texture.
+        repeat = opinions.repeats[own] * np.interp(novelty, REPEAT_NOVELTY, (1, 0))
+        # What the other tiles say of the trace. With none, it is an even chance.
+        weight = np.sqrt(tiles.end - tiles.start)
+        prior = 0.1 * weight.mean()
+        others = (weight @ repeat - weight * repeat + prior / 2) / (weight.sum() - weight + prior)
+        evidence = Evidence(
+            name=1 - (1 - names[own]) * self.kernels / max(self.kernels - 1, 1),
+            whole=opinions.votes[own],
+            repeat=repeat,
+            others_repeat=others,
+            novelty=novelty,
         )
-
-
-def is_unknown(tiles: IntervalScores) -> np.ndarray:
-    """Both forests agreeing makes up for a low score: that is a known kernel at a new length."""
-    evidence = tiles.evidence
-    support = evidence[:, SCORE] + evidence[:, VOTE] * evidence[:, TEXTURE_VOTE]
-    return evidence[:, NOVELTY] * (SURE_SCORE - support) > UNKNOWN_LIMIT
-
-
-def calibration_inputs(tiles: IntervalScores) -> Floats:
-    return np.column_stack([tiles.evidence[:, :NOVELTY], np.ones(len(tiles.evidence))])
+        return tiles._replace(evidence=np.column_stack(evidence))

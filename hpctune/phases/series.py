@@ -17,6 +17,7 @@ GAP_STEPS = 20
 SAME_RATE = 1.15
 MAX_SAMPLES = 50_000_000  # two months at 10 Hz
 MAX_WATTS = 1e12
+MAX_SPAN_S = 1e10  # three centuries
 
 
 class Regular(NamedTuple):
@@ -56,6 +57,8 @@ class PowerTrace:
         if np.abs(values[read]).max() > MAX_WATTS:
             raise HpctuneError("a reading is over a terawatt: check the power column and its unit.")
         origin_s = times[np.isfinite(times)].min()
+        if times[read].max() / 2 - origin_s / 2 > MAX_SPAN_S / 2:
+            raise HpctuneError("the times span over three centuries: check the time column and its unit.")
         times, group = np.unique(times[read] - origin_s, return_inverse=True)
         values = np.bincount(group, values[read]) / np.bincount(group)
         held_s, period_s = _holds(np.diff(times))

@@ -1,12 +1,14 @@
 """From labelled stretches of samples to phases with times and energies."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
-from hpctune.phases.series import PowerTrace
+from hpctune.phases.series import Floats, Indices, PowerTrace
 
 UNKNOWN = "unknown"
 IDLE = "idle"
@@ -19,6 +21,18 @@ class Span(NamedTuple):
     end: int
     label: str
     confidence: float | None = None
+    guess: str | None = None  # the nearest kernel, where the label is `unknown`
+
+
+def named_spans(
+    edges: Indices, names: Sequence[str], confidence: Floats, unknown: NDArray[np.bool_]
+) -> list[Span]:
+    return [
+        Span(start, end, UNKNOWN, guess=names[i])
+        if unknown[i]
+        else Span(start, end, names[i], float(confidence[i]))
+        for i, (start, end) in enumerate(pairwise(edges.tolist()))
+    ]
 
 
 class Phase(Struct, frozen=True):
@@ -31,6 +45,7 @@ class Phase(Struct, frozen=True):
     confidence: float | None
     mean_w: float
     energy_j: float
+    guess: str | None = None
 
     @property
     def duration_s(self) -> float:
@@ -38,18 +53,25 @@ class Phase(Struct, frozen=True):
 
 
 def join_repeats(spans: Iterable[Span]) -> list[Span]:
-    """Neighbours with one label become one span, with their confidence weighted by length."""
+    """Neighbours with one label become one span, with their confidence weighted by length.
+
+    Its guess is the one that covers the most samples.
+    """
     joined: list[Span] = []
+    guessed: dict[str | None, int] = {}
     for span in spans:
         if span.end <= span.start:
             continue
-        if joined and joined[-1].label == span.label:
+        goes_on = bool(joined) and joined[-1].label == span.label
+        guessed = guessed if goes_on else {}
+        guessed[span.guess] = guessed.get(span.guess, 0) + span.end - span.start
+        if goes_on:
             last = joined.pop()
             confidence = None
             if last.confidence is not None and span.confidence is not None:
                 share = (span.end - span.start) / (span.end - last.start)
                 confidence = last.confidence + share * (span.confidence - last.confidence)
-            span = Span(last.start, span.end, span.label, confidence)
+            span = Span(last.start, span.end, span.label, confidence, max(guessed, key=guessed.__getitem__))
         joined.append(span)
     return joined
 
@@ -72,6 +94,7 @@ def tabulate(node: str, series: PowerTrace, spans: Iterable[Span]) -> list[Phase
             span.confidence,
             float(means_w[i]),
             float(energies_j[i]),
+            span.guess,
         )
         for i, span in enumerate(spans)
     ]

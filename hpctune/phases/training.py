@@ -5,29 +5,26 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 from sklearn.ensemble import ExtraTreesClassifier
 
 from hpctune.phases import augmentation
 from hpctune.phases.augmentation import FOLDS, NO_KERNEL, JoinedTrace, TrainingRows, TrainingSpans
 from hpctune.phases.candidates import Candidates
-from hpctune.phases.changes import GaussianCost, prefix, rank_boundaries
+from hpctune.phases.changes import GaussianCost, rank_boundaries
 from hpctune.phases.examples import Example
-from hpctune.phases.features import TraceSums
+from hpctune.phases.features import SETTING, TraceSums
 from hpctune.phases.forest import Features, Forest
+from hpctune.phases.held_out import self_tested
+from hpctune.phases.judging import Judge
 from hpctune.phases.nearest_runs import NearestRuns
 from hpctune.phases.novelty import Novelty
-from hpctune.phases.recogniser import Recogniser, calibration_inputs
+from hpctune.phases.recogniser import Recogniser
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.transitions import TransitionFinder, surroundings
 
-WHOLE_TREES, TEXTURE_TREES = 14 * FOLDS, 5 * FOLDS
+WHOLE_TREES, NAME_TREES, TEXTURE_TREES = 12 * FOLDS, 12 * FOLDS, 5 * FOLDS
 MAX_RUNS = 1000  # kept as neighbours
 NEAREST_RUN_ROWS = 900  # each of whole kernels, of other intervals, and of the most deceptive others
-CALIBRATION_SAMPLES = 6000  # for each fold
-# What the evidence is usually worth. Held-out traces move a model's calibration away from it.
-PRIOR_CALIBRATION = np.array([2.0, 2.0, 4.0, 1.0, -3.5])
-PRIOR_WEIGHT = 0.1  # in phases
 
 
 def train_recogniser(examples: Sequence[Example], labels: Sequence[str], seed: int) -> Recogniser:
@@ -53,16 +50,32 @@ def train_recogniser(examples: Sequence[Example], labels: Sequence[str], seed: i
     windows = windows.where(pieces.kernel[windows.piece] != NO_KERNEL)
 
     runs = pieces.some_of_each(MAX_RUNS, random)
-    nearest_runs, novelty = _train_neighbours(
-        pieces, runs, _describe_runs(pieces, runs, tiny_w, transitions), intervals, len(labels), random
-    )
+    described = _describe_runs(pieces, runs, tiny_w, transitions)
+    intervals = intervals.where(random.permutation(len(intervals.piece)))
+    logged, wholes = intervals.where(intervals.distorted == 0), intervals.where(intervals.whole > 0)
+    copies = wholes.where(np.flatnonzero(wholes.distorted)[:NEAREST_RUN_ROWS])
+    alike = pieces.together[copies.piece][:, None] == pieces.together[runs]
+    kernels = len(labels)
+    # In a recording, power against the neighbours' outlasts a change of clock. Joined traces meet by chance.
+    if not pieces.are_recordings:
+        wholes = wholes._replace(features=wholes.features[:, :SETTING])
     recogniser = Recogniser(
-        transitions,
-        _grow(pieces, intervals, len(labels), WHOLE_TREES, seed, max_features=0.15),
-        _grow(pieces, windows, len(labels), TEXTURE_TREES, seed, min_samples_leaf=2),
-        nearest_runs, novelty, PRIOR_CALIBRATION, len(labels), tiny_w, window, shortest, longest,
+        transitions=transitions,
+        wholes=_grow(pieces, intervals, kernels, WHOLE_TREES, seed, max_features=0.15),
+        textures=_grow(pieces, windows, kernels, TEXTURE_TREES, seed, min_samples_leaf=2),
+        nearest_runs=_train_nearest_runs(pieces, runs, described, logged, kernels),
+        kernels=kernels, tiny_w=tiny_w, window=window, shortest=shortest, longest=longest,
+        names=_grow(
+            pieces, wholes, kernels, NAME_TREES, seed,
+            max_features=0.15,
+        ),
+        novelty=Novelty.train(
+            described, pieces.kernel[runs], copies.features, pieces.kernel[copies.piece], alike
+        ),
+        judge=Judge.usual(),
+        held_out=np.zeros((2, kernels, kernels + 1), np.intp),
     )  # fmt: skip
-    return replace(recogniser, calibration=_calibrate(recogniser, pieces, runs, random))
+    return self_tested(recogniser, pieces, runs, random)
 
 
 def _train_transitions(
@@ -107,19 +120,13 @@ def _describe_runs(
     return np.concatenate(rows)
 
 
-def _train_neighbours(
-    pieces: TrainingSpans,
-    runs: Indices,
-    described: Features,
-    rows: TrainingRows,
-    kernels: int,
-    random: np.random.Generator,
-) -> tuple[NearestRuns, Novelty]:
+def _train_nearest_runs(
+    pieces: TrainingSpans, runs: Indices, described: Features, rows: TrainingRows, kernels: int
+) -> NearestRuns:
     def lesson(part: TrainingRows) -> tuple[Features, Indices, NDArray[np.bool_]]:
-        hidden = pieces.group[part.piece][:, None] == pieces.group[runs]
+        hidden = part.piece[:, None] == runs
         return part.features, np.where(part.whole, pieces.kernel[part.piece], NO_KERNEL), hidden
 
-    rows = rows.where(random.permutation(np.flatnonzero(rows.distorted == 0)))
     wholes = rows.where(np.flatnonzero(rows.whole)[:NEAREST_RUN_ROWS])
     others = rows.where(np.flatnonzero(rows.whole == 0)[: 10 * NEAREST_RUN_ROWS])
     nearest_runs = NearestRuns.untrained(described, pieces.kernel[runs], rows.features)
@@ -132,47 +139,4 @@ def _train_neighbours(
     second = TrainingRows.stack(
         [wholes, others.where(np.union1d(deceptive, np.arange(len(features))[: NEAREST_RUN_ROWS // 2]))]
     )
-    return nearest_runs.fitted(*lesson(second)), Novelty.train(
-        described, pieces.kernel[runs], *lesson(wholes)
-    )
-
-
-def _without_fold(recogniser: Recogniser, fold: int, kept: NDArray[np.bool_]) -> Recogniser:
-    """The trees and the runs that have never seen a fold."""
-    wholes, textures, nearest_runs = recogniser.wholes, recogniser.textures, recogniser.nearest_runs
-    return replace(
-        recogniser,
-        wholes=replace(wholes, roots=wholes.roots[fold::FOLDS]),
-        textures=replace(textures, roots=textures.roots[fold::FOLDS]),
-        nearest_runs=replace(nearest_runs, runs=nearest_runs.runs[kept], kernel=nearest_runs.kernel[kept]),
-    )
-
-
-def _calibrate(
-    recogniser: Recogniser, pieces: TrainingSpans, runs: Indices, random: np.random.Generator
-) -> Floats:
-    """Fit confidence to the share of samples that come out right in traces held out of training."""
-    results = []
-    for fold in np.unique(pieces.fold[pieces.fold >= 0]):
-        order = np.flatnonzero(pieces.fold == fold)
-        order = order if pieces.are_recordings else random.permutation(order)
-        order = augmentation.limited(pieces, order, CALIBRATION_SAMPLES, random)
-        watts = np.concatenate([pieces.watts[index] for index in order])
-        tiles = _without_fold(recogniser, fold, pieces.fold[runs] != fold).tile(watts)
-        truth = np.repeat(pieces.kernel[order], pieces.length[order])
-        counts = prefix(
-            np.column_stack([truth == np.repeat(tiles.kernel, tiles.end - tiles.start), truth >= 0])
-        )
-        results.append((calibration_inputs(tiles), counts[tiles.end] - counts[tiles.start]))
-    if not results:
-        return PRIOR_CALIBRATION
-    inputs, counts = map(np.concatenate, zip(*results, strict=True))
-    right, known = counts.T / np.average(pieces.length, weights=pieces.length**0.5)  # in phases
-
-    def loss(weights: Floats) -> float:
-        log_odds = inputs @ weights
-        surprise = known @ np.logaddexp(0, log_odds) - right @ log_odds
-        return float(surprise + PRIOR_WEIGHT * np.sum((weights - PRIOR_CALIBRATION) ** 2))
-
-    weights: Floats = minimize(loss, PRIOR_CALIBRATION).x
-    return weights
+    return nearest_runs.fitted(*lesson(second))

@@ -13,7 +13,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.store import codec
 from hpctune.store.whole import replacing
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 1 << 30  # unpacked; the largest model of the public sets takes 15 MB
 
 Arrays = dict[str, NDArray[Any]]
@@ -26,7 +26,7 @@ class StoredTrace(msgspec.Struct, array_like=True):
 
 
 class Header(msgspec.Struct, kw_only=True):
-    version: int = VERSION
+    version: int = 1
     method: str
     dft_samples: int
     seed: int

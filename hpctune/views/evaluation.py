@@ -59,7 +59,11 @@ def _protocol(evaluation: Evaluation) -> str:
         if protocol.hold_out.isalpha()
         else f"by part {protocol.hold_out} of their ids"
     )
-    stretched = f", stretched {protocol.stretch:g} times" if protocol.stretch != 1 else ""
+    stretched = (
+        f", {'cropped or tiled to' if protocol.tile else 'stretched'} {protocol.stretch:g} times"
+        if protocol.stretch != 1
+        else ""
+    )
     return (
         f"{evaluation.score.trials} {trials}{stretched}, on {evaluation.folds} models\n"
         f"{evaluation.traces:,} traces of {evaluation.kernels} labels, held out {held}"

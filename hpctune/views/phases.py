@@ -57,6 +57,10 @@ def title(job: JobPhases) -> str:
     return f"{'Simulated phases' if job.simulated else 'Phases'} of {plain(job.source)}"
 
 
+def plural(job: JobPhases) -> str:
+    return "series" if job.of_series else "nodes"
+
+
 def print_phases(job: JobPhases, console: Console | None = None, max_rows: int | None = MAX_ROWS) -> None:
     console = console or make_console()
     console.print(Text(title(job), "bold"))
@@ -84,11 +88,19 @@ def print_phases(job: JobPhases, console: Console | None = None, max_rows: int |
 def _description(job: JobPhases, node: NodePhases) -> str:
     summary = node.summary
     where = (
-        f"{len(job.nodes):,} nodes; {plain(summary.node)} is the typical one\n" if len(job.nodes) > 1 else ""
+        f"{len(job.nodes):,} {plural(job)}; {plain(summary.node)} is the typical one\n"
+        if len(job.nodes) > 1
+        else ""
+    )
+    loop = summary.iteration
+    looping = (
+        f"\nAn iteration takes {significant(loop.period_s, 3)} s, and there are about {loop.count:,}"
+        if loop
+        else ""
     )
     return (
         f"{where}{summary.samples:,} {'simulated ' * job.simulated}sample{'s' * (summary.samples != 1)} "
-        f"over {_seconds(summary.duration_s)}, mean {node.mean_w:,.2f} W\n{NAMED_BY[job.named_by]}"
+        f"over {_seconds(summary.duration_s)}, mean {node.mean_w:,.2f} W\n{NAMED_BY[job.named_by]}{looping}"
     )
 
 
@@ -171,7 +183,7 @@ def _wrapped(keys: list[Text], width: int) -> list[Text]:
 def _table(*headers: str) -> Table:
     columns = [
         Column(header, overflow="fold")
-        if header in ("label", "all nodes")
+        if header in ("label", "all nodes", "all series")
         else Column(header, justify="right", no_wrap=True)
         for header in headers
     ]
@@ -186,7 +198,10 @@ def _phase_table(node: NodePhases, colours: dict[str, str], max_rows: int | None
         table.add_row(
             _seconds(phase.start_s),
             _seconds(phase.duration_s),
-            Text(plain(phase.label), colours[phase.label]),
+            Text(
+                plain(phase.label + (f" (nearest: {phase.guess})" if phase.guess else "")),
+                colours[phase.label],
+            ),
             *["" if phase.confidence is None else f"{phase.confidence:.0%}"] * confident,
             _watts(phase.mean_w),
             joules(phase.energy_j),
@@ -198,7 +213,11 @@ def _phase_table(node: NodePhases, colours: dict[str, str], max_rows: int | None
 def _totals_table(job: JobPhases, colours: dict[str, str], max_rows: int | None) -> Table:
     several = len(job.nodes) > 1
     table = _table(
-        "all nodes" if several else "label", "phases", "time a node" if several else "time", "energy", "share"
+        f"all {plural(job)}" if several else "label",
+        "phases",
+        f"time a {'series' if job.of_series else 'node'}" if several else "time",
+        "energy",
+        "share",
     )
     totals = job.totals
     total_j = sum(total.energy_j for total in totals)
@@ -219,7 +238,10 @@ def _print_outliers(job: JobPhases, console: Console) -> None:
     outliers = job.outliers
     console.print()
     console.print(
-        "Outlier nodes (--node NAME shows one)" if outliers else "No node stands out.", style="bold"
+        f"Outlier {plural(job)} (--node NAME shows one)"
+        if outliers
+        else f"None of the {plural(job)} stands out.",
+        style="bold",
     )
     for outlier in outliers[:MAX_OUTLIERS]:
         console.print(f"  {plain(outlier.node)} {plain(outlier.reason)}")

@@ -15,7 +15,8 @@ from hpctune.phases.model import PhaseModel
 from hpctune.phases.packing import pack, unpack
 from hpctune.phases.table import Phase
 from hpctune.store import phase_model
-from hpctune.views.phases import MAX_ROWS, as_json, label_colours, title
+from hpctune.store.whole import cannot_write, write_whole
+from hpctune.views.phases import MAX_ROWS, as_json, label_colours, plural, title
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,24 +54,28 @@ def as_frame(job: JobPhases) -> "pd.DataFrame":
     import pandas as pd  # takes half a second
 
     frame = pd.DataFrame(map(msgspec.structs.astuple, job.phases), columns=list(Phase.__struct_fields__))
-    kinds = {name: str if name in ("node", "label") else float for name in Phase.__struct_fields__}
-    return frame.astype(kinds).assign(simulated=job.simulated)
+    guesses = frame.pop("guess").astype("string")
+    kinds = {name: str if name in ("node", "label") else float for name in frame.columns}
+    return frame.astype(kinds).assign(simulated=job.simulated, guess=guesses)
 
 
 def export(job: JobPhases, path: Path) -> None:
     suffix = check_suffix(path, EXPORT_SUFFIXES)
-    try:
-        if suffix == ".json":
-            path.write_bytes(msgspec.json.format(msgspec.json.encode(as_json(job))) + b"\n")
-        elif suffix == ".parquet":
-            as_frame(job).to_parquet(path, index=False)
-        else:
-            frame = as_frame(job)
-            for name in ("node", "label"):  # a spreadsheet would run these as formulas
-                frame[name] = frame[name].str.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
-            frame.to_csv(path, index=False)
-    except OSError as error:
-        raise _unwritable(path, error) from error
+    if suffix == ".json":
+        contents = msgspec.json.format(msgspec.json.encode(as_json(job))) + b"\n"
+    elif suffix == ".parquet":
+        contents = as_frame(job).to_parquet(index=False)
+    else:
+        frame = as_frame(job)
+        for name in ("node", "label", "guess"):
+            frame[name] = frame[name].map({text: _as_cell(text) for text in frame[name].dropna().unique()})
+        contents = frame.to_csv(index=False).encode()
+    write_whole(path, contents)
+
+
+def _as_cell(text: str) -> str:
+    """Text that neither a terminal nor a spreadsheet would act on."""
+    return "'" * text.startswith(("=", "+", "-", "@")) + plain(text)
 
 
 def plot(job: JobPhases, path: Path) -> None:
@@ -97,15 +102,11 @@ def plot(job: JobPhases, path: Path) -> None:
         for text in legend.get_texts():
             text.set_parse_math(False)
         if len(job.nodes) > 1:
-            heading += f": {plain(node.summary.node)}, the typical one of {len(job.nodes):,} nodes"
+            heading += f": {plain(node.summary.node)}, the typical one of {len(job.nodes):,} {plural(job)}"
     axes.set_title(heading, parse_math=False)
     axes.set(xlabel="time (s)", ylabel="simulated power (W)" if job.simulated else "power (W)")
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # letters that the font lacks
             figure.savefig(path)
     except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _unwritable(path: Path, error: OSError) -> HpctuneError:
-    return HpctuneError(f"cannot write {path} ({error.strerror or error}): choose another place.")
+        raise HpctuneError(cannot_write(path, error)) from error

@@ -7,6 +7,8 @@ import pytest
 from hpctune import api
 from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.from_regions import name_by_region, short_names
+from hpctune.phases.table import Span
+from hpctune.store.run_folder import parts, series
 from tests.support import traces
 from tests.support.runs import COMPUTE, MEMORY, write_node, write_run
 
@@ -25,7 +27,7 @@ def labels(result):
 def test_a_bare_log(cli, log):
     assert cli("phases", log, "--json")["phases"][1] == {
         "node": "meter", "start_s": 40, "end_s": 80, "label": "A", "confidence": None,
-        "mean_w": 200, "energy_j": 8000,
+        "mean_w": 200, "energy_j": 8000, "guess": None,
     }  # fmt: skip
     text = cli("phases", log)
     assert "├idle" in text and "simulated" not in text.lower()
@@ -57,7 +59,7 @@ def test_a_run_is_named_from_its_regions_even_at_equal_power(cli, tmp_path):
 def test_regions_that_alternate_faster_than_the_meter_share_a_phase():
     region = np.array([0, 1] * 10 + [2] * 5 + [-1] + [2] * 4 + [-1] * 6)
     assert name_by_region(np.array([0, 21, 36]), region, ["b", "a", "c"]) == [
-        (0, 20, "a + b", 1), (20, 30, "c", 1), (30, 36, "unknown", None),
+        Span(0, 20, "a + b", 1), Span(20, 30, "c", 1), Span(30, 36, "unknown"),
     ]  # fmt: skip
 
 
@@ -88,7 +90,10 @@ def test_simulated_and_awkward_names_reach_every_output_as_text(cli, tmp_path):
     text = cli("phases", run, "--export", tmp_path / "p.csv", "--plot", tmp_path / "p.svg")
     assert "Simulated" in text and "=[bold]x$^$\\x1b[2J" in text and "\x1b" not in text
     assert max(map(len, text.splitlines()[1:])) <= 80
-    assert pd.read_csv(tmp_path / "p.csv").loc[0, ["label", "simulated"]].tolist() == ["'" + AWKWARD, True]
+    assert pd.read_csv(tmp_path / "p.csv").loc[0, ["label", "simulated"]].tolist() == [
+        "'=[bold]x$^$\\x1b[2J",
+        True,
+    ]
     assert "simulated power" in (tmp_path / "p.svg").read_text()
 
 
@@ -134,6 +139,33 @@ def test_an_export_never_replaces_the_model(cli, log, tmp_path):
     assert "also an input" in cli("phases", log, "--model", model, "--export", model, fails=True)
 
 
+def test_several_gpus_are_series_until_they_are_summed(cli, tmp_path):
+    rows = [f"{t},{gpu},{100 + 10 * gpu}\n" for t in range(30) for gpu in range(4)]
+    (log := tmp_path / "log.csv").write_text("t_s,gpu,watts\n" + "".join(rows))
+    assert "4 series; gpu=1 is the typical one" in cli("phases", log)
+    (phase,) = cli("phases", log, "--sum", "--json")["phases"]
+    assert (phase["node"], phase["end_s"], phase["mean_w"]) == ("log", 30, 460)
+
+
+def test_a_long_run_is_averaged_down_and_keeps_its_phases_and_energy(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "PART_ROWS", 20)
+    run = write_run(tmp_path, turn=((COMPUTE, 6, 200), (MEMORY, 4, 150)))
+    exact = cli("phases", run, "--json")
+    monkeypatch.setattr(series, "MAX_TOTAL_SAMPLES", 60)
+    averaged = cli("phases", run, "--json")
+    assert (exact["traces"][0]["samples"], exact["notices"]) == (300, [])
+    assert averaged["notices"] == ["The run is long, so its power is averaged to a sample every 0.5 s."]
+    assert [pytest.approx(phase) for phase in exact["phases"]] == averaged["phases"]
+
+
+def test_an_unknown_phase_comes_with_the_nearest_kernel(cli, model_file, tmp_path):
+    log = traces.write_log(tmp_path / "log.csv", traces.joined(["ramp"])[0])
+    (nearest,) = labels(cli("phases", log, "--model", model_file, "--no-unknown", "--json"))
+    text = cli("phases", log, "--model", model_file, "--export", tmp_path / "p.csv")
+    assert f"unknown (nearest: {nearest})" in text
+    assert pd.read_csv(tmp_path / "p.csv")[["label", "guess"]].to_numpy().tolist() == [["unknown", nearest]]
+
+
 def test_exports_agree(cli, log, tmp_path):
     printed = cli("phases", log, "--json", "--export", tmp_path / "p.parquet", "--plot", tmp_path / "p.png")
     assert pd.read_parquet(tmp_path / "p.parquet")["energy_j"].tolist() == [2400, 8000, 2400]
@@ -151,6 +183,7 @@ def test_exports_agree(cli, log, tmp_path):
         (["--model", "LOG"], "not a phase model"),
         (["--model", "absent"], "cannot read absent"),
         (["--method", "best"], "default, paper"),
+        (["--period", "1e308"], "--period must be from"),
         (["--node", "n9"], "no node 'n9'"),
     ],
 )
@@ -175,6 +208,7 @@ def test_runs_train_a_model_that_names_another_from_its_power_alone(cli, tmp_pat
         write_node(run, run.name, turns=8, scale=scale, noise_w=2, simulated=True)
     trained = cli("train", *runs, "--out", tmp_path / "m", "--json")
     assert trained["labels"] == {"compute": 24, "stream": 24} and trained["simulated"]
+    assert trained["held_out"]["accuracy"] > 0.8 and trained["notices"] == []
     watts = 0.92 * np.repeat([200, 150] * 3, [65, 42] * 3) + np.random.default_rng(0).normal(0, 2, 321)
     log = traces.write_log(tmp_path / "log.csv", watts, np.arange(321) / 10)
     result = cli("phases", log, "--model", tmp_path / "m", "--json")
@@ -199,4 +233,4 @@ def test_training_tells_what_it_had_to_mend(tmp_path):
     rows = [f"{n},{'ab'[n % 2]},{t},{100 + 50 * (n % 2) + t % 3}" for n in range(8) for t in range(30)]
     (tmp_path / "set.csv").write_text("\n".join(["trace_id,label,t_s,watts", *rows, "0,a,30,-5"]))
     with pytest.warns(UserWarning, match="set.csv: Negative readings, taken as missing: 1"):
-        api.train(tmp_path / "set.csv")
+        api.train(tmp_path / "set.csv", method="paper")

@@ -1,8 +1,13 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
-from hpctune.phases import recogniser
+from hpctune.phases import tiling
+from hpctune.phases.appraisal import appraise
+from hpctune.phases.distortions import crop_or_tile, stretch
+from hpctune.phases.examples import ExampleSet
 from hpctune.phases.features import FEATURES, LENGTH, TEXTURE, TraceSums
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.nearest_runs import NearestRuns, _Odds
@@ -36,14 +41,65 @@ def test_a_kernel_left_out_of_training_is_unknown(model):
     watts, edges = traces.joined(["wave", "ramp", "flat"])
     phases = label(model, watts)
     assert_phases(phases, ["wave", "unknown", "flat"], edges[:-1])
-    assert phases[1].confidence is None
+    assert phases[1].confidence is None and phases[1].guess in model.labels
     assert "unknown" not in [phase.label for phase in label(model, watts, unknown=False)]
 
 
 @pytest.mark.parametrize("samples", [28, 125, 400])
 def test_kernels_of_other_lengths(model, samples):
     watts, edges = traces.joined(["wave", "flat", "wave"], samples=samples)
-    assert_phases(label(model, watts, unknown=False), ["wave", "flat", "wave"], edges[:-1], 8)  # a wave
+    assert_phases(label(model, watts), ["wave", "flat", "wave"], edges[:-1], 8)  # a wave
+
+
+@pytest.mark.parametrize("resize", [stretch, crop_or_tile])
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_kernels_stretched_cropped_or_tiled(model, resize, factor):
+    random = np.random.default_rng(1)
+    order = ORDER if resize is stretch else ["wave", "flat", "wave"]  # a tiled step is two steps
+    pieces = [resize(traces.kernel(name, random), factor) for name in order]
+    assert_phases(label(model, np.concatenate(pieces)), order, np.cumsum([0, *map(len, pieces[:-1])]), 8)
+
+
+@given(st.integers(1, 200), st.floats(0.01, 10))
+def test_cropping_and_tiling_keep_the_ends_and_the_ripple(samples, factor):
+    resized = crop_or_tile(np.arange(samples), factor)
+    assert len(resized) == max(2, round(samples * factor))
+    if min(samples, len(resized)) >= 10:
+        assert (resized[0], resized[-1]) == (0, samples - 1)
+        assert np.count_nonzero(np.diff(resized) != 1) <= 2 * factor + 1
+
+
+@pytest.fixture(scope="module")
+def two_runs():
+    return PhaseModel.train(
+        ExampleSet([traces.script(1.0, seed=0), traces.script(0.7, seed=1)], 1), TrainOptions()
+    )
+
+
+@pytest.mark.parametrize(("clock", "size"), [(1.0, 1), (0.97, 1), (0.85, 1), (0.85, 2)])
+def test_two_runs_of_a_script_name_a_third_at_another_clock_or_size(two_runs, clock, size):
+    third = traces.script(clock, size, seed=2)
+    phases = label(two_runs, third.watts)
+    assert_phases(phases, [span.label for span in third.spans], [span.start for span in third.spans], 3)
+
+
+def test_training_says_when_runs_are_too_few_or_too_alike(model, two_runs):
+    assert "Too few runs of compute, memory, output: give 3" in appraise(two_runs).notices[0]
+    appraisal = appraise(model)
+    assert "flat, step, wave are alike in power and length" in appraisal.notices[0]
+    assert appraisal.held_out.accuracy > 0.9
+
+
+def test_kernels_that_power_cannot_tell_apart_get_a_warning_and_low_confidence():
+    flat = traces.example_set(24, ("flat",)).examples
+    twins = [each._replace(spans=[each.spans[0]._replace(label="ab"[n % 2])]) for n, each in enumerate(flat)]
+    model = PhaseModel.train(ExampleSet(twins, 1), TrainOptions())
+    appraisal = appraise(model)
+    assert appraisal.held_out.accuracy < 0.7 and "may not tell these apart" in appraisal.notices[-1]
+    confidence = [
+        label(model, traces.joined(["flat"], seed, 90)[0], unknown=False)[0].confidence for seed in range(8)
+    ]
+    assert np.mean(confidence) < 0.7
 
 
 def test_a_faster_meter_with_a_gap_keeps_its_own_times(model):
@@ -63,7 +119,7 @@ def test_a_slower_meter_gets_a_model_at_its_rate(model):
 
 
 def test_a_long_trace_goes_block_by_block_with_no_seams(model, monkeypatch):
-    monkeypatch.setattr(recogniser, "BLOCK_SAMPLES", 700)
+    monkeypatch.setattr(tiling, "BLOCK_SAMPLES", 700)
     watts, edges = traces.joined(ORDER * 6)
     assert_phases(label(model, watts, unknown=False), ORDER * 6, edges[:-1], 3)
 
@@ -105,6 +161,7 @@ def test_one_trace_of_each_kernel_is_enough():
     model = PhaseModel.train(traces.example_set(1, ("flat", "wave", "step")), TrainOptions())
     watts, edges = traces.joined(ORDER)
     assert_phases(label(model, watts), ORDER, edges[:-1], 4)
+    assert appraise(model).held_out is None
 
 
 def test_kernels_shorter_than_a_sample_still_train():

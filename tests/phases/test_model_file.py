@@ -41,7 +41,10 @@ def test_using_a_model_needs_no_scikit_learn():
 
 
 def newer(arrays):
-    header = json.loads(arrays["header"].tobytes()) | {"version": 2, "traces": "something new"}
+    header = json.loads(arrays["header"].tobytes()) | {
+        "version": phase_model.VERSION + 1,
+        "traces": "something new",
+    }
     return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
 
 

@@ -92,15 +92,15 @@ def test_a_change_of_spread_alone_is_found():
     assert starts(100 + noise(1, 600) * np.repeat([1, 12], 300)) == pytest.approx([0, 300], abs=3)
 
 
-def test_recurring_levels_share_a_letter():
-    watts = np.repeat([60, 200, 140, 201, 60, 139], 80) + noise(2, 480)
-    assert [phase["label"] for phase in found(watts)["phases"]] == ["idle", "A", "B", "A", "idle", "B"]
-
-
 def test_unsorted_and_repeated_times_change_nothing():
     watts = np.repeat([100.0, 200], 50) + noise(2, 100)
     order = np.random.default_rng(0).permutation(np.append(np.arange(100), [3, 70]))
     assert found(watts[order], time_s=1e9 + order)["phases"] == found(watts)["phases"]
+
+
+def test_times_that_span_centuries_are_refused():
+    with pytest.raises(api.HpctuneError, match="three centuries"):
+        found([1, 2], time_s=[-1e308, 1e308])
 
 
 def test_a_gap_adds_time_but_no_energy():

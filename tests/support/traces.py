@@ -38,6 +38,23 @@ def joined(labels, seed=1, samples=None):
     return np.concatenate(pieces), np.cumsum([0, *map(len, pieces)])
 
 
+def script(clock, size=1, seed=0):
+    """A recording of six turns of three regions, at a share of the full clock."""
+    random = np.random.default_rng(seed)
+    turn = [
+        ("compute", 40 / clock, 60 + 140 * clock**2, 0),
+        ("memory", 30, 90 + 60 * clock, 0),
+        ("output", 15, 75, 6),
+    ]
+    pieces, spans = [], []
+    for label, samples, level, ripple in turn * 6:
+        time = np.arange(round(samples * size * random.normal(1, 0.03)))
+        pieces.append(level + ripple * np.sin(1.3 * time) + random.normal(0, 1.5, len(time)))
+        start = spans[-1].end if spans else 0
+        spans.append(Span(start, start + len(time), label))
+    return Example(f"run{seed}", np.concatenate(pieces), spans)
+
+
 def write_labelled(path, data):
     frames = [
         pd.DataFrame(

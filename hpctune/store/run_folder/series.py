@@ -20,6 +20,7 @@ Floats = NDArray[np.float64]
 
 MAX_PARTS_AT_ONCE = 8  # of 50,000 rows. A longer series is read a part at a time, where the caller allows
 OVERVIEW_SAMPLES = 40_000
+MAX_TOTAL_SAMPLES = 400_000  # 55 hours at 2 Hz
 
 
 @dataclass(frozen=True)
@@ -68,45 +69,71 @@ class RegionTimeline:
         return np.append(self.region, -1)[np.searchsorted(self.time_s, time_s, side="right") - 1]
 
 
-def read_power(files: NodeFiles, origin_unix_s: float) -> NodePower:
-    empty = PowerSeries(np.empty(0), np.empty(0), np.empty(0))
-    table = _read_parts(files.power, ["time", "domain", "watts", "interval_s", "in_total"], "domain")
-    if table is None:
-        return NodePower(empty, {})
-    time_s = _seconds(table, origin_unix_s)
-    watts, interval_s, in_total = (table[name].to_numpy() for name in ("watts", "interval_s", "in_total"))
-    codes, names = _codes(table["domain"])
-    domains, totalled = {}, []
-    for code, name in enumerate(names):
-        rows = np.flatnonzero(codes == code)
-        rows = rows[np.argsort(time_s[rows], kind="stable")]
-        if not np.isnan(watts[rows]).all():
-            series = PowerSeries(time_s[rows], interval_s[rows].astype(float), watts[rows].astype(float))
-            domains[name] = series
-            if in_total[rows].any():
-                totalled.append(series)
-    return NodePower(_added(totalled) if totalled else empty, domains)
+def read_power(files: NodeFiles, origin_unix_s: float, only_total: bool = False) -> NodePower:
+    """Every sample. With `only_total`, the domains that the total leaves out are dropped as they are read."""
+    pieces: dict[str, list[Floats]] = defaultdict(list)
+    totalled: set[str] = set()
+    for path in files.power:
+        table = _read_parts([path], ["time", "domain", "watts", "interval_s", "in_total"], "domain")
+        if table is None:
+            continue
+        columns = np.array(
+            [_seconds(table, origin_unix_s), table["interval_s"].to_numpy(), table["watts"].to_numpy()]
+        )
+        codes, names = _codes(table["domain"])
+        totalled |= {names[code] for code in np.unique(codes[table["in_total"].to_numpy()])}
+        for code, name in enumerate(names):
+            if name in totalled or not only_total:
+                pieces[name].append(columns[:, codes == code])
+    domains = {}
+    for name in list(pieces):
+        columns = np.hstack(pieces.pop(name))
+        if not np.isnan(columns[2]).all():
+            domains[name] = PowerSeries(*columns[:, np.argsort(columns[0], kind="stable")])
+    parts = [series for name, series in domains.items() if name in totalled]
+    return NodePower(_added(parts) if parts else PowerSeries(*np.empty((3, 0))), domains)
 
 
 def read_overview(files: NodeFiles, origin_unix_s: float, duration_s: float) -> NodePower:
-    """Like `read_power`, but a long series is averaged down, so that memory does not grow with the run.
-
-    With a duration of 0 it keeps every sample.
-    """
+    """Like `read_power`, but a long series is averaged down, so that memory does not grow with the run."""
     if len(files.power) <= MAX_PARTS_AT_ONCE or duration_s <= 0:
         return read_power(files, origin_unix_s)
-    edges_s = np.linspace(0, duration_s, OVERVIEW_SAMPLES + 1)
-    sums: dict[str | None, Floats] = defaultdict(lambda: np.zeros((2, OVERVIEW_SAMPLES)))
-    for path in files.power:
-        part = read_power(NodeFiles(power=[path]), origin_unix_s)
-        for name, series in (None, part.total), *part.domains.items():
-            sums[name] += series.integrate(edges_s)
+    return _averaged(files, origin_unix_s, np.linspace(0, duration_s, OVERVIEW_SAMPLES + 1), only_total=False)
 
-    def averaged(energy_j: Floats, read_s: Floats) -> PowerSeries:
+
+def read_total(files: NodeFiles, origin_unix_s: float) -> tuple[PowerSeries, bool]:
+    """The total in all the detail that a bounded memory allows, and whether it had to be averaged down."""
+    samples, first_s, last_s = 0, np.inf, -np.inf
+    for path in files.power if len(files.power) > MAX_PARTS_AT_ONCE else ():
+        part = read_power(NodeFiles(power=[path]), origin_unix_s, only_total=True).total
+        samples += len(part.time_s)
+        first_s = (part.time_s - part.interval_s).min(initial=first_s)
+        last_s = part.time_s.max(initial=last_s)
+    if samples <= MAX_TOTAL_SAMPLES:
+        return read_power(files, origin_unix_s, only_total=True).total, False
+    # A whole number of samples to each mean, or the ripple would beat against the steps.
+    edges_s = np.linspace(first_s, last_s, samples // -(-samples // MAX_TOTAL_SAMPLES) + 1)
+    return _averaged(files, origin_unix_s, edges_s, only_total=True).total, True
+
+
+def _averaged(files: NodeFiles, origin_unix_s: float, edges_s: Floats, only_total: bool) -> NodePower:
+    """The mean power between each edge and the next, read a part at a time."""
+    sums: dict[str | None, Floats] = defaultdict(lambda: np.zeros((2, len(edges_s) - 1)))
+    for path in files.power:
+        part = read_power(NodeFiles(power=[path]), origin_unix_s, only_total)
+        for name, series in (None, part.total), *(() if only_total else part.domains.items()):
+            if len(series.time_s):
+                first, last = np.searchsorted(
+                    edges_s, [(series.time_s - series.interval_s).min(), series.time_s[-1]]
+                )
+                first = max(first - 1, 0)
+                sums[name][:, first:last] += series.integrate(edges_s[first : last + 1])
+
+    def means(energy_j: Floats, read_s: Floats) -> PowerSeries:
         is_read = read_s > np.diff(edges_s) / 2
         return PowerSeries(edges_s[1:], np.diff(edges_s), energy_j / np.where(is_read, read_s, np.nan))
 
-    return NodePower(averaged(*sums[None]), {name: averaged(*each) for name, each in sums.items() if name})
+    return NodePower(means(*sums[None]), {name: means(*each) for name, each in sums.items() if name})
 
 
 def _added(domains: list[PowerSeries]) -> PowerSeries:

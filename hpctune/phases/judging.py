@@ -1,0 +1,78 @@
+"""Whether a tile is a known kernel at all, and how far to trust its name. Both are logistic models."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpctune.phases.series import Floats
+
+# `benchmarks/phases_constants.py` fits these. A model keeps its own copy, so a new fit changes no stored one.
+KNOWN_WEIGHTS = (2.3, 3.3, -1.5, -5.8, 0.3)
+RIGHT_WEIGHTS = (3.4, 3.7, 3.0, -2.5)
+# Under the first, novelty is noise. Over the second a tile is unknown however the trees vote.
+NOVELTY_RANGE = (0.3, 2.0)
+PRIOR_WEIGHT = 1.0  # in phases: what holds a model's own correction near zero
+
+
+class Evidence(NamedTuple):
+    """What speaks for each tile's kernel. All but the novelty are from 0 to 1."""
+
+    name: Floats  # the naming trees' vote, with 0 for no more than chance
+    whole: Floats  # the vote that the tile is the whole of that kernel
+    repeat: Floats  # the chance that it repeats a training run
+    others_repeat: Floats  # the same for the rest of the trace
+    novelty: Floats  # under 1 for nine in ten distorted copies of runs in other configurations
+
+    @property
+    def for_known(self) -> Floats:
+        """A new clock or input changes every phase. One that alone is no repeat is another kernel."""
+        odd_one_out = (self.others_repeat * (1 - self.repeat)) ** 2
+        novelty = np.log(np.clip(self.novelty, *NOVELTY_RANGE))
+        return np.column_stack([self.name, self.whole, novelty, odd_one_out, np.ones(len(self.name))])
+
+    @property
+    def for_right(self) -> Floats:
+        return np.column_stack(
+            [self.name, self.whole, self.repeat * self.others_repeat, np.ones(len(self.name))]
+        )
+
+    @property
+    def for_correction(self) -> Floats:
+        """It fades as tile and trace become repeats, which are easy whatever the kernels are like."""
+        new = 1 - self.repeat * self.others_repeat
+        return np.column_stack([new * (self.name - 0.5), new])
+
+
+@dataclass(frozen=True)
+class Judge:
+    known: Floats
+    right: Floats
+    correction: Floats  # for how well this model's own kernels can be told apart in a new configuration
+
+    @classmethod
+    def usual(cls) -> "Judge":
+        return cls(np.array(KNOWN_WEIGHTS), np.array(RIGHT_WEIGHTS), np.zeros(2))
+
+    def is_unknown(self, evidence: Evidence) -> NDArray[np.bool_]:
+        return (evidence.for_known @ self.known < 0) | (evidence.novelty > NOVELTY_RANGE[1])
+
+    def confidence(self, evidence: Evidence) -> Floats:
+        log_odds = evidence.for_right @ self.right + evidence.for_correction @ self.correction
+        chance: Floats = 1 / (1 + np.exp(-log_odds))
+        return chance
+
+    def corrected(self, evidence: Evidence, right: Floats, size: Floats) -> "Judge":
+        """Fitted to held-out tiles, of which `right` out of `size`, in phases, was named right."""
+        from scipy.optimize import minimize
+
+        usual, inputs = evidence.for_right @ self.right, evidence.for_correction
+
+        def loss(correction: Floats) -> float:
+            log_odds = usual + inputs @ correction
+            return float(
+                size @ np.logaddexp(0, log_odds) - right @ log_odds + PRIOR_WEIGHT * correction @ correction
+            )
+
+        return replace(self, correction=minimize(loss, self.correction).x)
