@@ -10,7 +10,7 @@ def main() -> int:
 
         run(arguments[1:])
         arguments = ["run", "--help"]
-    elif arguments in (["prolog"], ["epilog"]):
+    elif arguments in (["prolog"], ["epilog"], ["tick"]):
         from hpctune.privileged import run_hook
 
         return run_hook(arguments[0])

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from hpctune.agent.claims import add_to_comment
+from hpctune.agent.node import NodeRun
 from hpctune.model.errors import HpctuneError
-from hpctune.model.notices import Notice
 from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.reader import open_run
 
@@ -22,9 +23,10 @@ _BARE_NODE = (
 )
 
 
-def closing_lines(own: NodeRecord, notices: list[Notice], folder: Path, summarise: Summarise) -> list[str]:
+def closing_lines(own: NodeRecord, node: NodeRun, summarise: Summarise) -> list[str]:
+    folder = node.folder
     records = [own, *_other_nodes(own, folder)]
-    kinds: dict[str, str] = {line: kind for kind, line in notices}
+    kinds: dict[str, str] = {line: kind for kind, line in node.notices}
     for record in records:
         kinds |= zip(record.notices, record.notice_kinds, strict=False)
     lines = list(kinds)
@@ -32,7 +34,10 @@ def closing_lines(own: NodeRecord, notices: list[Notice], folder: Path, summaris
         lines = [*(line for line in lines if kinds[line] not in ("no-meter", "no-knobs")), _BARE_NODE]
     with contextlib.suppress(OSError, ValueError):
         folder = folder.relative_to(os.getcwd())
-    return lines + summarise(records, folder)
+    summary = summarise(records, folder)
+    if node.options.slurm_comment and own.job_id:
+        add_to_comment(own, summary[0])
+    return lines + summary
 
 
 def _other_nodes(own: NodeRecord, folder: Path) -> list[NodeRecord]:

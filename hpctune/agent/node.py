@@ -1,5 +1,6 @@
 """One run on one node: takes the watchers' messages, and keeps the node's record."""
 
+import contextlib
 import os
 import shlex
 import time
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from msgspec.structs import replace
 
 from hpctune.agent import setup
+from hpctune.agent.claims import leave_claim, owner_of_job
 from hpctune.agent.costs import OwnCosts
 from hpctune.agent.driver import Driver
 from hpctune.agent.power_log import PowerLog
@@ -28,8 +30,10 @@ from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.store import learned
 from hpctune.store.records import NodeRecord, VirtualAccount
+from hpctune.store.run_folder.home import make_private
 
 if TYPE_CHECKING:
+    from hpctune.agent.per_step import StepWatch
     from hpctune.protocol.peers import Peers
 
 MAX_NOTICES = 20
@@ -38,6 +42,8 @@ EARLY_END = (
     "use --observe all for ranks that end at different times."
 )
 NEVER_READY = "not tuning: the job ended before hpctune was ready: check the node's load and disks."
+NO_RIGHTS_NEEDED = " `hpctune run --policy per-step -- srun ...` needs no rights."
+STEP_LIMIT_S = 8.0
 SLOW_START_S = 10.0
 COSTS_S = 2.0  # at least, between two reports of them to the core: the watchers' own come in clusters
 
@@ -56,6 +62,14 @@ class StandIn(Protocol):
 StartStandIn = Callable[[Path, Path, str], StandIn]
 
 
+def _watch_step(roots: Roots, hello: messages.Hello) -> "StepWatch":
+    from hpctune.agent.per_step import StepWatch  # it needs numpy
+
+    watch = StepWatch(roots, hello.options, hello.cpus)
+    watch.look()
+    return watch
+
+
 class NodeRun:
     def __init__(self, hello: messages.Hello, rendezvous: Rendezvous, start_stand_in: StartStandIn) -> None:
         self.placement, self.options = hello.placement, hello.options
@@ -70,7 +84,7 @@ class NodeRun:
         self._news: list[events.Event] = []
         self._number = self.placement.node_index
         self._program: messages.Program | None = None
-        self._has_policy = False
+        self._has_policy = self._has_flushed = False
         self._profile, self._costs = NodeProfile(), OwnCosts()
         self._exit_status: int | None = None
         self._virtual = None
@@ -85,10 +99,16 @@ class NodeRun:
             self.notify(Notice("other", line))
         self._power.sample(time.monotonic())
         self.driver = Driver(self._take_knobs(), self._power, self._start_s, self.wall_offset_s, self.notify)
-        self._recorder = Recorder(self.folder, self.notify)
+        self._recorder, self._is_central = (
+            Recorder(self.folder, self.notify, hello.is_central),
+            hello.is_central,
+        )
+        is_per_step = self.options.policy == "per-step" and self._number == 0
+        self._step = in_background(lambda: _watch_step(roots, hello)) if is_per_step else None
         self._constant = NodeRecord(
             run_id=self.placement.run_id,
             job_id=self.placement.job_id,
+            **owner_of_job(),
             node=self.placement.node,
             rank_count=self.placement.size,
             node_list=self.placement.node_list,
@@ -139,7 +159,8 @@ class NodeRun:
         self.settle()
         self.release(notice if lines else None)
         self.flush()
-        return lines + [f"details: hpctune report {shlex.quote(str(self.folder))}"] * (0 in self.joined_s)
+        lines += [f"details: hpctune report {shlex.quote(str(self.folder))}"] * (0 in self.joined_s)
+        return [] if self.options.quiet or self.is_brief else lines
 
     def take(self, rank: int, message: messages.FromWatcher) -> None:
         match message:
@@ -189,7 +210,18 @@ class NodeRun:
     def flush(self) -> None:
         if not self.driver.core.holds_knobs:
             self.driver.restore()
-        self._recorder.flush(self._record(time.monotonic()), self._power.take_rows(), self.driver.take_rows())
+        if self._step and self._step.done() and not self._step.exception():
+            self._step.result().look()
+        if not self.is_brief:
+            self._has_flushed = True
+            self._recorder.flush(
+                self._record(time.monotonic()), self._power.take_rows(), self.driver.take_rows()
+            )
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is yet to last for long enough to leave anything behind."""
+        return time.monotonic() - self._start_s < self.options.min_runtime
 
     def finish(self) -> tuple[NodeRecord, list[Future[None]]]:
         """Restore the node first. Gives the final record, and the writes still under way."""
@@ -205,10 +237,30 @@ class NodeRun:
         record.runtime_s = self._left_s - self._start_s
         record.virtual = self._virtual.stop() if self._virtual else None
         self._power.meters.close()
-        self._recorder.flush(record, self._power.take_rows(), self.driver.take_rows())
         if self.driver.peers:
             self.driver.peers.close()
-        return record, [self._recorder.done, self.save_learned(record)]
+        if record.runtime_s < self.options.min_runtime and not self._has_flushed:
+            return record, [in_background(self._leave_nothing)] if self.driver.peers else []
+        if step := self._step:
+            with contextlib.suppress(Exception):  # the record goes without it
+                remark = in_background(lambda: step.result().conclude(record)).result(STEP_LIMIT_S)
+                record.outcome = replace(record.outcome, remark=remark)
+        self._recorder.flush(record, self._power.take_rows(), self.driver.take_rows())
+        return record, [
+            self._recorder.done,
+            self.save_learned(record),
+            in_background(lambda: self._claim(record)),
+        ]
+
+    def _leave_nothing(self) -> None:
+        """The nodes met in the folder. The last to go finds it empty."""
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+    def _claim(self, record: NodeRecord) -> None:
+        with contextlib.suppress(HpctuneError, OSError):
+            if read_site().ledger:
+                leave_claim(self._roots, record)
 
     def save_learned(self, final: NodeRecord | None = None) -> Future[None]:
         """A run counts, with what it saved, once it has ended."""
@@ -229,7 +281,7 @@ class NodeRun:
         return in_background(save)
 
     def _take_knobs(self) -> HeldKnobs | None:
-        if self.options.policy == "monitor":
+        if self.options.policy in ("monitor", "per-step"):
             return None
         try:
             cap_percent = read_site().max_slowdown
@@ -240,7 +292,9 @@ class NodeRun:
                 self.options, self._roots, self._power.meters, self.placement.job_id, self.notify
             )
         except HpctuneError as error:
-            self.notify(Notice(error.kind or "not-tuning", f"not tuning: {str(error).rstrip('.')}."))
+            has_way = error.kind == "no-rights" and self.placement.job_id and self.options.policy == "guarded"
+            line = f"not tuning: {str(error).rstrip('.')}.{NO_RIGHTS_NEEDED * bool(has_way)}"
+            self.notify(Notice(error.kind or "not-tuning", line))
             return None
 
     def _make_policy(self) -> None:
@@ -261,6 +315,9 @@ class NodeRun:
                 return None
             from hpctune.protocol.peers import Peers
 
+            if self._is_central:
+                with contextlib.suppress(OSError):  # the recorder reports it
+                    make_private(self.folder.parent)
             return Peers(self.folder, placement, number, read_site())
 
         if self.driver.core.holds_knobs:
@@ -273,6 +330,7 @@ class NodeRun:
         return replace(
             self._constant,
             node_count=self.placement.node_count or (len(peers.numbers) if peers else 0) or 1,
+            program=self._program.name if self._program else "",
             ranks=sorted(self.joined_s),
             observed_ranks=sorted(self._observed),
             runtime_s=now_s - self._start_s,

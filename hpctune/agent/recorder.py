@@ -15,6 +15,7 @@ from hpctune.model.events import TimelineRow
 from hpctune.model.notices import Notice, Notify
 from hpctune.protocol.stderr import describe
 from hpctune.store.records import NodeRecord
+from hpctune.store.run_folder.home import make_private
 
 MAX_WAITING_FLUSHES = 120  # up to an hour; after that a hung file system costs data, not memory
 
@@ -37,8 +38,8 @@ def in_background(task: Callable[[], Result]) -> Future[Result]:
 
 
 class Recorder:
-    def __init__(self, folder: Path, notify: Notify) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, notify: Notify, is_central: bool = False) -> None:
+        self._folder, self._is_central = folder, is_central
         self._notify = notify
         self._flushes: queue.SimpleQueue[Flush] = queue.SimpleQueue()
         self._rows_dropped = 0
@@ -59,6 +60,8 @@ class Recorder:
             record, power, timeline = self._flushes.get()
             writer = writer or RunWriter(self._folder, record)
             try:
+                if self._is_central:
+                    make_private(self._folder.parent)
                 writer.flush(record, power, timeline)
             except OSError as error:
                 self._notify(Notice("storage", f"cannot write to {self._folder} {_cause_and_cure(error)}."))

@@ -146,6 +146,7 @@ class Server:
 
     def _finish(self, node: NodeRun) -> None:
         record, writes = node.finish()
+        is_brief = record.runtime_s < node.options.min_runtime
         with self._rendezvous.turn():
             self._listener.close()
             self._rendezvous.remove()
@@ -157,12 +158,13 @@ class Server:
         for error in filter(None, (write.exception() for write in done)):
             node.notify(Notice("storage", f"the run was not recorded: {describe(error)}."))
         lines = [line for _, line in node.notices if line not in record.notices]  # no record holds these
-        if 0 in record.ranks and not late:
+        is_silent = node.options.quiet or is_brief
+        if 0 in record.ranks and not late and not is_brief and (node.options.slurm_comment or not is_silent):
             with contextlib.suppress(TimeoutError):
-                closing = in_background(
-                    lambda: closing_lines(record, node.notices, node.folder, self._summarise)
-                )
+                closing = in_background(lambda: closing_lines(record, node, self._summarise))
                 lines = closing.result(WRITE_LIMIT_S / 4)
+        if is_silent:  # but never about a node that is left changed
+            lines = [line for kind, line in node.notices if kind == "restore"]
         _dismiss(self._last, lines)
 
 

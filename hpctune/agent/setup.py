@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 from hpctune.config.run_options import RunOptions
+from hpctune.config.site import read_site
 from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES
 from hpctune.hardware.meters import Meters
@@ -59,10 +60,10 @@ def policy_for(
     stored = []
     try:
         if program and options.restart != "discard":
-            stored = learned.load(program.build_id, cpu_model)
+            stored = learned.load_with_the_sites(program.build_id, cpu_model, read_site().learned_dir)
     except HpctuneError as error:
         notify(Notice("storage", f"starting without what earlier runs learned: {error}"))
-    given = Setting(core=options.core_mhz, uncore=options.uncore_mhz)
+    given = Setting(core=options.core_mhz, uncore=options.uncore_mhz, gpu=options.gpu_mhz)
     choices = PolicyOptions(
         name=options.policy,
         max_slowdown_percent=options.max_slowdown,

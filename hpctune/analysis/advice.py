@@ -47,6 +47,11 @@ def _untuned(job: JobSummary) -> Advice | None:
         return None
     if job.first.policy == "monitor":
         return untuned("--policy monitor only watches", "Leave out --policy monitor to tune the job.")
+    if job.first.policy == "per-step":
+        reason = job.first.outcome.remark or "per-step could not keep its record of this step"
+        return Advice(
+            Verdict("undecided", reason), "Run the next step in the same way: it starts from this one."
+        )
     is_short = job.runtime_s - job.suspended_s < LEARNING_S
     if not job.tuned_s:
         if refusal := next((why for kind, why in _REFUSALS.items() if kind in job.notice_kinds), None):

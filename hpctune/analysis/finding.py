@@ -8,8 +8,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from hpctune import config
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
+from hpctune.store.run_folder.home import runs_home
 from hpctune.store.run_folder.reader import Run, is_run_folder, open_run
 
 SACCT_TIMEOUT_S = 10
@@ -19,6 +21,7 @@ def find_runs(targets: list[str]) -> list[Run]:
     """The runs that the targets name, each once. No target means the working directory's latest run."""
     if not targets:
         here = [open_run(Path())] if is_run_folder(Path()) else list(_runs_under(Path()))
+        here = here or [run for home in _central_home() for run in _runs_under(home)]
         if not here:
             raise HpctuneError("there is no run folder here: name one, or make one with `hpctune demo`.")
         return [max(here, key=lambda run: run.started_unix_s)]
@@ -77,7 +80,7 @@ def _runs_under(folder: Path) -> Iterator[Run]:
 def _of_job(target: str) -> list[Run]:
     """The steps of a job, from the working directory or else from the one that Slurm recorded."""
     job_id, dot, step = target.partition(".")
-    found = _steps_in(Path(), target)
+    found = [run for folder in (Path(), *_central_home()) for run in _steps_in(folder, target)]
     if not found:
         found = [
             run for own_id, folder in _ask_sacct(job_id) for run in _steps_in(folder, own_id + dot + step)
@@ -87,6 +90,11 @@ def _of_job(target: str) -> list[Run]:
             f"no run folder of job {target} lies here or where the job started: give its path."
         )
     return found
+
+
+def _central_home() -> list[Path]:
+    runs_dir = os.environ.get(config.variable_name("runs_dir")) or config.file_options("run").get("runs_dir")
+    return [Path(runs_home(os.path.expanduser(str(runs_dir))))] if runs_dir else []
 
 
 def _steps_in(folder: Path, target: str) -> list[Run]:

@@ -9,7 +9,6 @@ from hpctune.analysis.finding import find_runs
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Estimate
 from hpctune.store import trial
-from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.reader import Run, is_run_folder, open_run
 from hpctune.store.run_folder.series import read_power
 
@@ -39,7 +38,7 @@ def find_repeats(targets: list[str]) -> list[Repeat]:
 
 def _of_run(run: Run) -> Repeat:
     records = list(run.records())
-    job = JobSummary(records)
+    job, first = JobSummary(records), min(records, key=lambda record: min(record.ranks, default=0))
     independent_j = {
         name: float(sum(node.domain_energy_j[domain] for node in job.nodes.values()))
         for domain, name in INDEPENDENT.items()
@@ -48,21 +47,8 @@ def _of_run(run: Run) -> Repeat:
     is_sound = job.finished and not (job.exit_status or job.suspended_s)
     own_j = None if job.energy_partial else job.energy_j
     return Repeat(
-        job.started_unix_s, job.runtime_s, independent_j, own_j, _work(records), job.saved, is_sound, job
+        job.started_unix_s, job.runtime_s, independent_j, own_j, first.work_done(), job.saved, is_sound, job
     )
-
-
-def _work(records: list[NodeRecord]) -> dict[str, float]:
-    """Of the first node's regions that take most of its time. Windows cover part of it, and stand for all."""
-    first = min(records, key=lambda record: min(record.ranks, default=0))
-    longest_s = max((region.time_s for region in first.regions), default=0.0)
-    return {
-        f"{region.work_unit} in {region.path[-1]}": region.work
-        * region.time_s
-        / (region.work_s or region.time_s)
-        for region in sorted(first.regions, key=lambda region: -region.time_s)
-        if region.work_unit and region.work and region.path and region.time_s > longest_s / 2
-    }
 
 
 def _of_trial(folder: Path) -> Repeat:

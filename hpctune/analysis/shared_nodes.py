@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hpctune.analysis.job import JobSummary
@@ -34,17 +34,15 @@ def metered_spans(run: Run, job: JobSummary) -> list[MeteredSpan]:
     ]
 
 
-def counted_twice_j(spans: Iterable[MeteredSpan]) -> float:
-    """What to take off the sum of the runs' energies, so that each joule counts once."""
-    twice_j = 0.0
+def counted_twice(spans: Iterable[MeteredSpan]) -> Iterator[tuple[MeteredSpan, float]]:
+    """The joules to take off some spans, so that each counts once."""
     until_s: dict[tuple[str, str], float] = defaultdict(lambda: -math.inf)
     for span in sorted(spans, key=lambda span: (span.start_unix_s, -span.end_unix_s)):
         if until_s[span.node] >= span.end_unix_s:
-            twice_j += span.energy_j
+            yield span, span.energy_j
         elif until_s[span.node] > span.start_unix_s:
-            twice_j += span.energy_j * _share_before(span, until_s[span.node])
+            yield span, span.energy_j * _share_before(span, until_s[span.node])
         until_s[span.node] = max(until_s[span.node], span.end_unix_s)
-    return twice_j
 
 
 def _share_before(span: MeteredSpan, unix_s: float) -> float:

@@ -12,11 +12,11 @@ from hpctune.model.errors import HpctuneError
 # Each is a module here with a function of the same name, or with a `typer.Typer` called `app`.
 # They import what is heavy inside the function, which keeps `--help` quick.
 COMMANDS = (
-    "run", "report", "compare", "phases", "train", "evaluate", "learned",
-    "simulate", "demo", "doctor", "prolog", "epilog", "restore",
+    "run", "report", "compare", "usage", "phases", "train", "evaluate", "learned",
+    "simulate", "demo", "doctor", "prolog", "epilog", "tick", "restore",
 )  # fmt: skip
 # Root runs these, so neither the environment nor a user's file may steer them.
-HOOKS = ("prolog", "epilog")
+HOOKS = ("prolog", "epilog", "tick")
 
 
 def _show_version(asked: bool) -> None:
@@ -55,7 +55,7 @@ def _take_defaults(command: Any, name: str) -> None:
     for parameter in command.params:
         if parameter.param_type_name == "option":
             option = config.option_name(max(parameter.opts, key=len).lstrip("-"))
-            if (command.name, option) == ("forget", "all"):  # too drastic to inherit from `phases --all`
+            if (command.name, option) == ("forget", "all") or option == "publish":  # too drastic to inherit
                 continue
             parameter.envvar = config.variable_name(option)
             if option in stored:

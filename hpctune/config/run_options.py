@@ -25,11 +25,21 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     out: Annotated[
         str | None, _about("DIR", "Run folder. By default hpctune-JOB.STEP in the working directory.")
     ] = None
+    runs_dir: Annotated[
+        str | None, _about("DIR", "Puts run folders under DIR/USER, in place of the working directory.")
+    ] = None
+    quiet: Annotated[bool, _about("", "Print no closing lines.")] = False
+    min_runtime: Annotated[
+        Annotated[float, Meta(ge=0, le=3600)],
+        _about("SECONDS", "A shorter run leaves no folder, and prints nothing."),
+    ] = 0.0
+    slurm_comment: Annotated[bool, _about("", "Add the verdict to the job's comment in Slurm.")] = False
     policy: Annotated[
-        Literal["guarded", "paper", "static", "monitor"],
+        Literal["guarded", "per-step", "paper", "static", "monitor"],
         _about(
             "NAME",
-            "guarded learns within the slowdown bound; paper is the published Q-learner, with no bound; "
+            "guarded learns within the slowdown bound; per-step does so from one srun to the next, with "
+            "no rights; paper is the published Q-learner, with no bound; "
             "static applies given frequencies; monitor changes nothing.",
         ),
     ] = "guarded"
@@ -53,7 +63,9 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     ] = None
     tune: Annotated[
         str,
-        _about("AXIS,...", "The clocks to tune, as in 'core,uncore'. By default all that the site has lent."),
+        _about(
+            "AXIS,...", "The clocks to tune, as in 'core,uncore,gpu'. By default all that the site has lent."
+        ),
     ] = ""
     observe: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | Literal["all"] | None,
@@ -93,6 +105,9 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     uncore_mhz: Annotated[
         Megahertz | None, _about("MHZ", "Uncore frequency: fixed under static, the start under paper.")
     ] = None
+    gpu_mhz: Annotated[
+        Megahertz | None, _about("MHZ", "GPU frequency: fixed under static, the start under paper.")
+    ] = None
     tuning_model: Annotated[
         str | None, _about("FILE", "Settings per region for static, from `hpctune learned export`.")
     ] = None
@@ -116,7 +131,9 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def sets_clocks_at_once(self) -> bool:
         """Given frequencies apply from the start. Anything else waits to know which program runs."""
-        return self.policy == "static" and bool(self.core_mhz or self.uncore_mhz or self.tuning_model)
+        return self.policy == "static" and bool(
+            self.core_mhz or self.uncore_mhz or self.gpu_mhz or self.tuning_model
+        )
 
 
 _SWITCHES = [name for name, kind in RunOptions.__annotations__.items() if kind.__origin__ is bool]
@@ -160,7 +177,7 @@ def resolve(flags: dict[str, Any]) -> RunOptions:
             values[name] = _checked(name, os.environ[variable], variable)
         elif name in stored:
             values[name] = _checked(name, stored[name], f"{flag_name(name)[2:]} in the configuration file")
-    for name in ("out", "tuning_model"):
+    for name in ("out", "runs_dir", "tuning_model"):
         if values.get(name):
             values[name] = os.path.abspath(os.path.expanduser(values[name]))
     return RunOptions(**values)
@@ -181,6 +198,8 @@ def _checked(name: str, value: Any, source: str) -> Any:
         from hpctune.config.virtual_profile import Profile
 
         Profile(str(value))
+    if name == "policy":
+        value = str(value).replace("_", "-")
     if annotation.__origin__ in (str, str | None):
         return str(value)
     plain = value

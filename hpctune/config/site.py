@@ -9,6 +9,7 @@ from hpctune import config
 from hpctune.model.errors import HpctuneError
 
 Megahertz = Annotated[int, msgspec.Meta(ge=0, le=20_000)]
+AbsolutePath = Annotated[str, msgspec.Meta(pattern="^(/|$)")]
 Port = Annotated[int, msgspec.Meta(ge=1024, le=65535)]
 
 
@@ -27,6 +28,10 @@ class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     exclusive_partitions: tuple[str, ...] = ()
     peer_interface: str = ""
     peer_ports: tuple[Port, Port] | None = None
+    ledger: AbsolutePath = ""
+    ledger_open: bool = False
+    metrics_file: AbsolutePath = ""
+    learned_dir: AbsolutePath = ""
 
     def floor_mhz(self, axis: str) -> int:
         return int(getattr(self, f"min_{axis}_mhz", 0))

@@ -15,7 +15,10 @@ from hpctune.hardware.meters.unmetered import unmetered_gpus
 from hpctune.hardware.roots import Roots
 
 WATCH_S = 0.35  # long enough for the slowest counters to move
-LEND_KNOBS = "Install the Slurm hooks, and submit the job with --exclusive."
+LEND_KNOBS = (
+    "Install the Slurm hooks, and submit the job with --exclusive. "
+    "Until then, `hpctune run --policy per-step -- srun ...` needs no rights."
+)
 
 
 def check_meters(roots: Roots, meters: Meters) -> Iterator[Check]:

@@ -72,6 +72,13 @@ def check_site() -> Iterator[Check]:
         if getattr(site, name) != getattr(type(site)(), name)
     ]
     yield Check("site", "ok", f"{path}: {', '.join(changed)}." if changed else "The defaults hold.")
+    if site.ledger and not (
+        os.path.isdir(site.ledger) and is_protected(Path(site.ledger).resolve(), owners=(0,))
+    ):
+        fix = (
+            f"As root: install -d -m 755 {site.ledger}. No other user may be able to alter a folder above it."
+        )
+        yield Check("site", "problem", f"The ledger {site.ledger} is not a folder of root's alone.", fix)
     if path == config.SITE_FILE and path.exists() and not is_protected(path.resolve()):
         fix = f"As root: chown root {path} {path.parent}; chmod go-w {path} {path.parent}"
         yield Check("site", "problem", f"Others can alter {path}, so the prolog lends nothing.", fix)

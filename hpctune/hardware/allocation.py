@@ -47,7 +47,7 @@ def holds_whole_node(environ: Mapping[str, str], roots: Roots, site: Site) -> bo
         return True  # from 26.05 on, a shared job has OVERSUBSCRIBE=NO too
     if environ.get("SLURM_JOB_PARTITION") in site.exclusive_partitions:
         return True
-    if cpus := _cpus_on_this_node(environ):
+    if cpus := cpus_on_this_node(environ):
         online = topology.online_cpus(roots)
         if cpus >= (whole := site.node_cpus or len(online)):
             return whole > 0
@@ -66,7 +66,7 @@ def _holds_every_core(environ: Mapping[str, str], whole: int) -> bool:
     return environ.get("SLURM_THREADS_PER_CORE") == "1"  # which no hook is given
 
 
-def _cpus_on_this_node(environ: Mapping[str, str]) -> int:
+def cpus_on_this_node(environ: Mapping[str, str]) -> int:
     """0 when unknown. If this node is not found in the list, the smallest count stands for it."""
     counts = expand_counts(environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
     if len(set(counts)) > 1:

@@ -1,4 +1,4 @@
-"""Slurm's prolog and epilog. Root runs them, in an environment that slurmd makes and no user can set."""
+"""Slurm's prolog and epilog, and the tick between. Root runs them, in an environment that no user can set."""
 
 import os
 import socket
@@ -27,24 +27,30 @@ def run_hook(hook: str) -> int:
     roots, job_id = Roots.from_environ(), os.environ.get("SLURM_JOB_ID", "")
 
     def log(line: str) -> None:
-        _log(roots, f"hpctune: {hook} of job {job_id}: {line}")
+        _log(roots, f"hpctune: {hook}{f' of job {job_id}' * bool(job_id)}: {line}")
 
-    if not job_id.isdecimal():
+    if hook != "tick" and not job_id.isdecimal():
         print(
             f"hpctune: Slurm runs `hpctune {hook}` for a job; by hand, use `hpctune restore`.",
             file=sys.stderr,
         )
         return 0
+    is_as_before = hook != "epilog"
     try:
         if hook == "prolog":
             _prolog(roots, job_id, os.environ, log)
-            return 0
-        if _epilog(roots, job_id, log):
-            return 0
+        elif hook == "epilog":
+            is_as_before = _epilog(roots, job_id, log)
     except Exception as error:  # an uncaught one would drain the node
         log(f"failed: {error}")
+    try:
+        _account(roots, hook, log, restore_failed=not is_as_before)
+    except Exception as error:
+        log(f"not accounted for: {error}")
+    if is_as_before:
+        return 0
     with suppress(HpctuneError):
-        if hook == "epilog" and _trusted_site().drain_on_failed_restore:
+        if _trusted_site().drain_on_failed_restore:
             log("draining the node, as the site asks after a failed restore")
             return DRAIN_STATUS
     return 0
@@ -76,6 +82,19 @@ def _trusted_site() -> Site:
     if path.exists() and not is_protected(path):
         raise HpctuneError(f"others can alter {path}: give it and its folders to root alone.")
     return read_site(path)
+
+
+def _account(roots: Roots, hook: str, log: Log, *, restore_failed: bool) -> None:
+    site = _trusted_site()
+    if site.ledger or site.metrics_file:
+        from hpctune.privileged import accounting, posting  # only sites that keep them pay for the import
+
+        make_public_dir(allocation.hooks_dir(roots))
+        with hooks_lock(roots):
+            if hook == "tick" and not allocation.current_loan(roots):
+                cores.settle(roots)
+            accounting.record(roots, site, hook, os.environ, restore_failed=restore_failed)
+        posting.detach(lambda: posting.post(roots, site, os.environ, log))
 
 
 def _prolog(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -> None:

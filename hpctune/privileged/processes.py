@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -26,15 +27,44 @@ def _processes() -> Iterator[tuple[int, int, bytes]]:
                 yield int(pid), int(found[2]), found[1]
 
 
-def running_jobs() -> set[str]:
-    """The jobs with a step on this machine, suspended or not. Every hook asks, so Slurm is spared."""
-    jobs = set()
+def _steps() -> dict[int, str]:
+    """The process of each step on this machine, with its job."""
+    steps = {}
     for pid, uid, name in _processes():
         if uid == 0 and name == b"slurmstepd":
             with suppress(OSError):
                 if found := re.search(rb"\[(\d+)\.", (PROC / f"{pid}/cmdline").read_bytes()):
-                    jobs.add(found[1].decode())
-    return jobs
+                    steps[pid] = found[1].decode()
+    return steps
+
+
+def running_jobs() -> set[str]:
+    """The jobs with a step on this machine, suspended or not. Every hook asks, so Slurm is spared."""
+    return set(_steps().values())
+
+
+def cpu_s_by_step() -> dict[str, dict[int, float]]:
+    """By job and step: the CPU time of the step's descendants, living or waited for."""
+    ticks: dict[int, int] = {}
+    children = defaultdict[int, list[int]](list)
+    for pid in map(int, filter(str.isdecimal, os.listdir(PROC))):
+        with suppress(OSError, IndexError):
+            fields = (PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            ticks[pid] = sum(map(int, fields[11:15]))
+            children[int(fields[1])].append(pid)
+    jobs = defaultdict[str, dict[int, float]](dict)
+    for step, job_id in _steps().items():
+        family = [step]
+        for pid in family:
+            family += children.pop(pid, ())
+        jobs[job_id][step] = sum(ticks.get(pid, 0) for pid in family) / os.sysconf("SC_CLK_TCK")
+    return dict(jobs)
+
+
+def busy_s() -> float:
+    """The CPU time of all processes since boot."""
+    with (PROC / "stat").open("rb") as file:
+        return sum(map(int, file.readline().split()[1:4])) / os.sysconf("SC_CLK_TCK")
 
 
 def holders(lent: list[Ownership]) -> list[Holder]:

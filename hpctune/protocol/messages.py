@@ -31,6 +31,7 @@ class Hello(_Message):
     sampler: str | None
     cpus: frozenset[int]
     has_wrapper: bool = True  # which can wait for the restore
+    is_central: bool = False  # the folder lies in a home under `runs_dir`, which may have yet to be made
 
 
 class Program(_Message):

@@ -33,6 +33,8 @@ def run(arguments: list[str]) -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, origin.blocked)
             return
         command = find_as_launcher(command)
+        if (os.environ.get("HPCTUNE_DISABLE") or "0").lower() not in ("0", "no", "false", "off"):
+            origins.become(command, origin)
         _start(command, flags, origin)
     except Exception as error:
         if not command:
@@ -45,12 +47,22 @@ def run(arguments: list[str]) -> None:
 def _start(command: list[str], flags: dict[str, object], origin: origins.Origin) -> NoReturn:
     from hpctune.config.run_options import as_flags, resolve
     from hpctune.rank.wrapper import supervise
-    from hpctune.slurm.launchers import wrap_ranks
+    from hpctune.slurm.launchers import UnsafeLineError, wrap_ranks
     from hpctune.slurm.placement import locate
 
     options = resolve(flags)
-    if launch_line := wrap_ranks(command, [*own_command(), "run", *as_flags(options), "--"]):
-        origins.become(launch_line, origin)
+    planned = command
+    try:
+        if options.policy == "per-step":
+            from hpctune.rank.per_step import plan_step
+
+            planned, options = plan_step(command, options)
+        if launch_line := wrap_ranks(planned, [*own_command(), "run", *as_flags(options), "--"]):
+            origins.become(launch_line, origin)
+    except UnsafeLineError:
+        if options.quiet:
+            origins.become(command, origin)
+        raise
     if not any(os.path.exists(os.path.join(folder, command[0])) for folder in ("", *os.get_exec_path())):
         origins.become(command, origin)  # which fails as a shell would, with no run to record
     supervise(command, options, locate(os.environ), origin)

@@ -22,6 +22,7 @@ from hpctune.rank.observer import Observer, until_beat_s
 from hpctune.rank.visits import Visits
 from hpctune.rank.watcher import DEFAULT_RATE_HZ, WatchedRank, watch_rank
 from hpctune.sampling.sampler import Sampler
+from hpctune.store.run_folder.home import runs_home
 
 DEFAULT_OBSERVED = 2
 CLOCKS_LIMIT_S = 25.0
@@ -74,11 +75,18 @@ class Watch:
     def _begin(self, started_s: float) -> None:
         pid, command, options, placement, has_wrapper = self._rank
         sampler, send, cpus = self._sampler, self._channel.queue, frozenset(os.sched_getaffinity(0))
-        folder = os.fsencode(options.out or os.path.abspath(placement.default_folder_name))
-        options = msgspec.structs.replace(options, out=None)
+        folder = os.fsencode(
+            options.out or os.path.join(runs_home(options.runs_dir), placement.default_folder_name)
+        )
+        is_central = bool(options.runs_dir and not options.out)
+        options = msgspec.structs.replace(options, out=None, runs_dir=None)
         words = [word.encode(errors="replace").decode() for word in command]
         name = sampler.name if sampler else None
-        send(messages.Hello(started_s, pid, placement, words, options, folder, name, cpus, has_wrapper))
+        send(
+            messages.Hello(
+                started_s, pid, placement, words, options, folder, name, cpus, has_wrapper, is_central
+            )
+        )
         self._channel.flush()
         are_few = bool(self._claim) or not has_wrapper
         if sampler:

@@ -77,6 +77,23 @@ def load(build_id: str, cpu_model: str) -> list[Case]:
     return read_file(path).cases if os.path.exists(path) else []
 
 
+def load_with_the_sites(build_id: str, cpu_model: str, site_folder: str) -> list[Case]:
+    """A case that the site has published serves until the user has one of that name."""
+    own, path = load(build_id, cpu_model), Path(site_folder, file_for(build_id, cpu_model).name)
+    try:
+        published = read_file(path).cases if site_folder and os.path.exists(path) else []
+    except HpctuneError:
+        if not own:
+            raise HpctuneError(f"the site's {path} is damaged or too new: tell your administrator.") from None
+        published = []
+    renamed = (
+        case if case.is_named else msgspec.structs.replace(case, name=f"site's {case.name}")
+        for case in published
+    )
+    taken = {case.name for case in own}
+    return [*(msgspec.structs.replace(c, runs=0, saved_j=0.0) for c in renamed if c.name not in taken), *own]
+
+
 def merged(cases: list[Case], new: Case) -> list[Case]:
     """With a run's export as the latest case. Its `runs` and `saved_j` are added to those before.
 

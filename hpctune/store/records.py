@@ -53,6 +53,11 @@ class NodeRecord(Struct, kw_only=True):
     run_id: str  # the same on all nodes of one launch, and safe in a file name
     job_id: str | None = None
     array_task: str | None = None  # such as "42_7", in a Slurm job array
+    cluster: str = ""
+    user: str = ""
+    slurm_account: str = ""
+    partition: str = ""
+    program: str = ""  # the file that ran longest, which may not be the command's first word
     node: str
     node_count: int = 1
     ranks: list[int] = []
@@ -87,3 +92,12 @@ class NodeRecord(Struct, kw_only=True):
     domain_energy_j: dict[str, float] = {}  # set by the writer: the integral of each power series
     ranks_thinned: int = 0  # set by the writer: ranks that the timeline stopped following
     rows_lost: int = 0  # rows dropped while the folder could not be written
+
+    def work_done(self) -> dict[str, float]:
+        """In the regions that take most time, by what is counted. The windows stand for all of that time."""
+        longest_s = max((region.time_s for region in self.regions), default=0.0)
+        return {
+            f"{r.work_unit} in {r.path[-1]}": r.work * r.time_s / (r.work_s or r.time_s)
+            for r in sorted(self.regions, key=lambda region: -region.time_s)
+            if r.work_unit and r.work and r.path and r.time_s > longest_s / 2
+        }

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.shared_nodes import counted_twice_j, metered_spans
+from hpctune.analysis.shared_nodes import counted_twice, metered_spans
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
 from hpctune.views import job_json, units
@@ -21,9 +21,10 @@ def job_list(runs: Iterable[Run], tariff: Tariff) -> Figures:
         job = JobSummary(run.records())
         jobs.append(job_json.overview(run, job, tariff))
         spans += metered_spans(run, job)
+    shared_j = sum((joules for _, joules in counted_twice(spans)), 0.0)
     return {
         "jobs": jobs,
-        "total": _total([job for job in jobs if not job["simulated"]], counted_twice_j(spans), tariff),
+        "total": _total([job for job in jobs if not job["simulated"]], shared_j, tariff),
         "simulated_total": _total([job for job in jobs if job["simulated"]], 0.0, tariff),
     }
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import FIRST_AXES, Setting
@@ -125,3 +126,14 @@ def test_a_wrong_tuning_model_is_refused_with_the_cause(tmp_path, text, named):
 
     with pytest.raises(HpctuneError, match=named):
         learned.read_tuning_model(tmp_path / "model.json", FIRST_AXES)
+
+
+def test_what_the_site_has_published_serves_until_the_user_has_learned_it(tmp_path):
+    sample = Path(__file__).parents[1] / "formats/learned-v2.json"
+    (published := tmp_path / learned.file_for("b", "m").name).write_bytes(sample.read_bytes())
+    case = learned.load_with_the_sites("b", "m", str(tmp_path))[0]
+    assert (case.runs, bool(case.memories or case.q_maps)) == (0, True)
+    learned.save("b", "m", "app", replace(case, runs=1))
+    cases = learned.load_with_the_sites("b", "m", str(tmp_path))
+    assert [each.runs for each in cases if each.name == case.name] == [1]
+    assert published.read_bytes() == sample.read_bytes()

@@ -20,6 +20,12 @@ BACK_ENDS: dict[str, tuple[Find, ...]] = {
     "processors": (powercap.find, hwmon.find_amd_energy, rapl_perf.find, rapl_msr.find),
     "GPUs": (nvml.find,),
 }
+# Those whose counters run on between two processes' readings.
+COUNTERS: dict[str, tuple[Find, ...]] = {
+    "Cray node": (cray.find,),
+    "processors": (powercap.find, hwmon.find_amd_energy, rapl_msr.find),
+    "GPUs": (nvml.find,),
+}
 # The total is the first of these whose leading scope the node has.
 TOTALS = (
     (Scope.NODE,),
@@ -38,11 +44,13 @@ class Choice(NamedTuple):
     partial: bool  # the total lacks something that it is meant to cover
 
 
-def choose_meters(roots: Roots) -> Choice:
+def choose_meters(
+    roots: Roots, back_ends: dict[str, tuple[Find, ...]] = BACK_ENDS, *, in_background: bool = True
+) -> Choice:
     meters: dict[str, Meter] = {}
     unreadable: dict[Meter, str] = {}
-    for routes in BACK_ENDS.values():
-        readable, refused = _first_route(roots, routes)
+    for routes in back_ends.values():
+        readable, refused = _first_route(roots, routes, in_background)
         unreadable |= refused
         for meter in readable:
             if meters.setdefault(meter.name, meter) is not meter and meter.close:
@@ -56,11 +64,13 @@ def choose_meters(roots: Roots) -> Choice:
     return Choice(list(meters.values()), total, unreadable, partial)
 
 
-def _first_route(roots: Roots, routes: tuple[Find, ...]) -> tuple[list[Meter], dict[Meter, str]]:
+def _first_route(
+    roots: Roots, routes: tuple[Find, ...], in_background: bool
+) -> tuple[list[Meter], dict[Meter, str]]:
     first_refusals: dict[Meter, str] = {}
     for find in routes:
         readable, refused = [], {}
-        for meter in off_thread(find(roots), FIRST_ANSWER_S):
+        for meter in off_thread(find(roots), FIRST_ANSWER_S) if in_background else find(roots):
             if why := _refusal(meter):
                 refused[meter] = why
                 if meter.close:

@@ -6,7 +6,7 @@ from hpctune.slurm.launchers import line, shell
 from hpctune.slurm.launchers.grammar import UnsafeLineError
 from hpctune.slurm.launchers.program import find_executable
 
-__all__ = ["find_as_launcher", "wrap_ranks"]
+__all__ = ["UnsafeLineError", "find_as_launcher", "wrap_ranks"]
 
 
 def wrap_ranks(command: list[str], wrapper: list[str]) -> list[str] | None:

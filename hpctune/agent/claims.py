@@ -1,0 +1,57 @@
+"""Tells the site whose a run is, and what it saved: for the ledger, and in the job's Slurm comment."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from hpctune.hardware.roots import Roots, user_dir
+from hpctune.model.account import job_saving
+from hpctune.slurm.queries import ask, job_fields
+from hpctune.store.ledger import MAX_TEXT, Claim, claim_name
+from hpctune.store.records import NodeRecord
+from hpctune.store.run_folder.home import user_name
+
+MAX_COMMENT = 1000  # Slurm allows 1,024
+
+
+def owner_of_job() -> dict[str, Any]:
+    """As fields of a node's record."""
+
+    def variable(name: str) -> str:
+        return os.environ.get(f"SLURM_{name}", "").encode(errors="replace").decode()
+
+    array, task = variable("ARRAY_JOB_ID"), variable("ARRAY_TASK_ID")
+    return {
+        "array_task": f"{array}_{task}" if array and task else None,
+        "cluster": variable("CLUSTER_NAME"),
+        "user": variable("JOB_USER") or user_name(),
+        "slurm_account": variable("JOB_ACCOUNT"),
+        "partition": variable("JOB_PARTITION"),
+    }
+
+
+def leave_claim(roots: Roots, record: NodeRecord) -> None:
+    """The epilog collects it."""
+    if not record.job_id or record.simulated or not record.account:
+        return
+    saving = job_saving([(record.account, record.power_offset_w)])
+    has_tuned = record.policy == "static" or any(region.work_unit for region in record.regions)
+    claim = Claim(
+        program=(record.program or os.path.basename("".join(record.command[:1])))[:MAX_TEXT],
+        started_unix_s=record.started_unix_s,
+        runtime_s=record.runtime_s,
+        tuned_s=record.account.tuned_s * has_tuned,
+        saved_j=saving.saved_j if saving else None,
+        slowdown_percent=saving.slowdown.percent if saving else None,
+    )
+    with (user_dir(roots) / claim_name(record.job_id, record.node)).open("ab") as file:
+        file.write(msgspec.json.encode(claim, enc_hook=float) + b"\n")
+
+
+def add_to_comment(record: NodeRecord, verdict: str) -> None:
+    """What the user wrote there stays."""
+    for comment in job_fields(os.environ, "k"):
+        text = "; ".join(filter(None, [comment * (comment != "(null)"), f"hpctune: {verdict.rstrip('.')}"]))
+        if len(text) <= MAX_COMMENT:
+            ask(os.environ, "scontrol", "update", f"JobId={record.job_id}", f"Comment={text}")

@@ -1,0 +1,55 @@
+"""The hooks' part of the ledger. It touches only memory and /run, and leaves every disk to `posting`."""
+
+import os
+import time
+from collections.abc import Mapping
+
+import msgspec
+
+from hpctune.config.site import Site
+from hpctune.hardware import allocation
+from hpctune.hardware.roots import Roots
+from hpctune.privileged import metering, posting, processes
+from hpctune.privileged.metering import NodeTally, OpenJob
+from hpctune.store.whole import replacing
+
+MAX_WAITING_LINES = (
+    10_000  # while the ledger cannot be written; later jobs are then lost, not the node's memory
+)
+
+
+def record(roots: Roots, site: Site, hook: str, environ: Mapping[str, str], *, restore_failed: bool) -> None:
+    """Call this with the hooks' lock held."""
+    tally, job_id = metering.read_tally(roots), environ.get("SLURM_JOB_ID", "")
+    tally.failed_restores += restore_failed
+    if hook == "prolog":
+        _close_unseen(roots, site, tally, job_id)
+    metering.advance(roots, tally, arriving=hook == "prolog", ending=job_id if hook == "epilog" else None)
+    if hook == "prolog":
+        job = tally.jobs[job_id] = metering.open_job(environ, time.time())
+        job.line.idle_before_j, tally.idle_j = tally.idle_j, None
+    elif hook == "epilog":
+        _close(roots, site, tally.jobs.pop(job_id, metering.open_job(environ, None)))
+    if hook == "epilog" and not tally.jobs and tally.idle_j is None:
+        tally.idle_j = 0.0
+    metering.write_tally(roots, tally)
+
+
+def _close_unseen(roots: Roots, site: Site, tally: NodeTally, job_id: str) -> None:
+    """Jobs whose epilog was skipped. Only a requeue, or a job that is lent the whole node, proves that."""
+    loan = allocation.current_loan(roots)
+    gone = tally.jobs.keys() & {job_id}
+    if loan and loan.job_id == job_id and tally.jobs:
+        gone |= tally.jobs.keys() - processes.running_jobs()
+    for ended in gone:
+        job = tally.jobs.pop(ended)
+        job.line.energy_j = None
+        _close(roots, site, job)
+
+
+def _close(roots: Roots, site: Site, job: OpenJob) -> None:
+    job.line.end_unix_s, folder = time.time(), posting.waiting_dir(roots)
+    folder.mkdir(0o700, exist_ok=True)
+    if site.ledger and len(os.listdir(folder)) < MAX_WAITING_LINES:
+        with replacing(folder / f"{time.time_ns()}.json") as draft:
+            draft.write_bytes(msgspec.json.encode(job))

@@ -1,0 +1,139 @@
+"""Writes the ledger and the metrics from a process of its own, so that no disk can hold up a hook."""
+
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from hpctune.config.site import Site
+from hpctune.hardware import allocation, files
+from hpctune.hardware.locks import locked
+from hpctune.hardware.roots import Roots, is_protected, user_dirs
+from hpctune.privileged import metering, metrics
+from hpctune.slurm.queries import job_fields
+from hpctune.store import ledger
+from hpctune.store.ledger import Claim, Line
+from hpctune.store.whole import replacing
+
+TURN_WAIT_S = 5.0  # behind a writer that hangs, later ones give up
+CLOCK_SLACK_S = 5.0
+MAX_SAVED_W = 5000.0
+
+
+def waiting_dir(roots: Roots) -> Path:
+    return allocation.hooks_dir(roots) / "waiting"
+
+
+def detach(work: Callable[[], None]) -> None:
+    """Slurm ends a hook's process group, and waits for all who hold its output."""
+    sys.stderr.flush()
+    if pid := os.fork():
+        os.waitpid(pid, 0)
+        return
+    try:
+        os.setsid()
+        if os.fork() == 0:
+            os.closerange(3, 1 << 16)
+            for descriptor in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.umask(0o022)
+            work()
+    finally:
+        os._exit(0)
+
+
+def post(roots: Roots, site: Site, environ: Mapping[str, str], log: Callable[[str], None]) -> None:
+    def attempt(name: str, write: Callable[[], None]) -> None:
+        with locked(allocation.hooks_dir(roots) / f"{name}.lock", TURN_WAIT_S) as has_turn:
+            try:
+                if has_turn:
+                    write()
+            except OSError as error:
+                log(f"cannot write the {name} ({error}); the next hook tries again")
+
+    def write_metrics() -> None:
+        metrics.write(roots, Path(site.metrics_file), _saved_j(roots), len(_waiting(roots)))
+
+    if site.metrics_file:
+        attempt("metrics", write_metrics)
+    if site.ledger and _waiting(roots):
+        attempt("ledger", lambda: _empty_queue(roots, site, environ))
+        if site.metrics_file:
+            attempt("metrics", write_metrics)
+
+
+def _waiting(roots: Roots) -> list[Path]:
+    return sorted(waiting_dir(roots).glob("[0-9]*.json"))
+
+
+def _saved_j(roots: Roots) -> int:
+    return files.optional_number(allocation.hooks_dir(roots) / "saved") or 0
+
+
+def _empty_queue(roots: Roots, site: Site, environ: Mapping[str, str]) -> None:
+    for path in _waiting(roots):
+        job = msgspec.json.decode(path.read_bytes(), type=metering.OpenJob)
+        line = job.line
+        if not job.is_complete:  # kept in the queue, since neither source lasts
+            _add_name(line, environ, job.is_first_node)
+            add_claims(line, take_claims(roots, line.uid, ledger.claim_name(job.leader_job_id, line.node)))
+            job.is_complete = True
+            with replacing(path) as draft:
+                draft.write_bytes(msgspec.json.encode(job))
+    if not is_protected(Path(site.ledger).resolve()):
+        raise OSError(f"{site.ledger} is missing, or others can alter it")
+    for path in _waiting(roots):
+        job = msgspec.json.decode(path.read_bytes(), type=metering.OpenJob)
+        if job.is_complete:
+            ledger.append(Path(site.ledger).resolve(), job.line, is_open=site.ledger_open)
+            path.unlink()
+            total_j = _saved_j(roots) + round(job.line.claimed_saved_j or 0)
+            (allocation.hooks_dir(roots) / "saved").write_text(f"{total_j}\n")
+
+
+def _add_name(line: Line, environ: Mapping[str, str], is_first_node: bool) -> None:
+    """A node's hooks are told neither. One node of each job asks, and the controller is spared the rest."""
+    match job_fields({**environ, "SLURM_JOB_ID": str(line.job)}, "FKj") if is_first_node else []:
+        case [array, task, name]:
+            line.name, line.array_task = name, f"{array}_{task}" * task.isdecimal()
+
+
+def take_claims(roots: Roots, uid: int, name: str) -> list[Claim]:
+    """From a plain file of that user's, in a folder of that user's, with no link on the way to it."""
+    claims = []
+    for folder in user_dirs(roots, uid):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            opened.callback(os.close, home := os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+            # Opening a device or a pipe could act or wait, so the file is first only pointed at.
+            opened.callback(os.close, handle := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=home))
+            status = os.fstat(handle)
+            if stat.S_ISREG(status.st_mode) and status.st_uid == os.fstat(home).st_uid == uid:
+                os.unlink(name, dir_fd=home)
+                with open(f"/proc/self/fd/{handle}", "rb") as file:
+                    for text in file.read(ledger.MAX_CLAIM_BYTES).splitlines():
+                        with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
+                            claims.append(msgspec.json.decode(text, type=Claim))
+    return claims
+
+
+def add_claims(line: Line, claims: list[Claim]) -> None:
+    """Only what could be true of this job is entered."""
+    start_unix_s = (line.start_unix_s or line.end_unix_s) - CLOCK_SLACK_S
+    seconds = line.end_unix_s + CLOCK_SLACK_S - start_unix_s
+    claims = [c for c in claims if 0 <= c.started_unix_s - start_unix_s <= seconds - c.runtime_s]
+    if not claims:
+        return
+    line.claimed_program = max(claims, key=lambda claim: claim.runtime_s).program[: ledger.MAX_TEXT]
+    line.claimed_tuned_s = min(seconds, sum(claim.tuned_s for claim in claims))
+    if savings := [c.saved_j for c in claims if c.saved_j and c.saved_j[1] <= c.saved_j[0] <= c.saved_j[2]]:
+        value, low, high = map(sum, zip(*savings, strict=True))
+        if max(-low, high) <= min(MAX_SAVED_W * seconds, 3 * (line.energy_j or MAX_SAVED_W * seconds)):
+            line.claimed_saved_j, line.claimed_saved_low_j, line.claimed_saved_high_j = value, low, high
+    if slowed := [
+        (c.slowdown_percent, c.runtime_s) for c in claims if c.slowdown_percent is not None and c.runtime_s
+    ]:
+        line.claimed_slowdown_percent = sum(p * s for p, s in slowed) / sum(s for _, s in slowed)
