@@ -27,7 +27,8 @@ def _move_blocks(watts: Floats, factor: float, block: int) -> Floats:
     index = np.arange(max(2, round(len(watts) * factor)))
     from_start = np.rint(index // block * block / factor).astype(int) + index % block
     source = np.where(index < len(index) / 2, from_start, len(watts) - 1 - from_start[::-1])
-    return watts.take(source, mode="clip")
+    moved: Floats = watts.take(source, mode="clip")
+    return moved
 
 
 def at_another_length(watts: Floats, random: np.random.Generator) -> Floats:

@@ -36,13 +36,14 @@ def self_tested(
             samples = np.add.reduceat(
                 np.column_stack([truth == answer, truth != NO_KERNEL]), tiles.start, dtype=float
             )
-            results.append((tiles.evidence[named], samples[named]))
+            if traces is versions[0]:  # real runs say more of confidence than copies do
+                results.append((tiles.evidence[named], samples[named]))
     if not results:
         return recogniser
     evidence, samples = map(np.concatenate, zip(*results, strict=True))
     right, size = samples.T / np.average(pieces.length, weights=pieces.length**0.5)
     return replace(
-        recogniser, held_out=counts, judge=recogniser.judge.corrected(Evidence(*evidence.T), right, size)
+        recogniser, held_out=counts, judge=recogniser.judge.doubting(Evidence(*evidence.T), right, size)
     )
 
 

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from hpctune.phases.series import Floats
 
 # `benchmarks/phases_constants.py` fits these. A model keeps its own copy, so a new fit changes no stored one.
-KNOWN_WEIGHTS = (2.3, 3.3, -1.5, -5.8, 0.3)
-RIGHT_WEIGHTS = (3.4, 3.7, 3.0, -2.5)
+KNOWN_WEIGHTS = (1.89, 3.07, -1.65, -5.63, -1.04)
+RIGHT_WEIGHTS = (3.21, 3.99, 3.02, -2.34)
 # Under the first, novelty is noise. Over the second a tile is unknown however the trees vote.
 NOVELTY_RANGE = (0.3, 2.0)
-PRIOR_WEIGHT = 1.0  # in phases: what holds a model's own correction near zero
+POOR_LOG_ODDS = -1.0  # where full doubt leaves the chance of being right
+PRIOR_WEIGHT = 4.0  # in phases: what holds a model's doubt near zero
 
 
 class Evidence(NamedTuple):
@@ -38,41 +39,37 @@ class Evidence(NamedTuple):
             [self.name, self.whole, self.repeat * self.others_repeat, np.ones(len(self.name))]
         )
 
-    @property
-    def for_correction(self) -> Floats:
-        """It fades as tile and trace become repeats, which are easy whatever the kernels are like."""
-        new = 1 - self.repeat * self.others_repeat
-        return np.column_stack([new * (self.name - 0.5), new])
-
 
 @dataclass(frozen=True)
 class Judge:
     known: Floats
     right: Floats
-    correction: Floats  # for how well this model's own kernels can be told apart in a new configuration
+    doubt: float  # how much less the evidence is worth for this model's kernels in a new configuration
 
     @classmethod
     def usual(cls) -> "Judge":
-        return cls(np.array(KNOWN_WEIGHTS), np.array(RIGHT_WEIGHTS), np.zeros(2))
+        return cls(np.array(KNOWN_WEIGHTS), np.array(RIGHT_WEIGHTS), 0.0)
 
     def is_unknown(self, evidence: Evidence) -> NDArray[np.bool_]:
         return (evidence.for_known @ self.known < 0) | (evidence.novelty > NOVELTY_RANGE[1])
 
     def confidence(self, evidence: Evidence) -> Floats:
-        log_odds = evidence.for_right @ self.right + evidence.for_correction @ self.correction
-        chance: Floats = 1 / (1 + np.exp(-log_odds))
+        chance: Floats = 1 / (1 + np.exp(-self._log_odds(evidence)))
         return chance
 
-    def corrected(self, evidence: Evidence, right: Floats, size: Floats) -> "Judge":
+    def doubting(self, evidence: Evidence, right: Floats, size: Floats) -> "Judge":
         """Fitted to held-out tiles, of which `right` out of `size`, in phases, was named right."""
-        from scipy.optimize import minimize
+        from scipy.optimize import minimize_scalar
 
-        usual, inputs = evidence.for_right @ self.right, evidence.for_correction
+        def loss(doubt: float) -> float:
+            log_odds = replace(self, doubt=doubt)._log_odds(evidence)
+            return float(size @ np.logaddexp(0, log_odds) - right @ log_odds + PRIOR_WEIGHT * doubt**2)
 
-        def loss(correction: Floats) -> float:
-            log_odds = usual + inputs @ correction
-            return float(
-                size @ np.logaddexp(0, log_odds) - right @ log_odds + PRIOR_WEIGHT * correction @ correction
-            )
+        return replace(self, doubt=float(minimize_scalar(loss, bounds=(-1, 1), method="bounded").x))
 
-        return replace(self, correction=minimize(loss, self.correction).x)
+    def _log_odds(self, evidence: Evidence) -> Floats:
+        """Doubt fades as tile and trace become repeats, which are easy whatever the kernels are like."""
+        usual = evidence.for_right @ self.right
+        doubt = self.doubt * (1 - evidence.repeat * evidence.others_repeat)
+        log_odds: Floats = usual - doubt * np.maximum(usual - POOR_LOG_ODDS, 0)
+        return log_odds

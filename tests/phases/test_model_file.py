@@ -13,7 +13,7 @@ from hpctune.views.phases_files import load_model
 from tests.support import traces
 
 FORMATS = Path(__file__).parents[1] / "formats"
-SAMPLE = FORMATS / "phase-model-1-default.npz"
+SAMPLE = FORMATS / "phase-model-2-default.npz"
 
 
 def test_a_saved_model_gives_the_same_answer(model, model_file):
@@ -24,9 +24,11 @@ def test_a_saved_model_gives_the_same_answer(model, model_file):
     )
 
 
-@pytest.mark.parametrize("method", ["default", "paper"])
-def test_format_1_opens_and_labels(method):
-    model = api.load_model(FORMATS / f"phase-model-1-{method}.npz")
+@pytest.mark.parametrize("sample", ["1-default", "1-paper", "2-default"])
+def test_each_format_opens_labels_and_is_saved_as_itself(sample, tmp_path):
+    api.load_model(FORMATS / f"phase-model-{sample}.npz").save(tmp_path / "m")
+    assert phase_model.read(tmp_path / "m")[0].version == int(sample[0])
+    model = api.load_model(tmp_path / "m")
     phases = api.phases(traces.joined(["flat", "step", "flat"])[0], model=model, unknown=False)
     assert model.labels == ["flat", "step"]
     assert phases.to_frame()["label"].tolist() == ["flat", "step", "flat"]
@@ -56,7 +58,8 @@ def newer(arrays):
         (lambda arrays: {"watts": arrays["watts"][:70]}, "damaged"),
         (lambda arrays: {"wholes.children": arrays["wholes.children"][::-1]}, "damaged"),
         (lambda arrays: {"joints.hidden": arrays["joints.hidden"][:3]}, "damaged"),
-        (lambda arrays: {"calibration": arrays["calibration"] * np.nan}, "damaged"),
+        (lambda arrays: {"judge.known": arrays["judge.known"] * np.nan}, "damaged"),
+        (lambda arrays: {"held_out": arrays["held_out"][0]}, "damaged"),
         (lambda arrays: {"longest": np.array(0)}, "damaged"),
     ],
 )

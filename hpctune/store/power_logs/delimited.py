@@ -8,6 +8,7 @@ from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
@@ -142,11 +143,13 @@ def _is_units(row: list[str]) -> bool:
 
 
 def _tidied(frame: pd.DataFrame, header: list[str], file_name: str) -> pd.DataFrame:
-    frame = frame.fillna("").apply(lambda cells: cells.str.strip())
+    for name in frame.columns:  # one at a time, so that the table is never held twice
+        frame[name] = frame[name].fillna("").str.strip()
     keep = (frame != "").any(axis=1)
     if header:  # logs that were appended to repeat it
         keep &= (frame.iloc[:, : len(header)] != header).any(axis=1)
-    frame = frame[keep]
+    kept = np.flatnonzero(keep)
+    frame = frame.iloc[kept[0] : kept[-1] + 1] if len(kept) and np.ptp(kept) < len(kept) else frame[keep]
     width = len(header) or frame.shape[1] - 1
     overlong = (frame.iloc[:, width:] != "").any(axis=1)
     if overlong.any():

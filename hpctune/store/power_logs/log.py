@@ -40,6 +40,7 @@ def read_power_logs(path: Path | str, options: LogOptions = _NO_OPTIONS) -> list
     table, chosen = metered_rows(
         selected(Table(reading.frame, source.name, options.decimal, title), options.where)
     )
+    del source  # its bytes and text are as large as the table
     samples = Samples(table, options)
     series, told = _series(table, samples, options)
     is_series = bool(told) and not options.sum
@@ -71,7 +72,7 @@ def _series(
 ) -> tuple[dict[str, tuple[Floats, Floats]], list[str]]:
     """Times and watts by name, and what to tell of them."""
     node = table.find(*columns.NODE)
-    names = table.strings(node).reset_index(drop=True) if node else None
+    names = table.identities(node) if node else None
     owner = np.zeros(len(table), np.intp) if names is None else pd.factorize(names)[0]
     if keys := long_tables.split(table, samples, owner, [node]):
         own = long_tables.series_names(table, keys)

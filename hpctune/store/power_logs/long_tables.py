@@ -35,14 +35,14 @@ def split(
         return _paired(series, pd.factorize(values)[0])
 
     for name in filter(names.__contains__, map(table.find, SERIES)):
-        values = table.strings(str(name))
-        folded = refined(values.str.normalize("NFKC").str.casefold())
-        if series.max() < folded.max() < len(table) / 2:
-            keys[str(name)], series = values, folded
+        values = table.identities(str(name))
+        finer = refined(values)
+        if series.max() < finer.max() < len(table) / 2:
+            keys[str(name)], series = values, finer
     untried = [name for name in names if name not in keys][:MAX_COLUMNS_TRIED]
     if samples.time_column is None:
         cycling = next((name for name in untried if not keys and _cycles(table, name)), None)
-        return {cycling: table.strings(cycling)} if cycling else keys
+        return {cycling: table.identities(cycling)} if cycling else keys
 
     moment = _moments(samples.time_s, series)
     while moment.max() + 1 <= 0.9 * len(table) and moment.max() > series.max():
@@ -59,15 +59,15 @@ def split(
         if best is None:
             place = _places(moment, samples.readings)
             return keys if place is None else keys | {PLACE: place}
-        keys[best[1]] = table.strings(best[1])
+        keys[best[1]] = table.identities(best[1])
         series, moment = refined(keys[best[1]]), _paired(moment, pd.factorize(keys[best[1]])[0])
         untried.remove(best[1])
     return keys
 
 
 def series_names(table: Table, keys: dict[str, "pd.Series[str]"]) -> "pd.Series[str]":
-    """Each row's series, named as `--where` would choose it."""
-    parts = [columns.bare(name) + "=" + values.reset_index(drop=True) for name, values in keys.items()]
+    """Each row's series, as COLUMN=VALUE."""
+    parts = [columns.bare(name) + "=" + values for name, values in keys.items()]
     names = parts[0]
     for part in parts[1:]:
         names = names + " " + part

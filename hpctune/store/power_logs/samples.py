@@ -103,8 +103,8 @@ class Samples:
         readings[readings < 0] = np.nan
         kind = self._energy_kind(readings) if self._is_energy else None
 
-        distinct_s, first = np.unique(time_s, return_index=True)
-        if len(distinct_s) < len(time_s):
+        if (time_s[1:] == time_s[:-1]).any():
+            distinct_s, first = np.unique(time_s, return_index=True)
             self._mended["Rows that repeat a time, merged"] += len(time_s) - len(distinct_s)
             by_time = pd.Series(readings).groupby(time_s)
             merged = (

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
@@ -77,6 +78,13 @@ class Table:
     def strings(self, name: str) -> "pd.Series[str]":
         return self.frame[name].astype("string[pyarrow]").fillna("").str.strip()
 
+    def identities(self, name: str) -> "pd.Series[str]":
+        """Names of things. Those that differ only as typing does, as in case, get the first spelling."""
+        codes, distinct = pd.factorize(self.strings(name))
+        spellings = pd.Series(distinct, dtype="string[pyarrow]")
+        folded = spellings.str.normalize("NFKC").str.casefold().str.rstrip(".")
+        return spellings.groupby(folded).transform("first").take(codes).reset_index(drop=True)
+
     def texts(self, name: str) -> NDArray[np.str_]:
         codes, distinct = pd.factorize(self.strings(name))
         return np.array(list(distinct), str)[codes]
@@ -85,6 +93,11 @@ class Table:
         """The cells that hold something, as text."""
         strings = self.strings(name)
         return strings[~strings.str.lower().isin(cells.MISSING)]
+
+    def first(self, name: str) -> "pd.Series[str]":
+        """The first cell that holds something, or none."""
+        early = Table(self.frame[[name]].head(_EVIDENCE_ROWS), self.file_name).present(name)
+        return (early if len(early) else self.present(name)).head(1)
 
     def is_numeric(self, name: str) -> bool:
         """Whether the file itself stores the column as numbers."""
@@ -100,16 +113,14 @@ class Table:
 
     def suffixes(self, name: str, units: dict[str, float]) -> list[str]:
         """The units that end the column's values, such as the W of "43.5 W"."""
-        if self.is_numeric(name):
+        if self._as_plain_numbers(name) is not None:
             return []
         endings = self.strings(name).str.replace(r"^.*[\d\s.,]", "", regex=True).unique()
         return [ending for ending in endings[:_EVIDENCE_ROWS] if unit_named(ending, units)]
 
     def numbers(self, name: str, suffixes: Sequence[str] = ()) -> NDArray[np.float64]:
         """A column as floats, NaN where a value is missing. Cells may end in one of the `suffixes`."""
-        if self.is_numeric(name):
-            values = self.frame[name].astype(float)
-        else:
+        if (values := self._as_plain_numbers(name)) is None:
             written = self.present(name)
             if suffixes:
                 written = written.str.replace(rf"\s*(?:{'|'.join(suffixes)})$", "", regex=True)
@@ -127,6 +138,23 @@ class Table:
             row = int(bad.index[int(bad.argmax())])
             place = f"{self.file_name}, {self.frame.index.name or 'line'} {row}"
             raise HpctuneError(f"{place}: {listed([self.frame[name][row]])} in {name!r} {fault}: {fix}.")
+
+    def _as_plain_numbers(self, name: str) -> "pd.Series[float] | None":
+        """The column, if it is stored as numbers or as Python writes them: no pattern then needs to run."""
+        column = self.frame[name]
+        if self.is_numeric(name):
+            return column.astype(float)
+        if not isinstance(column.dtype, pd.StringDtype) or self._decimal == ",":
+            return None
+        try:
+            values = pd.Series(
+                pa.array(column).cast(pa.float64()).to_numpy(zero_copy_only=False), column.index
+            )
+        except pa.ArrowInvalid:
+            return None
+        # 1.200 may have a point for thousands, unless some cell proves otherwise.
+        proved = "." in cells.decimal_marks([column.head(_EVIDENCE_ROWS).fillna("")])
+        return values if proved or "," not in self._marks_elsewhere else None
 
     def _decimal_mark(self, name: str, written: "pd.Series[str]") -> str:
         if self._decimal:

@@ -49,7 +49,7 @@ def read_seconds(table: Table, name: str, options: LogOptions) -> NDArray[np.flo
     elif options.time_format:
         seconds = _from_dates(table, name, table.present(name), options.time_format)
     else:
-        first = _respelled(table.present(name).head(1))
+        first = _respelled(table.first(name))
         if first.empty or not re.search(r":|\d[-/]\d", first.iloc[0]):
             return _from_numbers(table, name, options.time_unit)
         written = _respelled(table.present(name))
@@ -97,7 +97,7 @@ def _from_times_of_day(table: Table, name: str, written: "pd.Series[str]") -> "p
     )
     if (days != "").any():
         return seconds + DAY_S * ("0" + days).astype(float)
-    period_s = 3600 if table.present(name).iloc[0].count(":") == 1 else DAY_S
+    period_s = 3600 if table.first(name).iloc[0].count(":") == 1 else DAY_S
     return pd.Series(np.unwrap(seconds, period=period_s), written.index)  # past midnight, or the hour
 
 

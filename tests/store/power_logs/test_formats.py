@@ -1,5 +1,6 @@
 import json
 
+import pandas as pd
 import pytest
 
 from hpctune.model.errors import HpctuneError
@@ -94,3 +95,17 @@ def test_a_garbled_perf_row_is_not_passed_over(read):
 def test_the_power_of_a_run_is_totalled_and_stays_simulated(tmp_path):
     logs = read_power_logs(write_run(tmp_path, nodes=2, turns=1, simulated=True) / "power")
     assert [(log.node, log.watts[0], log.simulated) for log in logs] == [("n1", 200, True), ("n2", 200, True)]
+
+
+def test_the_sliver_that_ends_a_run_is_left_out(tmp_path):
+    frame = pd.read_parquet(write_run(tmp_path / "run", turns=1) / "power")
+    last = frame[frame["time"] == frame["time"].max()]
+    sliver = last.assign(time=last["time"] + pd.Timedelta("2ms"), interval_s=0.002, watts=900.0)
+    pd.concat([frame, sliver]).to_parquet(tmp_path / "power.parquet")
+    (log,) = read_power_logs(tmp_path / "power.parquet")
+    assert (len(log.watts), log.watts.max()) == (100, 200)
+
+
+def test_codecarbon_with_a_row_for_each_run_is_no_trace(read):
+    with pytest.raises(HpctuneError, match="one row for each run"):
+        read("timestamp,run_id,emissions,energy_consumed\n1,a,1,0.1\n2,b,1,0.2\n")

@@ -52,6 +52,11 @@ def test_rows_that_take_turns_are_series_of_their_own_or_their_sum(saved, form):
     assert total.watts.tolist() == [470, 473] * 5
 
 
+def test_a_name_typed_another_way_is_the_same_series(saved):
+    logs = read_power_logs(saved(written("any name").replace("r1,", "R1.,", 1)))
+    assert [len(log.watts) for log in logs] == [10] * 3
+
+
 def test_a_series_is_chosen_by_its_name(read):
     assert read(written("nvidia-smi dmon"), period_s=1, where=("gpu=1",)).watts.mean() == 200.5
 
