@@ -14,6 +14,10 @@ def main() -> int:
         from hpctune.privileged import run_hook
 
         return run_hook(arguments[0])
+    elif arguments == ["_setter"]:
+        from hpctune.privileged import setter
+
+        setter.serve()
     elif arguments == ["_agent"]:
         from hpctune.agent.serving import serve
         from hpctune.simulation.virtual.handle import VirtualNode

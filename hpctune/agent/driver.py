@@ -87,6 +87,15 @@ class Driver:
         except Exception as error:
             self._drop_policy(now_s, error)
 
+    def settle(self, now_s: float) -> None:
+        """For a program that waits until its clocks are set."""
+        try:
+            if self._knobs:
+                self._knobs.settle()
+        except AxisError as error:
+            self._lose(error, now_s)
+            self._carry_out(now_s)
+
     def results(self, now_s: float) -> tuple[NodeAccount, Outcome]:
         try:
             account, outcome = self.core.results(now_s)

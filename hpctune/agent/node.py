@@ -59,7 +59,7 @@ class StandIn(Protocol):
     def stop(self) -> VirtualAccount | None: ...
 
 
-StartStandIn = Callable[[Path, Path, str], StandIn]
+StartStandIn = Callable[[Path, Path, str, bool], StandIn]
 
 
 def _watch_step(roots: Roots, hello: messages.Hello) -> "StepWatch":
@@ -90,7 +90,10 @@ class NodeRun:
         self._virtual = None
         if self.options.virtual_node:
             self._virtual = start_stand_in(
-                rendezvous.folder, rendezvous.tap_socket, self.options.virtual_profile
+                rendezvous.folder,
+                rendezvous.tap_socket,
+                self.options.virtual_profile,
+                self.options.virtual_gpu,
             )
         roots = self._roots = self._virtual.roots if self._virtual else Roots.from_environ()
         self._power = PowerLog(open_meters(roots, self.notify), self.options.power_offset, self._start_s)

@@ -32,7 +32,7 @@ class StepWatch:
         self._looks: list[bool] = []
 
     def look(self) -> None:
-        """Now and then while the program runs. Slurm takes its request back before the last moment."""
+        """Now and then, since Slurm takes its request back when the step ends."""
         self._looks.append(
             all(
                 any(_holds(knob, 1000 * mhz) for knob in self._knobs[axis][:4])
@@ -41,9 +41,9 @@ class StepWatch:
         )
 
     def conclude(self, record: NodeRecord) -> str:
-        """Stores the step, and says where the series stands. Slow: it asks Slurm and the shared file system."""
+        """Stores the step, and says where the series stands. Slow: it may ask Slurm."""
         if not (case := self._options.case):
-            return "per-step works only before a plain srun that asks for no frequency itself"
+            return "per-step works only before a plain srun that asks for no frequency"
         if (
             record.exit_status
             or record.runtime_s < MIN_STEP_S

@@ -94,6 +94,8 @@ class Server:
             self._sample_s = _aligned_s(node, sampled_s, 1 / rate_hz)
             node.sample_power()
         node.settle(beat_s)
+        if self._held and not node.driver.is_starting:
+            node.driver.settle(now_s)
         while self._held and not node.driver.is_starting:
             _send(self._held.pop(), messages.ClocksSet())
         if beat_s and beat_s + SLOT_S > self._flush_s:

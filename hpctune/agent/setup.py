@@ -6,7 +6,7 @@ from pathlib import Path
 from hpctune.config.run_options import RunOptions
 from hpctune.config.site import read_site
 from hpctune.hardware.holding import HeldKnobs
-from hpctune.hardware.knobs import AXES
+from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.meters import Meters
 from hpctune.hardware.roots import Roots
 from hpctune.hardware.taking import take_knobs
@@ -31,7 +31,7 @@ def knobs_for(
         raise HpctuneError(f"--tune knows no clock called {unknown[0]!r}: use {', '.join(AXES)}")
     learns = options.policy != "static"
     if learns and meters.choice.total:
-        axes = _measurable(axes, meters, notify)
+        axes = _measurable(roots, axes, meters, notify)
     knobs = take_knobs(roots, job_id, notify, axes, granted=options.virtual_node)
     if learns and not meters.choice.total:
         knobs.restore()
@@ -39,11 +39,12 @@ def knobs_for(
     return knobs
 
 
-def _measurable(axes: list[str], meters: Meters, notify: Notify) -> list[str]:
+def _measurable(roots: Roots, axes: list[str], meters: Meters, notify: Notify) -> list[str]:
     source = meters.choice.total[0].source
     advice = "an administrator can lend the processors' own counters with lend_energy in the [site] table"
     if meters.lag_s > MAX_METER_LAG_S:
         raise HpctuneError(f"the only meter, {source}, is too slow to tell settings apart: {advice}")
+    axes = [axis for axis in axes if axis != "gpu" or find_knobs(roots, axis)] or axes
     unseen = [axis for axis in axes if not meters.sees(AXES[axis].scope)]
     line = f"the only meter, {source}, does not see the {' or '.join(unseen)} clock: {advice}"
     if unseen == axes:

@@ -11,6 +11,7 @@ from hpctune.cli.json_option import Json
 def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Run folder.")] = Path("hpctune-demo"),
     seconds: Annotated[float, Option(min=1, max=3600, metavar="N", help="How long the program runs.")] = 55,
+    gpu: Annotated[bool, Option("--gpu", help="Tune a loop that waits for modelled GPUs.")] = False,
     as_json: Json = False,
 ) -> None:
     """Tune a bundled program on the virtual node.
@@ -20,4 +21,4 @@ def demo(
     """
     from hpctune.views.demo import show_demo
 
-    show_demo(out, seconds, as_json)
+    show_demo(out, seconds, as_json, gpu)

@@ -26,7 +26,8 @@ def simulate(
         ),
     ] = None,
     surfaces: Annotated[
-        str, typer.Option(metavar="dense|rugged", help="The modelled surfaces to use when no table is given.")
+        str,
+        typer.Option(metavar="dense|rugged|gpu", help="The modelled surfaces to use when no table is given."),
     ] = "dense",
     workload: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this workload; may be repeated.")
@@ -64,6 +65,7 @@ def simulate(
         int | None, typer.Option(metavar="MHZ", help="Core clock of static, or where paper starts.")
     ] = None,
     uncore_mhz: Annotated[int | None, typer.Option(metavar="MHZ", help="The same for the uncore.")] = None,
+    gpu_mhz: Annotated[int | None, typer.Option(metavar="MHZ", help="The same for the GPUs.")] = None,
     decimal: Annotated[
         str | None, typer.Option(metavar=".|,", help="The table's decimal mark, where that is unclear.")
     ] = None,
@@ -80,7 +82,7 @@ def simulate(
     from hpctune.simulation.tables import read_workloads
     from hpctune.views.simulation import report_study
 
-    given = Setting(core=core_mhz, uncore=uncore_mhz)
+    given = Setting(core=core_mhz, uncore=uncore_mhz, gpu=gpu_mhz)
     options = PolicyOptions(
         policy, max_slowdown, objective, alpha, gamma, epsilon, given, restart, seed, given
     )

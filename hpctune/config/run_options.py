@@ -120,6 +120,9 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     virtual_node: Annotated[
         bool, _about("", "Run on a modelled node. All power and energy figures are then simulated.")
     ] = False
+    virtual_gpu: Annotated[
+        bool, _about("", "The same, with modelled GPUs that all of the program is taken to wait for.")
+    ] = False
     virtual_profile: Annotated[
         str,
         _about(
@@ -180,6 +183,8 @@ def resolve(flags: dict[str, Any]) -> RunOptions:
     for name in ("out", "runs_dir", "tuning_model"):
         if values.get(name):
             values[name] = os.path.abspath(os.path.expanduser(values[name]))
+    if values.get("virtual_gpu"):
+        values["virtual_node"] = True
     return RunOptions(**values)
 
 

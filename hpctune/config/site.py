@@ -1,7 +1,7 @@
 """The `[site]` table of the site's configuration file."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -18,6 +18,7 @@ class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     min_core_mhz: Megahertz = 0
     min_uncore_mhz: Megahertz = 0
+    min_gpu_mhz: Megahertz = 0
     max_slowdown: Annotated[float, msgspec.Meta(ge=0)] | None = None
     constraint: str = ""
     lend_energy: bool = False
@@ -28,10 +29,23 @@ class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     exclusive_partitions: tuple[str, ...] = ()
     peer_interface: str = ""
     peer_ports: tuple[Port, Port] | None = None
+    set_gpu_clocks: bool = False
+    gpu_locked_mhz: tuple[Megahertz, Megahertz] | None = None
+    set_boost_limit: bool = False
+    fabric_mhz: Annotated[tuple[Megahertz, ...], msgspec.Meta(max_length=4)] = ()
+    fabric_own: Literal["auto"] | Annotated[int, msgspec.Meta(ge=0, le=3)] | None = None
     ledger: AbsolutePath = ""
     ledger_open: bool = False
     metrics_file: AbsolutePath = ""
     learned_dir: AbsolutePath = ""
+
+    def __post_init__(self) -> None:
+        if list(self.fabric_mhz) != sorted(set(self.fabric_mhz), reverse=True):
+            raise ValueError("fabric_mhz must fall from one P-state to the next")
+        if self.fabric_own is not None and len(self.fabric_mhz) < 2:
+            raise ValueError("fabric_own needs fabric_mhz")
+        if self.gpu_locked_mhz and self.gpu_locked_mhz[0] > self.gpu_locked_mhz[1]:
+            raise ValueError("gpu_locked_mhz must give the lower clock first")
 
     def floor_mhz(self, axis: str) -> int:
         return int(getattr(self, f"min_{axis}_mhz", 0))

@@ -35,6 +35,7 @@ class Point(Struct, frozen=True):
     watts: float | None  # the metered total
     watts_by_domain: dict[str, float]
     delivered_core_mhz: int | None  # as the kernel tells it
+    gpu_mhz: int | None = None
 
 
 @dataclass
@@ -99,6 +100,7 @@ class Bench:
             else None,
             watts_by_domain=by_domain,
             delivered_core_mhz=round(fmean(speeds_khz) / 1000) if speeds_khz else None,
+            gpu_mhz=setting.get("gpu"),
         )
 
 

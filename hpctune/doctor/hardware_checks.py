@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterator
 
+from hpctune.config.site import Site, read_site
 from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, files, topology
 from hpctune.hardware.knobs import axis_mhz, cpufreq
@@ -13,8 +14,10 @@ from hpctune.hardware.meters import Meters, energy_advice
 from hpctune.hardware.meters.meter import Scope
 from hpctune.hardware.meters.unmetered import unmetered_gpus
 from hpctune.hardware.roots import Roots
+from hpctune.model.errors import HpctuneError
 
 WATCH_S = 0.35  # long enough for the slowest counters to move
+COARSE_STEPS = 4
 LEND_KNOBS = (
     "Install the Slurm hooks, and submit the job with --exclusive. "
     "Until then, `hpctune run --policy per-step -- srun ...` needs no rights."
@@ -77,7 +80,8 @@ def check_axes(roots: Roots, knobs: dict[str, list[Knob]]) -> Iterator[Check]:
         if check := {"core": _check_cores, "uncore": _check_uncore}.get(axis):
             yield from check(roots, some)
         elif some:
-            yield from _check_knobs(roots, axis, some, f"{len(some)} knob" + "s" * (len(some) > 1), "")
+            extent = f"{len(some)} {'GPU' if axis == 'gpu' else 'knob'}" + "s" * (len(some) > 1)
+            yield from _check_knobs(roots, axis, some, extent, "")
 
 
 def _check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
@@ -93,6 +97,9 @@ def _check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
     top = " (the top stands for turbo)" if any(map(cpufreq.stands_for_turbo, knobs)) else ""
     top += ", with turbo off" * cpufreq.is_turbo_off(roots)
     yield from _check_knobs(roots, "core", knobs, f"{sum(len(knob.cpus) for knob in knobs)} CPUs", top)
+    if len(axis_mhz(knobs)) <= COARSE_STEPS and (roots.dev / "hsmp").exists():
+        fix = "Set set_boost_limit = true in the [site] table, for steps of 100 MHz through HSMP."
+        yield Check("core", "warning", "So few steps seldom fit within a bound.", fix)
     if "SLURM_CPU_FREQ_REQ" in os.environ:
         yield Check("core", "warning", "Slurm sets this step's core frequency.", "Leave out --cpu-freq.")
 
@@ -108,8 +115,11 @@ def _check_uncore(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
             "As root: modprobe intel_uncore_frequency (Broadwell to Emerald Rapids) or modprobe "
             "intel_uncore_frequency_tpmi (later). On Haswell, install msr-safe and set lend_msr_safe = true.",
         )
+    elif (roots.dev / "hsmp").exists():
+        fix = "Name fabric_mhz and fabric_own in the [site] table, and turn HSMP on in the firmware's set-up."
+        yield Check("uncore", "warning", "The fabric's clock could be tuned through HSMP.", fix)
     else:
-        yield Check("uncore", "ok", "Only Intel processors have an uncore knob, so there is none to tune.")
+        yield Check("uncore", "ok", "Only Intel's processors, and AMD's with HSMP, have such a knob.")
 
 
 def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark: str) -> Iterator[Check]:
@@ -119,6 +129,9 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
     job_id = os.environ.get("SLURM_JOB_ID")
     if denied is None:
         yield Check(area, "ok", summary)
+    elif area == "gpu" and not _site().set_gpu_clocks:
+        fix = "Set set_gpu_clocks = true in the [site] table, with the Slurm hooks installed."
+        yield Check(area, "warning", f"{summary} Jobs may not set them.", fix)
     elif not allocation.hooks_dir(roots).exists():
         yield Check(area, "problem", f"{summary} You cannot write {denied.max_path}.", LEND_KNOBS)
     elif denied.driver == "msr-safe":
@@ -138,6 +151,13 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
     if denied is None and speeds and not files.opens(speeds[0], os.O_RDONLY):
         summary = f"You cannot read {speeds[0]}, so a run cannot see whether the knob has an effect."
         yield Check(area, "warning", summary, "The Slurm hooks lend that file too.")
+
+
+def _site() -> Site:
+    try:
+        return read_site()
+    except HpctuneError:  # another check reports it
+        return Site()
 
 
 def _finding(area: str, line: str) -> Check:

@@ -11,6 +11,8 @@ from msgspec import Struct
 from hpctune.doctor.bench import Bench, Point
 from hpctune.doctor.check import Check
 from hpctune.doctor.worker import Step
+from hpctune.hardware.holding import AxisError
+from hpctune.hardware.watchdog import MARGIN
 from hpctune.model.settings import Setting
 
 LOAD_OF_AXIS = {"core": "compute", "uncore": "memory"}
@@ -19,6 +21,7 @@ ORDER = (True, False, False, True, True, False, False, True)
 # Every low point must lie this far under every high one. With no effect, 1 order in 70 would do so at all.
 MIN_SPEED_DROP, MIN_POWER_DROP = 0.05, 0.02
 SWITCHES = 9
+GPU_SETTLE_S = 0.6
 SWITCH_LIMIT_S = 0.1
 STEPS_TO_JUDGE = 7
 SLOW_SWITCH_MS = 10.0  # a tenth of the shortest region
@@ -37,12 +40,27 @@ class AxisResult(Struct, frozen=True):
     switch_up_ms: float | None
 
 
+class GpuResult(Struct, frozen=True):
+    """hpctune has no load of its own for a GPU, and an idle one sits at its lowest clock."""
+
+    low_mhz: int
+    delivered_mhz: tuple[int | None, int | None]  # at the node's own setting, and at the low one
+    refusal: str = ""
+
+    @property
+    def follows(self) -> bool | None:
+        """None where that cannot be told."""
+        own, low = self.delivered_mhz
+        return None if not (own and low) or own <= MARGIN * self.low_mhz else low <= MARGIN * self.low_mhz
+
+
 class ProbeResult(Struct, frozen=True):
     passed: bool
     axes: list[AxisResult]
     points: list[Point]
     power_offset_w: float
     power_offset_source: str
+    gpu: GpuResult | None = None
 
 
 def probe_node(bench: Bench, seconds: float) -> ProbeResult:
@@ -53,8 +71,44 @@ def probe_node(bench: Bench, seconds: float) -> ProbeResult:
         measured = bench.measure(LOAD_OF_AXIS[axis.name], settings, 0.9 * seconds / len(axes) / len(ORDER))
         results.append(_judge(bench, axis.name, axis.steps_mhz[0], measured))
         points += measured
-    passed = bool(results) and all(result.moves_speed and result.moves_power for result in results)
-    return ProbeResult(passed, results, points, *bench.meters.power_offset())
+    gpu = _probe_gpus(bench) if "gpu" in bench.held.knobs else None
+    passed = bool(results or gpu) and all(result.moves_speed and result.moves_power for result in results)
+    passed &= gpu is None or not (gpu.refusal or gpu.follows is False)
+    return ProbeResult(passed, results, points, *bench.meters.power_offset(), gpu)
+
+
+def _probe_gpus(bench: Bench) -> GpuResult:
+    held, delivered = bench.held, []
+    low_mhz = next(axis.steps_mhz[0] for axis in held.grid.axes if axis.name == "gpu")
+    try:
+        for mhz in (None, low_mhz):
+            held.apply(Setting(gpu=mhz))
+            held.settle()
+            bench.sleep(GPU_SETTLE_S)
+            delivered.append(max(knob.read_speed_khz() or 0 for knob in held.knobs["gpu"]) // 1000 or None)
+        held.apply(Setting())
+    except AxisError as error:
+        return GpuResult(low_mhz, (None, None), str(error))
+    return GpuResult(low_mhz, (delivered[0], delivered[1]))
+
+
+def _gpu_check(gpu: GpuResult) -> Check:
+    if gpu.refusal:
+        return Check(
+            "probe", "problem", f"The GPUs {gpu.refusal.partition(': run')[0]}.", "Check their driver."
+        )
+    summary = f"The GPUs took a limit of {gpu.low_mhz} MHz"
+    if gpu.follows is None:
+        fix = "Measure them under load: hpctune doctor --sweep gpu.csv -- ./your-program"
+        return Check(
+            "probe", "warning", f"{summary}, but are idle or show no clock, so its effect is not seen.", fix
+        )
+    summary += ", and went from {} to {} MHz.".format(*gpu.delivered_mhz)
+    return (
+        Check("probe", "ok", summary)
+        if gpu.follows
+        else Check("probe", "problem", summary, "Stop what else sets them.")
+    )
 
 
 def _judge(bench: Bench, axis: str, low_mhz: int, points: list[Point]) -> AxisResult:
@@ -132,7 +186,9 @@ def _delay_s(bench: Bench, step: Step, write: Callable[[], None], is_new: Callab
 
 
 def probe_checks(result: ProbeResult) -> Iterator[Check]:
-    if not result.axes:
+    if result.gpu:
+        yield _gpu_check(result.gpu)
+    elif not result.axes:
         yield Check("probe", "problem", "No knob has two steps.", "Lower the floors in the [site] table.")
     for axis in result.axes:
         power = (

@@ -20,6 +20,7 @@ from hpctune.model.settings import Grid, Setting
 
 COLUMNS = ("machine", "workload", "core_mhz", "uncore_mhz", "repeat", "time_s", "energy_j", "energy_scope")
 STEPS = {"core": 5, "uncore": 4}
+STEPS_WITH_GPUS = {"core": 2, "gpu": 6}  # only a program of the user's can load them
 MIN_POINT_S = 0.3
 
 
@@ -34,11 +35,12 @@ def sweep_node(
     """With a command, each row is one run of it. Rows are written as they come, so a break loses none."""
     if not bench.meters.choice.total:
         raise HpctuneError("a sweep needs a power meter: see `hpctune doctor`.")
+    columns = COLUMNS + ("gpu_mhz",) * _sweeps_gpus(bench, command)
     with _create(path) as file:
         table = csv.writer(file, lineterminator="\n")
         try:
             for row in _rows(bench, command, seconds, repeats, progress):
-                table.writerows([row] if file.tell() else [COLUMNS, row])
+                table.writerows([row] if file.tell() else [columns, row])
                 file.flush()
             if not file.tell():
                 raise HpctuneError("the meters gave no reading during the sweep: see `hpctune doctor`.")
@@ -49,15 +51,21 @@ def sweep_node(
                 path.unlink()
 
 
+def _sweeps_gpus(bench: Bench, command: list[str]) -> bool:
+    return bool(command) and "gpu" in bench.held.knobs
+
+
 def _rows(
     bench: Bench, command: list[str], seconds: float, repeats: int, progress: Callable[[str], None]
 ) -> Iterator[tuple[object, ...]]:
-    domains, scope = _energy_scope(bench.meters.choice.total)
+    total, has_gpus = bench.meters.choice.total, _sweeps_gpus(bench, command)
+    domains, scope = ({meter.name for meter in total}, "processors") if has_gpus else _energy_scope(total)
+    steps = STEPS_WITH_GPUS if has_gpus else STEPS
     grid = bench.held.grid
     swept = (
-        replace(axis, steps_mhz=_spread(axis.steps_mhz, STEPS[axis.name]))
+        replace(axis, steps_mhz=_spread(axis.steps_mhz, steps[axis.name]))
         for axis in grid.axes
-        if axis.name in STEPS
+        if axis.name in steps
     )
     settings = Grid(tuple(swept)).settings()
     has_turbo = any(map(cpufreq.stands_for_turbo, bench.held.knobs.get("core", ())))
@@ -75,7 +83,8 @@ def _rows(
                 time_s = work.setdefault(point.load, 1 if command else point.work_per_s) / point.work_per_s
                 energy_j = time_s * sum(point.watts_by_domain[domain] for domain in domains)
                 labels = _label(bench.machine), _label(point.load)
-                yield *labels, core_mhz, point.uncore_mhz, repeat, f"{time_s:.6g}", f"{energy_j:.6g}", scope
+                figures = repeat, f"{time_s:.6g}", f"{energy_j:.6g}", scope
+                yield *labels, core_mhz, point.uncore_mhz, *figures, *[point.gpu_mhz] * has_gpus
 
 
 def _energy_scope(total: list[Meter]) -> tuple[set[str], str]:

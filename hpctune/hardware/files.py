@@ -29,6 +29,18 @@ def read_line(path: Path) -> str:
     return _read(path, 4096, 0).partition(b"\n")[0].decode(errors="replace").strip()
 
 
+def read_bytes(path: Path) -> bytes:
+    return _read(path, 4096, 0)
+
+
+def read_text(path: Path) -> str:
+    return read_bytes(path).decode(errors="replace")
+
+
+def write_line(path: Path, line: str) -> None:
+    _write(path, f"{line}\n".encode(), 0)
+
+
 def read_number(path: Path, register: int | None = None) -> int:
     """The number in a sysfs file, or in one register of an MSR device. Raises OSError or ValueError."""
     if register is None:

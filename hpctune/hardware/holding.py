@@ -40,6 +40,7 @@ class HeldKnobs:
         self._clamp_reported = False
         self._offline: dict[Knob, int] = {}  # with the limit that each is to get when it returns
         self._stuck: list[Saved] = []  # of axes that were dropped
+        self._unreset: list[str] = []
         self._journal_path: Path | None = None
         self._locks = ExitStack()
 
@@ -99,7 +100,7 @@ class HeldKnobs:
         self._steps_mhz = {axis: axis_mhz(knobs[axis], self._site.floor_mhz(axis)) for axis in knobs}
         self.grid = Grid(
             tuple(
-                Axis(name, mhz, AXES[name].scope, AXES[name].switch_s)
+                Axis(name, mhz, AXES[name].scope, max(AXES[name].switch_s, knobs[name][0].switch_s))
                 for name, mhz in self._steps_mhz.items()
             )
         )
@@ -114,6 +115,14 @@ class HeldKnobs:
         for axis, groups in self.groups.items():
             for group in range(len(groups)):
                 self.set(axis, group, setting.get(axis))
+
+    def settle(self) -> None:
+        """Wait for the moves that are made in the background."""
+        for axis, knobs in self.knobs.items():
+            try:
+                knobs[0].settle()
+            except OSError as error:
+                raise AxisError(axis, _refusal(error)) from error
 
     def set(self, axis: str, group: int, mhz: int | None) -> None:
         if self._journal_path is None:
@@ -150,7 +159,7 @@ class HeldKnobs:
     @property
     def is_stuck(self) -> bool:
         """Whether an axis that was dropped could not be put back."""
-        return bool(self._stuck)
+        return bool(self._stuck or self._unreset)
 
     def check(self) -> None:
         """Call about once a second. Raises if the limits do not hold, or are no longer this job's."""
@@ -175,9 +184,8 @@ class HeldKnobs:
     def drop(self, axis: str) -> None:
         """Put one axis back, and go on with the others."""
         dropped = self.knobs[axis]
-        self._stuck += restoring.restore_values(self._written(dropped))
-        for knob in dropped:
-            knob.let_go()
+        self._unreset += [line for knob in dropped for line in knob.let_go()]
+        self._stuck += restoring.restore_values(s for s in self._written(dropped) if not s.device)
         self._arrange({name: knobs for name, knobs in self.knobs.items() if name != axis})
 
     def restore(self) -> list[str]:
@@ -186,11 +194,15 @@ class HeldKnobs:
             return []
         self._journal_path = None
         with self._locks:
-            failures = restoring.restore_values(self._written(self._all))
+            written = self._written(self._all)
+            failures = restoring.restore_values(saved for saved in written if not saved.device)
+            unreset = self._unreset + [line for knob in self._all for line in knob.let_go()]
+            if unreset:
+                failures |= restoring.restore_values(saved for saved in written if saved.device)
             core_requests.recall(self._scouts)
             if not failures:
                 restoring.forget(path)
-            return [*failures.values(), *(line for knob in self._all for line in knob.let_go())]
+            return [*failures.values(), *unreset[:1]]
 
     def _written(self, knobs: list[Knob]) -> list[Saved]:
         return [saved for knob in knobs for saved in knob.saved() if saved.path in self._trail.latest]

@@ -24,6 +24,8 @@ def restore_values(values: Iterable[Saved]) -> dict[Saved, str]:
     """Write every value and wait until it reads back. Returns those that failed, each with a line."""
     # A second pass serves old kernels, which refuse a maximum below a minimum that is yet to be restored.
     values = list(values)
+    unreset = _reset_devices([saved for saved in values if saved.device])
+    values = [saved for saved in values if not saved.device]
     refused = _write_all(_write_all(values))
     # Whoever reads the files next takes them for the node's own values, so they must have settled.
     pending = [saved for saved in values if saved not in refused]
@@ -33,7 +35,18 @@ def restore_values(values: Iterable[Saved]) -> dict[Saved, str]:
     failures = {saved: why for saved, why in refused.items() if differs(saved)}
     # cpufreq has taken a request that it did not refuse. It shows once the heat or firmware's cap has passed.
     failures |= {saved: f"it reads {_current(saved)}" for saved in pending if not is_core_limit(saved)}
-    return {saved: f"cannot restore {saved.path} to {saved.value}: {why}" for saved, why in failures.items()}
+    return unreset | {
+        saved: f"cannot restore {saved.path} to {saved.value}: {why}" for saved, why in failures.items()
+    }
+
+
+def _reset_devices(values: list[Saved]) -> dict[Saved, str]:
+    if not values:
+        return {}
+    from hpctune.hardware import devices
+
+    failures = devices.reset_all([saved.device for saved in values if saved.device])
+    return {saved: failures[saved.device] for saved in values if saved.device in failures}
 
 
 def is_core_limit(saved: Saved) -> bool:
@@ -51,11 +64,23 @@ def is_offline(saved: Saved) -> bool:
 
 
 def differs(saved: Saved) -> bool:
+    if saved.level:
+        return _gpu_state(saved) != saved
     now = _current(saved)
     return now != saved.value and not (saved.unlimited and now and now > saved.value)
 
 
+def _gpu_state(saved: Saved) -> Saved | None:
+    from hpctune.hardware.knobs import amdgpu
+
+    with suppress(OSError, ValueError):
+        return amdgpu.read_state(Path(saved.path))
+    return None
+
+
 def _current(saved: Saved) -> int | None:
+    if saved.level:
+        return state.value if (state := _gpu_state(saved)) else None
     return files.optional_number(Path(saved.path), saved.register)
 
 
@@ -65,6 +90,10 @@ def _write_all(values: Iterable[Saved]) -> dict[Saved, str]:
         try:
             if is_core_limit(saved):
                 cpufreq.write_limit(saved)
+            elif saved.level:
+                from hpctune.hardware.knobs import amdgpu
+
+                amdgpu.write_state(saved)
             else:
                 files.write_number(Path(saved.path), saved.value, saved.register)
         except OSError as error:

@@ -14,6 +14,7 @@ from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 
+SLURM_REQUESTS = {"core": ("SLURM_CPU_FREQ_REQ",), "gpu": ("SLURM_GPU_FREQ", "SLURM_TRES_FREQ")}
 BUSY = "another hpctune run holds this node's frequencies: run one tuned step on a node at a time"
 
 
@@ -22,7 +23,7 @@ def take_knobs(
 ) -> HeldKnobs:
     """Raises with the reason if there are none. `granted` skips Slurm's say, on a node of the job's own."""
     site = read_site()
-    slurm_sets = {"core"} if "SLURM_CPU_FREQ_REQ" in os.environ else set()
+    slurm_sets = {axis for axis, names in SLURM_REQUESTS.items() if any(map(os.environ.get, names))}
     found = [axis for axis in AXES if find_knobs(roots, axis)]
     if not found:
         raise HpctuneError("this node has no frequency control: see `hpctune doctor`", kind="no-knobs")
@@ -30,7 +31,8 @@ def take_knobs(
         raise HpctuneError(f"this node has no control of the {' or '.join(axes)} clock: see `hpctune doctor`")
     if not (free := [axis for axis in present if axis not in slurm_sets]):
         raise HpctuneError(
-            "Slurm sets the core frequency, and there is no other to tune: leave out --cpu-freq"
+            f"Slurm sets the {present[0]} frequency, and there is no other to tune: "
+            f"leave out --{'gpu' if present == ['gpu'] else 'cpu'}-freq"
         )
     try:
         if job_id is not None and not granted:
@@ -84,9 +86,9 @@ def _writable(
         if caveat := next((knob.caveat for knob in knobs if not knob.usable), withheld.get(axis)):
             caveats.append(caveat)
         elif denied := next((knob for knob in knobs if knob not in some), None):
-            denials.append(
-                f"no right to write {denied.max_path}: an administrator can lend it with the Slurm hooks"
-            )
+            what = "set the GPUs' clocks" if axis == "gpu" else f"write {denied.max_path}"
+            how = "set_gpu_clocks in the [site] table" if axis == "gpu" else "the Slurm hooks"
+            denials.append(f"no right to {what}: an administrator can lend it with {how}")
     if not held:
         why = next(iter(denials + caveats), "the node's frequency controls have vanished")
         raise HpctuneError(why, kind="no-rights" if denials else None)

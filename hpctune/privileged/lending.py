@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from hpctune.config.site import Site
 from hpctune.hardware import allocation, files, restoring
-from hpctune.hardware.knobs import AXES, cpufreq, find_knobs
+from hpctune.hardware.knobs import AXES, cpufreq, find_file_knobs, has_devices
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import cores, processes
-from hpctune.store.journal import Loan, Ownership, Saved, boot_id, write_record
+from hpctune.store.journal import DeviceClock, Loan, Ownership, Saved, boot_id, write_record
 
 OWN_PROCESSES_ONLY = 2  # the perf_event_paranoid at which users may sample their own programs
 KILL_WAIT_S = 2.0
@@ -29,14 +29,15 @@ def perf_paranoid_path(roots: Roots) -> Path:
 
 
 def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) -> Loan:
-    found = {axis: find_knobs(roots, axis) for axis in AXES}
+    found = {axis: find_file_knobs(roots, axis) for axis in AXES if axis != "gpu" or site.set_gpu_clocks}
     cores.find_requests(roots, found["core"])
     knobs = [knob for some in found.values() for knob in some if knob.usable]
     values = [saved for knob in knobs for saved in knob.saved()]
     rights = {
-        Path(saved.path): stat.S_IRUSR | stat.S_IWUSR
-        for saved in values
-        if saved.register is None or (site.lend_msr_safe and saved.path.endswith("/msr_safe"))
+        path: stat.S_IRUSR | stat.S_IWUSR
+        for knob in knobs
+        for path in knob.lent_paths()
+        if path.name != "msr" and (site.lend_msr_safe or path.name != "msr_safe")
     }
     readings = [path for knob in knobs for path in knob.hidden_paths] + _counters(roots, site)
     rights |= {
@@ -52,6 +53,7 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
         leader_job_id=leader_job_id,
         uid=uid,
         values=values + [Saved(str(paranoid), level)] * opens_perf,
+        devices=_device_clocks(roots, site),
         files=[_ownership(path) for path in rights],
         withheld={axis: knob.caveat for axis, some in found.items() for knob in some if not knob.usable},
     )
@@ -61,18 +63,33 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
             _set_ownership(replace(file, uid=uid, mode=file.mode | rights[Path(file.path)]))
         if opens_perf:
             files.write_number(paranoid, OWN_PROCESSES_ONLY)
+        if loan.devices:
+            from hpctune.privileged import setter
+
+            setter.start(roots, uid)
     except OSError as error:
         take_back(roots, loan, lambda line: None, job_ended=True)
         raise HpctuneError(f"the prolog cannot lend {error.filename} ({files.reason(error)})") from error
     return loan
 
 
+def _device_clocks(roots: Roots, site: Site) -> list[DeviceClock]:
+    wanted = {"gpu": site.set_gpu_clocks, "core": site.set_boost_limit, "uncore": site.fabric_own is not None}
+    if not (axes := [axis for axis in wanted if wanted[axis] and has_devices(roots, axis)]):
+        return []
+    from hpctune.hardware import devices
+
+    return [clock for axis in axes for clock in devices.find(roots, site, axis)]
+
+
 def _counters(roots: Roots, site: Site) -> list[Path]:
     if not site.lend_energy:
         return []
-    from hpctune.hardware.meters import hwmon, powercap  # only sites that lend them pay for the import
+    from hpctune.hardware.meters import accelerators, hwmon, powercap  # only for sites that lend them
 
-    paths = powercap.counter_files(roots) + [m.path for m in hwmon.find_amd_energy(roots) if m.path]
+    paths = powercap.counter_files(roots) + [
+        meter.path for meter in hwmon.find_amd_energy(roots) + accelerators.find_xe(roots) if meter.path
+    ]
     return [path.resolve() for path in paths]
 
 
@@ -107,6 +124,10 @@ def take_back(roots: Roots, loan: Loan, log: Callable[[str], None], *, job_ended
     if job_ended:
         failures += _end_holders(loan, log)
     changed = _restore_changed(roots, loan.values, failures)
+    if loan.devices:  # last, since a driver may hang
+        from hpctune.privileged import setter
+
+        failures += setter.stop(roots, loan)
     log(f"took back {len(loan.files)} files; {changed} of {len(loan.values)} values had changed")
     if job_ended and not failures:
         allocation.loan_path(roots).unlink(missing_ok=True)

@@ -45,6 +45,8 @@ def run(arguments: list[str]) -> None:
 
 
 def _start(command: list[str], flags: dict[str, object], origin: origins.Origin) -> NoReturn:
+    from msgspec.structs import replace
+
     from hpctune.config.run_options import as_flags, resolve
     from hpctune.rank.wrapper import supervise
     from hpctune.slurm.launchers import UnsafeLineError, wrap_ranks
@@ -52,6 +54,9 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
 
     options = resolve(flags)
     planned = command
+    if options.policy != "per-step" and any(word.startswith("--gpu-f") for word in command):
+        axes = [axis for axis in (options.tune or "core,uncore").split(",") if axis.strip().lower() != "gpu"]
+        options = replace(options, tune=",".join(axes)) if axes else replace(options, policy="monitor")
     try:
         if options.policy == "per-step":
             from hpctune.rank.per_step import plan_step

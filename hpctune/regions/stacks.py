@@ -1,12 +1,14 @@
 """From a raw stack to the calls that matter: no start-up code, no runtime internals, no recursion."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from hpctune.sampling.sampler import Frame
 
 WAIT = "[wait]"
 CUT_OFF = "[cut off]"
+
+GpuCall = Literal["", "sync", "launch", "poll", "other"]
 
 _MPI_MODULE = re.compile(
     r"lib(p?mpi|mpich|open-pal|open-rte)(_?(fort|cxx|mpifh|usempi|cray|gnu|intel)\w*)?[.\-]|mca_|MPI\."
@@ -15,6 +17,13 @@ _MPI_NAME = re.compile(r"P?MPI_[A-Z][a-z]")
 _POLLING_NAME = re.compile(r"(?i)(p|o)?mpi_(test|iprobe|improbe|request_get_status|request_default_test)")
 _OPENMP_MODULE = re.compile(r"lib(gomp|omp|iomp5|nvomp|craymp)[.\-]")
 _OPENMP_NAME = re.compile(r"GOMP_|gomp_|__kmp")
+_GPU_MODULE = re.compile(r"lib(cuda|cudart|amdhip64|hsa-runtime64|[nr]ccl|ze_loader|ze_intel_gpu)[.\-]")
+_GPU_NAME = re.compile(r"(__)?(cuda|hip)[A-Z][a-z]")  # a runtime that is linked statically
+_GPU_CALLS: dict[GpuCall, re.Pattern[str]] = {
+    "sync": re.compile(r"(cuda|cu|hip|ze)\w*(Synchronize|Memcpy)"),
+    "launch": re.compile(r"(__)?(cuda|cu|hip|ze)\w*Launch"),
+    "poll": re.compile(r"(cuda|cu|hip|ze)\w*Query"),
+}
 # Every foreign call passes through these, so they say nothing of which it is.
 _FOREIGN_CALL_MODULE = re.compile(r"libffi[.\-]|_ctypes\.|_cffi_backend\.")
 _LIBC_MODULE = re.compile(r"(libc|libpthread|ld|ld-linux[\w\-]*)[.\-]|\[?(linux-)?vdso")
@@ -27,6 +36,7 @@ class SimplifiedStack(NamedTuple):
     recursive: frozenset[str]
     polling: bool  # the wait is a call that returns at once, such as MPI_Test
     worker: bool  # an OpenMP worker's stack, which lacks the function that opened the construct
+    gpu: GpuCall = ""  # what the wait is, if it is a GPU's. A sync or launch is kept as the frame above it
 
 
 def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
@@ -36,7 +46,12 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
     depth_of: dict[str, int] = {}
     outlined, recursive = set(), set()
     in_openmp = in_mpi = in_python = polling = False
+    gpu: GpuCall = ""
     for frame in frames:
+        if _GPU_MODULE.match(frame.module) or _GPU_NAME.match(frame.name):
+            gpu = next((kind for kind, name in _GPU_CALLS.items() if name.match(frame.name)), "other")
+            kept += [frame] * (gpu in ("sync", "launch"))
+            break
         if _MPI_MODULE.match(frame.module) or _MPI_NAME.match(frame.name):
             in_mpi, polling = True, bool(_POLLING_NAME.match(frame.name))
             break
@@ -58,10 +73,10 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
         else:
             depth_of[frame.name] = len(kept)
             kept.append(frame)
-    if in_mpi or in_openmp:
+    if in_mpi or in_openmp or gpu:
         kept.append(Frame(WAIT))
     worker = bool(frames) and _is_openmp(frames[0])
-    return SimplifiedStack(tuple(kept), frozenset(outlined), frozenset(recursive), polling, worker)
+    return SimplifiedStack(tuple(kept), frozenset(outlined), frozenset(recursive), polling, worker, gpu)
 
 
 def _is_openmp(frame: Frame) -> bool:

@@ -25,6 +25,9 @@ SHORTEST_LOOK_S = 0.04
 SETTLED_REVIEW_S = 10.0
 MAX_BRIEF_VISITS = 8  # in a row, before a region is taken to have turned short
 STALLED_COUNTER_S = 5.0
+# A GPU's clock is slow to follow, and its program's stack runs ahead of it. So only whole loops are regions.
+GPU_LONG_VISIT_S = 1.5
+GPU_PROGRAM_S, GPU_PROGRAM_SHARE = 0.3, 0.1  # of the time, in the GPU's runtime
 
 
 class RegionChange(NamedTuple):
@@ -75,6 +78,8 @@ class RegionTracker:
 
     def sample(self, sample: Sample, stack: CallStack) -> None:
         self.position = stack
+        if stack.gpu and self._lengths.long_s < GPU_LONG_VISIT_S:
+            self._consider_gpu(stack.calls, sample.time_s)
         self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=self._is_sparse(sample))
         self._tree.add_time(stack, sample.weight_s)
         seen, active = self._region_of(stack), self._active
@@ -104,6 +109,21 @@ class RegionTracker:
         else:
             returned = active.call not in stack.calls
             self._move(seen, active.doubted_s or sample.time_s, stack, returned=returned)
+
+    def _consider_gpu(self, calls: tuple[CallNode, ...], time_s: float) -> None:
+        """Starting a runtime is not using it. A program that does has its calls judged anew."""
+        uses = [call.gpu_s for call in calls if call.gpu_s > GPU_PROGRAM_SHARE * call.time_s]
+        is_named = any(call.gpu_call or call.gpu_polling_s for call in calls)
+        if max(uses, default=0.0) > (GPU_PROGRAM_S if is_named else 10 * GPU_PROGRAM_S):
+            pending = [*calls[0].lineage()][-1:]
+            while pending:
+                call = pending.pop()
+                call.long, call.may_be_long = None, False
+                pending += call.callees.values()
+            self._lengths = VisitLengths(self._probes.slots > 0, GPU_LONG_VISIT_S)
+            self.regions = set()
+            self._move(None, time_s, None)
+            self._demand.search(time_s)
 
     def hit(self, hit: Hit) -> None:
         active = self._active
@@ -325,7 +345,7 @@ class RegionTracker:
         )
         if not returned or not (exact or unprobed):
             return
-        region.brief_visits = region.brief_visits + 1 if duration_s < LONG_VISIT_S / 2 else 0
+        region.brief_visits = region.brief_visits + 1 if duration_s < self._lengths.long_s / 2 else 0
         if region.brief_visits >= MAX_BRIEF_VISITS:
             self._lengths.judge(active.call, long=False)
             self.regions.discard(active.call)

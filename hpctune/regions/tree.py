@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hpctune.model.settings import CallPath
-from hpctune.regions.stacks import CUT_OFF, WAIT, simplify
+from hpctune.regions.stacks import CUT_OFF, WAIT, GpuCall, simplify
 from hpctune.sampling.sampler import Frame
 
 LONG_VISIT_S = 0.1
@@ -25,6 +25,9 @@ class CallNode:
     time_s: float = 0.0  # callees included
     wait_s: float = 0.0  # likewise
     polling_s: float = 0.0  # in its own MPI_Test calls and the like
+    gpu_s: float = 0.0  # in a GPU's runtime, callees included. That is work, though not the CPU's
+    gpu_polling_s: float = 0.0  # of that
+    gpu_call: GpuCall = ""  # if it is itself a sync or a launch
     long: bool | None = None  # whether a visit lasts over 100 ms; None until that is known
     may_be_long: bool = False  # seen in unbroken samples for 100 ms, which many short visits also give
     entry: int = 0  # where to count its visits; 0 where that cannot be done
@@ -44,7 +47,8 @@ class CallNode:
     @property
     def is_wait(self) -> bool:
         """A runtime's own frames, or a loop that mostly polls."""
-        return self.name == WAIT or self.polling_s > 0.5 * self.time_s or self.wait_s > 0.98 * self.time_s
+        is_runtime = self.name == WAIT or bool(self.gpu_call)
+        return is_runtime or self.polling_s > 0.5 * self.time_s or self.wait_s > 0.98 * self.time_s
 
     def lineage(self) -> Iterator["CallNode"]:
         """Itself, then its callers outwards."""
@@ -76,8 +80,9 @@ class CallStack(NamedTuple):
 
     calls: tuple[CallNode, ...]  # outermost first; never empty
     return_addresses: dict[CallNode, int]
-    waiting: bool
+    waiting: bool  # for other ranks or threads
     polling: bool
+    gpu: GpuCall = ""
 
 
 class CallTree:
@@ -124,6 +129,10 @@ class CallTree:
             call.time_s += time_s
             call.samples += 1
             call.last_sample = self._samples
+        if stack.gpu:
+            for call in stack.calls:
+                call.gpu_s += time_s
+                call.gpu_polling_s += time_s * (stack.gpu == "poll")
         if stack.waiting:
             for call in stack.calls:
                 call.wait_s += time_s
@@ -163,7 +172,10 @@ class CallTree:
                 call.return_address = frame.return_address
             return_addresses[call] = frame.return_address
         lineage = tuple(call.lineage())[-2::-1]
-        return CallStack(lineage, return_addresses, call.name == WAIT, calls.polling), not grafted
+        if calls.gpu in ("sync", "launch") and call.name == WAIT and call.caller:
+            call.caller.gpu_call = calls.gpu
+        is_waiting = call.name == WAIT and not calls.gpu
+        return CallStack(lineage, return_addresses, is_waiting, calls.polling, calls.gpu), not grafted
 
     def _graft_point(self, outermost: str, worker: bool, opener: CallNode | None) -> CallNode:
         known = self._newest_named.get(outermost)

@@ -13,7 +13,7 @@ from hpctune.regions.stacks import WAIT
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack
 
 ENOUGH_ENTRIES = 5
-ENOUGH_PROBED_S, ENOUGH_UNENTERED_S = 0.25, 0.3
+ENOUGH_PROBED, ENOUGH_UNENTERED = 2.5, 3.0  # in lengths of a long visit
 UNDECIDED_FOR_S = 3.0
 MAX_STRAY_HITS = 64  # entries by other paths, each of which costs the job a trap
 ENOUGH_RUNS, ENOUGH_EQUAL_RUNS = 5, 3
@@ -40,7 +40,9 @@ class _VisitEvidence:
 
 
 class VisitLengths:
-    def __init__(self, can_probe: bool) -> None:
+    def __init__(self, can_probe: bool, long_s: float = LONG_VISIT_S) -> None:
+        self.long_s = long_s
+        self._lingers_s = long_s + (ENOUGH_UNENTERED - 1) * LONG_VISIT_S
         self.long_calls: list[CallNode] = []
         self._can_probe = can_probe
         self._sampled_visits_s: dict[CallNode, list[float]] = {}
@@ -80,7 +82,7 @@ class VisitLengths:
             evidence = self._open[armed]
             if armed is not call:
                 evidence.stray_hits += 1
-            elif evidence.entries >= ENOUGH_ENTRIES and evidence.probed_s < LONG_VISIT_S * evidence.entries:
+            elif evidence.entries >= ENOUGH_ENTRIES and evidence.probed_s < self.long_s * evidence.entries:
                 self.judge(armed, long=False)
             else:
                 evidence.entries, evidence.unentered_s = evidence.entries + 1, None
@@ -102,7 +104,7 @@ class VisitLengths:
             for call, evidence in self._open.items()
             if self._probeable(call, evidence) and self._sampled_s - evidence.seen_s < UNDECIDED_FOR_S
         ]
-        lingering = {run.call for run in self._runs if run.call.time_s - run.began_s > ENOUGH_UNENTERED_S}
+        lingering = {run.call for run in self._runs if run.call.time_s - run.began_s > self._lingers_s}
         # An armed call keeps its probe, or in a cycle of calls none would be watched for a whole visit.
         return sorted(
             recent, key=lambda call: (call not in lingering, call not in self._armed, -depth.get(call, -1))
@@ -131,7 +133,7 @@ class VisitLengths:
     def _weigh(self, call: CallNode, run_s: float, weight_s: float, time_s: float) -> None:
         evidence = self._open.get(call)
         if evidence is None:
-            if run_s <= LONG_VISIT_S or call.name == WAIT or call.time_s < self._retry_at_s.get(call, 0):
+            if run_s <= self.long_s or call.name == WAIT or call.time_s < self._retry_at_s.get(call, 0):
                 return
             evidence = self._open[call] = _VisitEvidence()
             call.may_be_long = True
@@ -143,14 +145,14 @@ class VisitLengths:
                 evidence.probed_s += weight_s
             else:
                 evidence.unentered_s += weight_s
-            are_long = evidence.probed_s > max(ENOUGH_PROBED_S, LONG_VISIT_S * evidence.entries)
-            if are_long or (evidence.unentered_s or 0) > ENOUGH_UNENTERED_S:
+            are_long = evidence.probed_s > max(ENOUGH_PROBED * self.long_s, self.long_s * evidence.entries)
+            if are_long or (evidence.unentered_s or 0) > self._lingers_s:
                 self.judge(call, long=True)
-        elif run_s > ENDLESS_RUN_S:
+        elif run_s > max(ENDLESS_RUN_S, 2 * self.long_s):
             self.judge(call, long=True)
         elif len(runs_s := evidence.runs_s) >= ENOUGH_EQUAL_RUNS:
             # Short visits give runs of geometric length, of which many are brief and few alike.
-            brief = sum(length_s <= SURELY_LONG_FACTOR * LONG_VISIT_S for length_s in runs_s)
+            brief = sum(length_s <= SURELY_LONG_FACTOR * self.long_s for length_s in runs_s)
             is_long = brief <= len(runs_s) / 5
             if len(runs_s) >= ENOUGH_RUNS or (is_long and variation(runs_s) < EQUAL_RUNS_VARIATION):
                 if is_long:

@@ -112,18 +112,22 @@ class WorkSearch:
         return None
 
     def candidates(self, below: CallNode | None = None) -> list[CallNode]:
-        """The short callees that have run of late, best first."""
+        """The short callees that have run of late, best first: the program's own, GPU syncs, launches."""
         region = self._region
         floor_s, since = MIN_TIME_SHARE * region.working_s, region.last_sample - RECENT_SAMPLES
         found, pending = [], [below or region]
         while pending:
             for callee in pending.pop().callees.values():
-                if callee.working_s > floor_s and not (callee.is_wait or callee.is_region()):
+                if callee.gpu_call:  # however little time it takes
+                    found += [callee] * bool(callee.entry and callee.last_sample > since)
+                elif callee.working_s > floor_s and not (callee.is_wait or callee.is_region()):
                     pending.append(callee)
                     is_short = callee.outlined or not callee.long
-                    if callee.entry and is_short and callee.last_sample > since:
+                    # Polls grow in number as the GPU slows.
+                    only_polls = callee.gpu_polling_s == callee.gpu_s > 0
+                    if callee.entry and is_short and callee.last_sample > since and not only_polls:
                         found.append(callee)
-        return sorted(found, key=lambda call: -call.working_s)
+        return sorted(found, key=lambda call: (("", "sync", "launch").index(call.gpu_call), -call.working_s))
 
     def _take(self, measure: WorkMeasure) -> WorkMeasure:
         self.trial = self._uneven = None
@@ -133,7 +137,11 @@ class WorkSearch:
         return WorkMeasure("count", CallCounter(counted, self.window_s))
 
     def _suits_instructions(self) -> bool:
-        return self._region.wait_s <= MAX_WAIT_SHARE * self._region.time_s
+        """Not beside a GPU: the slower that is, the more instructions the CPU spins through."""
+        region = self._region
+        return (
+            region.wait_s <= MAX_WAIT_SHARE * region.time_s and region.gpu_s <= MIN_TIME_SHARE * region.time_s
+        )
 
     def _calls_explain_visits(self) -> bool:
         durations_s, calls = zip(*self._counted_visits[-8:], strict=True)

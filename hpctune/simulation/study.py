@@ -13,7 +13,7 @@ from hpctune.policies.options import OBJECTIVES, PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.scenario import Conditions, ModelledRegion
-from hpctune.simulation.surfaces import dense_surface, rugged_surface
+from hpctune.simulation.surfaces import dense_surface, gpu_surface, rugged_surface
 from hpctune.simulation.tables import Workload
 
 MEMORY_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0)
@@ -26,6 +26,7 @@ MODELS = {
     "dense": lambda: [
         Workload("dense model", f"memory share {m:g}", dense_surface(m)) for m in MEMORY_SHARES
     ],
+    "gpu": lambda: [Workload("GPU model", f"memory share {m:g}", gpu_surface(m)) for m in MEMORY_SHARES[::2]],
     "rugged": lambda: [
         Workload("rugged model", f"rugged {n}", rugged_surface(n)) for n in range(RUGGED_COUNT)
     ],

@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from hpctune.model.settings import Axis, Grid, Setting
-from hpctune.simulation import node_model
+from hpctune.model.settings import Axis, AxisScope, Grid, Setting
+from hpctune.simulation import gpu_model, node_model
+
+_SCOPES: dict[str, AxisScope] = {"core": "cpu", "gpu": "device"}
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,7 @@ class Surface:
             name: tuple(sorted({setting[name] for setting in self.points}))
             for name in next(iter(self.points))
         }
-        return Grid(
-            tuple(
-                Axis(n, mhz, "cpu" if n == "core" else "package", self.switch_s) for n, mhz in steps.items()
-            )
-        )
+        return Grid(tuple(Axis(n, mhz, _SCOPES.get(n, "package"), self.switch_s) for n, mhz in steps.items()))
 
     def granted(self, asked: Setting) -> Setting:
         """Where a table has a gap, the nearest measured setting that is no slower on any clock."""
@@ -55,6 +53,18 @@ def dense_surface(memory_share: float) -> Surface:
             for setting in node_model.GRID.settings()
         }
     )
+
+
+def gpu_surface(memory_share: float) -> Surface:
+    """The virtual GPU node, with its host and its unmetered power."""
+    grid = Grid((*node_model.GRID.axes, Axis("gpu", gpu_model.GPU_MHZ)))
+
+    def watts(setting: Setting) -> float:
+        gpus_w = gpu_model.GPU_COUNT * gpu_model.gpu_w(setting, True)
+        return gpus_w + sum(gpu_model.host_power(setting, True)) + node_model.UNMETERED_W
+
+    points = {s: (gpu_model.slowdown(s, memory_share), watts(s)) for s in grid.settings()}
+    return Surface(points, gpu_model.SWITCH_S)
 
 
 def rugged_surface(seed: int) -> Surface:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
+from hpctune.simulation import gpu_model
 from hpctune.simulation.surfaces import Surface
 from hpctune.store.power_logs.table import Table, read_table
 
@@ -98,4 +99,5 @@ def _surface(medians: dict[Setting, tuple[float, float]], where: str) -> Surface
             f"{where} has times or energies over {MAX_RATIO:g} times apart: check their units."
         )
     default_s = medians[grid.top][0]
-    return Surface({s: (time_s / default_s, energy_j / time_s) for s, (time_s, energy_j) in medians.items()})
+    points = {s: (time_s / default_s, energy_j / time_s) for s, (time_s, energy_j) in medians.items()}
+    return Surface(points, gpu_model.SWITCH_S * ("gpu" in grid.top))

@@ -12,6 +12,18 @@ from hpctune.store.whole import replacing
 VERSION = 1
 
 
+class DeviceClock(Struct, frozen=True, omit_defaults=True):
+    """A clock that only root can move, by a driver's call."""
+
+    axis: str
+    name: str  # a GPU's UUID, or a socket's number
+    steps_mhz: tuple[int, ...]  # ascending; the last stands for the node's own state
+    own: tuple[int, ...]  # what its kind needs to put that state back
+    path: str = ""
+    socket: int = 0
+    cpus: tuple[int, ...] = ()
+
+
 class Saved(Struct, frozen=True, omit_defaults=True):
     """The earlier value of a file, or of one register of an MSR device."""
 
@@ -19,6 +31,9 @@ class Saved(Struct, frozen=True, omit_defaults=True):
     value: int
     register: int | None = None
     unlimited: bool = False  # no limit was asked for, and `value` is only the highest that turbo then allowed
+    lowest: int = 0  # these two go with an AMD GPU's highest clock
+    level: str = ""
+    device: DeviceClock | None = None  # then `path` only names it
 
 
 class Scout(Struct, frozen=True):
@@ -62,6 +77,7 @@ class Loan(_Record, frozen=True, kw_only=True):
     files: list[Ownership]
     withdrawn: bool = False  # it permits nothing any more, but is not yet settled
     withheld: dict[str, str] = {}  # by axis, why some of its knobs were not lent
+    devices: list[DeviceClock] = []  # what the root setter may move
 
 
 class CoreMemory(_Record, frozen=True, kw_only=True):

@@ -18,13 +18,16 @@ from hpctune.views.tariff import Tariff
 PHASE_ROWS = 6
 
 
-def show_demo(folder: Path, seconds: float, json: bool) -> None:
+def show_demo(folder: Path, seconds: float, json: bool, gpu: bool) -> None:
     aside = make_console(stderr=True)
-    aside.print(f"Tuning a program with two regions on the virtual node, for about {seconds:g} s.")
+    what = (
+        "a training loop on the virtual GPU node" if gpu else "a program with two regions on the virtual node"
+    )
+    aside.print(f"Tuning {what}, for about {seconds:g} s.")
     columns = TextColumn("{task.description:<14}"), BarColumn(), TimeElapsedColumn()
     with Progress(*columns, console=aside, transient=True, refresh_per_second=2) as progress:
         task, started_s = progress.add_task("starting", total=seconds), time.monotonic()
-        for region in run_demo(folder, seconds):
+        for region in run_demo(folder, seconds, gpu):
             progress.update(task, description=region, completed=time.monotonic() - started_s)
     if json:
         commands.report_one(open_run(folder), Tariff(), commands.Outputs(True, None, None))

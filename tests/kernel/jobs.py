@@ -8,6 +8,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from hpctune.hardware.meters import accelerators
+from hpctune.hardware.taking import take_knobs
+from hpctune.model.settings import Setting
+from tests.kernel import sequences
 from tests.kernel.nodes import DRIVER, NOBODY, RealNode
 
 SCRIPTS = Path(__file__).parents[2] / "slurm"
@@ -67,3 +71,46 @@ def _kill_the_users_processes():
             with contextlib.suppress(OSError):
                 if process.stat().st_uid == NOBODY:
                     os.kill(int(process.name), number)
+
+
+def through_hsmp():
+    """The boost limits and the fabric's state: before, while a user holds them, and after the epilog."""
+    (node := RealNode()).reset()
+    settings = "set_boost_limit = true\nfabric_mhz = [1800, 1600, 1200]\nfabric_own = 'auto'"
+    (DRIVER / "boost_mhz").write_text("65535,2800")
+
+    def state():
+        return [(DRIVER / name).read_text().strip() for name in ("boost_mhz", "fabric_state")]
+
+    def tune():
+        held = take_knobs(node.roots, "7", print)
+        held.apply(Setting(core=2150, uncore=1600))
+        held.settle()
+        Path("/tmp/held").write_text(json.dumps(state()))
+
+    before = state()
+    sequences.hook(node, "prolog", settings)
+    node.run_and_kill(tune)
+    log = sequences.hook(node, "epilog", settings)
+    meters = [meter.read().watts for meter in accelerators.find_hsmp(node.roots)]
+    return before, json.loads(Path("/tmp/held").read_text()), state(), meters, log
+
+
+def steps_under_slurm(program, count):
+    """A user with no rights runs one step after another. Gives the closing lines, and the node's state."""
+    from tests.support.slurm import cluster
+
+    (node := RealNode()).reset()
+    for name, percent in (("core_bound", 0), ("uncore_bound", 0)):
+        (DRIVER / name).write_text(str(percent))
+    Path("/etc/hpctune/config.toml").unlink(missing_ok=True)
+    Path("/proc/sys/kernel/perf_event_paranoid").write_text("2")
+    node.counter.chmod(0o444)
+    os.chown(work := tempfile.mkdtemp(), NOBODY, NOBODY)
+    with cluster({"TaskPlugin": "task/affinity", "MessageTimeout": 100}) as slurm:
+        options = {"user": NOBODY, "group": NOBODY, "cwd": work, "env": {"HOME": work}, "timeout": 600}
+        line = "hpctune", "run", "--policy", "per-step", "--max-slowdown", 60, "--", "srun", "-wn1", "-c2"
+        said = [slurm.run(*line, program, 20, **options).stderr for _ in range(count)]
+    node.counter.chmod(0o400)
+    Path("/proc/sys/kernel/perf_event_paranoid").write_text("3")
+    return said, (node.limit(0).parent / "scaling_governor").read_text().strip(), node.limits(0)

@@ -16,10 +16,10 @@ from tests.kernel.nodes import NOBODY, STEPS_KHZ, RealNode
 JOBS = 3
 
 
-def hook(node, name):
+def hook(node, name, settings=""):
     """The real one, in this process. Gives its log."""
     site = node.roots.run_dir.parent / "site.toml"
-    site.write_text("[site]\nlend_energy = true\n")
+    site.write_text(f"[site]\nlend_energy = true\n{settings}")
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_UID": str(NOBODY), "SLURM_JOB_OVERSUBSCRIBE": "NO"}
     environ = node.roots.to_environ() | slurm | {"HPCTUNE_SITE_CONFIG": str(site)}
     with mock.patch.dict(os.environ, environ), contextlib.redirect_stderr(io.StringIO()) as log:

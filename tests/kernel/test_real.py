@@ -52,6 +52,21 @@ def test_a_static_run_is_set_before_its_program_starts_and_undone_after_sigkill(
     assert done["after"] == done["before"]
 
 
+def test_a_user_tunes_an_epyc_through_the_root_setter_and_is_killed(guest):
+    before, held, after, watts, log = guest.call(jobs.through_hsmp)
+    assert (before, held, after) == (["65535,2800", "-1"], ["2100,2100", "1"], ["65535,2800", "-1"]), log
+    assert watts == [pytest.approx(100, abs=0.1)]
+
+
+@pytest.mark.long
+def test_per_step_gets_a_lower_clock_from_slurm_and_sees_it_applied(guest):
+    said, governor, limits = guest.call(jobs.steps_under_slurm, str(guest.program), 2)
+    print(*said)
+    assert "step 1 of this case ran at the node's own clocks" in said[0]
+    assert "step 2 of this case ran at core" in said[1] and "% energy" in said[1]
+    assert (governor, limits) == ("performance", [800_000, 3_000_000])
+
+
 @pytest.mark.long
 def test_a_job_with_no_hpctune_in_it_costs_no_write(guest):
     done = guest.call(jobs.job, "cat /sys/module/test_node/parameters/requests")

@@ -52,6 +52,34 @@ class Policy:
         self.due_s = None
 
 
+class Instinct:
+    """As aldebaran_ppt.c: commands are staged until `c`, and what is staged outlasts everything."""
+
+    def __init__(self, lowest=500, highest=1700):
+        self.whole, self.range, self.staged, self.level = (lowest, highest), (lowest, highest), [0, 0], "auto"
+        self.is_resetting = False
+
+    def read(self, name):
+        if self.is_resetting:
+            raise _error(errno.EPERM)
+        return self.level if name.startswith("power") else "OD_SCLK:\n0: {}Mhz\n1: {}Mhz".format(*self.range)
+
+    def write(self, name, text):
+        self.read(name)
+        if name.startswith("power"):
+            self.level, self.range = text, self.whole if text == "auto" else self.range
+            return
+        match text.split() if self.level == "manual" else []:
+            case ["s", end, mhz] if self.whole[0] <= int(mhz) <= self.whole[1]:
+                self.staged[int(end)] = int(mhz)
+            case ["r"]:
+                self.range = self.whole
+            case ["c"] if (self.staged[0] or self.range[0]) < (self.staged[1] or self.range[1]):
+                self.range = self.staged[0] or self.range[0], self.staged[1] or self.range[1]
+            case _:
+                raise _error(errno.EINVAL)
+
+
 class FakeKernel:
     def __init__(self, node, monkeypatch, *, root=True, delay_s=0.01, before_qos=False, clock=time.monotonic):
         self.node, self.root, self.delay_s, self.before_qos, self.clock = (
@@ -64,6 +92,7 @@ class FakeKernel:
         self.policies = {
             int(folder.name[6:]): Policy(folder) for folder in node.path(f"{CPU}/cpufreq").glob("policy*")
         }
+        self.gpus = {path.parent: Instinct() for path in node.roots.sysfs.glob("bus/pci/devices/*/pp_od_*")}
         self.granted = set()  # files that the unprivileged user owns
         self.failing = {}  # file -> errno of a write
         self.registers = {}  # (cpu, register) -> value; others come from the tree
@@ -115,6 +144,8 @@ class FakeKernel:
         if path.name.startswith("msr"):
             return self._register(path, size, offset).to_bytes(8, "little")
         assert offset == 0
+        if path.parent in self.gpus and path.name.startswith(("pp_od", "power_dpm")):
+            return f"{self.gpus[path.parent].read(path.name)}\n".encode()
         if (policy := self._policy(path)) and path.name in ("scaling_min_freq", "scaling_max_freq"):
             return b"%d\n" % policy.limit[path.name[8:11]]
         if policy and path.name == "scaling_cur_freq":
@@ -132,6 +163,9 @@ class FakeKernel:
             self._write_register(path, data, offset)
             return 8
         assert offset == 0 and data.endswith(b"\n") and data.count(b"\n") == 1
+        if path.parent in self.gpus:
+            self.gpus[path.parent].write(path.name, data.decode().strip())
+            return len(data)
         if not data.strip().isdigit():
             raise _error(errno.EINVAL)
         khz = int(data)

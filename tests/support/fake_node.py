@@ -2,6 +2,7 @@
 
 import os
 import stat
+import struct
 import subprocess
 import sys
 import threading
@@ -81,6 +82,16 @@ class FakeNode:
         limits = {"min_freq_khz": lowest, "max_freq_khz": highest}
         initial = {f"initial_{key}": value for key, value in limits.items()}
         return self.put(f"{UNCORE}/{name}", **limits | initial | more)
+
+    def instinct(self, address, device="0x740c", revision=3, joules=5.0):
+        folder = f"bus/pci/devices/{address}"
+        self.put(
+            folder, vendor="0x1002", device=device, pp_od_clk_voltage="", power_dpm_force_performance_level=""
+        )
+        metrics = bytearray(struct.pack("<HBB", 120, 1, revision) + b"\xff" * 116)
+        struct.pack_into("<Q", metrics, {5: 88, 6: 16}.get(revision, 24), round(joules * 65536))
+        self.path(f"{folder}/gpu_metrics").write_bytes(metrics)
+        return self
 
     def msr(self, cpu, registers, name="msr"):
         """In a plain file neighbouring registers overlap; the strict kernel keeps them apart."""

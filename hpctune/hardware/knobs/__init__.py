@@ -6,6 +6,7 @@ from typing import NamedTuple
 from hpctune.hardware.knobs import cpufreq, uncore_msr, uncore_sysfs
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.roots import Roots
+from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import AxisScope
 
 
@@ -15,13 +16,44 @@ class AxisKind(NamedTuple):
     switch_s: float = 0.0
 
 
+def _find_gpus(roots: Roots) -> list[Knob]:
+    """A node with no GPU imports nothing for them."""
+    if (
+        not any(roots.sysfs.glob("bus/pci/devices/*/pp_od_clk_voltage"))
+        and not (roots.sysfs / "bus/pci/drivers/xe").exists()
+    ):
+        return []
+    from hpctune.hardware.knobs import amdgpu, xe
+
+    return amdgpu.find(roots) or xe.find(roots)
+
+
 AXES = {
     "core": AxisKind("cpu", (cpufreq.find,)),
     "uncore": AxisKind("package", (uncore_sysfs.find, uncore_msr.find)),
+    "gpu": AxisKind("device", (_find_gpus,), switch_s=0.2),
 }
 
 
 def find_knobs(roots: Roots, axis: str) -> list[Knob]:
+    """Device clocks come first where this process may move them."""
+    by_files = find_file_knobs(roots, axis)
+    if not has_devices(roots, axis):
+        return by_files
+    from hpctune.hardware.knobs import device
+
+    try:
+        by_calls = device.find(roots, axis)
+    except HpctuneError:  # a wrong site file or loan, which whoever takes the knobs reports
+        return by_files
+    return by_calls if any(knob.is_writable() for knob in by_calls) else by_files or by_calls
+
+
+def has_devices(roots: Roots, axis: str) -> bool:
+    return any(roots.dev.glob("nvidia[0-9]*" if axis == "gpu" else "hsmp"))
+
+
+def find_file_knobs(roots: Roots, axis: str) -> list[Knob]:
     return next((knobs for find in AXES[axis].back_ends if (knobs := find(roots))), [])
 
 

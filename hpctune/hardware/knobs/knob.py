@@ -34,6 +34,7 @@ class Knob:
     base_khz: int | None = None  # what it may show instead, for a CPU that is idle or has no tick
     hidden_paths: tuple[Path, ...] = ()  # that its user needs to read, and only root may
     may_refuse_min: bool = False  # a bound that no file shows may hold the lower limit up
+    switch_s: float = 0.0  # how late it follows a write, where that is later than its axis says
     caveat: str = ""  # one line, with the fix
     usable: bool = True  # if not, the caveat says why
     cap_khz: int = field(init=False)
@@ -45,6 +46,9 @@ class Knob:
     def saved(self) -> list[Saved]:
         """The maximum comes first: it only ever rises on the way back, which makes room for the minimum."""
         return [Saved(str(self.max_path), self.own_max_khz), Saved(str(self.min_path), self.own_min_khz)]
+
+    def lent_paths(self) -> list[Path]:
+        return [Path(saved.path) for saved in self.saved()]
 
     def is_writable(self) -> bool:
         return files.opens(self.max_path, os.O_WRONLY)
@@ -90,6 +94,9 @@ class Knob:
         except OSError as error:
             error.filename = path
             raise
+
+    def settle(self) -> None:
+        """Wait until the last move has been made, where `move` does not."""
 
     def let_go(self) -> list[str]:
         """Undo what no journal holds. Returns the failures."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hpctune.hardware import files
-from hpctune.hardware.meters import cray, hwmon, ipmi, nvml, powercap, rapl_msr, rapl_perf
+from hpctune.hardware.meters import accelerators, cray, hwmon, ipmi, nvml, powercap, rapl_msr, rapl_perf
 from hpctune.hardware.meters.background import off_thread
 from hpctune.hardware.meters.meter import Meter, Scope
 from hpctune.hardware.roots import Roots
@@ -17,14 +17,20 @@ BACK_ENDS: dict[str, tuple[Find, ...]] = {
     "Cray node": (cray.find,),
     "management controller": (ipmi.find,),
     "ACPI": (hwmon.find_power_meters,),
-    "processors": (powercap.find, hwmon.find_amd_energy, rapl_perf.find, rapl_msr.find),
-    "GPUs": (nvml.find,),
+    "processors": (
+        powercap.find,
+        hwmon.find_amd_energy,
+        rapl_perf.find,
+        rapl_msr.find,
+        accelerators.find_hsmp,
+    ),
+    "GPUs": (nvml.find, accelerators.find_instincts, accelerators.find_xe),
 }
 # Those whose counters run on between two processes' readings.
 COUNTERS: dict[str, tuple[Find, ...]] = {
     "Cray node": (cray.find,),
     "processors": (powercap.find, hwmon.find_amd_energy, rapl_msr.find),
-    "GPUs": (nvml.find,),
+    "GPUs": (nvml.find, accelerators.find_instincts, accelerators.find_xe),
 }
 # The total is the first of these whose leading scope the node has.
 TOTALS = (

@@ -1,8 +1,5 @@
 """NVIDIA GPUs through NVML. It needs the `gpu` extra."""
 
-import ctypes
-import os
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,28 +11,20 @@ from hpctune.hardware.roots import Roots
 def find(roots: Roots) -> list[Meter]:
     if not topology.numbered(roots.dev, "nvidia"):
         return []
+    from hpctune.hardware import devices
+    from hpctune.hardware.devices import nvidia
+
+    def meters() -> list[Meter]:
+        nvml = nvidia.open_nvml()
+        reads = {n: partial(_read, nvml, gpu, _counts_energy(nvml, gpu)) for n, gpu in nvidia.handles(nvml)}
+        return [
+            Meter(f"gpu-{n}", "NVML", Scope.GPU, read, period_s=0.1, blocks=True) for n, read in reads.items()
+        ]
+
     try:
-        import pynvml
-    except ImportError:
+        return devices.within(2 * devices.CALL_LIMIT_S, meters)
+    except OSError:
         return []
-    _load_from_jobs_path()
-    meters = []
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            with suppress(pynvml.NVMLError):  # a GPU of another job, or one that has fallen off the bus
-                gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
-                read = partial(_read, pynvml, gpu, _counts_energy(pynvml, gpu))
-                meters.append(Meter(f"gpu-{index}", "NVML", Scope.GPU, read, period_s=0.1, blocks=True))
-    return meters
-
-
-def _load_from_jobs_path() -> None:
-    """In a container, only the job's LD_LIBRARY_PATH leads to the driver, and `run` sets that aside."""
-    for folder in filter(None, os.environ.get("_HPCTUNE_LIBRARIES", "").split(":")):
-        with suppress(OSError):
-            ctypes.CDLL(os.path.join(folder, "libnvidia-ml.so.1"))
-            return
 
 
 def _counts_energy(nvml: Any, gpu: Any) -> bool:

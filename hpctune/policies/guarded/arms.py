@@ -12,13 +12,16 @@ from hpctune.policies.guarded.evidence import Ints
 REFERENCE = 0  # the node's own setting, on every rank
 TOP = 1  # the same clocks for this region, while waiting ranks or other regions run lower
 MAX_SETTINGS = 400  # the model's memory grows with the square of this
+DEVICE_WEIGHT = 2  # GPUs draw most of their node's power, so their axis keeps this many times the steps
 
 
 def _thinned(grid: Grid) -> Grid:
     """Drop every other step from the lower end of the longest axis, until the grid is small enough."""
     axes = list(grid.axes)
     while math.prod(len(axis.steps_mhz) for axis in axes) > MAX_SETTINGS:
-        longest = max(axes, key=lambda axis: len(axis.steps_mhz))
+        longest = max(
+            axes, key=lambda axis: len(axis.steps_mhz) / (DEVICE_WEIGHT if axis.scope == "device" else 1)
+        )
         steps, cut = longest.steps_mhz, len(longest.steps_mhz) * 2 // 3
         axes[axes.index(longest)] = replace(
             longest, steps_mhz=steps[:cut:2] + steps[cut:] if cut > 1 else steps[1:]

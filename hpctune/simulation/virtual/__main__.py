@@ -13,8 +13,9 @@ import msgspec
 from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
 from hpctune.model.settings import Setting
 from hpctune.protocol.tap import Running
-from hpctune.simulation import node_model
+from hpctune.simulation import gpu_model, node_model
 from hpctune.simulation.virtual.files import Registers, counters_of
+from hpctune.simulation.virtual.gpus import Gpus
 from hpctune.simulation.virtual.load import Load
 from hpctune.store.records import VirtualAccount
 
@@ -34,6 +35,7 @@ class Hardware:
     def __init__(self, sysfs: Path, profile: Profile) -> None:
         self._sysfs = sysfs
         self._registers = Registers(sysfs)
+        self._gpus = Gpus(self._registers) if self._registers.has_gpus else None
         self._profile = profile
         self._ranks: dict[int, _LoadedRank] = {}
         self._time_s = self._package_j = self._dram_j = 0.0
@@ -48,34 +50,43 @@ class Hardware:
 
     def advance(self, step_s: float) -> None:
         self._time_s += step_s
+        gpu_mhz = self._gpus.clock_mhz(self._time_s) if self._gpus else None
+        slowdown = gpu_model.slowdown if self._gpus else node_model.slowdown
         if not self._ranks:  # a program that has not been sampled yet is taken to be starting up
             self._add(self._registers.setting(0), DEFAULT_SHARE, False, step_s, step_s)
         for rank in self._ranks.values():
             load = rank.load
-            setting = self._registers.setting(load.cpu)
-            load.charge(node_model.slowdown(setting, rank.memory_share))
+            setting = Setting(self._registers.setting(load.cpu), gpu=gpu_mhz)
+            load.charge(slowdown(setting, rank.memory_share))
             before_s, rank.taken_s = rank.taken_s, load.taken_s
             taken_s = rank.taken_s - before_s
             part = 1 / len(self._ranks)
             self._add(setting, rank.memory_share, load.busy, step_s * part, (step_s - taken_s) * part)
         self._registers.show_energy(self._package_j, self._dram_j)
+        if self._gpus:
+            self._gpus.show(self._time_s)
 
     def account(self) -> VirtualAccount:
         """The rank that lost least is taken to be the one that the others wait for."""
         untuned_s = self._time_s - min((rank.taken_s for rank in self._ranks.values()), default=0.0)
         untuned_j = untuned_s * self._untuned_j / self._untuned_s
-        return VirtualAccount(
-            self._time_s, self._package_j + self._dram_j, untuned_s, untuned_j, node_model.UNMETERED_W
-        )
+        energy_j = self._package_j + self._dram_j + (self._gpus.energy_j if self._gpus else 0.0)
+        return VirtualAccount(self._time_s, energy_j, untuned_s, untuned_j, node_model.UNMETERED_W)
 
     def _add(
         self, setting: Setting, memory_share: float, busy: bool, time_s: float, untuned_s: float
     ) -> None:
-        power = node_model.power(setting, memory_share, busy)
+        power, own = (
+            gpu_model.host_power(each, busy) if self._gpus else node_model.power(each, memory_share, busy)
+            for each in (setting, Setting())
+        )
         self._package_j += power.package_w * time_s
         self._dram_j += power.dram_w * time_s
         self._untuned_s += untuned_s
-        self._untuned_j += sum(node_model.power(Setting(), memory_share, busy)) * untuned_s
+        self._untuned_j += sum(own) * untuned_s
+        if self._gpus:
+            self._gpus.spend(gpu_model.gpu_w(setting, busy), time_s, tuned=True)
+            self._untuned_j += self._gpus.spend(gpu_model.gpu_w(Setting(), busy), untuned_s, tuned=False)
 
 
 def main(sysfs: str, tap_address: str, profile: str) -> None:

@@ -13,15 +13,15 @@ from hpctune.rank.start import own_command
 from hpctune.simulation.virtual import demo_program
 
 
-def run_demo(folder: Path, seconds: float) -> Iterator[str]:
+def run_demo(folder: Path, seconds: float, gpu: bool = False) -> Iterator[str]:
     """Yields the kind of region that the program is in, each time it changes."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise HpctuneError(f"cannot write to {folder} ({error.strerror}): give another --out.") from error
-    flags = as_flags(RunOptions(out=str(folder), virtual_node=True, restart="discard"))
-    program = [sys.executable, "-E", "-P", demo_program.__file__, str(seconds)]
+    flags = as_flags(RunOptions(out=str(folder), virtual_node=True, virtual_gpu=gpu, restart="discard"))
+    program = [sys.executable, "-E", "-P", demo_program.__file__, str(seconds), *["gpu"] * gpu]
     with tempfile.TemporaryDirectory() as state, tempfile.TemporaryFile() as complaints:
         environment = os.environ | {"XDG_STATE_HOME": state}  # its maps are of no use to the user
         command = [*own_command(), "run", *flags, "--", *program]

@@ -27,6 +27,18 @@ def memory_bound(source: bytes, target: memoryview) -> None:
         marks.progress()
 
 
+def train_memory_bound(seconds: float) -> None:
+    """Stands for a host that spins while its GPUs work. The virtual node decides for how long."""
+    state, block = hashlib.md5(usedforsecurity=False), bytes(BLOCK_BYTES)
+    for _ in range(round(seconds)):
+        print("training", flush=True)
+        for _ in range(50):
+            until_s = time.thread_time() + 0.02
+            while time.thread_time() < until_s:
+                state.update(block)
+            marks.progress()
+
+
 def main(seconds: float) -> None:
     source, target = b"x" * BUFFER_BYTES, memoryview(bytearray(BUFFER_BYTES))
     end_s = time.monotonic() + seconds
@@ -38,4 +50,4 @@ def main(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    (train_memory_bound if sys.argv[2:] else main)(float(sys.argv[1]))

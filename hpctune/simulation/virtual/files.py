@@ -4,16 +4,19 @@ import os
 from pathlib import Path
 
 from hpctune.model.settings import Setting
+from hpctune.simulation.gpu_model import GPU_COUNT, GPU_MHZ
 from hpctune.simulation.node_model import CORE_MHZ, UNCORE_MHZ
 
 ENERGY_RANGE_UJ = 262_143_328_850
 
 _CPU = "devices/system/cpu"
 _UNCORE = f"{_CPU}/intel_uncore_frequency/package_00_die_00"
+_GPUS = [f"bus/pci/drivers/xe/0000:{number + 1:02x}:00.0" for number in range(GPU_COUNT)]
+_GPU_CLOCK, _GPU_COUNTER = "tile0/gt0/freq0", "hwmon/hwmon0/energy1_input"
 _ZONES = {"class/powercap/intel-rapl:0": "package-0", "class/powercap/intel-rapl:0:0": "dram"}
 
 
-def lay_out(sysfs: Path) -> None:
+def lay_out(sysfs: Path, has_gpus: bool = False) -> None:
     """One package, with a policy for each CPU that this machine really has."""
     cpus = range(max(os.cpu_count() or 1, max(os.sched_getaffinity(0)) + 1))
     values: dict[str, object] = {f"{_CPU}/online": f"0-{cpus[-1]}"}
@@ -33,6 +36,10 @@ def lay_out(sysfs: Path) -> None:
             f"{zone}/energy_uj": 0,
             f"{zone}/max_energy_range_uj": ENERGY_RANGE_UJ,
         }
+    for gpu in _GPUS * has_gpus:
+        limits = {"min_freq": 300, "max_freq": GPU_MHZ[-1]}
+        values |= {f"{gpu}/{_GPU_CLOCK}/{name}": mhz for name, mhz in limits.items()}
+        values[f"{gpu}/{_GPU_COUNTER}"] = 0
     for name, value in values.items():
         (sysfs / name).parent.mkdir(parents=True, exist_ok=True)
         (sysfs / name).write_text(f"{value}\n")
@@ -51,6 +58,17 @@ class Registers:
         self._uncore = os.open(sysfs / _UNCORE / "max_freq_khz", os.O_RDONLY)
         self._cores: dict[int, int] = {}
         self._counters = [os.open(sysfs / zone / "energy_uj", os.O_WRONLY) for zone in _ZONES]
+        gpus = [sysfs / gpu for gpu in _GPUS if (sysfs / gpu).exists()]
+        self._gpu_limits = [os.open(gpu / _GPU_CLOCK / "max_freq", os.O_RDONLY) for gpu in gpus]
+        self._gpu_counters = [os.open(gpu / _GPU_COUNTER, os.O_WRONLY) for gpu in gpus]
+        self.has_gpus = bool(gpus)
+
+    def gpu_mhz(self) -> int:
+        """The job waits for its slowest GPU."""
+        return max(GPU_MHZ[0], min(int(os.pread(limit, 32, 0).split()[0]) for limit in self._gpu_limits))
+
+    def show_gpu_energy(self, gpu: int, energy_j: float) -> None:
+        os.pwrite(self._gpu_counters[gpu], b"%d\n" % int(energy_j * 1e6), 0)
 
     def setting(self, cpu: int) -> Setting:
         if cpu not in self._cores:

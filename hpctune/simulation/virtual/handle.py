@@ -21,10 +21,11 @@ class VirtualNode:
 
     cpu_model = "hpctune virtual node"  # keeps simulated maps apart from those of the real processor
 
-    def __init__(self, folder: Path, tap_address: Path, profile: str) -> None:
+    def __init__(self, folder: Path, tap_address: Path, profile: str, has_gpus: bool = False) -> None:
         home = Path(tempfile.mkdtemp(dir=folder))
         self.roots = Roots(home / "sys", home / "dev", home / "run")
-        lay_out(self.roots.sysfs)
+        lay_out(self.roots.sysfs, has_gpus)
+        self.cpu_model += " with GPUs" * has_gpus
         command = [
             sys.executable,
             "-E",

@@ -5,9 +5,12 @@
  */
 #include <linux/cpufreq.h>
 #include <linux/hrtimer.h>
+#include <linux/miscdevice.h>
 #include <linux/module.h>
 #include <linux/powercap.h>
+#include <linux/uaccess.h>
 #include <linux/version.h>
+#include <asm/amd_hsmp.h>
 
 #define CORE_TOP_KHZ 3000000
 #define CORE_STEPS 12 /* of 200 MHz */
@@ -244,6 +247,59 @@ int uncore_freq_common_init(typeof(read_uncore) *, typeof(write_uncore) *, typeo
 #define start_uncore() uncore_freq_common_init(read_uncore, write_uncore, uncore_speed)
 #endif
 
+/* One EPYC socket's mailbox, checked against the kernel's own table of messages. */
+static unsigned int boost_mhz[2] = { 0xFFFF, 0xFFFF };
+module_param_array(boost_mhz, uint, NULL, 0644);
+static int fabric_state = -1; /* automatic */
+module_param(fabric_state, int, 0644);
+
+static long hsmp_call(struct file *file, unsigned int command, unsigned long address)
+{
+	struct hsmp_message message;
+	const struct hsmp_msg_desc *rule;
+	u32 *word = message.args;
+
+	if (command != HSMP_IOCTL_CMD || copy_from_user(&message, (void __user *)address, sizeof(message)))
+		return -EFAULT;
+	if (!message.msg_id || message.msg_id >= HSMP_MSG_ID_MAX)
+		return -ENOMSG;
+	rule = &hsmp_msg_desc_table[message.msg_id];
+	if (!(file->f_mode & (rule->type == HSMP_SET ? FMODE_WRITE : FMODE_READ)) ||
+	    message.num_args != rule->num_args || message.response_sz != rule->response_sz)
+		return -EINVAL;
+	if (message.sock_ind)
+		return -ENODEV;
+	switch (message.msg_id) {
+	case HSMP_GET_SOCKET_POWER:
+		*word = 100000 + jiffies % 7;
+		break;
+	case HSMP_GET_SOCKET_FMAX_FMIN:
+		*word = 3000 << 16 | 400;
+		break;
+	case HSMP_GET_BOOST_LIMIT:
+		*word = clamp(boost_mhz[*word & 1], 400U, 3000U);
+		break;
+	case HSMP_SET_BOOST_LIMIT:
+		boost_mhz[*word >> 16 & 1] = *word & 0xFFFF;
+		break;
+	case HSMP_SET_BOOST_LIMIT_SOCKET:
+		boost_mhz[0] = boost_mhz[1] = *word;
+		break;
+	case HSMP_SET_DF_PSTATE:
+		fabric_state = *word;
+		break;
+	case HSMP_SET_AUTO_DF_PSTATE:
+		fabric_state = -1;
+		break;
+	default:
+		return -ENOMSG;
+	}
+	return copy_to_user((void __user *)address, &message, sizeof(message)) ? -EFAULT : 0;
+}
+
+static const struct file_operations hsmp_ops = { .owner = THIS_MODULE, .unlocked_ioctl = hsmp_call };
+static struct miscdevice hsmp = { .minor = MISC_DYNAMIC_MINOR, .name = "hsmp", .fops = &hsmp_ops, .mode = 0644 };
+
 static int __init test_node_init(void)
 {
 	struct powercap_control_type *rapl = powercap_register_control_type(NULL, "intel-rapl", NULL);
@@ -261,6 +317,7 @@ static int __init test_node_init(void)
 	error = PTR_ERR_OR_ZERO(
 		powercap_register_zone(NULL, rapl, "package-0", NULL, &meter_ops, 1, &power_limit_ops));
 	error = error ?: cpufreq_register_driver(&core_driver);
+	error = error ?: misc_register(&hsmp);
 	error = error ?: start_uncore();
 	error = error ?: uncore_freq_add_entry(&uncore, 0);
 	return error ?: min(0, cpuhp_setup_state(CPUHP_AP_ONLINE_DYN, "test_node", start_brake, stop_brake));

@@ -1,0 +1,119 @@
+"""NVIDIA's locked clocks, through NVML. A lock cannot be read back, and outlives the process that set it."""
+
+import contextlib
+import ctypes
+import errno
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from hpctune.config.site import Site
+from hpctune.hardware import topology
+from hpctune.hardware.roots import Roots
+from hpctune.store.journal import DeviceClock
+
+STEP_COUNT = 10  # from the upper half of the range: below that a GPU only gets slower
+NO_PERMISSION = 4
+
+
+def open_nvml() -> Any:
+    """The binding, initialised. Raises OSError."""
+    try:
+        import pynvml
+    except ImportError:
+        raise OSError(errno.ENOSYS, "hpctune lacks its `gpu` extra") from None
+    # In a container, only the job's LD_LIBRARY_PATH leads to the driver, and `run` sets that aside.
+    for folder in filter(None, os.environ.get("_HPCTUNE_LIBRARIES", "").split(":")):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(os.path.join(folder, "libnvidia-ml.so.1"))
+            break
+    with as_os_errors(pynvml):
+        pynvml.nvmlInit()
+    return pynvml
+
+
+@contextlib.contextmanager
+def as_os_errors(nvml: Any) -> Iterator[None]:
+    try:
+        yield
+    except nvml.NVMLError as error:
+        raise OSError(errno.EPERM if error.value == NO_PERMISSION else errno.EIO, f"NVML: {error}") from error
+
+
+def handles(nvml: Any) -> Iterator[tuple[int, Any]]:
+    """Without those of other jobs, and those that have fallen off the bus."""
+    with contextlib.suppress(nvml.NVMLError):
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(nvml.NVMLError):
+                yield index, nvml.nvmlDeviceGetHandleByIndex(index)
+
+
+def find(roots: Roots, site: Site) -> list[DeviceClock]:
+    if not topology.numbered(roots.dev, "nvidia"):
+        return []
+    nvml, clocks = open_nvml(), []
+    for _, gpu in handles(nvml):
+        with contextlib.suppress(nvml.NVMLError, ValueError):
+            memory_mhz = max(nvml.nvmlDeviceGetSupportedMemoryClocks(gpu))
+            offered = sorted(nvml.nvmlDeviceGetSupportedGraphicsClocks(gpu, memory_mhz))
+            if not (_is_divided(nvml, gpu) or _serves_another_user(nvml, gpu)):
+                steps = _steps_mhz(offered, site)
+                name = nvml.nvmlDeviceGetUUID(gpu)
+                clocks.append(DeviceClock("gpu", name, steps, (min(offered), *(site.gpu_locked_mhz or ()))))
+    return clocks
+
+
+def _steps_mhz(offered: list[int], site: Site) -> tuple[int, ...]:
+    top_mhz = site.gpu_locked_mhz[1] if site.gpu_locked_mhz else max(offered)
+    lower = [mhz for mhz in offered if max(max(offered) / 2, site.min_gpu_mhz) <= mhz < top_mhz]
+    return (*sorted({lower[len(lower) * n // STEP_COUNT] for n in range(STEP_COUNT) if lower}), top_mhz)
+
+
+def _is_divided(nvml: Any, gpu: Any) -> bool:
+    with contextlib.suppress(nvml.NVMLError):
+        return bool(nvml.nvmlDeviceGetMigMode(gpu)[0])
+    return False
+
+
+def _serves_another_user(nvml: Any, gpu: Any) -> bool:
+    """Root's own, such as a monitor's, do not count."""
+    job_uid = os.environ.get("SLURM_JOB_UID", "")
+    with contextlib.suppress(nvml.NVMLError, nvml.NVMLLibraryMismatchError, OSError):  # an old driver
+        owners = {
+            os.stat(f"/proc/{each.pid}").st_uid for each in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+        }
+        return bool(owners - {0, os.geteuid(), int(job_uid) if job_uid.isdecimal() else 0})
+    return False
+
+
+def move(clock: DeviceClock, step: int) -> None:
+    with as_os_errors(nvml := open_nvml()):
+        gpu = nvml.nvmlDeviceGetHandleByUUID(clock.name)
+        nvml.nvmlDeviceSetGpuLockedClocks(gpu, clock.own[0], clock.steps_mhz[step])
+
+
+def reset(clock: DeviceClock) -> None:
+    with as_os_errors(nvml := open_nvml()):
+        gpu = nvml.nvmlDeviceGetHandleByUUID(clock.name)
+        if sites_lock := clock.own[1:]:
+            nvml.nvmlDeviceSetGpuLockedClocks(gpu, *sites_lock)
+        else:
+            nvml.nvmlDeviceResetGpuLockedClocks(gpu)
+
+
+def delivered_mhz(name: str) -> int:
+    with as_os_errors(nvml := open_nvml()):
+        return int(
+            nvml.nvmlDeviceGetClockInfo(nvml.nvmlDeviceGetHandleByUUID(name), nvml.NVML_CLOCK_GRAPHICS)
+        )
+
+
+def has_application_clocks(name: str) -> bool:
+    """As Slurm sets them for a step with --gpu-freq. The newest drivers have none."""
+    with contextlib.suppress(OSError), as_os_errors(nvml := open_nvml()):
+        gpu, kind = nvml.nvmlDeviceGetHandleByUUID(name), nvml.NVML_CLOCK_GRAPHICS
+        return bool(
+            nvml.nvmlDeviceGetApplicationsClock(gpu, kind)
+            < nvml.nvmlDeviceGetDefaultApplicationsClock(gpu, kind)
+        )
+    return False

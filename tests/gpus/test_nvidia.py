@@ -1,0 +1,150 @@
+"""NVIDIA's real Python binding over a stand-in library, the real hooks and the root setter."""
+
+import json
+import random
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from hpctune.hardware import allocation
+from hpctune.hardware.devices import link
+from tests.support import fake_node
+from tests.support.faults import kill_all
+from tests.support.gpus import STATIC, fault_trial, gpu_node
+from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY
+from tests.support.slurm import wait_for
+
+pytestmark = pytest.mark.needs("root", "gcc")
+LOCKED = 975  # the step nearest to 1000 MHz
+
+
+@pytest.fixture
+def node():
+    with gpu_node() as node:
+        yield node
+
+
+def connect(node, uid=NOBODY):
+    client = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    client.settimeout(30)
+    code = "import socket, sys; socket.socket(fileno=int(sys.argv[1])).connect(sys.argv[2])"
+    command = [sys.executable, "-Sc", code, str(client.fileno()), link.socket_path(node.node.roots)]
+    subprocess.run(command, pass_fds=[client.fileno()], user=uid, cwd="/", check=True)
+    return client
+
+
+def test_a_users_gpus_move_together_and_the_divided_and_the_foreign_are_left_alone(node):
+    node.gpus[1].is_divided = node.gpus[2].is_foreign = 1
+    node.configure("gpu_locked_mhz = [210, 1305]")
+    node.hook("prolog")
+    assert [clock.name for clock in allocation.current_loan(node.node.roots).devices] == ["GPU-3", "GPU-0"]
+    with node.start(*STATIC) as job:
+        (mhz,) = {node.limits()[0], node.limits()[3]}
+        assert abs(mhz - 1000) < 35 and node.limits()[1:3] == [0, 0]
+        job.communicate()
+    assert node.limits() == [1305, 0, 0, 1305]  # the site's own lock, and before the epilog
+
+
+def test_a_job_with_no_hpctune_in_it_costs_no_call_and_nothing_is_started_unless_the_site_asks(node):
+    node.hook("prolog")
+    wait_for(node.setter, "the setter")
+    node.hook("epilog")
+    assert ([gpu.writes for gpu in node.gpus], node.setter()) == ([0] * 4, [])
+    (node.folder / "site.toml").write_text("[site]\nlend_energy = true")
+    node.hook("prolog")
+    with node.start(*STATIC) as job:
+        assert (node.limits(), node.setter(), node.node.core_cap(0)) == ([0] * 4, [], 2000000)
+        assert "set_gpu_clocks" in job.communicate()[1]
+
+
+@pytest.mark.parametrize("how", ["variable", "application clocks"])
+def test_a_step_with_its_own_gpu_frequency_is_left_alone(node, how):
+    node.hook("prolog")
+    for gpu in node.gpus if how != "variable" else ():
+        gpu.application_mhz = 900
+    with node.start(*STATIC, environ={"SLURM_GPU_FREQ": "900"} if how == "variable" else {}) as job:
+        assert (node.limits(), node.node.core_cap(0)) == ([0] * 4, 2000000)
+        job.communicate()
+
+
+def test_with_no_hooks_root_moves_them_itself_and_its_journal_undoes_a_kill(node):
+    with node.start(*STATIC, as_user=False) as job:
+        assert node.limits() == [LOCKED] * 4
+        kill_all(node.node)
+        job.communicate()
+    assert subprocess.run([HPCTUNE, "restore"], env=node.environ).returncode == 0
+    assert node.limits() == [0] * 4
+
+
+@pytest.mark.parametrize("fault", ["kill the setter", "kill the job", "lose a GPU"])
+def test_a_fault_breaks_no_job_and_leaves_no_lock(node, fault):
+    assert fault_trial(node, 0, fault) == (fault, [])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", ["hang NVML", "stop the setter"])
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_driver_or_setter_that_hangs_breaks_no_job_and_leaves_no_lock(node, fault, seed):
+    assert fault_trial(node, seed, fault) == (fault, [])
+
+
+def test_the_setter_serves_one_client_of_the_jobs_user_and_resets_when_it_hangs_up(node):
+    node.configure("min_gpu_mhz = 1000")
+    node.hook("prolog")
+    with connect(node, uid=0) as stranger:
+        assert stranger.recv(2) == b""
+    with connect(node) as client, connect(node) as second:
+        assert (client.recv(2), second.recv(2)) == (bytes((link.WELCOME, 0)), b"")
+        client.send(bytes((0, 0)))
+        wait_for(lambda: node.limits()[3] == 1005, "the lowest step that the site allows")
+    wait_for(lambda: node.limits() == [0] * 4, "the reset")
+
+
+def test_no_bytes_make_the_setter_do_more_than_it_offers(node):
+    node.hook("prolog")
+    offered, luck = {0, *allocation.current_loan(node.node.roots).devices[0].steps_mhz}, random.Random(1)
+    for round_ in range(60):
+        with connect(node) as client, pytest.raises(OSError):
+            while client.recv(2):
+                for _ in range(3 * (round_ < 4)):
+                    client.send(bytes((luck.randrange(4), luck.randrange(11))))
+                client.send(luck.randbytes(luck.choice((0, 1, 2, 2, 3, 5000))) or b"\xff\xff")
+                assert set(node.limits()) <= offered
+                client.send(link.SETTLE)
+            raise ConnectionResetError
+    wait_for(lambda: node.limits() == [0] * 4, "the reset")
+    with connect(node) as client:
+        assert client.recv(2) == bytes((link.WELCOME, 0))
+        for _ in range(200):
+            client.send(bytes((0, luck.randrange(10))))
+        client.send(link.SETTLE)
+        assert client.recv(2) == bytes((link.SETTLED, 0))
+    assert node.gpus[3].writes < 100
+
+
+def test_the_doctor_lists_and_probes_them(node):
+    node.hook("prolog")
+    for folder in ("cpufreq", "intel_uncore_frequency"):
+        (node.node.roots.cpu / folder).rename(node.node.roots.cpu / f"no-{folder}")
+    command = [HPCTUNE, "doctor", "--probe", "--json"]
+    found = json.loads(
+        subprocess.run(command, env=node.environ | node.job, capture_output=True, **AS_NOBODY).stdout
+    )
+    assert (found["probe"]["passed"], found["probe"]["gpu"]["delivered_mhz"]) == (True, [1410, 705])
+    assert (len(found["grid"]["gpu_mhz"]), node.limits()) == (11, [0] * 4)
+
+
+def test_a_node_with_no_gpu_imports_nothing_for_one(tmp_path):
+    code = (
+        "import sys; from hpctune.hardware import meters, roots, taking; here = roots.Roots.from_environ(); "
+        "meters.open_meters(here, print); taking.take_knobs(here, None, print).restore(); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", code], env=fake_node.small(tmp_path).environ, text=True
+    )
+    assert "hpctune.hardware.holding" in loaded
+    assert not [
+        name for name in loaded.split() if name.endswith(("pynvml", "devices", "device", "amdgpu", "xe"))
+    ]
