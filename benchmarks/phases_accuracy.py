@@ -7,6 +7,7 @@ Usage: python benchmarks/phases_accuracy.py PART FILE... [options]
   sessions  continuous recordings, whole ones held out
   unknown   each label left out of training in turn (or --rounds groups of labels)
   grouping  continuous recordings with no model: the adjusted Rand index of each one's letters
+  alike     each label's level and ripple in the traces whose ids start with --prefix; --plot draws them
 
 `joined`, `split` and `sessions` give the same figures as `hpctune evaluate` with the same options.
 """
@@ -17,6 +18,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
 
 from hpctune.analysis.phases_examples import read_examples
@@ -86,6 +88,30 @@ def grouping(data):
     return {"adjusted_rand": round(float(np.mean(indices)), 2), "tenth": low, "ninth_tenth": high}
 
 
+def alike(data, prefix, plot):
+    examples = [example for example in data.examples if example.name.startswith(prefix)]
+    labels = sorted({example.spans[0].label for example in examples})
+    figure = Figure(figsize=(10, 1.5 * len(labels)), layout="constrained")
+    figures = {}
+    for label, axes in zip(
+        labels, figure.subplots(len(labels), sharex=True, sharey=True, squeeze=False)[:, 0], strict=True
+    ):
+        traces = [example.watts for example in examples if example.spans[0].label == label]
+        for watts in traces:
+            axes.plot(watts, linewidth=0.6)
+        axes.set(title=label, ylabel="W")
+        levels, ripples, lengths = zip(
+            *((np.median(w), np.abs(np.diff(w)).mean(), len(w)) for w in traces), strict=True
+        )
+        figures[label] = {
+            name: np.round([min(values), max(values)], 2).tolist()
+            for name, values in (("median_w", levels), ("step_w", ripples), ("samples", lengths))
+        }
+    if plot:
+        figure.savefig(plot)
+    return figures
+
+
 def unknown(data, training, protocol, rounds):
     """Known kernels' loss is against the same model and traces with `unknown` turned off."""
     rounds = rounds or len(data.labels)
@@ -106,13 +132,15 @@ def unknown(data, training, protocol, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["joined", "split", "sessions", "unknown", "grouping"])
+    parser.add_argument("part", choices=["joined", "split", "sessions", "unknown", "grouping", "alike"])
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--method", default="default")
     parser.add_argument("--hold-out", default="trace")
     parser.add_argument("--trials", type=int, default=Protocol.trials)
     parser.add_argument("--folds", type=int, default=Protocol.folds)
     parser.add_argument("--rounds", type=int)
+    parser.add_argument("--prefix", default="")
+    parser.add_argument("--plot", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     training = TrainOptions(given.method, seed=given.seed)
@@ -122,6 +150,8 @@ def main():
         data = read_examples([path], LogOptions(), print)
         if given.part == "unknown":
             figures = unknown(data, training, protocol, given.rounds)
+        elif given.part == "alike":
+            figures = alike(data, given.prefix, given.plot)
         elif given.part == "grouping":
             figures = grouping(data)
         else:

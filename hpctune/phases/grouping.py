@@ -15,6 +15,7 @@ SHARE_OF_LEVEL = 0.003
 SHARE_OF_SPREAD = 1.0
 # ...and their ripples by less than this factor, once each has been raised by a share of the range.
 RIPPLE_FACTOR, RIPPLE_FLOOR = 1.8, 0.005
+STANDARD_ERRORS = 3.5  # short segments are measured poorly, and may differ by this many
 IDLE_BAND = 0.08  # of the range. An idle node wanders, as daemons wake and fans slow down
 NEAR_SHARE = 0.15  # segments are neighbours across a dip of up to this share of their length
 START_UP_SAMPLES = 10
@@ -34,14 +35,22 @@ class _Segments:
         span_w = np.ptp(self.level)
         self.near_w = max(SHARE_OF_RANGE * span_w, SHARE_OF_LEVEL * np.abs(self.level).max(), 1e-12)
         floor_w = self.near_w * RIPPLE_FLOOR / SHARE_OF_RANGE
-        self._log_ripple = np.log(ripple + floor_w) / np.log(RIPPLE_FACTOR)
+        self._log_ripple = np.log(ripple + floor_w)
+        self._variance = 1 / (self.length - 2 * trim)  # of either estimate, in its own scale
         self._low = self.level < self.level.min() + IDLE_BAND * span_w
 
     def distance(self, one: int, others: Indices, beside: bool = False) -> Floats:
         """Under 1 is alike. A kernel drifts, so a segment `beside` the others may differ by more."""
-        spread = SHARE_OF_SPREAD * np.sqrt(self.spread[others] * self.spread[one])
-        reach = np.maximum(2 * self.near_w, 3 * spread) if beside else np.maximum(self.near_w, spread)
-        in_ripple = (self._log_ripple[others] - self._log_ripple[one]) / (4 if beside else 1)
+        error = STANDARD_ERRORS * np.sqrt(self._variance[others] + self._variance[one])
+        spread = np.sqrt(self.spread[others] * self.spread[one])
+        reach = (
+            np.maximum(2 * self.near_w, 3 * spread)
+            if beside
+            else np.maximum(self.near_w, np.maximum(SHARE_OF_SPREAD, error) * spread)
+        )
+        in_ripple = (self._log_ripple[others] - self._log_ripple[one]) / np.maximum(
+            (4 if beside else 1) * np.log(RIPPLE_FACTOR), error
+        )
         apart: Floats = np.hypot((self.level[others] - self.level[one]) / reach, in_ripple)
         return np.where(self._low[others] & self._low[one] & (not beside), apart / 4, apart)
 

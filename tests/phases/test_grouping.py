@@ -33,6 +33,12 @@ def test_equal_levels_with_another_ripple_get_another_letter():
     )
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_short_noisy_visits_of_one_level_share_a_letter(seed):
+    result = found([60, *[280, 180, 280, 120] * 5], [20, *[14, 8, 14, 10] * 5], noise=3, seed=seed)
+    assert labels(result) == "idle" + " A B A C" * 5
+
+
 def test_an_idle_node_may_wander():
     assert labels(found([60, 300, 70, 300, 64], 60)) == "idle A idle A idle"
 
