@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.evaluation import join, make_folds
 from hpctune.phases.examples import sample_labels
-from hpctune.phases.judging import Evidence, Judge
+from hpctune.phases.judging import Clues, Judge
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import Protocol, TrainOptions
 from hpctune.store.power_logs.options import LogOptions
@@ -64,7 +64,7 @@ def tiles_of(argument):
             right = truth == np.repeat(np.array(model.labels)[tiles.kernel], tiles.end - tiles.start)
             counts = np.add.reduceat(np.column_stack([right, known, ~known]), tiles.start, dtype=float)
             shares = counts / np.maximum([known.sum(), known.sum(), (~known).sum()], 1)
-            columns = [*Evidence._fields, "right", "known", "novel"]
+            columns = [*Clues._fields, "right", "known", "novel"]
             frames.append(
                 pd.DataFrame(np.hstack([tiles.evidence, shares]), columns=columns).assign(condition=condition)
             )
@@ -81,7 +81,7 @@ def logistic(inputs, yes, no):
 
 
 def evidence_of(tiles):
-    return Evidence(*(tiles[name].to_numpy() for name in Evidence._fields))
+    return Clues(*(tiles[name].to_numpy() for name in Clues._fields))
 
 
 def is_unknown(tiles, known):

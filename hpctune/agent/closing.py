@@ -29,7 +29,9 @@ def closing_lines(own: NodeRecord, node: NodeRun, summarise: Summarise) -> list[
     kinds: dict[str, str] = {line: kind for kind, line in node.notices}
     for record in records:
         kinds |= zip(record.notices, record.notice_kinds, strict=False)
-    lines = list(kinds)
+    # A job that was lent nothing lacks meters and knobs for one reason, and is told it once.
+    fixes = [line.rpartition(": ")[2] for line in kinds if kinds[line] != "meter"]
+    lines = [line for line in kinds if kinds[line] != "meter" or line.rpartition(": ")[2] not in fixes]
     if {"no-meter", "no-knobs"} <= set(kinds.values()):
         lines = [*(line for line in lines if kinds[line] not in ("no-meter", "no-knobs")), _BARE_NODE]
     with contextlib.suppress(OSError, ValueError):

@@ -72,6 +72,8 @@ class Server:
                 channel = Channel(self._listener.accept()[0], self._decoder)
                 self._selector.register(channel, selectors.EVENT_READ, channel)
                 self._ranks[channel] = None
+                _dismiss(self._last, [])  # it is no longer the last, and must not wait for this one's end
+                self._last = None
             else:
                 self._hear(key.data)
         if self._node:

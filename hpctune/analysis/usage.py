@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from dateutil import parser
 from msgspec import Struct
 
-from hpctune.analysis.usage_sources import Parts
+from hpctune.analysis.usage_sources import JobParts
 from hpctune.model.errors import HpctuneError
 
 GROUPINGS = ("user", "account", "partition", "program", "day")
@@ -18,7 +18,7 @@ UNTUNED_LISTED = 10
 QUARTER_HOUR_S = 900  # every time zone's midnight falls on one
 
 
-class Saved(Struct, frozen=True):
+class SummedSaving(Struct, frozen=True):
     """The ends of the jobs' intervals are added, since their errors may be alike."""
 
     value: float
@@ -30,7 +30,7 @@ class Group(Struct, frozen=True):
     key: str
     jobs: int
     energy_j: float | None
-    saved_j: Saved | None
+    saved_j: SummedSaving | None
     tuned_jobs: int
     unmeasured_jobs: int  # on at least one of their nodes
     estimated_j: float  # of `energy_j`: shares of shared nodes
@@ -49,7 +49,7 @@ class Usage(Struct, kw_only=True):
     simulated_left_out: int
 
 
-def sum_usage(parts: Parts, by: str) -> Usage:
+def sum_usage(parts: JobParts, by: str) -> Usage:
     table = parts.table.unify_dictionaries()
     groups = _groups(table, _days(table["end_unix_s"]) if by == "day" else table[by])
     is_untuned = pc.and_(pc.invert(table["tuned"]), pc.is_valid(table["energy_j"]))
@@ -111,7 +111,7 @@ def _groups(table: Any, keys: Any, only: Any = None, most: int | None = None) ->
             keys.dictionary[index].as_py(),
             int(all_jobs[index]),
             energy_j[index],
-            None if None in saved[index] else Saved(*(value or 0.0 for value in saved[index])),
+            None if None in saved[index] else SummedSaving(*(value or 0.0 for value in saved[index])),
             int(tuned[index]),
             int(unmeasured[index]),
             estimated_j[index] or 0.0,

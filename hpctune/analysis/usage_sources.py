@@ -34,14 +34,14 @@ _FROM_LEDGER = {
 }
 
 
-class Parts(NamedTuple):
+class JobParts(NamedTuple):
     table: Any
     source: str  # "ledger", "own ledger" or "run folders"
     skipped: int  # lines or folders that could not be read
     simulated_left_out: int = 0
 
 
-def read_parts(paths: list[Path], span_unix_s: tuple[float, float], simulated: bool) -> Parts:
+def read_parts(paths: list[Path], span_unix_s: tuple[float, float], simulated: bool) -> JobParts:
     site = read_site()
     if not paths and not site.ledger:
         raise HpctuneError(
@@ -65,7 +65,7 @@ def read_parts(paths: list[Path], span_unix_s: tuple[float, float], simulated: b
     return parts if pc.all(within).as_py() else parts._replace(table=parts.table.filter(within))
 
 
-def _of_ledgers(folders: list[Path], span_unix_s: tuple[float, float]) -> Parts:
+def _of_ledgers(folders: list[Path], span_unix_s: tuple[float, float]) -> JobParts:
     months = [time.strftime("%Y-%m", time.gmtime(min(max(0, end), 2e11))) for end in span_unix_s]
     files = list(dict.fromkeys(path for f in folders for path in ledger_reader.ledger_files(f, *months)))
     source = "ledger"
@@ -89,7 +89,7 @@ def _of_ledgers(folders: list[Path], span_unix_s: tuple[float, float]) -> Parts:
         "program": _programs(lines, job),
         "tuned": pc.greater(lines["claimed_tuned_s"].fill_null(0.0), 0.0),
     }
-    return Parts(pa.table(columns).select(SCHEMA.names), source, skipped)
+    return JobParts(pa.table(columns).select(SCHEMA.names), source, skipped)
 
 
 def _codes(column: Any) -> tuple[Any, list[str]]:
@@ -117,7 +117,7 @@ def _run_folders(paths: list[Path]) -> Iterator[Path]:
             inside.sort()
 
 
-def _of_folders(paths: list[Path], simulated: bool) -> Parts:
+def _of_folders(paths: list[Path], simulated: bool) -> JobParts:
     rows: dict[Path, dict[str, Any]] = {}
     numbers: dict[object, int] = {}
     spans: list[MeteredSpan] = []
@@ -147,7 +147,7 @@ def _of_folders(paths: list[Path], simulated: bool) -> Parts:
     for span, twice_j in counted_twice(spans):
         row = rows[span.run.folder]
         row["energy_j"], row["shared"] = max(0.0, row["energy_j"] - twice_j), True
-    return Parts(
+    return JobParts(
         pa.Table.from_pylist(list(rows.values()), SCHEMA),
         "run folders",
         counts["unreadable"],

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from hpctune.phases import augmentation
 from hpctune.phases.augmentation import FOLDS, NO_KERNEL, TrainingSpans
 from hpctune.phases.forest import Forest
-from hpctune.phases.judging import Evidence
+from hpctune.phases.judging import Clues
 from hpctune.phases.recogniser import Recogniser
 from hpctune.phases.series import Indices
 
@@ -29,7 +29,7 @@ def self_tested(
         versions = [pieces.watts[index] for index in order], augmentation.distorted(pieces, order, random)
         for traces, confusions in zip(versions, counts, strict=True):
             tiles = blind.tile(np.concatenate(traces))
-            named = ~blind.judge.is_unknown(Evidence(*tiles.evidence.T))
+            named = ~blind.judge.is_unknown(Clues(*tiles.evidence.T))
             answer = np.repeat(np.where(named, tiles.kernel, recogniser.kernels), tiles.end - tiles.start)
             truth = np.repeat(pieces.kernel[order], list(map(len, traces)))
             np.add.at(confusions, (truth[truth != NO_KERNEL], answer[truth != NO_KERNEL]), 1)
@@ -43,7 +43,7 @@ def self_tested(
     evidence, samples = map(np.concatenate, zip(*results, strict=True))
     right, size = samples.T / np.average(pieces.length, weights=pieces.length**0.5)
     return replace(
-        recogniser, held_out=counts, judge=recogniser.judge.doubting(Evidence(*evidence.T), right, size)
+        recogniser, held_out=counts, judge=recogniser.judge.doubting(Clues(*evidence.T), right, size)
     )
 
 

@@ -17,7 +17,7 @@ POOR_LOG_ODDS = -1.0  # where full doubt leaves the chance of being right
 PRIOR_WEIGHT = 4.0  # in phases: what holds a model's doubt near zero
 
 
-class Evidence(NamedTuple):
+class Clues(NamedTuple):
     """What speaks for each tile's kernel. All but the novelty are from 0 to 1."""
 
     name: Floats  # the naming trees' vote, with 0 for no more than chance
@@ -50,14 +50,14 @@ class Judge:
     def usual(cls) -> "Judge":
         return cls(np.array(KNOWN_WEIGHTS), np.array(RIGHT_WEIGHTS), 0.0)
 
-    def is_unknown(self, evidence: Evidence) -> NDArray[np.bool_]:
+    def is_unknown(self, evidence: Clues) -> NDArray[np.bool_]:
         return (evidence.for_known @ self.known < 0) | (evidence.novelty > NOVELTY_RANGE[1])
 
-    def confidence(self, evidence: Evidence) -> Floats:
+    def confidence(self, evidence: Clues) -> Floats:
         chance: Floats = 1 / (1 + np.exp(-self._log_odds(evidence)))
         return chance
 
-    def doubting(self, evidence: Evidence, right: Floats, size: Floats) -> "Judge":
+    def doubting(self, evidence: Clues, right: Floats, size: Floats) -> "Judge":
         """Fitted to held-out tiles, of which `right` out of `size`, in phases, was named right."""
         from scipy.optimize import minimize_scalar
 
@@ -67,7 +67,7 @@ class Judge:
 
         return replace(self, doubt=float(minimize_scalar(loss, bounds=(-1, 1), method="bounded").x))
 
-    def _log_odds(self, evidence: Evidence) -> Floats:
+    def _log_odds(self, evidence: Clues) -> Floats:
         """Doubt fades as tile and trace become repeats, which are easy whatever the kernels are like."""
         usual = evidence.for_right @ self.right
         doubt = self.doubt * (1 - evidence.repeat * evidence.others_repeat)

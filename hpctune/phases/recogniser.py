@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctune.phases.features import FEATURES
 from hpctune.phases.forest import Forest
-from hpctune.phases.judging import Evidence, Judge
+from hpctune.phases.judging import Clues, Judge
 from hpctune.phases.novelty import Novelty
 from hpctune.phases.options import LabelOptions
 from hpctune.phases.series import Floats, Indices
@@ -36,7 +36,7 @@ class Recogniser(Tiler):
     ) -> tuple[list[Span], Indices]:
         """The phases, and the boundaries between the tiles that they are made of."""
         tiles = self.tile(watts)
-        evidence = Evidence(*tiles.evidence.T)
+        evidence = Clues(*tiles.evidence.T)
         unknown = self.judge.is_unknown(evidence) & options.unknown
         edges = np.append(0, tiles.end)
         names = [labels[kernel] for kernel in tiles.kernel]
@@ -74,7 +74,7 @@ class Recogniser(Tiler):
         weight = np.sqrt(tiles.end - tiles.start)
         prior = 0.1 * weight.mean()
         others = (weight @ repeat - weight * repeat + prior / 2) / (weight.sum() - weight + prior)
-        evidence = Evidence(
+        evidence = Clues(
             name=1 - (1 - names[own]) * self.kernels / max(self.kernels - 1, 1),
             whole=opinions.votes[own],
             repeat=repeat,

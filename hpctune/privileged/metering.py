@@ -16,7 +16,7 @@ from hpctune.hardware.roots import Roots
 from hpctune.privileged import processes
 from hpctune.slurm.lists import expand_hosts
 from hpctune.store.journal import boot_id
-from hpctune.store.ledger import Line
+from hpctune.store.ledger import LedgerLine
 from hpctune.store.whole import replacing
 
 METERS_LIMIT_S = 2.0  # NVML can hang
@@ -31,7 +31,7 @@ class Counter(Struct, frozen=True):
 
 
 class OpenJob(Struct):
-    line: Line
+    line: LedgerLine
     leader_job_id: str
     cpus: int
     is_first_node: bool
@@ -160,7 +160,7 @@ def open_job(environ: Mapping[str, str], start_unix_s: float | None) -> OpenJob:
     def number(name: str) -> int:
         return int(environ[name]) if environ.get(name, "").isdecimal() else 0
 
-    line = Line(
+    line = LedgerLine(
         cluster=environ.get("SLURM_CLUSTER_NAME", ""),
         job=number("SLURM_JOB_ID"),
         node=environ.get("SLURMD_NODENAME") or os.uname().nodename,

@@ -16,7 +16,7 @@ from hpctune.hardware.roots import Roots, is_protected, user_dirs
 from hpctune.privileged import metering, metrics
 from hpctune.slurm.queries import job_fields
 from hpctune.store import ledger
-from hpctune.store.ledger import Claim, Line
+from hpctune.store.ledger import Claim, LedgerLine
 from hpctune.store.whole import replacing
 
 TURN_WAIT_S = 5.0  # behind a writer that hangs, later ones give up
@@ -95,7 +95,7 @@ def _empty_queue(roots: Roots, site: Site, environ: Mapping[str, str]) -> None:
             (allocation.hooks_dir(roots) / "saved").write_text(f"{total_j}\n")
 
 
-def _add_name(line: Line, environ: Mapping[str, str], is_first_node: bool) -> None:
+def _add_name(line: LedgerLine, environ: Mapping[str, str], is_first_node: bool) -> None:
     """A node's hooks are told neither. One node of each job asks, and the controller is spared the rest."""
     match job_fields({**environ, "SLURM_JOB_ID": str(line.job)}, "FKj") if is_first_node else []:
         case [array, task, name]:
@@ -120,7 +120,7 @@ def take_claims(roots: Roots, uid: int, name: str) -> list[Claim]:
     return claims
 
 
-def add_claims(line: Line, claims: list[Claim]) -> None:
+def add_claims(line: LedgerLine, claims: list[Claim]) -> None:
     """Only what could be true of this job is entered."""
     start_unix_s = (line.start_unix_s or line.end_unix_s) - CLOCK_SLACK_S
     seconds = line.end_unix_s + CLOCK_SLACK_S - start_unix_s

@@ -20,7 +20,7 @@ OWN_JOBS = "by-user"
 Figure = Annotated[float, Meta(ge=-1e15, le=1e15)]
 
 
-class Line(Struct, kw_only=True):
+class LedgerLine(Struct, kw_only=True):
     """The columns, in their order. Those that begin with `claimed_` come from the job's user."""
 
     cluster: str
@@ -63,7 +63,7 @@ def claim_name(job_id: str, node: str) -> str:
     return f"claim-{file_safe(job_id)}-{file_safe(node)}"
 
 
-def encode(line: Line) -> bytes:
+def encode(line: LedgerLine) -> bytes:
     def cell(value: object) -> str:
         if isinstance(value, str):
             return plain(value[:MAX_TEXT])[:MAX_TEXT]
@@ -72,7 +72,7 @@ def encode(line: Line) -> bytes:
     return "\t".join([*map(cell, msgspec.structs.astuple(line)), END]).encode() + b"\n"
 
 
-def append(ledger: Path, line: Line, *, is_open: bool) -> None:
+def append(ledger: Path, line: LedgerLine, *, is_open: bool) -> None:
     """Only this node writes to its file, so no file system needs a lock or an atomic append."""
     month = ledger / time.strftime("%Y-%m", time.gmtime(line.end_unix_s))
     month.mkdir(0o755, exist_ok=True)

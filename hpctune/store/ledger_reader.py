@@ -18,7 +18,8 @@ from hpctune.store.whole import cannot_write, replacing
 BATCH_BYTES = 8 << 20
 _FILE = re.compile(r".+\.v(\d+)\.tsv")
 _KINDS = {
-    field.name: (get_args(field.type) or (field.type,))[0] for field in msgspec.structs.fields(ledger.Line)
+    field.name: (get_args(field.type) or (field.type,))[0]
+    for field in msgspec.structs.fields(ledger.LedgerLine)
 }
 _ARROW = {str: pa.dictionary(pa.int32(), pa.string()), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _SPELLED = {str: r"[^\t\r]*", int: r"\d{1,18}", float: r"(?:-?\d{1,18}\.\d+)?", bool: "[01]"}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hpctune.model.errors import HpctuneError
-from hpctune.model.text import plain
+from hpctune.model.text import as_cell, plain
 from hpctune.phases.job import JobPhases
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.packing import pack, unpack
@@ -68,14 +68,9 @@ def export(job: JobPhases, path: Path) -> None:
     else:
         frame = as_frame(job)
         for name in ("node", "label", "guess"):
-            frame[name] = frame[name].map({text: _as_cell(text) for text in frame[name].dropna().unique()})
+            frame[name] = frame[name].map({text: as_cell(text) for text in frame[name].dropna().unique()})
         contents = frame.to_csv(index=False).encode()
     write_whole(path, contents)
-
-
-def _as_cell(text: str) -> str:
-    """Text that neither a terminal nor a spreadsheet would act on."""
-    return "'" * text.startswith(("=", "+", "-", "@")) + plain(text)
 
 
 def plot(job: JobPhases, path: Path) -> None:

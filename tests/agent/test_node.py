@@ -90,6 +90,22 @@ def test_four_ranks_count_energy_once_and_leave_whole_data(node, tmp_path, per_n
     assert b"".join([first_said, *(rank.stderr.read() for rank in ranks[1:])]).count(b"details:") == 1
 
 
+def test_a_rank_that_ends_before_the_others_come_does_not_wait_for_their_end(node, tmp_path):
+    def start(number):
+        slurm = {"JOB_ID": 42, "NTASKS_PER_NODE": 2, "LOCALID": number, "PROCID": number}
+        environment = os.environ | {f"SLURM_{name}": str(value) for name, value in slurm.items()}
+        return subprocess.Popen(
+            [*wrap(tmp_path / "r", *STATIC), "cat"], env=environment, stdin=subprocess.PIPE
+        )
+
+    first = start(0)
+    wait_until_tuned(node)
+    first.stdin.close()
+    with start(1) as second:
+        assert first.wait(timeout=40) == 0  # its wrapper would give up after 60 s
+    assert (second.returncode, node.state()) == (0, node.before)
+
+
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_cancelled_job_writes_its_checkpoint(node, tmp_path, send):
     command = [*wrap(tmp_path / "r", *STATIC), sys.executable, "-c", CHECKPOINTING]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from hpctune.cli.app import main
 from hpctune.store import ledger, ledger_reader
-from hpctune.store.ledger import Line
+from hpctune.store.ledger import LedgerLine
 from tests.support import runs
 
 NOON = time.mktime((2026, 11, 15, 12, 0, 0, 0, 0, -1))
@@ -20,7 +20,7 @@ NOON = time.mktime((2026, 11, 15, 12, 0, 0, 0, 0, -1))
 def line(job, node="n1", day=0, **fields):
     usual = {"cluster": "c", "uid": 1, "user": "ada", "energy_j": 3.6e6, "covers": "node"}
     end = NOON + 86400 * day
-    return Line(job=job, node=node, start_unix_s=end - 60, end_unix_s=end, **usual | fields)
+    return LedgerLine(job=job, node=node, start_unix_s=end - 60, end_unix_s=end, **usual | fields)
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ def test_a_program_deleted_or_rebuilt_during_the_run_keeps_its_names(tmp_path, r
     assert "hot_b" not in found
 
 
+@pytest.mark.long
 def test_paper_finds_each_region_its_own_setting_and_saves_energy(tmp_path):
     program = compile_c(EXAMPLES / "c/two_regions.c", tmp_path)
     flags = "--virtual-node", "--policy", "paper", "--seed", 1

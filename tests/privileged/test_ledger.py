@@ -21,7 +21,7 @@ from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY, forget_nobody, need
 from tests.support.slurm import wait_for
 
 pytestmark = pytest.mark.needs("root")
-COLUMNS = list(ledger.Line.__struct_fields__)
+COLUMNS = list(ledger.LedgerLine.__struct_fields__)
 
 
 class Site:

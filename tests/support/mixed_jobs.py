@@ -51,7 +51,7 @@ def shuffled_kinds(job_count, seed):
 def read_when_complete(folder, line_count):
     def read():
         table = ledger_reader.read_lines(
-            ledger_reader.ledger_files(folder), list(ledger.Line.__struct_fields__)
+            ledger_reader.ledger_files(folder), list(ledger.LedgerLine.__struct_fields__)
         )[0]
         return len(table) >= line_count and table.to_pylist()
 

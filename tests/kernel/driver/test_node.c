@@ -5,6 +5,7 @@
  */
 #include <linux/cpufreq.h>
 #include <linux/hrtimer.h>
+#include <linux/fs.h>
 #include <linux/miscdevice.h>
 #include <linux/module.h>
 #include <linux/powercap.h>
