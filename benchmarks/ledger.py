@@ -38,10 +38,11 @@ def jobs(count):
         total = json.loads(subprocess.check_output([HPCTUNE, "usage", folder, "--json"]))
     counted_j, whole = 0.0, total["total"]
     for node in site.nodes:
-        own = [line for line in lines if line["node"] == node]
+        own = [line for line in lines if line["node"] == node and line["start_unix_s"]]
         counted_j += watts * (max(e["end_unix_s"] for e in own) - min(e["start_unix_s"] for e in own))
     distinct = {(line["job"], line["node"], line["restarts"]) for line in lines}
     print(dict(Counter(kinds)))
+    print("no prolog ran for:", [(e["name"], e["restarts"]) for e in lines if not e["start_unix_s"]])
     print(f"{job_count} jobs, {whole['jobs']} in usage; {whole['unmeasured_jobs']} not measured")
     print(f"{line_count} lines expected, {len(lines)} found, {len(distinct)} distinct")
     print(

@@ -16,6 +16,7 @@ from tests.kernel.nodes import DRIVER, NOBODY, RealNode
 
 SCRIPTS = Path(__file__).parents[2] / "slurm"
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_JOB_UID": str(NOBODY), "SLURM_JOB_CPUS_PER_NODE": "2"}
+NO_PROBES = "--sampler=ptrace"  # QEMU runs a page that holds a breakpoint thirty times slower
 SHOW_LIMITS = (
     "cat /sys/devices/system/cpu/cpufreq/*/scaling_max_freq /sys/devices/system/cpu/intel_*/*/max_freq_khz"
 )
@@ -109,8 +110,20 @@ def steps_under_slurm(program, count):
     os.chown(work := tempfile.mkdtemp(), NOBODY, NOBODY)
     with cluster({"TaskPlugin": "task/affinity", "MessageTimeout": 100}) as slurm:
         options = {"user": NOBODY, "group": NOBODY, "cwd": work, "env": {"HOME": work}, "timeout": 600}
-        line = "hpctune", "run", "--policy", "per-step", "--max-slowdown", 60, "--", "srun", "-wn1", "-c2"
-        said = [slurm.run(*line, program, 20, **options).stderr for _ in range(count)]
+        line = (
+            "hpctune",
+            "run",
+            "--policy",
+            "per-step",
+            "--max-slowdown",
+            60,
+            NO_PROBES,
+            "--",
+            "srun",
+            "-wn1",
+            "-c2",
+        )
+        said = [slurm.run(*line, program, 14, 0.6, **options).stderr for _ in range(count)]
     node.counter.chmod(0o400)
     Path("/proc/sys/kernel/perf_event_paranoid").write_text("3")
     return said, (node.limit(0).parent / "scaling_governor").read_text().strip(), node.limits(0)

@@ -30,6 +30,7 @@ mount -t proc proc proc && mount -t sysfs sys sys && mount -t devtmpfs dev dev
 mkdir dev/shm dev/pts && mount -t tmpfs tmpfs dev/shm && mount -t devpts pts dev/pts
 mount -t tmpfs -o mode=755 tmpfs run && mount -t tmpfs tmpfs var/tmp && ln -s /proc/self/fd dev/fd
 ip link set lo up && hostname localhost
+ip address add 127.0.0.2/8 dev lo # with no address but the first, getaddrinfo gives Slurm none
 stty -F dev/ttyS1 raw -echo
 export PATH={bin}:/usr/bin:/usr/sbin PYTHONPATH={tree} HOME=/root
 exec /bin/switch_root /node {python} -m tests.kernel.guest <dev/ttyS1 >dev/ttyS1

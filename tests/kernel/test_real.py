@@ -101,7 +101,9 @@ def test_the_probe_sees_both_knobs_move_power(guest):
 @pytest.mark.long
 def test_a_learning_run_lowers_the_clock_that_does_not_matter(guest):
     done = guest.call(
-        jobs.job, f"hpctune run --max-slowdown 30 --power-offset 0 -- {guest.program} 150", (0, 100)
+        jobs.job,
+        f"hpctune run --max-slowdown 30 --power-offset 0 {jobs.NO_PROBES} -- {guest.program} 80 0.6",
+        (0, 100),
     )
     (record,) = done["records"]
     print(
