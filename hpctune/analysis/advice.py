@@ -113,13 +113,14 @@ def _next_step(job: JobSummary, verdict: Verdict) -> str:
     wider = f"--max-slowdown {WIDER_BOUND_PERCENT:g}"
     gains = forecast and bound < WIDER_BOUND_PERCENT and forecast.within_wider_bound - forecast.within_bound
     if verdict.action == "drop":
+        drop = "Take `hpctune run --` out of the job script, or export HPCTUNE_DISABLE=1"
         if (
             forecast
             and gains
             and forecast.within_wider_bound - (job.overhead_percent or 0) >= PROMISING_PERCENT
         ):
-            return f"Take `hpctune run --` out of the job script, or try {wider}."
-        return "Take `hpctune run --` out of the job script."
+            return f"{drop}. Or try {wider}."
+        return f"{drop}."
     if job.simulated:
         return "Run on real nodes, without --virtual-node: only they can confirm a saving."
     if job.slowdown and job.slowdown.low > bound:

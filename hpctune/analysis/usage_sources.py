@@ -79,6 +79,10 @@ def _of_ledgers(folders: list[Path], span_unix_s: tuple[float, float]) -> JobPar
     plain = ["user", "account", "partition", "covers", "end_unix_s", "energy_j", "shared"]
     more = ["cluster", "job", "uid", "name", "claimed_program", "claimed_tuned_s", *_FROM_LEDGER.values()]
     lines, skipped = ledger_reader.read_lines(files, plain + more)
+    if skipped > 1 and not len(lines):
+        raise HpctuneError(
+            f"no line of {files[0]} is as the hooks write them: use a copy that was never re-saved."
+        )
     lines = lines.unify_dictionaries()
     (clusters, names), jobs = _codes(lines["cluster"]), lines["job"].to_numpy()
     # Slurm's ids start again after 2**26, and the next to get one is another user.

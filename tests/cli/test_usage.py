@@ -102,6 +102,13 @@ def test_any_name_fits_on_a_line_and_any_tear_costs_only_that_line(tmp_path_fact
     assert (table["energy_j"].to_pylist(), skipped) == ([3.6e6] * 2, int(bool(torn)))
 
 
+def test_a_ledger_that_a_spreadsheet_has_saved_is_refused(month, capsys):
+    for path in month.rglob("*.tsv"):
+        path.write_text(path.read_text().replace("\t", ";"))
+    assert main(["usage", str(month)]) != 0
+    assert "re-saved" in capsys.readouterr().err
+
+
 def test_the_stored_sample_opens_and_a_newer_one_is_refused(tmp_path, capsys):
     shutil.copytree(Path(__file__).parents[1] / "formats/ledger-1", tmp_path, dirs_exist_ok=True)
     assert brief(usage(capsys, tmp_path)["groups"]) == [("ada", 1, 3.6e6)]
