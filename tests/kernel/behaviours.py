@@ -48,12 +48,15 @@ def limits_are_rounded_inwards_and_clamped_silently(node):
         ((1_100_000, 2_500_000), [1_200_000, 2_400_000]),
         ((0, 2400), [800_000, 800_000]),
         ((9_000_000, 9_000_000), [3_000_000, 3_000_000]),
-        ((1_900_000, 1_950_000), [2_000_000, 2_000_000]),  # with no step between them
     ):
         for end, khz in zip(("min", "max"), requests, strict=True):
             files.write_number(node.limit(0, end), khz)
         assert node.limits(0) == shown, (requests, node.limits(0))
         assert node.requests()[0] == list(requests)
+    files.write_number(node.limit(0, "min"), 1_900_000)
+    files.write_number(node.limit(0), 1_950_000)
+    # With no step between the two, Linux 6.1 takes the one above and 6.12 the one below.
+    assert node.limits(0) in ([2_000_000] * 2, [1_800_000] * 2), node.limits(0)
 
 
 @behaviour

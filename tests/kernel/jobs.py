@@ -123,7 +123,7 @@ def steps_under_slurm(program, count):
             "-wn1",
             "-c2",
         )
-        said = [slurm.run(*line, program, 14, 0.6, **options).stderr for _ in range(count)]
+        said = [slurm.run(*line, program, **options).stderr for _ in range(count)]
     node.counter.chmod(0o400)
     Path("/proc/sys/kernel/perf_event_paranoid").write_text("3")
     return said, (node.limit(0).parent / "scaling_governor").read_text().strip(), node.limits(0)

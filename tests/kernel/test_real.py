@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.hooked import need_nobody, public_folder
 from tests.support.jobs import EXAMPLES, compile_c
 
 RELEASES = machine.releases()
+INCLUDE = EXAMPLES.parent / "hpctune/include"
 IS_LONG = bool(os.environ.get("HPCTUNE_TESTS_LONG"))
 STATIC = "hpctune run --policy static --core-mhz 1600 --uncore-mhz 1800 --"
 
@@ -29,8 +31,9 @@ def guest(request):
         )
     with public_folder() as folder:
         program = compile_c(EXAMPLES / "c/two_regions.c", folder)
+        marked = compile_c(Path(__file__).with_name("marked.c"), folder, f"-I{INCLUDE}")
         with machine.booted(request.param) as guest:
-            guest.program = program
+            guest.program, guest.marked = program, marked
             yield guest
 
 
@@ -60,7 +63,7 @@ def test_a_user_tunes_an_epyc_through_the_root_setter_and_is_killed(guest):
 
 @pytest.mark.long
 def test_per_step_gets_a_lower_clock_from_slurm_and_sees_it_applied(guest):
-    said, governor, limits = guest.call(jobs.steps_under_slurm, str(guest.program), 2)
+    said, governor, limits = guest.call(jobs.steps_under_slurm, str(guest.marked), 2)
     print(*said)
     assert "step 1 of this case ran at the node's own clocks" in said[0]
     assert "step 2 of this case ran at core" in said[1] and "% energy" in said[1]
