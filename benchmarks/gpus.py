@@ -95,7 +95,7 @@ def live(seconds):
     overhead = nodes[0].account.overhead_s / nodes[0].account.seconds
     saving, slowdown = 100 - (100 - saving) / (1 - overhead), (100 + slowdown) / (1 - overhead) - 100
     print(f"best {best:.1f}%; saved {saving:.1f}% ({saving / best:.0%}), {slowdown:.1f}% slower")
-    print(f"reported {job.saved}; chose {job.regions[0].chosen}")
+    print(f"reported {job.saved}, slower by {job.slowdown}; chose {job.regions[0].chosen}")
 
 
 def faults(count):

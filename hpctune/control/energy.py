@@ -1,6 +1,7 @@
 """The node's metered energy over the last minutes."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from itertools import pairwise
 
 MEMORY_S = 120.0
 DEAD_AFTER_S = 2.0
@@ -43,6 +44,13 @@ class EnergyHistory:
             return totals_j[min(after, len(totals_j) - 1)]
         part = (time_s - times_s[after - 1]) / (times_s[after] - times_s[after - 1])
         return totals_j[after - 1] + part * (totals_j[after] - totals_j[after - 1])
+
+    def sources(self, start_s: float, end_s: float) -> list[tuple[float, float, float]]:
+        """The intervals between readings that `watts` draws on, each with its weight."""
+        times_s = self._times_s
+        end_s = min(end_s, times_s[-1])
+        around = times_s[bisect_right(times_s, start_s) - 1 : bisect_left(times_s, end_s) + 1]
+        return [(a, b, (min(b, end_s) - max(a, start_s)) / (end_s - start_s)) for a, b in pairwise(around)]
 
     def watts(self, start_s: float, end_s: float) -> float | None:
         """None if the meters missed some of that time."""

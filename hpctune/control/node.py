@@ -185,14 +185,23 @@ class NodeControl:
             shares=rank.shares(start_s - late_s, end_s - late_s),
             applied_shares=rank.shares(start_s, end_s, applied=True) if not self.policy.is_bounded else {},
             watts=watts,
-            power_shares=rank.shares(from_s - lag_s / 2 - late_s, end_s - lag_s / 2 - late_s)
-            if watts
-            else {},
+            power_shares=self._power_shares(rank, from_s, end_s) if watts else {},
             offset_w=self.offset_w,
         )
         self.policy.observe(measurement)
         if (self.policy.is_bounded and OWN_SETTING not in measurement.shares) or not self._slack.has_lowered:
             self.handle(events.Waited(rank.number, window.region, end_s - start_s, window.wait_share), end_s)
+
+    def _power_shares(self, rank: RankState, start_s: float, end_s: float) -> dict[Setting, float]:
+        """The meters are read at each switch. Power that moves later is spread up to the next reading."""
+        late_s = self._grid.switch_s + self._energy.lag_s / 2
+        if self._grid.switch_s + self._energy.lag_s <= PROMPT_METER_S:
+            return rank.shares(start_s - late_s, end_s - late_s)
+        shares: dict[Setting, float] = {}
+        for since_s, until_s, weight in self._energy.sources(start_s, end_s):
+            for setting, share in rank.shares(since_s - late_s, until_s - late_s).items():
+                shares[setting] = shares.get(setting, 0.0) + weight * share
+        return {setting: round(share, 9) for setting, share in shares.items()}  # so that equal rows are equal
 
     def _beat(self, now_s: float) -> None:
         # A region's entry is heard of a little after it happened, so the latest time is not booked yet.

@@ -37,7 +37,7 @@ class ModelledNode:
         self.energy_j = self.watts = 0.0
         self.inbox: list[tuple[float, int, Message]] = []
         self.unsent: list[events.Event] = []  # windows that wait for the next beat
-        self.next_switch_s = math.inf
+        self.next_switch_s = self._wake_s = math.inf
         self._history = EnergyHistory(0.0, 0.0)
         self._mhz: dict[tuple[str, int], int] = {}
         self._settings: dict[int, Setting] = {}
@@ -55,9 +55,9 @@ class ModelledNode:
 
     def tell(self, news: list[events.Event], now_s: float) -> list[Message]:
         """As the agent does: read the meter, hand the news over, and carry out the commands."""
-        self.control.handle(
-            events.MeterRead(None if "meter" in self.faults else self._shown_j(now_s), 0.0), now_s
-        )
+        shown_j = None if "meter" in self.faults else self._shown_j(now_s)
+        if news or now_s >= self._wake_s or not self._writes:  # a clock that follows late wakes nobody
+            self.control.handle(events.MeterRead(shown_j, 0.0), now_s)
         for event in news:
             self.control.handle(event, now_s)
         messages = []
@@ -72,9 +72,8 @@ class ModelledNode:
         while self._writes and self._writes[0][0] <= now_s + 1e-9:
             axis, group, self._mhz[axis, group] = self._writes.pop(0)[1]
             self._settings = {}
-        self.next_switch_s = min(
-            self.control.next_switch_s(now_s), self._writes[0][0] if self._writes else math.inf
-        )
+        self._wake_s = self.control.next_switch_s(now_s)
+        self.next_switch_s = min(self._wake_s, self._writes[0][0] if self._writes else math.inf)
         return messages
 
     def _shown_j(self, now_s: float) -> float:

@@ -9,6 +9,7 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 
 UNKNOWN_SIGMA = 0.3  # of an effect that nothing was measured about
+FREE_SIGMA = 10.0  # so wide that it says nothing, and only keeps a matrix invertible
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,9 @@ class Evidence:
 
     def alone(self) -> tuple[Floats, Floats]:
         """The effects and their covariance from measurement alone, with no shape assumed."""
-        precision: Floats = self.precision + np.eye(len(self.arms)) / UNKNOWN_SIGMA**2
+        # The reference is as unknown as any arm. Else each arm tried would pull all effects towards zero.
+        vague = (np.eye(len(self.arms)) - 1 / (len(self.arms) + 1)) / UNKNOWN_SIGMA**2
+        precision: Floats = self.precision + vague
         covariance = np.linalg.inv(precision).astype(float, copy=False)
         return covariance @ self.pull, covariance
 
@@ -60,7 +63,7 @@ class Evidence:
     def only(self, kept: NDArray[np.bool_]) -> "Evidence":
         """What it says about some of its arms, whatever the effects of the others."""
         gone = ~kept
-        others = self.precision[np.ix_(gone, gone)] + np.eye(int(gone.sum())) / UNKNOWN_SIGMA**2
+        others = self.precision[np.ix_(gone, gone)] + np.eye(int(gone.sum())) / FREE_SIGMA**2
         through = np.linalg.solve(others, self.precision[np.ix_(gone, kept)]).T
         return Evidence(
             self.arms[kept],
