@@ -87,6 +87,7 @@ def test_openmp_work_belongs_to_the_function_that_opened_it(tmp_path, monkeypatc
         assert under_s / total_s == pytest.approx(0.5, abs=0.12)
 
 
+@pytest.mark.long
 @pytest.mark.needs("lmp")
 def test_lammps_is_tuned_through_ptrace_where_perf_events_are_denied(tmp_path, mpi):
     command = [*deny_perf.PREFIX, *wrap(tmp_path, "--virtual-node", "--policy", "paper", "--ptrace-probes")]
