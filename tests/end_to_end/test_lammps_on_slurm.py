@@ -25,7 +25,9 @@ def plain(slurm):
     return thermodynamics(slurm.run(*SRUN, *LAMMPS))
 
 
-@pytest.mark.parametrize(("form", "policy"), [("per rank", "guarded"), ("prefix", "paper")])
+@pytest.mark.parametrize(
+    ("form", "policy"), [("per rank", "guarded"), pytest.param("prefix", "paper", marks=pytest.mark.long)]
+)
 def test_lammps_on_two_nodes(slurm, plain, tmp_path, form, policy):
     hpctune = wrap("r", "--virtual-node", *(["--policy", policy] if policy != "guarded" else []))
     command = [*SRUN, *hpctune] if form == "per rank" else [*hpctune, *SRUN]

@@ -65,6 +65,7 @@ def test_paper_finds_each_region_its_own_setting_and_saves_energy(tmp_path):
 
 
 @pytest.mark.needs("mpicc")
+@pytest.mark.long
 def test_eight_regions_are_all_tuned_and_polling_is_not(tmp_path, mpi):
     program = compile_c(PROGRAMS / "eight.c", tmp_path, compiler="mpicc")
     assert run(*wrap(tmp_path / "r", "--virtual-node", "--policy", "paper"), program).returncode == 0
