@@ -18,6 +18,10 @@ MODULES = """
     virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci netfs fscache 9pnet 9pnet_virtio
     9p overlay intel-uncore-frequency-common cpufreq_userspace
 """.split()  # noqa: SIM905
+# A busy host can fail the check of the timer.
+BOOT_OPTIONS = (
+    "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cpufreq.default_governor=performance"
+)
 INIT = """#!/busybox sh
 /busybox mkdir /bin /host /changes /node
 /busybox --install -s /bin
@@ -100,16 +104,20 @@ class Machine:
 
 
 @contextlib.contextmanager
-def booted(release):
+def booted(release, parallel):
+    """`parallel` CPUs are quick enough for whole jobs under Slurm. But in QEMU 7.2 one of them may, rarely,
+    run stale code while Linux patches itself, which ends the boot with `Oops: int3`.
+    """
     compileall.compile_dir(TREE / "hpctune", quiet=2)  # emulation makes that twenty times slower
     with tempfile.TemporaryDirectory() as name:
         folder, files = Path(name), _kernel_files(release)
         command = [
-            *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G", "-nodefaults"),
+            *("qemu-system-x86_64", "-cpu", "max", "-smp", "2", "-m", "3G", "-nodefaults"),
+            *("-accel", "tcg,thread=multi" if parallel else "tcg,thread=single"),
             *("-display", "none", "-no-reboot", "-serial", f"file:{folder}/console", "-serial", "stdio"),
             *("-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"),
             *("-kernel", files / f"boot/vmlinuz-{release}", "-initrd", _initrd(release, files, folder)),
-            *("-append", "console=ttyS0 quiet panic=-1 mitigations=off cpufreq.default_governor=performance"),
+            *("-append", BOOT_OPTIONS),
         ]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as qemu:
             try:

@@ -32,7 +32,7 @@ def guest(request):
     with public_folder() as folder:
         program = compile_c(EXAMPLES / "c/two_regions.c", folder)
         marked = compile_c(Path(__file__).with_name("marked.c"), folder, f"-I{INCLUDE}")
-        with machine.booted(request.param) as guest:
+        with machine.booted(request.param, parallel=IS_LONG) as guest:
             guest.program, guest.marked = program, marked
             yield guest
 
