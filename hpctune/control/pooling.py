@@ -60,7 +60,9 @@ class Pool:
         offset_s = down.wall_offset_s - self.wall_offset_s
         self._ages_s.append(now_s - down.plan.written_s - offset_s)
         age_s = min(self._ages_s)
-        self.plan_offset_s = offset_s + (0.0 if -0.01 <= age_s <= self.lead_s + BEAT_S else age_s - BEAT_S)
+        # Plans are written and read on the beat, or just before it, so ages lie near whole beats.
+        agree = -BEAT_S / 2 <= age_s <= self.lead_s + 1.5 * BEAT_S
+        self.plan_offset_s = offset_s + (0.0 if agree else age_s - BEAT_S)
 
     def gather(self, own: Report, now_s: float) -> Report:
         """This node's report with those from below it."""
