@@ -1,6 +1,7 @@
 import os
 import re
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -18,6 +19,15 @@ def thermodynamics(result):
     rows = re.search(r"(?ms)^ *Step .*?^Loop", result.stdout)[0].splitlines()
     assert len(rows) > 10
     return rows
+
+
+def usual_lag_s(folder):
+    """From a switch on the second node to the nearest like it on the first."""
+    rows = pq.read_table(folder / "timeline").to_pandas().sort_values("time")
+    rows["setting"] = rows.core_mhz.astype(str) + "/" + rows.uncore_mhz.astype(str)
+    first, second = (rows[rows.node == name] for name in ("n1", "n2"))
+    pairs = pd.merge_asof(second, first.assign(other=first.time), "time", by="setting", direction="nearest")
+    return (pairs.time - pairs.other).abs().median().total_seconds()
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +59,7 @@ def test_lammps_on_two_nodes(slurm, plain, tmp_path, form, policy):
         assert [found.work_unit[:19] for found in record.regions if found.windows] == ["call of LAMMPS_NS::"]
     if policy == "guarded":  # the agents found each other
         assert all(record.account.tuned_s > 0 for record in records(folder))
+        assert usual_lag_s(folder) < 0.25  # half a beat
     assert "Verlet::run" in run("hpctune", "report", folder).stdout
     assert set(pq.read_table(folder / "power")["node"].to_pylist()) == {"n1", "n2"}
     phases = as_json("phases", folder)["phases"]
