@@ -163,9 +163,19 @@ def test_by_default_no_probe_is_armed_and_the_job_outlives_a_killed_tracer():
 
 def test_the_watcher_clears_the_breakpoints_of_a_killed_tracer(armed_job):
     job = armed_job
-    job.ask(0)  # so that no hit comes before the watcher can act
+    tracer = 0
 
-    os.kill(int(job.task_status("TracerPid")), signal.SIGKILL)
+    def is_armed_and_idle():
+        """The tracer lets go of a job whenever it has no breakpoint in it."""
+        nonlocal tracer
+        job.ask("forever")
+        arm_and_await_hits(job, job.step)
+        job.ask(0)  # so that no hit comes before the watcher can act
+        tracer = int(job.task_status("TracerPid"))
+        return tracer > 0  # a kill of 0 would end the test run's own process group
+
+    job.until(is_armed_and_idle)
+    os.kill(tracer, signal.SIGKILL)
     with pytest.raises(HpctuneError, match="tracer was killed"):
         job.sampler.wait(60, [])
     job.stop_sampling()
