@@ -19,7 +19,8 @@ from threadpoolctl import threadpool_limits
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from hpctune.analysis.job import JobSummary, virtual_percentages
+from benchmarks.live_tuning import own_account
+from hpctune.analysis.job import JobSummary
 from hpctune.model.settings import Setting
 from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.job import run_job
@@ -91,9 +92,7 @@ def live(seconds):
         )
         job = JobSummary(nodes := records(out))
     best = best_fixed([ModelledRegion("", (gpu_surface(1.0),))], BOUND).saving_percent
-    saving, slowdown = virtual_percentages(job.virtual)
-    overhead = nodes[0].account.overhead_s / nodes[0].account.seconds
-    saving, slowdown = 100 - (100 - saving) / (1 - overhead), (100 + slowdown) / (1 - overhead) - 100
+    saving, slowdown, _ = own_account(nodes)
     print(f"best {best:.1f}%; saved {saving:.1f}% ({saving / best:.0%}), {slowdown:.1f}% slower")
     print(f"reported {job.saved}, slower by {job.slowdown}; chose {job.regions[0].chosen}")
 

@@ -23,6 +23,7 @@ from hpctune.config.virtual_profile import Profile
 from hpctune.simulation.oracle import best_per_region
 from hpctune.simulation.scenario import ModelledRegion
 from hpctune.simulation.surfaces import dense_surface
+from hpctune.store.records import NodeRecord
 from tests.support.jobs import MELT, as_json, compile_c, records, run, wrap
 from tests.support.slurm import cluster
 
@@ -32,6 +33,13 @@ PACES = "tidy", "jumping", "drifting", "unequal", "unequal-apart"
 TRIAL_STEPS = 3000
 
 
+def own_account(nodes: list[NodeRecord]) -> tuple[float, float, float]:
+    """The virtual nodes' saving and slowdown in percent, with hpctune's overhead added, and its share."""
+    saving, slowdown = virtual_percentages(JobSummary(nodes).virtual)
+    overhead = fmean(node.account.overhead_s / node.account.seconds for node in nodes)
+    return 100 - (100 - saving) / (1 - overhead), (100 + slowdown) / (1 - overhead) - 100, overhead
+
+
 def describe(folder: Path) -> None:
     nodes, report = records(folder), as_json("report", folder)
     regions = [
@@ -39,9 +47,7 @@ def describe(folder: Path) -> None:
         for region in nodes[0].regions
     ]
     best = best_per_region(regions, BOUND_PERCENT).saving_percent
-    saving, slowdown = virtual_percentages(JobSummary(nodes).virtual)
-    overhead = fmean(node.account.overhead_s / node.account.seconds for node in nodes)
-    saving, slowdown = 100 - (100 - saving) / (1 - overhead), (100 + slowdown) / (1 - overhead) - 100
+    saving, slowdown, overhead = own_account(nodes)
     claim = JobSummary(nodes).saving
     shown = (
         f"{claim.energy.percent:.1f}% ({claim.energy.low:.1f} to {claim.energy.high:.1f})" if claim else ""

@@ -8,10 +8,9 @@ import pytest
 
 from tests.kernel import behaviours, jobs, machine, sequences
 from tests.support.hooked import need_nobody, public_folder
-from tests.support.jobs import EXAMPLES, compile_c
+from tests.support.jobs import EXAMPLES, INCLUDE, compile_c
 
 RELEASES = machine.releases()
-INCLUDE = EXAMPLES.parent / "hpctune/include"
 IS_LONG = bool(os.environ.get("HPCTUNE_TESTS_LONG"))
 STATIC = "hpctune run --policy static --core-mhz 1600 --uncore-mhz 1800 --"
 

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import pytest
 
-import hpctune
 from hpctune.config.run_options import RunOptions, flag_name
 from tests.support import fake_node
 from tests.support.faults import processes_of
-from tests.support.jobs import compile_c, records, run, wrap
+from tests.support.jobs import INCLUDE, compile_c, records, run, wrap
 from tests.support.slurm import wait_for
 
 STATIC = "--policy", "static", "--core-mhz", 1500, "--uncore-mhz", 1800
@@ -23,8 +22,7 @@ pytestmark = pytest.mark.needs("gcc")
 
 @pytest.fixture(scope="module")
 def kinds(tmp_path_factory):
-    include = next(Path(hpctune.__file__).parent.rglob("hpctune.h")).parent
-    return compile_c(Path(__file__).with_name("kinds.c"), tmp_path_factory.mktemp("kinds"), f"-I{include}")
+    return compile_c(Path(__file__).with_name("kinds.c"), tmp_path_factory.mktemp("kinds"), f"-I{INCLUDE}")
 
 
 class Step:

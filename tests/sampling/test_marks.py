@@ -16,9 +16,9 @@ from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.marks import BLOCK_BYTES, MAX_VALUES, Mark, Marks, parse_block
 from hpctune.sampling.sampler import Exec, Frame, Hit, Probe, Sample
 from tests.support.annotated import AnnotatedJob
+from tests.support.jobs import INCLUDE
 
 SOURCES = Path(__file__).with_name("marked")
-INCLUDE = Path(hpctune.marks.__file__).with_name("include")
 VERSION_1 = (Path(__file__).parents[1] / "formats" / "marks-v1.bin").read_bytes()
 STRICT = ["-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread", f"-I{INCLUDE}"]
 BUILDS = {

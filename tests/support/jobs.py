@@ -7,6 +7,7 @@ from pathlib import Path
 from hpctune.store.run_folder.reader import open_run
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+INCLUDE = EXAMPLES.parent / "hpctune/include"
 MELT = EXAMPLES / "lammps/in.melt"
 
 
