@@ -41,6 +41,7 @@ class Window(_Event):
     end_s: float
     work: float
     wait_share: float = 0.0  # of the rank's samples, in MPI, OpenMP or GPU waits
+    extra_calls: float = 0.0  # of a second function that only some steps call, such as a rebuild
 
 
 VISIT = "visit"  # the unit of a window that is one whole visit
