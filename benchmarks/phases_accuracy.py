@@ -22,13 +22,13 @@ from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
 
 from hpctune.analysis.phases_examples import read_examples
-from hpctune.phases.changes import segment
-from hpctune.phases.evaluation import LengthBaseline, make_folds, run_trials
-from hpctune.phases.examples import sample_labels
-from hpctune.phases.grouping import name_by_likeness
+from hpctune.phases.evaluation.scoring import ScoreSums
+from hpctune.phases.evaluation.trials import LengthBaseline, make_folds, run_trials
 from hpctune.phases.model import PhaseModel
+from hpctune.phases.naming.likeness import name_by_likeness
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
-from hpctune.phases.scoring import ScoreSums
+from hpctune.phases.segmentation.merging import segment
+from hpctune.phases.training.examples import sample_labels
 from hpctune.store.power_logs.options import LogOptions
 
 SIDE_TRIALS = 50  # for each variant

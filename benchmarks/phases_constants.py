@@ -15,11 +15,11 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 from hpctune.analysis.phases_examples import read_examples
-from hpctune.phases.evaluation import join, make_folds
-from hpctune.phases.examples import sample_labels
-from hpctune.phases.judging import Clues, Judge
+from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import Protocol, TrainOptions
+from hpctune.phases.recognition.judging import Clues, Judge
+from hpctune.phases.training.examples import sample_labels
 from hpctune.store.power_logs.options import LogOptions
 
 # How much each condition counts: its known kernels, and its left-out ones.

@@ -56,7 +56,7 @@ def evaluate(
     from rich.progress import Progress
 
     from hpctune.analysis.phases_examples import read_examples
-    from hpctune.phases import evaluation
+    from hpctune.phases.evaluation import trials as evaluation
     from hpctune.views import evaluation as view
     from hpctune.views.console import make_console, print_json
 

@@ -32,8 +32,8 @@ def train(
 
     from hpctune.analysis.phases_examples import read_examples
     from hpctune.model.text import plain
-    from hpctune.phases.appraisal import appraise
     from hpctune.phases.model import PhaseModel
+    from hpctune.phases.training.appraisal import appraise
     from hpctune.views.console import make_console, print_json
     from hpctune.views.phases_files import check_output, save_model
 

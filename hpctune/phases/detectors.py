@@ -1,42 +1,5 @@
-"""The change-point detectors that can be chosen by name. Each gives edges, both ends included."""
+"""Moved to `segmentation.detectors`."""
 
-from collections.abc import Callable
-from functools import partial
+from hpctune.phases.segmentation.detectors import DETECTORS, bic_penalty
 
-import numpy as np
-
-from hpctune.model.errors import HpctuneError
-from hpctune.phases.binary_segmentation import wild_binary_segmentation
-from hpctune.phases.changes import segment
-from hpctune.phases.series import Floats, Indices
-
-MIN_SIZE = 2
-MAX_RUPTURES_SAMPLES = 100_000  # their time grows with the square of a steady stretch
-
-
-def bic_penalty(watts: Floats) -> float:
-    """What one change in the mean must take off the squared error."""
-    noise_variance = max(np.mean(np.diff(watts) ** 2) / 2, 1e-12)
-    return float(3 * noise_variance * np.log(len(watts)))
-
-
-def _from_ruptures(search: str, watts: Floats, **options: object) -> Indices:
-    import ruptures  # takes a second
-
-    if len(watts) > MAX_RUPTURES_SAMPLES:
-        raise HpctuneError(
-            f"this detector is too slow for over {MAX_RUPTURES_SAMPLES:,} samples: use --detector merge."
-        )
-    if len(watts) < 2 * MIN_SIZE:
-        return np.array([0, len(watts)])
-    fitted = getattr(ruptures, search)(min_size=MIN_SIZE, **options).fit(watts - watts.mean())
-    return np.array([0, *fitted.predict(pen=bic_penalty(watts))], dtype=np.intp)
-
-
-DETECTORS: dict[str, Callable[[Floats], Indices]] = {
-    "merge": segment,
-    "wild": wild_binary_segmentation,
-    "pelt": partial(_from_ruptures, "KernelCPD", kernel="linear"),  # PELT with the l2 cost, compiled
-    "binseg": partial(_from_ruptures, "Binseg", model="l2", jump=1),
-    "bottomup": partial(_from_ruptures, "BottomUp", model="l2", jump=1),
-}
+__all__ = ["DETECTORS", "bic_penalty"]

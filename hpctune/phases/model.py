@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hpctune.phases.examples import ExampleSet
-from hpctune.phases.format_1 import Format1Recogniser
 from hpctune.phases.options import LabelOptions, TrainOptions
-from hpctune.phases.paper import PaperRecogniser
-from hpctune.phases.recogniser import Recogniser
+from hpctune.phases.paper.recogniser import PaperRecogniser
+from hpctune.phases.recognition.format_1 import Format1Recogniser
+from hpctune.phases.recognition.recogniser import Recogniser
 from hpctune.phases.series import Floats, Indices, PowerTrace
 from hpctune.phases.table import Span
+from hpctune.phases.training.examples import ExampleSet
 
 # A meter this much slower than the model's sees another ripple, so the model is retrained at its rate.
 RETRAIN_RATIO = 1.5
@@ -42,7 +42,7 @@ class PhaseModel:
         """Train at exactly the data's rate."""
         if options.method == "paper":
             return cls(options, data, data.labels, PaperRecogniser.train(data.examples, data.labels, options))
-        from hpctune.phases.training import train_recogniser  # scikit-learn takes seconds to import
+        from hpctune.phases.training.fitting import train_recogniser  # scikit-learn takes seconds to import
 
         with threadpool_limits(1):  # the matrices are small, so more threads only wait for each other
             return cls(options, data, data.labels, train_recogniser(data.examples, data.labels, options.seed))

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from hpctune.phases.examples import Example, ExampleSet
-from hpctune.phases.format_1 import Format1Recogniser
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
-from hpctune.phases.paper import PaperRecogniser
-from hpctune.phases.recogniser import Recogniser
+from hpctune.phases.paper.recogniser import PaperRecogniser
+from hpctune.phases.recognition.format_1 import Format1Recogniser
+from hpctune.phases.recognition.recogniser import Recogniser
 from hpctune.phases.table import Span
+from hpctune.phases.training.examples import Example, ExampleSet
 from hpctune.store.phase_model import VERSION, Arrays, Header, StoredTrace
 
 _STORED_NAMES = {"transitions": "joints", "nearest_runs": "lookalikes"}  # the format keeps the first names

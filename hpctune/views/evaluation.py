@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from hpctune.model.text import plain
-from hpctune.phases.evaluation import Evaluation
-from hpctune.phases.scoring import BINS, Score
+from hpctune.phases.evaluation.scoring import BINS, Score
+from hpctune.phases.evaluation.trials import Evaluation
 
 BAR_WIDTH = 20
 SHOWN_CONFUSIONS = 5

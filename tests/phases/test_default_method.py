@@ -4,16 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
-from hpctune.phases import tiling
-from hpctune.phases.appraisal import appraise
-from hpctune.phases.distortions import crop_or_tile, stretch
-from hpctune.phases.examples import ExampleSet
-from hpctune.phases.features import FEATURES, LENGTH, TEXTURE, TraceSums
 from hpctune.phases.model import PhaseModel
-from hpctune.phases.nearest_runs import NearestRuns, _Odds
 from hpctune.phases.options import LabelOptions, TrainOptions
+from hpctune.phases.recognition import tiling
+from hpctune.phases.recognition.features import FEATURES, LENGTH, TEXTURE, TraceSums
+from hpctune.phases.recognition.nearest_runs import NearestRuns, _Odds
 from hpctune.phases.series import PowerTrace
 from hpctune.phases.table import tabulate
+from hpctune.phases.training.appraisal import appraise
+from hpctune.phases.training.distortions import crop_or_tile, stretch
+from hpctune.phases.training.examples import ExampleSet
 from tests.support import traces
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.evaluation import LengthBaseline, group_of, join, make_folds
-from hpctune.phases.examples import Example, ExampleSet
+from hpctune.phases.evaluation.scoring import ScoreSums, right_samples
+from hpctune.phases.evaluation.trials import LengthBaseline, group_of, join, make_folds
 from hpctune.phases.options import Protocol
-from hpctune.phases.scoring import ScoreSums, right_samples
 from hpctune.phases.table import Span
+from hpctune.phases.training.examples import Example, ExampleSet
 from tests.support import traces
 
 TRUTH = [Span(0, 400, "A"), Span(400, 900, "B"), Span(900, 1000, "C")]

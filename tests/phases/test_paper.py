@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
 
-from hpctune.phases.binary_segmentation import best_split, wild_binary_segmentation
-from hpctune.phases.candidates import longest_path
-from hpctune.phases.changes import prefix
-from hpctune.phases.forest import Forest
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
-from hpctune.phases.statistics import paper_features
+from hpctune.phases.paper.binary_segmentation import best_split, wild_binary_segmentation
+from hpctune.phases.paper.features import paper_features
+from hpctune.phases.recognition.candidates import longest_path
+from hpctune.phases.recognition.forest import Forest
+from hpctune.phases.segmentation.merging import prefix
 from tests.support import traces
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy.signal import lfilter
 
 from hpctune import api
-from hpctune.phases.changes import segment
-from hpctune.phases.detectors import DETECTORS
 from hpctune.phases.options import DETECTOR_NAMES
+from hpctune.phases.segmentation.detectors import DETECTORS
+from hpctune.phases.segmentation.merging import segment
 from hpctune.phases.series import PowerTrace
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

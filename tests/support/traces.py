@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from hpctune.phases.examples import Example, ExampleSet
 from hpctune.phases.table import Span
+from hpctune.phases.training.examples import Example, ExampleSet
 
 # All take the same time, and `flat` and `wave` the same mean power: neither gives the label away.
 SHAPES = {

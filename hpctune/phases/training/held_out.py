@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.phases import augmentation
-from hpctune.phases.augmentation import FOLDS, NO_KERNEL, TrainingSpans
-from hpctune.phases.forest import Forest
-from hpctune.phases.judging import Clues
-from hpctune.phases.recogniser import Recogniser
+from hpctune.phases.recognition.forest import Forest
+from hpctune.phases.recognition.judging import Clues
+from hpctune.phases.recognition.recogniser import Recogniser
 from hpctune.phases.series import Indices
+from hpctune.phases.training import augmentation
+from hpctune.phases.training.augmentation import FOLDS, NO_KERNEL, TrainingSpans
 
 SAMPLES = 4000  # from each fold, as logged and again distorted
 

@@ -6,7 +6,7 @@ docs/phases.md defines them all.
 
 import numpy as np
 
-from hpctune.phases.changes import prefix
+from hpctune.phases.segmentation.merging import prefix
 from hpctune.phases.series import Floats
 
 FEATURES = 22

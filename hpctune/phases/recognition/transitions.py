@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctune.phases.changes import prefix
-from hpctune.phases.forest import Features
+from hpctune.phases.recognition.forest import Features
+from hpctune.phases.segmentation.merging import prefix
 from hpctune.phases.series import Floats, Indices
 
 NEAR, FAR = 12, 40  # samples looked at on each side

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.phases.features import TEXTURE
-from hpctune.phases.forest import Features
+from hpctune.phases.recognition.features import TEXTURE
+from hpctune.phases.recognition.forest import Features
 from hpctune.phases.series import Floats, Indices
 
 USUAL_QUANTILE = 0.9

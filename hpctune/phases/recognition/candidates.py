@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctune.phases.features import TraceSums
+from hpctune.phases.recognition.features import TraceSums
 from hpctune.phases.series import Floats, Indices
 
 MIN_STRENGTH = 8.0

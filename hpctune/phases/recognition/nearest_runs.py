@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.phases.features import LENGTH, SETTING
-from hpctune.phases.forest import Features
+from hpctune.phases.recognition.features import LENGTH, SETTING
+from hpctune.phases.recognition.forest import Features
 from hpctune.phases.series import Floats, Indices
 
 ITERATIONS = 40

@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from hpctune.phases.changes import prefix
+from hpctune.phases.segmentation.merging import prefix
 from hpctune.phases.series import Floats, Indices
 
 INTERVALS = 5000  # as Fryzlewicz recommends

@@ -9,12 +9,12 @@ from msgspec import Struct
 from threadpoolctl import threadpool_limits
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.distortions import crop_or_tile, stretch
-from hpctune.phases.examples import Example, ExampleSet
+from hpctune.phases.evaluation.scoring import Score, ScoreSums, right_samples
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
-from hpctune.phases.scoring import Score, ScoreSums, right_samples
 from hpctune.phases.table import Span
+from hpctune.phases.training.distortions import crop_or_tile, stretch
+from hpctune.phases.training.examples import Example, ExampleSet
 
 
 class Evaluation(Struct, frozen=True):

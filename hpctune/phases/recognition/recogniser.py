@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctune.phases.features import FEATURES
-from hpctune.phases.forest import Forest
-from hpctune.phases.judging import Clues, Judge
-from hpctune.phases.novelty import Novelty
 from hpctune.phases.options import LabelOptions
+from hpctune.phases.recognition.features import FEATURES
+from hpctune.phases.recognition.forest import Forest
+from hpctune.phases.recognition.judging import Clues, Judge
+from hpctune.phases.recognition.novelty import Novelty
+from hpctune.phases.recognition.tiling import IntervalScores, Opinions, Tiler
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.table import Span, named_spans
-from hpctune.phases.tiling import IntervalScores, Opinions, Tiler
 
 TEXTURE_WEIGHT = 0.2  # so texture decides only where no whole kernel fits
 SURE_REPEAT_WEIGHT = 3.0  # in a first tiling, which only all but certain repeats can sway

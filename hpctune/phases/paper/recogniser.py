@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases import statistics
-from hpctune.phases.candidates import longest_path
-from hpctune.phases.detectors import DETECTORS
-from hpctune.phases.examples import Example
-from hpctune.phases.forest import Features, Forest
 from hpctune.phases.options import LabelOptions, TrainOptions
+from hpctune.phases.paper import features as statistics
+from hpctune.phases.recognition.candidates import longest_path
+from hpctune.phases.recognition.forest import Features, Forest
+from hpctune.phases.segmentation.detectors import DETECTORS
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.table import Span
+from hpctune.phases.training.examples import Example
 
 TREES = 500  # the paper gives no number; this is the default of R's randomForest
 MAX_CANDIDATE_SAMPLES = 2e9  # summed over the candidates: some minutes of work

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from hpctune.phases.changes import GaussianCost, prefix, rank_boundaries
-from hpctune.phases.forest import Features
+from hpctune.phases.recognition.forest import Features
+from hpctune.phases.recognition.transitions import HIGHEST_LOG_ODDS, TransitionFinder, surroundings
+from hpctune.phases.segmentation.merging import GaussianCost, prefix, rank_boundaries
 from hpctune.phases.series import Floats, Indices
-from hpctune.phases.transitions import HIGHEST_LOG_ODDS, TransitionFinder, surroundings
 
 LAGS = (1, 2, 3, 4, 6, 9, 16)
 PROBES = 48  # evenly spaced samples that stand in for an interval's distribution

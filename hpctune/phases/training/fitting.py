@@ -7,20 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.ensemble import ExtraTreesClassifier
 
-from hpctune.phases import augmentation
-from hpctune.phases.augmentation import FOLDS, NO_KERNEL, JoinedTrace, TrainingRows, TrainingSpans
-from hpctune.phases.candidates import Candidates
-from hpctune.phases.changes import GaussianCost, rank_boundaries
-from hpctune.phases.examples import Example
-from hpctune.phases.features import SETTING, TraceSums
-from hpctune.phases.forest import Features, Forest
-from hpctune.phases.held_out import self_tested
-from hpctune.phases.judging import Judge
-from hpctune.phases.nearest_runs import NearestRuns
-from hpctune.phases.novelty import Novelty
-from hpctune.phases.recogniser import Recogniser
+from hpctune.phases.recognition.candidates import Candidates
+from hpctune.phases.recognition.features import SETTING, TraceSums
+from hpctune.phases.recognition.forest import Features, Forest
+from hpctune.phases.recognition.judging import Judge
+from hpctune.phases.recognition.nearest_runs import NearestRuns
+from hpctune.phases.recognition.novelty import Novelty
+from hpctune.phases.recognition.recogniser import Recogniser
+from hpctune.phases.recognition.transitions import TransitionFinder, surroundings
+from hpctune.phases.segmentation.merging import GaussianCost, rank_boundaries
 from hpctune.phases.series import Floats, Indices
-from hpctune.phases.transitions import TransitionFinder, surroundings
+from hpctune.phases.training import augmentation
+from hpctune.phases.training.augmentation import FOLDS, NO_KERNEL, JoinedTrace, TrainingRows, TrainingSpans
+from hpctune.phases.training.examples import Example
+from hpctune.phases.training.held_out import self_tested
 
 WHOLE_TREES, NAME_TREES, TEXTURE_TREES = 12 * FOLDS, 12 * FOLDS, 5 * FOLDS
 MAX_RUNS = 1000  # kept as neighbours

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctune.phases.novelty import Novelty
 from hpctune.phases.options import LabelOptions
+from hpctune.phases.recognition.novelty import Novelty
+from hpctune.phases.recognition.tiling import IntervalScores, Opinions, Tiler
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.table import Span, named_spans
-from hpctune.phases.tiling import IntervalScores, Opinions, Tiler
 
 # A tile is unknown when its novelty, times the shortfall of its support, is over the limit.
 SURE_SCORE, MAX_NOVELTY, UNKNOWN_LIMIT = 0.55, 3.0, 0.25

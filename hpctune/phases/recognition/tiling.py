@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.phases.candidates import Candidates, longest_path
-from hpctune.phases.changes import prefix
-from hpctune.phases.features import FEATURES, TEXTURE, TraceSums
-from hpctune.phases.forest import Features, Forest
-from hpctune.phases.nearest_runs import NearestRuns
+from hpctune.phases.recognition.candidates import Candidates, longest_path
+from hpctune.phases.recognition.features import FEATURES, TEXTURE, TraceSums
+from hpctune.phases.recognition.forest import Features, Forest
+from hpctune.phases.recognition.nearest_runs import NearestRuns
+from hpctune.phases.recognition.transitions import TransitionFinder
+from hpctune.phases.segmentation.merging import prefix
 from hpctune.phases.series import Floats, Indices
-from hpctune.phases.transitions import TransitionFinder
 
 BLOCK_SAMPLES = 30_000  # longer traces go block by block, which bounds the memory
 CANDIDATES_AT_ONCE = 4096

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctune.phases.candidates import Candidates
-from hpctune.phases.distortions import at_another_length, deeper_or_flatter
-from hpctune.phases.examples import Example
-from hpctune.phases.features import TEXTURE, TraceSums
-from hpctune.phases.forest import Features
+from hpctune.phases.recognition.candidates import Candidates
+from hpctune.phases.recognition.features import TEXTURE, TraceSums
+from hpctune.phases.recognition.forest import Features
 from hpctune.phases.series import Floats, Indices
+from hpctune.phases.training.distortions import at_another_length, deeper_or_flatter
+from hpctune.phases.training.examples import Example
 
 FOLDS = 5
 NO_KERNEL = -1

@@ -1,0 +1,1 @@
+"""Naming segments without a model."""

@@ -1,0 +1,1 @@
+"""The default method: labelling a trace with a trained model."""

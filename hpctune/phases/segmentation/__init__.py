@@ -1,0 +1,1 @@
+"""Cutting a trace at its change points."""

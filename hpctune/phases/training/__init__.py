@@ -1,0 +1,1 @@
+"""Labelled traces, and training the default method on them."""
