@@ -1,16 +1,20 @@
 """A job's verdict, with what kept it from being tuned or measured, and what its owner should do next."""
 
+import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.verdict import LEARNING_S, PROMISING_PERCENT, Verdict, decide
+from hpctune.analysis.verdict import LEARNING_S, Verdict, decide
 from hpctune.model.account import MAX_STUCK_SHARE, MAX_UNMETERED_SHARE
 from hpctune.model.notices import NoticeKind
-from hpctune.model.outcome import WIDER_BOUND_PERCENT
 
 _DOCTOR = "Run `hpctune doctor` in a job on these nodes: it says how to fix this."
-_MARK = "Mark one step of the main loop as a region: docs/marks.md shows how."
+_MARK = "Call hpctune_progress once in each step of the main loop: the manual's page on marks shows how."
 _RUN_AGAIN = "Run for longer, or run again: the next run starts from what this one learned."
+_REMOVE_CAUSE = "Remove the cause that the note names, and run the job again."
+_DROP = "Take `hpctune run --` out of the job script, or export HPCTUNE_DISABLE=1"
 _REFUSALS: dict[NoticeKind, str] = {
     "no-meter": "the node has no energy meter",
     "no-knobs": "the node's clocks cannot be set",
@@ -26,15 +30,22 @@ class Advice(NamedTuple):
 
 
 def advise(job: JobSummary) -> Advice:
-    if not job.saved and (obstacle := _untuned(job) or _unmeasured(job)):
+    if not job.saved and job.bound_kept is not False and (obstacle := _untuned(job) or _unmeasured(job)):
         return obstacle
-    forecast = job.first.outcome.forecast
-    # What tuning would save, had it not stopped or left nodes out, is no promise for the next run.
-    promise = forecast.within_bound * (job.tuned_share or 0.0) if forecast else None
-    verdict = decide(job.saving, job.tuned_s, job.overhead_percent or 0.0, promise)
-    if verdict.action == "undecided" and (cause := _cut_short(job)):
-        return Advice(Verdict("undecided", f"{verdict.reason}; {cause.verdict.reason}"), cause.next)
+    bound_percent = math.inf if job.bound_percent is None else job.bound_percent
+    verdict = decide(job.saving, job.tuned_s, job.overhead_percent or 0.0, bound_percent=bound_percent)
+    if cause := _cut_short(job, verdict):
+        # A longer run would meet the same end. And a poor saving says little about a run that is left alone.
+        is_firm = verdict.action == "keep" or job.bound_kept is False
+        action = verdict.action if is_firm else "undecided"
+        return Advice(Verdict(action, f"{verdict.reason}; {cause.verdict.reason}"), cause.next)
+    if verdict.action == "undecided" and _leans_to_loss(job):
+        return Advice(replace(verdict, needs_s=None), f"Nothing so far points to a saving. {_DROP}.")
     return Advice(verdict, _next_step(job, verdict))
+
+
+def _leans_to_loss(job: JobSummary) -> bool:
+    return job.saved is not None and job.saved.percent < 0 and job.tuned_s >= LEARNING_S
 
 
 def _untuned(job: JobSummary) -> Advice | None:
@@ -92,39 +103,32 @@ def _unmeasured(job: JobSummary) -> Advice | None:
     return None
 
 
-def _cut_short(job: JobSummary) -> Advice | None:
-    """What a longer run of the same kind would only repeat."""
+def _cut_short(job: JobSummary, verdict: Verdict) -> Advice | None:
+    """What ended the tuning, or a part of it, before it could show what it saves."""
     if "stopped" in job.notice_kinds:
-        return Advice(Verdict("undecided", "tuning stopped early"), "Remove the cause that the note names.")
-    if job.exit_status and job.runtime_s < LEARNING_S:
+        return Advice(Verdict("undecided", "tuning stopped early"), _REMOVE_CAUSE)
+    if axes := job.lost_axes:
+        clocks = f"the {' and '.join(axes)} {'clocks' if len(axes) > 1 else 'clock'}"
+        return Advice(Verdict("undecided", f"{clocks} stopped being tuned during the run"), _REMOVE_CAUSE)
+    if verdict.action == "undecided" and job.exit_status and job.runtime_s < LEARNING_S:
         reason = f"the job failed, with exit status {job.exit_status}"
         return Advice(Verdict("undecided", reason), "Fix the job, and run it again.")
     return None
 
 
 def _next_step(job: JobSummary, verdict: Verdict) -> str:
-    bound, forecast = job.first.max_slowdown_percent, job.first.outcome.forecast
-    if verdict.action != "undecided" and "stopped" in job.notice_kinds:
-        return "Tuning stopped early. Remove the cause that the note names, and judge again."
+    if job.bound_kept is False:
+        if verdict.action == "drop":
+            return f"{_DROP}."
+        return "If the job must end within its limit, lower --max-slowdown to leave a margin."
     if job.tuned_nodes < len(job.nodes):
         return f"Only {job.tuned_nodes} of {job.node_count} nodes were tuned. {_DOCTOR}"
-    if verdict.action == "undecided":
-        return _RUN_AGAIN
-    wider = f"--max-slowdown {WIDER_BOUND_PERCENT:g}"
-    gains = forecast and bound < WIDER_BOUND_PERCENT and forecast.within_wider_bound - forecast.within_bound
     if verdict.action == "drop":
-        drop = "Take `hpctune run --` out of the job script, or export HPCTUNE_DISABLE=1"
-        if (
-            forecast
-            and gains
-            and forecast.within_wider_bound - (job.overhead_percent or 0) >= PROMISING_PERCENT
-        ):
-            return f"{drop}. Or try {wider}."
-        return f"{drop}."
+        return f"{_DROP}."
+    if verdict.action == "undecided":
+        if job.saved and job.saved.percent < 0:
+            return "Judge hpctune on a job of several minutes. If yours are all this short, leave it off."
+        return _RUN_AGAIN
     if job.simulated:
         return "Run on real nodes, without --virtual-node: only they can confirm a saving."
-    if job.slowdown and job.slowdown.low > bound:
-        return f"The slowdown was over its limit of {bound:g}%: lower --max-slowdown to make up for it."
-    if gains and gains >= 1:
-        return f"If the job may take longer, try {wider}."
     return "Nothing: the next run starts from what this one learned."

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from hpctune.analysis.format_1 import stored_saving
 from hpctune.analysis.nodes import NodeUse, metered_j, missing_nodes, plus
+from hpctune.analysis.verdict import is_within_bound
 from hpctune.model.account import job_saving
+from hpctune.model.notices import lost_axis
 from hpctune.model.outcome import RegionMap
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
 from hpctune.store.records import NodeRecord, VirtualAccount
@@ -138,6 +140,23 @@ class JobSummary:
         """Holding the knobs is not enough: a learning policy also needs a region with a measure of work."""
         is_tunable = self.first.policy == "static" or any(region.work_unit for region in self.regions)
         return self.tuned_s > 0 and is_tunable
+
+    @property
+    def bound_percent(self) -> float | None:
+        """The limit on the slowdown, under a policy that keeps one."""
+        return self.first.max_slowdown_percent if self.first.policy == "guarded" else None
+
+    @property
+    def bound_kept(self) -> bool | None:
+        """None where there was no bound, or the slowdown was not measured."""
+        if self.bound_percent is None or self.slowdown is None:
+            return None
+        return is_within_bound(self.slowdown, self.bound_percent)
+
+    @property
+    def lost_axes(self) -> list[str]:
+        """The clocks that stopped being tuned on some node, while others went on."""
+        return sorted({axis for line in self.notices if (axis := lost_axis(line))})
 
     @property
     def observed_rank_count(self) -> int:

@@ -1,4 +1,4 @@
-"""Whether hpctune is worth keeping on for a job, from the saving that the run measured."""
+"""Whether hpctune is worth keeping on for a job, from the saving and slowdown that the run measured."""
 
 import math
 from typing import Literal
@@ -9,78 +9,103 @@ from hpctune.model.account import Estimate, Saving
 
 Action = Literal["keep", "drop", "undecided", "untuned"]
 
-WORTHWHILE_PERCENT = 1.0  # a saving that is surely smaller is not worth a line in the job script
-PROMISING_PERCENT = 2.0  # a forecast of this much outweighs what a first run paid for learning
-LEARNING_S = 60.0  # a shorter run has tried too little to show that nothing pays
-MAX_LONGER = 1000.0  # times as long a run
+WORTHWHILE_PERCENT = 1.0  # A smaller saving is not worth a line in the job script.
+WORTHWHILE_SHARE_OF_SLOWDOWN = 1 / 3  # Nor is one that is small beside the time that it cost.
+LEARNING_S = 60.0  # A shorter run has tried too little to show that nothing pays.
+MAX_LONGER = 100.0  # A run that would have to be more times as long than this is not proposed.
 
 
 class Verdict(Struct, frozen=True):
     action: Action
     reason: str  # a clause, to follow "Keep hpctune on:" and the like
-    needs_s: float | None = None  # the further run time that would decide an `undecided`; an estimate
+    needs_s: float | None = None  # the further run time that may decide an `undecided`
+
+
+def is_within_bound(slowdown: Estimate, bound_percent: float) -> bool:
+    """Goes by the figure as the report prints it."""
+    return round(slowdown.percent, 1) <= bound_percent
 
 
 def decide(
-    saving: Saving | None,
-    tuned_s: float,
-    overhead_percent: float = 0.0,
-    forecast_percent: float | None = None,
+    saving: Saving | None, tuned_s: float, overhead_percent: float = 0.0, *, bound_percent: float = math.inf
 ) -> Verdict:
-    """`tuned_s` is that of one node, and `forecast_percent` is `Forecast.within_bound`, before overhead."""
+    """`tuned_s` is the time for which one node was tuned."""
     if tuned_s <= 0:
         return Verdict("untuned", "no clock was changed")
+    if saving and not is_within_bound(saving.slowdown, bound_percent):
+        return _over_bound(saving, tuned_s, bound_percent)
     if saving is None or saving.energy is None:
         # Four times the time halves the interval.
         return Verdict("undecided", "too little was measured to tell", _rounded(max(LEARNING_S, 3 * tuned_s)))
     energy, slowdown = saving.energy, saving.slowdown.percent
-    expected = None if forecast_percent is None else forecast_percent - overhead_percent
-    action = _action(energy, tuned_s, expected)
+    action = _action(energy, slowdown, tuned_s)
+    pace = f"took {slowdown:.1f}% longer" if slowdown >= 0.05 else "took no longer"
     if action == "keep":
-        pace = f"took {slowdown:.1f}% longer" if slowdown >= 0.05 else "took no longer"
-        return Verdict(action, f"it saved {_share(energy)}, and the job {pace}")
-    if energy.high < 0:
-        loss = f"it wasted {_share(Estimate(-energy.percent, -energy.high, -energy.low))}"
-        if action == "undecided":
-            return Verdict(action, f"{loss} while learning", _needs_s(energy, tuned_s, expected))
-        if overhead_percent >= -energy.percent / 2:
-            return Verdict(
-                action, f"{loss}, because its own work took {overhead_percent:.1f}% of the job's time"
-            )
-        return Verdict(action, f"{loss}, because the lower clocks that it tried did not pay")
-    if action == "drop":
-        return Verdict(action, f"even at best it saved under {WORTHWHILE_PERCENT:g}% of the energy")
-    reason = f"a saving of {_share(energy)} cannot be told from none"
-    return Verdict(action, reason, _needs_s(energy, tuned_s, expected))
+        return Verdict(action, f"it {_effect(energy)}, and the job {pace}")
+    if action == "undecided":
+        if energy.high < _worthwhile_percent(slowdown):
+            doubt = "but the run was too short to learn from"
+        elif energy.low > 0:
+            doubt = f"and the job {pace}, which may not be worth it"
+        else:
+            doubt = "which is too uncertain to act on"
+        return Verdict(action, f"it {_effect(energy)}, {doubt}", _needs_s(energy, slowdown, tuned_s))
+    if energy.high >= 0:
+        best = f"even at best it saved under {_worthwhile_percent(slowdown):.2g}% of the energy"
+        return Verdict(action, f"{best}, and the job {pace}")
+    if overhead_percent >= -energy.percent / 2:
+        cause = f"its own work took {overhead_percent:.1f}% of the job's time"
+    else:
+        cause = "the lower clocks that it tried did not pay"
+    return Verdict(action, f"it {_effect(energy)}, because {cause}")
 
 
-def _action(energy: Estimate, tuned_s: float, expected: float | None) -> Action:
-    if energy.low > 0:
+def _over_bound(saving: Saving, tuned_s: float, bound_percent: float) -> Verdict:
+    energy, slowdown = saving.energy, saving.slowdown
+    reason = f"the job took {slowdown.percent:.1f}% longer {_interval(slowdown)}"
+    reason += f", over its limit of {bound_percent:g}%"
+    if energy:
+        reason += f"; hpctune {_effect(energy)}"
+    is_poor = energy and _action(energy, slowdown.percent, tuned_s) == "drop"
+    return Verdict("drop" if slowdown.low > bound_percent or is_poor else "undecided", reason)
+
+
+def _worthwhile_percent(slowdown_percent: float) -> float:
+    return max(WORTHWHILE_PERCENT, WORTHWHILE_SHARE_OF_SLOWDOWN * slowdown_percent)
+
+
+def _action(energy: Estimate, slowdown_percent: float, tuned_s: float) -> Action:
+    worthwhile = _worthwhile_percent(slowdown_percent)
+    if energy.low > 0 and energy.percent >= worthwhile:
         return "keep"
-    if expected is not None and expected >= PROMISING_PERCENT:
-        return "undecided"
-    is_spent = energy.high < WORTHWHILE_PERCENT and tuned_s >= LEARNING_S
-    return "drop" if energy.high < 0 or is_spent else "undecided"
+    return "drop" if energy.high < worthwhile and tuned_s >= LEARNING_S else "undecided"
 
 
-def _needs_s(energy: Estimate, tuned_s: float, expected: float | None) -> float:
-    """The further time saves what is expected, and the interval narrows with the root of the whole time."""
-    further = energy.percent if expected is None else expected
+def _needs_s(energy: Estimate, slowdown_percent: float, tuned_s: float) -> float | None:
+    """Takes the figures to stay as they are, and the interval to narrow with the square root of the time."""
     longer = 1.25
     while longer < MAX_LONGER:
-        mean = (energy.percent + further * (longer - 1)) / longer
-        low, high = (mean + (end - energy.percent) / math.sqrt(longer) for end in (energy.low, energy.high))
-        if _action(Estimate(mean, low, high), tuned_s * longer, expected) != "undecided":
-            break
+        low, high = (
+            energy.percent + (end - energy.percent) / math.sqrt(longer) for end in (energy.low, energy.high)
+        )
+        if _action(Estimate(energy.percent, low, high), slowdown_percent, tuned_s * longer) != "undecided":
+            return _rounded(tuned_s * (longer - 1))
         longer *= 1.1
-    return _rounded(tuned_s * (longer - 1))
+    return None
 
 
 def _rounded(seconds: float) -> float:
-    """Up, to a figure that does not look exact."""
+    """Rounds up, to a figure that does not look exact."""
     step_s = 10 if seconds < 120 else 60 if seconds < 3600 else 1800
     return float(step_s * math.ceil(seconds / step_s))
 
 
-def _share(energy: Estimate) -> str:
-    return f"{energy.percent:z.1f}% of the energy (95% interval {energy.low:z.1f} to {energy.high:z.1f}%)"
+def _effect(energy: Estimate) -> str:
+    if round(energy.percent, 1) >= 0:
+        return f"saved {energy.percent:z.1f}% of the energy {_interval(energy)}"
+    loss = Estimate(-energy.percent, -energy.high, -energy.low)
+    return f"used {loss.percent:.1f}% more energy {_interval(loss)}"
+
+
+def _interval(estimate: Estimate) -> str:
+    return f"(95% interval {estimate.low:z.1f} to {estimate.high:z.1f}%)"

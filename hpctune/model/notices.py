@@ -1,5 +1,6 @@
 """One line for the user about what was missing or went wrong, with the fix."""
 
+import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -26,3 +27,13 @@ class Notice(NamedTuple):
 
 
 Notify = Callable[[Notice], None]
+
+
+def clock_lost(axis: str, cause: str) -> Notice:
+    return Notice("knobs", f"the {axis} clock is no longer tuned: {cause}.")
+
+
+def lost_axis(line: str) -> str | None:
+    """The axis that a line of `clock_lost` names. Stored records keep nothing but that line."""
+    found = re.match(r"the (\w+) clock is no longer tuned: ", line)
+    return found[1] if found else None

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary, virtual_percentages
-from hpctune.analysis.potential import potential
 from hpctune.model.account import Estimate
 from hpctune.model.text import plain
 from hpctune.views import units, words
@@ -54,20 +53,19 @@ def subtitle(job: JobSummary) -> str:
 
 
 def first_screen(job: JobSummary, tariff: Tariff, replaced_runs: int) -> list[Answer]:
-    found = [*figures(job, tariff), _potential(job), _origin(job), Answer("Next", advise(job).next)]
+    found = [*figures(job, tariff), _origin(job), Answer("Next", advise(job).next)]
     return [answer for answer in found if answer.text] + [
         Answer("Note", n) for n in _notes(job, replaced_runs)
     ]
 
 
 def figures(job: JobSummary, tariff: Tariff) -> list[Answer]:
-    bound = f"the limit was {job.first.max_slowdown_percent:g}%" if job.first.policy == "guarded" else ""
     left_out = f"with {units.duration(job.suspended_s)} suspended" if job.suspended_s else ""
     found = [
         _energy(job),
         Answer("Cost", cost := tariff.describe(job.energy_j), "of that metered energy" if cost else ""),
         _estimate("Saved", job.saved, _saving_detail(job, tariff)),
-        _estimate("Slowdown", job.slowdown, bound),
+        _estimate("Slowdown", job.slowdown, _bound(job)),
         _model(job),
         Answer("Time", units.duration(job.runtime_s), left_out),
         _tuned(job),
@@ -100,6 +98,14 @@ def _estimate(question: str, estimate: Estimate | None, detail: str) -> Answer:
     )
 
 
+def _bound(job: JobSummary) -> str:
+    if job.bound_percent is None:
+        return ""
+    if job.bound_kept is None:
+        return f"the limit was {job.bound_percent:g}%"
+    return f"{'within' if job.bound_kept else 'over'} the limit of {job.bound_percent:g}%"
+
+
 def _saving_detail(job: JobSummary, tariff: Tariff) -> str:
     parts = []
     if job.saved_j is not None and job.saved_j > 0:
@@ -122,8 +128,10 @@ def _model(job: JobSummary) -> Answer:
 def _tuned(job: JobSummary) -> Answer:
     if not job.changed_clocks or job.tuned_share is None:
         return Answer("Tuned", "")
-    nodes = f", on {job.tuned_nodes:,} of {job.node_count:,} nodes" * (job.tuned_nodes < job.node_count)
-    return Answer("Tuned", f"{job.tuned_share:.0%} of the job{nodes}")
+    text = f"{job.tuned_share:.0%} of the job's time"
+    if job.tuned_nodes < job.node_count:
+        text += f", on {job.tuned_nodes:,} of {job.node_count:,} nodes"
+    return Answer("Tuned", text)
 
 
 def _overhead(job: JobSummary) -> Answer:
@@ -133,24 +141,20 @@ def _overhead(job: JobSummary) -> Answer:
     return Answer("Overhead", f"hpctune's own work took {job.overhead_percent:.2f}% of the job's {time_kind}")
 
 
-def _potential(job: JobSummary) -> Answer:
-    if not (rest := potential(job)):
-        return Answer("Possible", "")
-    text = f"about {rest.possible:z.1f}% (an estimate{', simulated' * job.simulated})"
-    return Answer("Possible", text, f"{words.losses(rest)}; {words.later_runs(rest)}")
-
-
 def _origin(job: JobSummary) -> Answer:
     outcome = job.first.outcome
-    case = f'case "{plain(outcome.case)}"'
     if not (outcome.case and job.changed_clocks):
         text = ""
     elif outcome.earlier_runs:
-        text = f"from {units.counted(outcome.earlier_runs, 'earlier run')} of {case}"
+        earlier = units.counted(outcome.earlier_runs, "earlier run")
+        text = f'from what it learned in {earlier} of case "{plain(outcome.case)}"'
     elif outcome.started_from:
-        text = f'{case} as a new input, with hints from case "{plain(outcome.started_from)}"'
+        text = (
+            f"from the clocks that suited another input of this program, "
+            f'"{plain(outcome.started_from)}"; this input is now case "{plain(outcome.case)}"'
+        )
     else:
-        text = f"from nothing, as the first run of {case}"
+        text = f'with nothing learned yet; this input is now case "{plain(outcome.case)}"'
     return Answer("Started", text)
 
 

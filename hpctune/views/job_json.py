@@ -1,4 +1,4 @@
-"""The object that `hpctune report --json` prints. Keys are only ever added."""
+"""The object that `hpctune report --json` prints."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 from hpctune.analysis import call_tree
 from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary, virtual_percentages
-from hpctune.analysis.potential import potential
 from hpctune.model.settings import FIRST_AXES
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
@@ -52,6 +51,7 @@ def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
         "saving_node_count": job.saving_nodes,
         "saved_j": job.saved_j,
         "slowdown": job.slowdown,
+        "bound_kept": job.bound_kept,
         "overhead_percent": job.overhead_percent,
         "own_cpu_percent": job.own_cpu_percent,
         "tuned_share": job.tuned_share,
@@ -63,7 +63,6 @@ def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
 def whole(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
     advice, outliers = advise(job), listings.outliers(job)
     return overview(run, job, tariff) | {
-        "potential": potential(job),
         "case": job.first.outcome.case or None,
         "started_from": job.first.outcome.started_from or None,
         "earlier_runs": job.first.outcome.earlier_runs,

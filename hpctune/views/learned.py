@@ -48,15 +48,9 @@ def show_learned(files: list[Path], case_name: str | None, as_json: bool) -> Non
 def _show_case(console: Console, case: Case, simulated: bool) -> None:
     last = time.strftime("%Y-%m-%d %H:%M", time.localtime(case.used_unix_s))
     console.print(f'  Case "{plain(case.name)}": {units.counted(case.runs, "run")}, the last on {last}')
-    savings = []
-    if case.expected_saving_percent is not None:
-        savings.append(f"expected to save {case.expected_saving_percent:z.1f}% (an estimate)")
     if case.saved_j:
-        savings.append(
-            f"{'saved' if case.saved_j > 0 else 'wasted'} {units.joules(abs(case.saved_j))} so far"
-        )
-    if savings:
-        console.print("    " + units.marked("; ".join(savings), simulated))
+        total = f"{'saved' if case.saved_j > 0 else 'wasted'} {units.joules(abs(case.saved_j))} so far"
+        console.print("    " + units.marked(total, simulated))
     for region, setting in case.chosen_settings().items():
         clocks = units.clocks(setting)
         name = drawing.shortened(plain(" > ".join(region[-2:])), max(20, console.width - len(clocks) - 6))
@@ -79,7 +73,6 @@ def _described(key: str, record: LearnedFile) -> dict[str, Any]:
             {
                 "name": case.name,
                 "runs": case.runs,
-                "expected_saving_percent": case.expected_saving_percent,
                 "saved_j": case.saved_j,
                 "used_unix_s": case.used_unix_s,
                 "regions": regions(case),

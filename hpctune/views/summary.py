@@ -6,7 +6,6 @@ from pathlib import Path
 
 from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary, virtual_percentages
-from hpctune.analysis.potential import potential
 from hpctune.model.text import plain
 from hpctune.store.records import NodeRecord
 from hpctune.views import units, words
@@ -41,9 +40,6 @@ def _energy(job: JobSummary) -> str:
 
 
 def _estimate(job: JobSummary) -> str:
-    if rest := potential(job):
-        parts = f"estimate: {rest.possible:z.1f}% was possible", words.losses(rest), words.later_runs(rest)
-        return "; ".join(parts)
     if not job.saved and job.changed_clocks and job.virtual and (own := virtual_percentages(job.virtual)):
         return "saved {:z.1f}%, slowdown {:z.1f}%, by the virtual node's own model".format(*own)
     return ""

@@ -4,15 +4,12 @@ import re
 from collections.abc import Iterable
 
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.potential import Potential
 from hpctune.analysis.verdict import Verdict
 from hpctune.model.events import VISIT
-from hpctune.model.outcome import WIDER_BOUND_PERCENT
 from hpctune.model.text import plain
 from hpctune.views import units
 
 MAX_NAMED_NODES = 4
-MIN_LOSS_PERCENT = 0.05
 
 _OPENINGS = {
     "keep": "Keep hpctune on",
@@ -26,33 +23,8 @@ _UNNAMED_FUNCTION = re.compile(r"(.+)@[0-9a-f]+\+0x[0-9a-f]+")
 
 
 def verdict_sentence(verdict: Verdict) -> str:
-    more = f"; a run about {units.about(verdict.needs_s)} longer should decide" if verdict.needs_s else ""
+    more = f"; a run about {units.about(verdict.needs_s)} longer may decide" if verdict.needs_s else ""
     return f"{_OPENINGS[verdict.action]}: {plain(verdict.reason).rstrip('.')}{more}."
-
-
-def losses(potential: Potential) -> str:
-    """Such as "the rest went to learning 2.1, overhead 0.4", the largest first."""
-    named = {
-        "learning": potential.learning,
-        "overhead": potential.overhead,
-        "the slowdown limit": potential.bound,
-        "code that cannot be tuned": potential.untunable_time,
-        "time with tuning off": potential.untuned_time,
-    }
-    largest_first = sorted(named.items(), key=lambda item: -item[1])
-    parts = [f"{name} ({percent:.1f})" for name, percent in largest_first if percent >= MIN_LOSS_PERCENT]
-    return f"the rest went to {listed(parts)}" if parts else "the job got all of that"
-
-
-def later_runs(potential: Potential) -> str:
-    expected, wider = (
-        f"once all is learned, expect {potential.once_learned:z.1f}%",
-        potential.with_wider_bound,
-    )
-    if wider is None:
-        return expected
-    other = f"or {wider:z.1f}%" if wider - potential.once_learned >= 0.1 else "and no more"
-    return f"{expected}, {other} with --max-slowdown {WIDER_BOUND_PERCENT:g}"
 
 
 def missing_nodes(job: JobSummary) -> str:

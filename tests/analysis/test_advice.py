@@ -2,15 +2,15 @@ import pytest
 
 from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.potential import Potential, potential
 from hpctune.model.account import Entry, NodeAccount
-from hpctune.model.outcome import Forecast, Outcome
+from hpctune.model.notices import clock_lost
 from hpctune.store.records import RegionRecord
 from tests.support.runs import COMPUTE, node_data
 
 UNTUNED = {"tuned": False, "account": None}
 HELD = {"account": NodeAccount([Entry(None, 100, 18_000)], tuned_s=100)}  # with nothing compared
 UNCOUNTED = [RegionRecord(COMPUTE, 1, 1, None, 0, 0)]
+CORE_LOST = {"notices": [clock_lost("core", "another tool set it").line], "notice_kinds": ["knobs"]}
 
 
 def job(**options):
@@ -32,8 +32,8 @@ def noticed(kind):
         (HELD | {"stacks": [], "regions": []} | noticed("sampling"), "untuned", "no look", "note"),
         (HELD | {"regions": [], "runtime_s": 3}, "untuned", "too soon", "a minute or more"),
         (HELD | {"regions": [], "runtime_s": 0.1, "exit_status": 1}, "untuned", "exit status 1", "Fix the"),
-        (HELD | {"regions": []}, "untuned", "100 ms", "Mark"),
-        (HELD | {"regions": UNCOUNTED}, "untuned", "count the program's progress", "Mark"),
+        (HELD | {"regions": []}, "untuned", "100 ms", "hpctune_progress"),
+        (HELD | {"regions": UNCOUNTED}, "untuned", "count the program's progress", "hpctune_progress"),
         (HELD, "undecided", "too little", "longer"),
         (HELD | {"policy": "paper"}, "undecided", "does not measure", "compare"),
         (HELD | noticed("stopped"), "undecided", "stopped early", "Remove the cause"),
@@ -42,8 +42,11 @@ def noticed(kind):
         ({"figures": {"unmetered_s": 75}}, "undecided", "meters missed", "doctor"),
         ({"figures": {"saved": -4, "margin": 0.1, "overhead_s": 4}}, "drop", "own work took 4.0%", "Take"),
         ({}, "keep", "saved 10.0%", "Nothing"),
-        ({"max_slowdown_percent": 0.5}, "keep", "2.0% longer", "over its limit of 0.5%"),
-        ({"outcome": Outcome(forecast=Forecast(11, 14, 15, 1))}, "keep", "saved", "--max-slowdown 10"),
+        ({"max_slowdown_percent": 0.5}, "drop", "over its limit of 0.5%", "Take"),
+        (CORE_LOST, "keep", "the core clock stopped being tuned", "Remove the cause"),
+        (CORE_LOST | {"figures": {"saved": 0, "margin": 0.1}}, "undecided", "core clock", "Remove the cause"),
+        (noticed("stopped"), "keep", "tuning stopped early", "Remove the cause"),
+        ({"figures": {"saved": -1.5, "margin": 4}}, "undecided", "1.5% more energy", "Nothing so far"),
     ],
 )
 def test_the_advice_follows_from_the_run(options, action, reason, next_step):
@@ -52,19 +55,15 @@ def test_the_advice_follows_from_the_run(options, action, reason, next_step):
     assert bool(verdict.needs_s) == (next_step == "longer")
 
 
-def test_the_possible_saving_is_the_measured_one_and_its_losses():
-    forecast = Outcome(forecast=Forecast(12, 15, 16, tunable_share=0.8))
-    assert potential(job(outcome=forecast, figures={"saved": 9, "overhead_s": 1})) == Potential(
-        possible=20,
-        learning=2,
-        overhead=1,
-        bound=4,
-        untunable_time=4,
-        untuned_time=0,
-        once_learned=11,
-        with_wider_bound=14,
-    )
-    stopped = potential(job(outcome=forecast, figures={"saved": 3, "tuned_share": 0.25}))
-    assert stopped.untuned_time == 9
-    assert potential(job(outcome=forecast, max_slowdown_percent=10)).with_wider_bound is None
-    assert potential(job(outcome=forecast, **HELD)) is None
+def test_a_short_run_that_lost_energy_gets_no_firm_verdict():
+    verdict, advised = advise(job(turns=1, figures={"saved": -3, "margin": 0.5}))
+    assert verdict.action == "undecided" and "used 3.0% more energy" in verdict.reason
+    assert "too short" in verdict.reason and "several minutes" in advised
+
+
+@pytest.mark.parametrize(
+    ("options", "kept"),
+    [({}, True), ({"max_slowdown_percent": 1.9}, False), (HELD, None), ({"policy": "paper"}, None)],
+)
+def test_the_bound_is_judged_only_where_there_is_one_and_the_slowdown_is_measured(options, kept):
+    assert job(**options).bound_kept is kept

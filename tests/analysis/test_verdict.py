@@ -7,7 +7,8 @@ from hpctune.model.account import Estimate, Saving
 
 
 def saving(percent, margin, slowdown=2.0):
-    return Saving(Estimate(percent, percent - margin, percent + margin), Estimate(slowdown, 0, 4), None)
+    pace = Estimate(slowdown, slowdown - 1, slowdown + 1)
+    return Saving(Estimate(percent, percent - margin, percent + margin), pace, None)
 
 
 @pytest.mark.parametrize(
@@ -15,14 +16,16 @@ def saving(percent, margin, slowdown=2.0):
     [
         ((saving(6, 2), 100), "keep", "6.0% of the energy (95% interval 4.0 to 8.0%), and the job took 2.0%"),
         ((saving(6, 2, -0.3), 100), "keep", "took no longer"),
-        ((saving(-4, 0.1), 20, 4.0, 0.0), "drop", "wasted 4.0% of the energy (95% interval 3.9 to 4.1%)"),
-        ((saving(-4, 0.1), 20, 4.0, 5.0), "drop", "its own work took 4.0%"),
+        ((saving(-4, 0.1), 100, 4.0), "drop", "used 4.0% more energy (95% interval 3.9 to 4.1%)"),
+        ((saving(-4, 0.1), 100, 4.0), "drop", "its own work took 4.0%"),
         ((saving(-2, 1), 100, 0.2), "drop", "lower clocks that it tried"),
-        ((saving(-2, 1), 20, 0.2, 8.0), "undecided", "while learning"),
-        ((saving(0, 0.5), 100, 0.2, 0.3), "drop", "even at best"),
-        ((saving(0, 0.5), 10, 0.2, 0.3), "undecided", "cannot be told"),
-        ((saving(0, 0.5), 100, 0.2, 6.0), "undecided", "cannot be told"),
-        ((saving(2, 3), 100), "undecided", "cannot be told"),
+        ((saving(-2, 1), 15, 0.2), "undecided", "too short"),
+        ((saving(0, 0.5), 100), "drop", "even at best it saved under 1%"),
+        ((saving(0, 0.5), 10), "undecided", "too short"),
+        ((saving(0.4, 0.2, 4.5), 100), "drop", "under 1.5% of the energy, and the job took 4.5% longer"),
+        ((saving(1.1, 0.9, 4.5), 100), "undecided", "may not be worth it"),
+        ((saving(3, 1, 4.5), 100), "keep", "saved 3.0%"),
+        ((saving(2, 3), 100), "undecided", "too uncertain"),
         ((None, 5), "undecided", "too little"),
         ((None, 0), "untuned", "no clock"),
     ],
@@ -35,7 +38,17 @@ def test_the_verdict_follows_from_the_figures(figures, action, reason):
 
 def test_an_interval_twice_too_wide_needs_four_times_the_run():
     assert 300 <= decide(saving(2, 4), 100).needs_s <= 360
-    assert decide(saving(2, 4), 100, 0.0, 8.0).needs_s <= 60  # what is learned will save more from here on
+
+
+@pytest.mark.parametrize(
+    ("figures", "action"),
+    [(saving(3, 1, 12), "drop"), (saving(20, 1, 12), "drop"), (saving(20, 1, 5.4), "undecided")],
+)
+def test_a_broken_bound_comes_first_and_is_never_a_keep(figures, action):
+    verdict = decide(figures, 100, bound_percent=5)
+    assert verdict.action == action
+    assert verdict.reason.startswith(f"the job took {figures.slowdown.percent:.1f}% longer")
+    assert "over its limit of 5%" in verdict.reason
 
 
 def test_honest_intervals_give_few_wrong_verdicts():

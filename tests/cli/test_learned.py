@@ -50,7 +50,7 @@ def test_forgetting_takes_only_what_is_named(call, monkeypatch):
 def save_big_case(cpu_model="Xeon"):
     nothing = StoredEvidence([], [])
     memory = RegionMemory(REGION, Setting(core=1200), (0, 0), "visit", [], nothing, nothing)
-    case = Case("big", True, [memory], expected_saving_percent=7.5, runs=1, saved_j=1000.0)
+    case = Case("big", True, [memory], runs=1, saved_j=1000.0)
     learned.save("1", cpu_model, "/opt/lmp", case)
 
 
@@ -63,7 +63,7 @@ def test_each_case_has_its_runs_and_savings(call):
         ("input 1", 1, 0),
     ]
     text = call("--case", "big")[1]
-    assert "3 runs" in text and "expected to save 7.5% (an estimate); saved 3.00 kJ so far\n" in text
+    assert "3 runs" in text and "saved 3.00 kJ so far\n" in text
     assert "input 1" not in text
     save_big_case(VirtualNode.cpu_model)
     assert "saved 1.00 kJ so far (simulated)" in call()[1]

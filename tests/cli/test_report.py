@@ -8,7 +8,7 @@ import pytest
 from rich.cells import cell_len
 
 from hpctune.cli.app import main
-from hpctune.model.outcome import Forecast, Outcome, RegionMap
+from hpctune.model.outcome import Outcome, RegionMap
 from hpctune.model.settings import Setting
 from hpctune.store.records import Domain, VirtualAccount
 from hpctune.store.run_folder.writer import RunWriter
@@ -41,6 +41,7 @@ def test_json_keeps_the_contract(hpctune):
     )
     assert report["saving"] == pytest.approx({"percent": 10, "low": 8, "high": 12}, abs=0.1)
     assert (report["verdict"]["action"], report["verdict"]["needs_s"]) == ("keep", None)
+    assert report["bound_kept"] is True
     assert (report["overhead_percent"], report["tuned_share"], report["earlier_runs"]) == (0, 1, 0)
     expected = {"path": list(COMPUTE), "time_s": 18, "core_mhz": 2400, "uncore_mhz": 1200, "gpu_mhz": None}
     assert expected.items() <= report["regions"][0].items()
@@ -117,16 +118,14 @@ def test_a_killed_job_says_what_is_missing(hpctune):
 
 
 def test_the_report_says_what_it_observed_and_started_from_and_left_out(hpctune):
-    outcome = Outcome(forecast=Forecast(12, 15, 16, 0.8), case="big", started_from="big", earlier_runs=3)
+    outcome = Outcome(case="big", started_from="big", earlier_runs=3)
     write_node("r", ranks=range(8), observed_ranks=[0, 5], outcome=outcome, figures={"suspended_s": 12})
     text, report = " ".join(hpctune("report", "r").split()), hpctune("report", "r", "--json")
     for words in (
         "8 ranks (2 observed)",
-        'from 3 earlier runs of case "big"',
+        'in 3 earlier runs of case "big"',
         "suspended for 12.0 s, which is left out",
-        "about 20.0% (an estimate)",
-        "code that cannot be tuned (4.0)",
-        "expect 12.0%, or 15.0% with --max-slowdown 10",
+        "within the limit of 5%",
     ):
         assert words in text
     assert (report["earlier_runs"], report["observed_rank_count"], report["suspended_s"]) == (3, 2, 12)

@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 from hpctune.model.account import Entry, NodeAccount
-from hpctune.model.outcome import Forecast, Outcome
 from hpctune.store.records import VirtualAccount
 from hpctune.views.summary import summary_lines
 from tests.support.runs import node_data
@@ -13,18 +12,16 @@ def lines(**options):
 
 
 def test_the_verdict_comes_first_and_every_simulated_figure_is_marked():
-    assert lines(simulated=True, outcome=Outcome(forecast=Forecast(12, 15, 16, 1))) == [
+    assert lines(simulated=True) == [
         "simulated: Keep hpctune on: it saved 10.0% of the energy (95% interval 7.9 to 12.0%), "
         "and the job took 2.0% longer.",
         "simulated: 1.80 kJ (500 mWh) in 10.0 s, for CPU packages and DRAM on 1 node",
-        "simulated: estimate: 16.0% was possible; the rest went to the slowdown limit (4.0) "
-        "and learning (2.0); once all is learned, expect 12.0%, or 15.0% with --max-slowdown 10",
         "details: hpctune report 'my run'",
     ]
 
 
 def test_an_undecided_run_says_how_much_longer():
-    assert lines(figures={"saved": 2, "margin": 4})[0].endswith("; a run about 40 s longer should decide.")
+    assert lines(figures={"saved": 2, "margin": 4})[0].endswith("; a run about 40 s longer may decide.")
 
 
 def test_the_lines_of_a_large_job_say_which_nodes_they_speak_for():
