@@ -25,7 +25,7 @@ from hpctune.phases.evaluation import join, make_folds
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.scoring import right_samples
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 from hpctune.views.phases_files import save_model
 from tests.support import runs, traces
 

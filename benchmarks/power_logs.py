@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hpctune.store.power_logs.log import read_power_logs
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.log import read_power_logs
+from hpctune.power_logs.options import LogOptions
 
 ROW = re.compile(r"^\| `(.+?)` \| (.+?) \| .+? \| (\d+) \| ([\d.]+) \| ([\d.]+) \|$", re.MULTILINE)
 

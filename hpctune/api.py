@@ -28,7 +28,7 @@ from hpctune.phases.examples import ExampleSet
 from hpctune.phases.job import JobPhases
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.series import PowerTrace
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 from hpctune.views import evaluation as evaluation_view
 from hpctune.views import phases as phases_view
 from hpctune.views import phases_files

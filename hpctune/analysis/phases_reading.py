@@ -18,7 +18,7 @@ from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.series import Indices, PowerTrace
 from hpctune.phases.table import tabulate
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import NodeFiles, is_run_folder, open_run
 from hpctune.store.run_folder.series import read_overview, read_total, regions_at
 
@@ -103,7 +103,7 @@ def find_phases(
             name: partial(read_node, name, files, run.started_unix_s) for name, files in run.nodes.items()
         }
     else:
-        from hpctune.store.power_logs.log import read_power_logs  # pandas takes half a second
+        from hpctune.power_logs.log import read_power_logs  # pandas takes half a second
 
         logs = read_power_logs(path, log_options or LogOptions())
         notices += [f"{notice.rstrip('.')}." for notice in logs[0].notices]

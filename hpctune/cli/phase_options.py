@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from hpctune.phases.options import DETECTOR_NAMES
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 
 Method = Annotated[str, Option(metavar="default|paper", help="hpctune's own method, or the published one.")]
 Seed = Annotated[int, Option(metavar="N", help="Seed of the random choices.")]

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from hpctune.cli import phase_options as shared
 from hpctune.cli.json_option import Json
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 
 
 @shared.with_log_flags

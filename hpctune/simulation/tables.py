@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
+from hpctune.power_logs.table import Table, read_table
 from hpctune.simulation import gpu_model
 from hpctune.simulation.surfaces import Surface
-from hpctune.store.power_logs.table import Table, read_table
 
 AXES = ("core", "uncore", "gpu")
 MAX_SURFACES = 1000

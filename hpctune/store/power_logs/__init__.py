@@ -1,1 +1,1 @@
-"""Readers of other tools' power logs, of labelled sets, and of users' tables in general."""
+"""The readers are in `hpctune.power_logs`."""

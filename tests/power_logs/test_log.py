@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs import source
-from hpctune.store.power_logs.log import read_power_logs
+from hpctune.power_logs import source
+from hpctune.power_logs.log import read_power_logs
 
 SAME_LOG = {
     "plain": "t_s,watts\n0,1100.5\n1,1200\n2,1300\n",

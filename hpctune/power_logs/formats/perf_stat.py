@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
 
 PREFERRED_EVENTS = ("power/energy-pkg/", "power/energy-psys/")
 _ROW = re.compile(

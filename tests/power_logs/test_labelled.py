@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.labelled import read_labelled
+from hpctune.power_logs.labelled import read_labelled
 
 SET = "trace_id,label,machine,t_s,watts\n07,cg,m,5,1\nb,NA,m,0,3\n07,cg,m,6,2\nb,NA,m,2,4\n"
 

@@ -1,8 +1,8 @@
 """Intel PCM's CSV: a row of groups above the header, and joules for each interval."""
 
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
 
 
 def read(source: Source) -> ParsedLog | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 
 
 class ParsedLog(NamedTuple):

@@ -8,11 +8,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs import columns
-from hpctune.store.power_logs.options import ENERGY_UNITS, POWER_UNITS, LogOptions
-from hpctune.store.power_logs.table import Table, listed
-from hpctune.store.power_logs.times import read_seconds
-from hpctune.store.power_logs.units import read_scaled
+from hpctune.power_logs import columns
+from hpctune.power_logs.options import ENERGY_UNITS, POWER_UNITS, LogOptions
+from hpctune.power_logs.table import Table, listed
+from hpctune.power_logs.times import read_seconds
+from hpctune.power_logs.units import read_scaled
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs import columns, long_tables
-from hpctune.store.power_logs.formats import FORMATS
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.samples import Floats, Samples, groups, is_simulated, metered_rows, selected
-from hpctune.store.power_logs.source import Source, stem_of
-from hpctune.store.power_logs.table import Table, listed
+from hpctune.power_logs import columns, long_tables
+from hpctune.power_logs.formats import FORMATS
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.samples import Floats, Samples, groups, is_simulated, metered_rows, selected
+from hpctune.power_logs.source import Source, stem_of
+from hpctune.power_logs.table import Table, listed
 
 _NO_OPTIONS = LogOptions()
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.log import read_power_logs
+from hpctune.power_logs.log import read_power_logs
 from tests.support.runs import write_run
 
 WATTS_UP = "#h,-,2,W,V;\r\n#d,-,18,1005,2301,7;\0\r\n#d,-,18,0,2300,0;\r\0\n#d,-,18,2000,2299,9;\r\n"

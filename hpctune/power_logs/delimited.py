@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.cells import MISSING, VALUE
-from hpctune.store.power_logs.options import ENERGY_UNITS, POWER_UNITS, TIME_UNITS, unit_named
+from hpctune.power_logs.cells import MISSING, VALUE
+from hpctune.power_logs.options import ENERGY_UNITS, POWER_UNITS, TIME_UNITS, unit_named
 
 SEPARATORS = ("\t", ";", ",", "|", " ")
 HEAD_LINES = 300

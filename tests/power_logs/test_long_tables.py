@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.labelled import read_labelled
-from hpctune.store.power_logs.log import read_power_logs
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.labelled import read_labelled
+from hpctune.power_logs.log import read_power_logs
+from hpctune.power_logs.options import LogOptions
 
 WATTS = (60, 200, 210)
 DMON = "# gpu   pwr gtemp mtemp    sm  mclk\n# Idx     W     C     C     %   MHz\n"

@@ -1,7 +1,7 @@
 import pytest
 
-from hpctune.store.power_logs.log import read_power_logs
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.log import read_power_logs
+from hpctune.power_logs.options import LogOptions
 
 
 @pytest.fixture

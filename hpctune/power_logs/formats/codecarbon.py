@@ -1,11 +1,11 @@
 """CodeCarbon's emissions.csv, which names no unit: energies are running totals in kWh."""
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs import columns
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
-from hpctune.store.power_logs.table import Table
+from hpctune.power_logs import columns
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
+from hpctune.power_logs.table import Table
 
 
 def read(source: Source) -> ParsedLog | None:

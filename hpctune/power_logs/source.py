@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.delimited import read_delimited
+from hpctune.power_logs.delimited import read_delimited
 
 MAX_FILE_BYTES = 1 << 30
 MAX_PARQUET_CELLS = 400_000_000

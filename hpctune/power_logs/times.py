@@ -8,9 +8,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.columns import unit_in
-from hpctune.store.power_logs.options import TIME_UNITS, LogOptions, unit_named
-from hpctune.store.power_logs.table import Table
+from hpctune.power_logs.columns import unit_in
+from hpctune.power_logs.options import TIME_UNITS, LogOptions, unit_named
+from hpctune.power_logs.table import Table
 
 DAY_S = 86_400
 _UNIX_YEARS_S = (6e8, 4.2e9)  # 1989 to 2103

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs import columns
-from hpctune.store.power_logs.samples import Floats, Indices, Samples
-from hpctune.store.power_logs.table import Table
+from hpctune.power_logs import columns
+from hpctune.power_logs.samples import Floats, Indices, Samples
+from hpctune.power_logs.table import Table
 
 # Columns that name a series by their own name. Any other has to show it.
 SERIES = (

@@ -1,7 +1,7 @@
 """A run folder's `power/`, or a part of it, copied away from its run. The domains are totalled."""
 
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.source import Source
 
 
 def read(source: Source) -> ParsedLog | None:

@@ -4,9 +4,9 @@ import re
 
 import pandas as pd
 
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
 
 DEFAULT_PERIOD_S = 5.0
 _HEADER = re.compile(r"(?:^|[\t ])(PkgWatt|Pkg_J)(?:[\t ]|$)", re.MULTILINE)

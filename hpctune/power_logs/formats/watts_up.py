@@ -4,9 +4,9 @@ import re
 
 import pandas as pd
 
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
 
 DEFAULT_PERIOD_S = 1.0
 _RECORD = re.compile(r"#d,[^,\n]*,\d+,([^,\n]*),")

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from hpctune.store.power_logs import columns
-from hpctune.store.power_logs.options import unit_named
-from hpctune.store.power_logs.table import Table
+from hpctune.power_logs import columns
+from hpctune.power_logs.options import unit_named
+from hpctune.power_logs.table import Table
 
 # As in "power in kW", "Units: kWh" and "Energy (Wh)".
 _IN_A_TITLE = re.compile(r"(?:\bin\s+|\bunits?\W+|[\[(])([^\W\d]+)\b", re.IGNORECASE)

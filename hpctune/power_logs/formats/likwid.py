@@ -4,9 +4,9 @@ import re
 
 import pandas as pd
 
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
 
 PACKAGE_POWER = ("Power PKG [W]", "Power [W]")  # as the ENERGY group names it on AMD and on Intel
 _HEADER = re.compile(r"^#\sGID[|,]MetricsCount[|,]CpuCount[|,][^|,\n]*[|,](.*)", re.MULTILINE)

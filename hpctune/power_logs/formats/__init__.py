@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from hpctune.store.power_logs.formats import (
+from hpctune.power_logs.formats import (
     codecarbon,
     ear,
     intel_pcm,
@@ -13,8 +13,8 @@ from hpctune.store.power_logs.formats import (
     turbostat,
     watts_up,
 )
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.source import Source
 
 # Those that are no table come first: the others ask for `source.frame`, which may refuse the file.
 FORMATS: dict[str, Callable[[Source], ParsedLog | None]] = {

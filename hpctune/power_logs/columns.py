@@ -3,8 +3,8 @@
 import re
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs.options import ENERGY_UNITS, POWER_UNITS, TIME_UNITS, LogOptions, unit_named
-from hpctune.store.power_logs.table import Table, listed
+from hpctune.power_logs.options import ENERGY_UNITS, POWER_UNITS, TIME_UNITS, LogOptions, unit_named
+from hpctune.power_logs.table import Table, listed
 
 # Where several columns could be meant, these names win, in this order.
 PLAIN_TIME = ("t_s", "timestamp", "time_s", "time", "datetime", "t", "ts", "elapsed", "seconds")

@@ -1,9 +1,9 @@
 """Replies of Kwollect, the Grid'5000 metrics API: a row for each value of each metric."""
 
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
-from hpctune.store.power_logs.table import Table
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
+from hpctune.power_logs.table import Table
 
 NODE_METERS = ("wattmetre_power_watt", "pdu_outlet_power_watt", "bmc_node_power_watt")  # the best first
 

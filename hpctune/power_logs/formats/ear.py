@@ -1,9 +1,9 @@
 """EAR's loop signatures, which give node, package, DRAM and GPU power a column each."""
 
-from hpctune.store.power_logs.formats.reading import ParsedLog
-from hpctune.store.power_logs.options import LogOptions
-from hpctune.store.power_logs.source import Source
-from hpctune.store.power_logs.table import Table
+from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.source import Source
+from hpctune.power_logs.table import Table
 
 
 def read(source: Source) -> ParsedLog | None:

@@ -12,9 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.power_logs import cells
-from hpctune.store.power_logs.options import unit_named
-from hpctune.store.power_logs.source import Source
+from hpctune.power_logs import cells
+from hpctune.power_logs.options import unit_named
+from hpctune.power_logs.source import Source
 
 _EVIDENCE_ROWS = 1000
 _LARGEST = 1e30  # no unit then overflows
