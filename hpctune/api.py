@@ -22,12 +22,13 @@ from numpy.typing import ArrayLike
 from hpctune.analysis.phases_examples import read_examples
 from hpctune.analysis.phases_reading import Labeller, NodeTrace, find_phases, label_nodes
 from hpctune.model.errors import HpctuneError
-from hpctune.phases import evaluation, model
-from hpctune.phases.appraisal import appraise
-from hpctune.phases.examples import ExampleSet
+from hpctune.phases import model
+from hpctune.phases.evaluation import trials as evaluation
 from hpctune.phases.job import JobPhases
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.series import PowerTrace
+from hpctune.phases.training.appraisal import appraise
+from hpctune.phases.training.examples import ExampleSet
 from hpctune.power_logs.options import LogOptions
 from hpctune.views import evaluation as evaluation_view
 from hpctune.views import phases as phases_view

@@ -8,11 +8,11 @@ import numpy as np
 from hpctune.analysis.phases_reading import read_node
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
-from hpctune.phases.from_regions import fill_moments
+from hpctune.phases.naming.regions import fill_moments
 from hpctune.phases.series import PowerTrace
 from hpctune.phases.training.examples import ExampleSet, Recording
-from hpctune.store.power_logs.labelled import read_labelled
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.labelled import read_labelled
+from hpctune.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import is_run_folder, open_run
 
 MAX_NODES = 8  # of each run: the nodes of one job repeat each other

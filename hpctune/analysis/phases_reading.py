@@ -10,12 +10,12 @@ import numpy as np
 
 from hpctune.analysis.phases_workers import map_in_workers
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.detectors import DETECTORS
-from hpctune.phases.from_regions import name_by_region, short_names
-from hpctune.phases.grouping import name_by_likeness
 from hpctune.phases.job import JobPhases, NodePhases
 from hpctune.phases.model import PhaseModel
+from hpctune.phases.naming.likeness import name_by_likeness
+from hpctune.phases.naming.regions import name_by_region, short_names
 from hpctune.phases.options import LabelOptions, TrainOptions
+from hpctune.phases.segmentation.detectors import DETECTORS
 from hpctune.phases.series import Indices, PowerTrace
 from hpctune.phases.table import tabulate
 from hpctune.power_logs.options import LogOptions

@@ -12,9 +12,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from hpctune.model.text import plain
-from hpctune.phases.changes import prefix
-from hpctune.phases.from_regions import run_edges
 from hpctune.phases.job import JobPhases, NodePhases
+from hpctune.phases.naming.regions import run_edges
+from hpctune.phases.segmentation.merging import prefix
 from hpctune.phases.series import Floats
 from hpctune.phases.table import IDLE, UNKNOWN
 from hpctune.views.console import make_console

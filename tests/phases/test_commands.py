@@ -6,7 +6,7 @@ import pytest
 
 from hpctune import api
 from hpctune.analysis.phases_examples import read_examples
-from hpctune.phases.from_regions import name_by_region, short_names
+from hpctune.phases.naming.regions import name_by_region, short_names
 from hpctune.phases.table import Span
 from hpctune.store.run_folder import parts, series
 from tests.support import traces

@@ -1,5 +1,1 @@
-"""Moved to `evaluation.trials`."""
-
-from hpctune.phases.evaluation.trials import evaluate, join, make_folds
-
-__all__ = ["evaluate", "join", "make_folds"]
+"""Scoring a method on labelled traces that it was not trained on."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.from_regions import run_edges
+from hpctune.phases.naming.regions import run_edges
 from hpctune.phases.series import Floats, PowerTrace
 from hpctune.phases.table import Span
 
