@@ -1,20 +1,25 @@
-"""Where the node's ranks spent their time: by stack, as the watchers say, and by region."""
+"""Where the node's ranks spent their time: by stack and over time, as the watchers say, and by region."""
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import pairwise
+from os.path import commonprefix
 
 from hpctune.control.account import RegionTotals
+from hpctune.model.activity import Activity, ActivityChange
 from hpctune.model.settings import CallPath
 from hpctune.protocol.messages import Sampled
 from hpctune.store.records import RegionRecord, StackRecord
 
 MAX_STACKS = 20_000  # past this, a new stack counts for its nearest known caller
+MAX_ACTIVITY_CHANGES = 2_000
 
 
 class NodeProfile:
     def __init__(self) -> None:
         self._stacks: dict[CallPath, float] = defaultdict(float)
         self._regions: dict[int, list[CallPath]] = {}  # by rank
+        self._activity: list[ActivityChange] = []
 
     def add(self, rank: int, sampled: Sampled) -> None:
         self._regions[rank] = sampled.regions
@@ -25,6 +30,16 @@ class NodeProfile:
             while len(self._stacks) >= MAX_STACKS and path not in self._stacks and len(path) > 1:
                 path = path[:-1]
             self._stacks[path] += time_s
+
+    def _add_activity(self, changes: list[ActivityChange]) -> None:
+        self._activity += changes
+        if len(self._activity) > MAX_ACTIVITY_CHANGES:
+            self._activity = _without_the_briefest(self._activity)
+
+    def activity(self, start_s: float) -> Activity:
+        codes: dict[CallPath, int] = {}
+        path = [codes.setdefault(path, len(codes)) for _, path in self._activity]
+        return Activity(list(codes), [round(time_s - start_s, 2) for time_s, _ in self._activity], path)
 
     def stacks(self) -> list[StackRecord]:
         return [StackRecord(path, time_s) for path, time_s in self._stacks.items()]
@@ -39,3 +54,23 @@ class NodeProfile:
             for path, t in totals.items()
             if t.windows or path in current
         ]
+
+
+def _without_the_briefest(changes: list[ActivityChange]) -> list[ActivityChange]:
+    """Joins brief neighbours in pairs, under the caller that they share or else the longer one's name."""
+    durations_s = [later[0] - earlier[0] for earlier, later in pairwise(changes)]
+    pairs_s = [one + other for one, other in pairwise(durations_s)]
+    longest_s = sorted(pairs_s)[len(pairs_s) // 2]
+    kept: list[ActivityChange] = []
+    index = 0
+    while index < len(changes):
+        time_s, path = changes[index]
+        if index < len(pairs_s) and pairs_s[index] <= longest_s:
+            other = changes[index + 1][1]
+            longer = path if durations_s[index] >= durations_s[index + 1] else other
+            path = tuple(commonprefix([path, other])) or longer
+            index += 1
+        if not kept or kept[-1][1] != path:
+            kept.append((time_s, path))
+        index += 1
+    return kept
