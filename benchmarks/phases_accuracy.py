@@ -29,7 +29,7 @@ from hpctune.phases.naming.likeness import name_by_likeness
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.segmentation.merging import segment
 from hpctune.phases.training.examples import sample_labels
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 
 SIDE_TRIALS = 50  # for each variant
 ALWAYS_NAMED = LabelOptions(unknown=False)

@@ -20,7 +20,7 @@ from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import Protocol, TrainOptions
 from hpctune.phases.recognition.judging import Clues, Judge
 from hpctune.phases.training.examples import sample_labels
-from hpctune.store.power_logs.options import LogOptions
+from hpctune.power_logs.options import LogOptions
 
 # How much each condition counts: its known kernels, and its left-out ones.
 CONDITIONS = {

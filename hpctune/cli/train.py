@@ -8,8 +8,8 @@ from typer import Option
 from hpctune.cli import phase_options as shared
 from hpctune.cli.json_option import Json
 from hpctune.phases.options import TrainOptions
+from hpctune.power_logs.options import LogOptions
 from hpctune.protocol.stderr import say
-from hpctune.store.power_logs.options import LogOptions
 
 
 @shared.with_log_flags

@@ -1,3 +1,0 @@
-from hpctune.power_logs.options import LogOptions
-
-__all__ = ["LogOptions"]
