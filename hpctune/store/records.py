@@ -1,5 +1,8 @@
 """What an agent records about its node: the contents of `nodes/*.json` in a run folder."""
 
+from collections.abc import Iterable
+from typing import Literal
+
 from msgspec import Struct
 
 from hpctune.model.account import NodeAccount
@@ -7,6 +10,9 @@ from hpctune.model.outcome import Outcome
 from hpctune.model.settings import CallPath
 
 RUN_FORMAT_VERSION = 2
+
+# Only a run that completed is known to have done all of its work.
+Ending = Literal["completed", "failed", "interrupted", "unknown"]
 
 
 class RegionRecord(Struct, frozen=True):
@@ -74,7 +80,10 @@ class NodeRecord(Struct, kw_only=True):
     started_unix_s: float = 0.0
     runtime_s: float = 0.0
     finished: bool = False
-    exit_status: int | None = None  # the first that was not 0, as a shell would show it
+    # The first that was not 0, as a shell would show it. None if a wrapper was killed before it could tell.
+    exit_status: int | None = None
+    interrupted: bool = False  # a rank was told to stop, by SIGTERM or SIGINT
+    ranks_without_status: int = 0  # followers whose exit status the kernel did not keep for us
     grid: dict[str, tuple[int, ...]] = {}  # the steps of each axis, as `AXIS_mhz`
     domains: list[Domain] = []
     energy_j: float | None = None  # metered total, without the offset
@@ -93,6 +102,15 @@ class NodeRecord(Struct, kw_only=True):
     ranks_thinned: int = 0  # set by the writer: ranks that the timeline stopped following
     rows_lost: int = 0  # rows dropped while the folder could not be written
 
+    @property
+    def ending(self) -> Ending:
+        """It is unknown while the job runs."""
+        if self.exit_status:
+            return "failed"
+        if self.interrupted:
+            return "interrupted"
+        return "completed" if self.finished and self.exit_status == 0 else "unknown"
+
     def work_done(self) -> dict[str, float]:
         """In the regions that take most time, by what is counted. The windows stand for all of that time."""
         longest_s = max((region.time_s for region in self.regions), default=0.0)
@@ -101,3 +119,10 @@ class NodeRecord(Struct, kw_only=True):
             for r in sorted(self.regions, key=lambda region: -region.time_s)
             if r.work_unit and r.work and r.path and r.time_s > longest_s / 2
         }
+
+
+def job_ending(records: Iterable[NodeRecord]) -> Ending:
+    """The worst of the nodes' endings."""
+    endings = {record.ending for record in records}
+    worst_first: tuple[Ending, ...] = ("failed", "interrupted", "unknown")
+    return next((ending for ending in worst_first if ending in endings), "completed")
