@@ -39,7 +39,7 @@ from tests.support.sampled import SampledJob
 
 SPAN_S = 1.0
 QUIET_RATE_HZ = 0.1
-RATES_HZ = {"perf": 50, "ptrace": 20}
+RATES_HZ = {"perf": 50, "proc": 50, "ptrace": 20}
 HIT_RATE_HZ = 200
 SETTLING_S, SETTLED_S = 65, 60
 PROGRAM = r"""
@@ -84,14 +84,14 @@ def measure(job: SampledJob, rate_hz: float, probes: list[Probe]) -> tuple[float
     job.sampler.set_rate(rate_hz)
     job.sampler.arm(job.pid, job.pid, probes)
     job.events.clear()
-    before_s = time.process_time() + job.sampler.helper_cpu_s()
+    before_s = time.process_time()
     job.tell(f"{SPAN_S} {1 / HIT_RATE_HZ}")
     end_s = time.monotonic() + SPAN_S
     while time.monotonic() < end_s:
         job.pause(0.25, [job.stdout])
         job.sampler.arm(job.pid, job.pid, probes)
     lost_s, turn_s, spin_s = map(float, job.hear().split())
-    lost_s += time.process_time() + job.sampler.helper_cpu_s() - before_s
+    lost_s += time.process_time() - before_s
     return lost_s, turn_s, len(job.found(Sample)) + len(job.found(Hit)), spin_s
 
 
@@ -105,15 +105,19 @@ def report(kind: str, program: Path, rounds: int) -> None:
     with SampledJob(kind, [program], rate_hz=rate_hz) as job:
         step, never, spin = (int(word, 16) for word in job.hear().split())
         measure(job, rate_hz, [])  # loads the symbols
+        can_probe = job.sampler.probe_slots > 0
         for _ in range(rounds):
-            sampled = measure(job, rate_hz, [])
-            armed = measure(job, rate_hz, [Probe(never, 1)])
-            hit = measure(job, rate_hz, [Probe(step, 1000)])
-            beside.append(measure(job, rate_hz, [Probe(spin, 1000)])[3] / armed[3])
+            sampled = armed = hit = measure(job, rate_hz, [])
+            if can_probe:
+                armed = measure(job, rate_hz, [Probe(never, 1)])
+                hit = measure(job, rate_hz, [Probe(step, 1000)])
+                beside.append(measure(job, rate_hz, [Probe(spin, 1000)])[3] / armed[3])
             rows.append((measure(job, QUIET_RATE_HZ, []), sampled, armed, hit))
     print(f"{kind}, {rate_hz} samples a second:")
     show("core taken by sampling", [100 * (s[0] - q[0]) / SPAN_S for q, s, _, _ in rows], "% ")
     show("one sample, with its unwinding", [1e6 * (s[0] - q[0]) / max(s[2], 1) for q, s, _, _ in rows], "µs")
+    if not can_probe:
+        return
     show("one hit", [1e6 * (h[0] - s[0]) / max(h[2] - s[2], 1) for _, s, _, h in rows], "µs")
     show("slowdown from an armed probe", [100 * (a[1] / s[1] - 1) for _, s, a, _ in rows], "% ")
     show("time of a loop beside a probe", beside, "× ")

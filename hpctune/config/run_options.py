@@ -72,17 +72,14 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         _about("N|all", "Ranks of a node that are sampled at a time. By default 2, and all under paper."),
     ] = None
     sampler: Annotated[
-        Literal["auto", "perf", "ptrace"],
-        _about("NAME", "perf, ptrace, or auto, which takes perf events where they are allowed."),
-    ] = "auto"
-    ptrace_probes: Annotated[
-        bool,
+        Literal["auto", "perf", "proc", "ptrace"],
         _about(
-            "",
-            "Count work with hardware breakpoints under ptrace too. "
-            "The job then dies if SIGKILL ends both hpctune's watcher and its tracer.",
+            "NAME",
+            "auto takes perf where perf events are allowed, and otherwise proc, which sees only Python "
+            "functions and marks. ptrace sees all functions, but stops threads, which can cut their reads "
+            "and writes short and so lose data.",
         ),
-    ] = False
+    ] = "auto"
     sample_rate: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
         _about("HZ", "Stack samples a second. By default 50 while regions are sought, then ever fewer."),

@@ -9,18 +9,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from hpctune import config
 from hpctune.config.site import read_site
 from hpctune.doctor.check import Check
-from hpctune.hardware import allocation, restoring
+from hpctune.hardware import allocation, restoring, topology
 from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.locks import locked
 from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import leftovers, processes
 from hpctune.sampling.choose import open_sampler
+from hpctune.slurm.queries import ask
 from hpctune.store.journal import Journal, read_record
 
 SLURM_CONF_PATHS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/usr/local/etc/slurm.conf")
@@ -33,24 +33,20 @@ ALLOW_PERF = (
 def check_sampler() -> Iterator[Check]:
     """Only trying tells: distributions patch the kernel's rules, and containers add their own."""
     try:
-        slots = _try_sampler("perf")
-    except (HpctuneError, OSError) as perf_error:
-        try:
-            _try_sampler("ptrace")
-        except (HpctuneError, OSError) as error:
-            yield Check("sampler", "problem", f"No stacks can be sampled. {perf_error} {error}", ALLOW_PERF)
-        else:
-            yield Check(
-                "sampler", "warning", "Perf events are refused, so the slower ptrace serves.", ALLOW_PERF
-            )
+        slots = _try_perf_events()
+    except (HpctuneError, OSError) as error:
+        summary = (
+            f"Only Python programs and programs with marks can be tuned, since {str(error).split(':')[0]}."
+        )
+        yield Check("sampler", "warning", summary, ALLOW_PERF)
     else:
         yield Check("sampler", "ok", f"Perf events, with {slots} hardware breakpoints to count work.")
 
 
-def _try_sampler(kind: Literal["perf", "ptrace"]) -> int:
+def _try_perf_events() -> int:
     with subprocess.Popen(["/bin/sh", "-c", "read line"], stdin=subprocess.PIPE) as child:
         try:
-            sampler = open_sampler(kind, child.pid, 10.0, None)
+            sampler = open_sampler("perf", child.pid, 10.0, None)
             sampler.close()
             return sampler.probe_slots
         finally:
@@ -94,6 +90,7 @@ def check_hooks(roots: Roots) -> Iterator[Check]:
         else:
             yield Check("hooks", "ok", "This is no Slurm node, so it needs none.")
         return
+    yield from _check_cpu_count(roots)
     text = conf.read_text(errors="replace") if conf else ""
     missing = [hook for hook in ("Prolog", "Epilog") if not _calls_hpctune(text, hook)]
     fix = f"Add {' and '.join(f'{hook}={SHIPPED}/{hook.lower()}.sh' for hook in missing)} to slurm.conf."
@@ -119,6 +116,27 @@ def check_hooks(roots: Roots) -> Iterator[Check]:
         if path.exists() and not is_protected(path, owners=(0,)):
             summary = f"Root relies on {path}, but another user can alter it or a folder above it."
             yield Check("hooks", "problem", summary, "Give it and its parents to root, and chmod go-w them.")
+
+
+def _check_cpu_count(roots: Roots) -> Iterator[Check]:
+    """Before Slurm 23.02, only its count of CPUs tells that a job holds the whole node."""
+    try:
+        site = read_site(config.site_file())
+    except HpctuneError:  # check_site reports it
+        return
+    name = os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
+    node = dict(re.findall(r"(\w+)=(\S+)", ask(os.environ, "scontrol", "show", "node", name) or ""))
+    # The effective count leaves out the cores that are kept for the system.
+    counted = node.get("CPUEfctv") or node.get("CPUTot", "")
+    needed = site.node_cpus or len(topology.online_cpus(roots))
+    is_old = node.get("Version", "") < "23.02"
+    is_exempt = set(node.get("Partitions", "").split(",")) <= set(site.exclusive_partitions)
+    if counted.isdecimal() and int(counted) < needed and is_old and not is_exempt:
+        summary = (
+            f"Slurm gives a job at most {counted} CPUs here, but hpctune takes {needed} for the whole node, "
+            "so even a job with --exclusive is not tuned."
+        )
+        yield Check("hooks", "problem", summary, f"Set node_cpus = {counted} in the [site] table.")
 
 
 def check_journal(roots: Roots) -> Iterator[Check]:

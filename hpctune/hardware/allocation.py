@@ -10,7 +10,10 @@ from hpctune.slurm.lists import expand_counts, expand_hosts
 from hpctune.slurm.queries import job_fields
 from hpctune.store.journal import Loan, boot_id, read_record
 
-SHARED = "the job does not hold the whole node: submit it with --exclusive"
+SHARED = (
+    "the job does not hold the whole node: submit it with --exclusive. If you did, Slurm counts fewer CPUs "
+    "than are online, and an administrator must set node_cpus in the [site] table"
+)
 
 
 def hooks_dir(roots: Roots) -> Path:

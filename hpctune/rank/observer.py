@@ -26,7 +26,7 @@ WINDOW_S = 0.1
 BEFORE_BEAT_S = 0.02  # so that the agent has a beat's windows when it decides
 PROFILE_S = 4.0
 WATCHERS_AT_FULL_PACE = 32  # with more on a node, windows and profiles come less often, to spare the agent
-MAX_HIT_RATES_HZ = {"perf": 400, "ptrace": 100}  # a hit costs the job some 15 µs, or 200 µs with ptrace
+MAX_HIT_RATE_HZ = 400  # a hit costs the job some 15 µs
 PTRACE_RATE_HZ = 20.0  # each of its samples stops the thread
 VIRTUAL_PROFILE_RATE_HZ = 12.5  # the virtual node learns from the samples which function runs
 NAMING_S = 0.3
@@ -53,7 +53,7 @@ class Observer:
         self._native, self._sampler = sampler, AnnotatingSampler(sampler)
         self._channel, self._number = channel, number
         pace = max(1.0, watchers / WATCHERS_AT_FULL_PACE)
-        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATES_HZ[sampler.name])
+        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATE_HZ)
         self._checks = SampleChecks(sampler.pid, sampler.name, now_s)
         self._tap = Tap(rendezvous.tap_socket, number) if options.virtual_node else None
         self._lowest_rate_hz = VIRTUAL_PROFILE_RATE_HZ if self._tap and options.virtual_profile else 0.0
@@ -144,29 +144,26 @@ class Observer:
             self._check_binding()
 
     def _report(self, now_s: float) -> None:
-        rank, helper_s = self._rank, self._native.helper_cpu_s()
-        self._reported_s, cpu_s = now_s, time.process_time() + helper_s
+        rank = self._rank
+        self._reported_s, cpu_s = now_s, time.process_time()
         stacks = [(call.path, time_s) for call, time_s in rank.take_profile().items()]
         self.functions.update(path[-1] for path, _ in stacks if path)
-        # Under ptrace, the cost of a hit is mostly the tracer's CPU time, which is counted already.
-        interrupted_s = max(0.0, rank.hits * self._native.hit_cost_s - helper_s) if rank.hits else 0.0
+        interrupted_s = rank.hits * self._native.hit_cost_s if rank.hits else 0.0
         costs = messages.Costs(rank.sampled_s, cpu_s, interrupted_s, self._take_queued_s())
         self._channel.queue(messages.Sampled(stacks, self.regions, costs))
         if self._rate:
             self._rate.keep_in_budget(now_s, cpu_s)
-        if not self._native.probe_slots:
+        if not self._native.probe_slots and "no perf" not in self._noticed:  # that notice has said it all
             self._explain_unmeasured(now_s)
 
     def _explain_unmeasured(self, now_s: float) -> None:
         names = [call.name for call in self._rank.tracker.unmeasured_regions() if call.time_s > UNMEASURED_S]
         if names:
-            cause = "this node offers no hardware breakpoints to count it. Add a progress mark."
-            if self._native.name == "ptrace":
-                cause = (
-                    "ptrace sets no probes to count it. Ask the administrator for "
-                    "kernel.perf_event_paranoid=2, add a progress mark, or see --ptrace-probes."
-                )
-            line = f"{min(names)} is not tuned, since its work cannot be measured: {cause}"
+            lacking = "this node" if self._native.name == "perf" else f"--sampler {self._native.name}"
+            line = (
+                f"{min(names)} is not tuned, since its work cannot be measured: {lacking} offers no "
+                "hardware breakpoints to count it. Add a progress mark."
+            )
             self._feed([SamplingNotice(now_s, "no probes", line)])
 
     def _take_queued_s(self) -> float | None:

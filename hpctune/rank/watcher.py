@@ -35,7 +35,6 @@ def watch_rank(rank: WatchedRank, news: int, release: int | None = None) -> None
             options.sample_rate or DEFAULT_RATE_HZ,
             Modules(rendezvous.folder.with_name("symbols")),
             is_held=rank.has_wrapper,
-            ptrace_probes=options.ptrace_probes,
         )
     except Exception as error:
         sampler = f"cannot sample the program, so it has no regions: {describe(error)}."

@@ -2,11 +2,12 @@
 
 import time
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hpctune.sampling.binary.module import Module
 from hpctune.sampling.binary.rules import Rule
-from hpctune.sampling.memory import Mapping, read_mappings
+from hpctune.sampling.memory import Mapping, mapped_path, read_mappings
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Frame
 
@@ -48,13 +49,29 @@ class AddressSpace:
     def reload(self) -> None:
         before, self.has_expired = self._mappings, False
         if self.is_current and (mappings := read_mappings(self.pid, only_code=True)):
-            known = {mapping[:4]: mapping for mapping in before}  # a rename changes nothing
-            self._mappings = [known.get(mapping[:4], mapping) for mapping in mappings]
+            # A file that was renamed or deleted stays loaded. A new file cannot reuse its inode meanwhile.
+            loaded = {mapping[:4]: found for mapping, found in self._loaded.items()}
+            kept = {mapping: loaded[mapping[:4]] for mapping in mappings if mapping[:4] in loaded}
+            if len(kept) < len(self._loaded):
+                self._forget_sites()
+            self._mappings, self._loaded = mappings, kept
             # A file that could not be opened gets another try: it may have been half written.
             stale = [m for m, found in self._loaded.items() if (found[0].is_stale() if found else m.inode)]
-            self._unload([*stale, *(self._loaded.keys() - self._mappings)])
+            self._unload(stale)
         if self._mappings == before:
             self._next_reload_s = time.monotonic() + _RELOAD_GAP_S
+
+    def is_outdated_at(self, addresses: Iterable[int]) -> bool:
+        """Whether a file that was mapped at one of these addresses may have given way to another."""
+        for mapping in {self._mapping_at(address) for address in addresses}:
+            if not (mapping and mapping.inode):
+                continue
+            if mapped_path(self.pid, mapping) != mapping.path:
+                return True
+            file = loaded[0].elf.file if (loaded := self._loaded.get(mapping)) else None
+            if file and file.was_touched() and not mapping.path.endswith(" (deleted)"):
+                return True
+        return False
 
     def site(self, address: int) -> CodeSite | None:
         """None where there is no code."""

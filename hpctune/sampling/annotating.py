@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from hpctune.sampling.marks import Marks, ProgressTotal
-from hpctune.sampling.memory import is_memory_refused
+from hpctune.sampling.memory import Mapping, is_memory_refused
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.python.interpreter import (
     Interpreter,
@@ -13,6 +13,7 @@ from hpctune.sampling.python.interpreter import (
     TornError,
     UnknownVersionError,
     find_interpreter,
+    mapped_interpreter,
 )
 from hpctune.sampling.python.layout import KNOWN_VERSIONS
 from hpctune.sampling.python.merge import interpreter_module, merge
@@ -103,16 +104,23 @@ class _ProcessAnnotator:
         self.marks = Marks(pid, now_s)
         self._interpreters: dict[str, Interpreter | None] = {}
         self._failures, self._retry_after = 0, _FIRST_RETRY_AFTER
+        self._mapped_module: str | None = None
+        self._examined: set[Mapping] = set()
+        self._samples_without_module = 0
         self._is_embedded = False
         self._is_refused: bool | None = None
         self._readings: dict[int, tuple[float, PythonStack]] = {}  # each thread's latest
 
     def stack(self, event: Sample | Hit, now_s: float) -> tuple[tuple[Frame, ...], bool]:
         frames, complete, callers = event.frames, event.complete, None
-        module = interpreter_module(frames)
+        has_native_frames = frames[0].kind != "process"
+        module = interpreter_module(frames) if has_native_frames else self._mapped_interpreter()
         if not (module or self.marks) or self._is_unreadable(now_s):
             return frames, complete
-        if module and (python := self._python_stack(module, event, now_s)) is not None:
+        python = self._python_stack(module, event, now_s) if module else None
+        if python and any(python) and not has_native_frames:
+            frames, callers, _ = merge((), False, python)
+        elif python is not None and has_native_frames:
             frames, callers, is_embedded = merge(frames, complete, python)
             self._is_embedded = self._is_embedded or is_embedded
             complete = complete or not self._is_embedded  # Python's own list of frames is never cut off
@@ -120,6 +128,14 @@ class _ProcessAnnotator:
             callers = callers or tuple(frame.return_address for frame in frames)
             frames = self.marks.splice(frames, callers, _after_root(frames))
         return frames, complete
+
+    def _mapped_interpreter(self) -> str | None:
+        """A program may load one at any time. Most never do, so it is looked for ever more rarely."""
+        if self._mapped_module is None:
+            self._samples_without_module += 1
+            if self._samples_without_module.bit_count() == 1:
+                self._mapped_module = mapped_interpreter(self._pid, self._modules, self._examined)
+        return self._mapped_module
 
     def _is_unreadable(self, now_s: float) -> bool:
         if self._is_refused is None:

@@ -3,7 +3,14 @@
 from collections import Counter
 
 from hpctune.sampling.sampler import Sample, SamplingNotice
-from hpctune.sampling.threads import TICK_S, process_tree, read_proc_file, thread_ids
+from hpctune.sampling.threads import (
+    TICK_S,
+    is_private,
+    process_tree,
+    program_name,
+    read_proc_file,
+    thread_ids,
+)
 
 _FIRST_CHECK_S = 1.0  # later ones come at twice the age
 _ENOUGH_PERIODS = 6  # of CPU time, before a lack of samples means anything
@@ -63,13 +70,19 @@ class SampleChecks:
         self._ticks, self._recent_samples, self._recent_s = ticks, 0, 0.0
         if is_covered:
             return None
+        busiest = max(ticks, key=ticks.__getitem__)
+        if is_private(busiest):
+            return (
+                f"the kernel refuses to sample {program_name(busiest)}, as it does any program that its user "
+                "may not read or that is set-user-id. Ask its owner for read permission."
+            )
         if in_kernel:
             return "it spends its time in system calls, which are not sampled."
         threads = max(map(len, map(thread_ids, ticks)))
-        if self._sampler_name == "ptrace":
+        if self._sampler_name != "perf":
             return (
-                f"its {threads} threads work in short bursts, and ptrace sees only threads that are running. "
-                "Ask the administrator for kernel.perf_event_paranoid=2."
+                f"its {threads} threads work in short bursts, and without perf events only threads that "
+                "are running just then are seen."
             )
         if threads > _MANY_THREADS:
             return f"its work is spread over {threads} threads that are mostly idle or soon end."

@@ -70,6 +70,13 @@ def read_mappings(pid: int, only_code: bool = False, named: bytes = b"") -> list
     return [_parse_mapping(line) for line in lines if line and named in line]
 
 
+def mapped_path(pid: int, mapping: Mapping) -> str:
+    """Of the file that is mapped at just these addresses now; empty if none is. Far cheaper than the list."""
+    with suppress(OSError):
+        return os.readlink(f"/proc/{live_id(pid)}/map_files/{mapping.start:x}-{mapping.end:x}")
+    return ""
+
+
 def _parse_mapping(line: bytes) -> Mapping:
     span, _rights, offset, _device, inode, *path = line.split(None, 5)
     start, _, end = span.partition(b"-")

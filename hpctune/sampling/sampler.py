@@ -14,7 +14,7 @@ class Frame(NamedTuple):
     module: str = ""  # base name of the file that holds the code
     entry: int = 0  # run-time address of the function's first instruction; 0 where none is known
     return_address: int = 0  # where the caller goes on when this call returns; 0 where none is known
-    kind: Literal["native", "python", "mark"] = "native"
+    kind: Literal["native", "python", "mark", "process"] = "native"  # "process": all its compiled code
 
 
 class Sample(NamedTuple):
@@ -60,7 +60,7 @@ class SamplingNotice(NamedTuple):
     """Something that the user should know of, since it costs names, regions or their tuning."""
 
     time_s: float
-    kind: Literal["few samples", "cut-off stacks", "unknown python", "memory refused", "no probes"]
+    kind: Literal["few samples", "cut-off stacks", "unknown python", "memory refused", "no probes", "no perf"]
     line: str
 
 
@@ -109,9 +109,6 @@ class Sampler(Protocol):
 
     def instructions(self, tid: int) -> CounterReading | None:
         """Those that the thread has retired since it was first asked about. One thread at a time."""
-
-    def helper_cpu_s(self) -> float:
-        """The CPU time that sampling has taken so far in processes other than the caller's."""
 
     def close(self) -> None:
         """Let go of the job, leaving it as it would be unwatched."""

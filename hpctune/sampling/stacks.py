@@ -1,4 +1,4 @@
-"""Reads the call stacks of a job's processes. Both samplers feed it."""
+"""Reads the call stacks of a job's processes. The perf and ptrace samplers feed it."""
 
 import os
 import time
@@ -33,6 +33,15 @@ class StackReader:
         if space.has_expired:
             space.reload()
         return unwind(space, registers, top) if registers else ((), False)
+
+    def read_checked(self, pid: int, registers: Sequence[int], top: bytes) -> tuple[tuple[Frame, ...], bool]:
+        """For a sampler that gets no record of new mappings: a library may have taken another's place."""
+        frames, complete = self.read(pid, registers, top)
+        addresses = [self.address(registers), *(frame.return_address for frame in frames)]
+        if self.space(pid).is_outdated_at(addresses):
+            self.space(pid).reload()
+            return self.read(pid, registers, top)
+        return frames, complete
 
     def address(self, registers: Sequence[int]) -> int:
         return registers[self._pc] if registers else 0

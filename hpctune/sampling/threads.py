@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _THREADS_PER_SCAN = 16  # so that a scan costs the same however many threads there are
 _IDLE_SCANS = 2
 _IDLE_SHARE = 0.001  # of a CPU; the helper threads of MPI stay below it
+_WAITING_JOB_SHARE = 0.1  # of a CPU, for all of a job's threads together
 
 
 class ThreadStatus(NamedTuple):
@@ -46,6 +48,23 @@ def read_status(pid: int, tid: int | None = None) -> ThreadStatus | None:
     return ThreadStatus(fields[0], user_ticks, user_ticks + int(fields[12]), int(fields[19]), image)
 
 
+def program_name(pid: int) -> str:
+    try:
+        name = os.path.basename(os.readlink(b"/proc/%d/exe" % pid)).removesuffix(b" (deleted)")
+    except OSError:  # a program that its user may not read shows only this, of at most 15 bytes
+        name = read_proc_file(f"{pid}/comm").rstrip(b"\n")
+    return name.decode(errors="replace")
+
+
+def is_private(pid: int) -> bool:
+    """Whether the kernel hides a process from its own user, as after the exec of an unreadable program."""
+    try:
+        os.readlink(f"/proc/{pid}/exe")
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 def thread_ids(pid: int) -> list[int]:
     try:
         return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
@@ -72,7 +91,7 @@ class JobThread:
         self.pid, self.tid, self.is_main = pid, tid, pid == tid
         self.started: int | None = None
         self.cpu_share = 1.0  # between its last two scans
-        self.idle_scans = 0
+        self.scans = self.idle_scans = 0
         self._cpu_s = self._scanned_s = 0.0
         self._image: tuple[bytes, ...] = ()
 
@@ -94,6 +113,7 @@ class JobThread:
         elapsed_s = now_s - (status.started * TICK_S if is_new else self._scanned_s)
         self.cpu_share = min(1.0, (cpu_s - self._cpu_s) / max(elapsed_s, TICK_S))
         self.started, self._cpu_s, self._scanned_s = status.started, cpu_s, now_s
+        self.scans += 1
         if status.state == b"R" or self.cpu_share > _IDLE_SHARE:
             self.idle_scans = 0
         else:
@@ -101,8 +121,9 @@ class JobThread:
 
 
 class ThreadList:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, find_orphans: Callable[[], list[int]] = list) -> None:
         self.threads: dict[int, JobThread] = {}  # by id; the one examined longest ago comes first
+        self._find_orphans = find_orphans
         self.add(pid, pid)
 
     def add(self, pid: int, tid: int) -> JobThread:
@@ -113,7 +134,13 @@ class ThreadList:
     def scan(self) -> list[int]:
         """Examines the next few threads. Gives the processes that were seen to have made an exec."""
         due = list(islice(self.threads.values(), _THREADS_PER_SCAN))
-        return [thread.pid for thread in due if self._examine(thread)]
+        execs = [thread.pid for thread in due if self._examine(thread)]
+        # A job that only waits may have left its work to a process that has lost its parent.
+        measured = [thread.cpu_share for thread in self.threads.values() if thread.scans > 1]
+        if measured and sum(measured) < _WAITING_JOB_SHARE:
+            for pid in self._find_orphans():
+                self.add(pid, pid)
+        return execs
 
     def scan_new(self) -> None:
         """Examines threads that never were, and those that they lead to, up to the same number."""

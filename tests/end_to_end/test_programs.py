@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import deny_perf
 from tests.support.jobs import EXAMPLES, MELT, as_json, compile_c, records, run, shares, wrap
 from tests.support.slurm import MPI_ENVIRONMENT
 
@@ -86,19 +85,6 @@ def test_openmp_work_belongs_to_the_function_that_opened_it(tmp_path, monkeypatc
     for name in "pressure", "velocity":
         under_s = sum(stack.time_s for stack in record.stacks if stack.path[:2] == ("main", name))
         assert under_s / total_s == pytest.approx(0.5, abs=0.12)
-
-
-@pytest.mark.long
-@pytest.mark.needs("lmp")
-def test_lammps_is_tuned_through_ptrace_where_perf_events_are_denied(tmp_path, mpi):
-    command = [*deny_perf.PREFIX, *wrap(tmp_path, "--virtual-node", "--policy", "paper", "--ptrace-probes")]
-    assert run(*command, "lmp", "-in", MELT, "-var", "steps", 1200, "-log", "none").returncode == 0
-    (record,) = records(tmp_path)
-    (region,) = [region for region in record.regions if region.windows]
-    assert record.sampler == "ptrace"
-    assert region.path[-1] == "LAMMPS_NS::Verlet::run"
-    assert region.work_unit.startswith("call of LAMMPS_NS::")
-    assert len(record.outcome.maps[0].cells) > 1
 
 
 @pytest.mark.needs("mpirun", "lmp")

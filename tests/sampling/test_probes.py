@@ -12,13 +12,13 @@ pytestmark = pytest.mark.needs("gcc")
 
 
 class Steps(SampledJob):
-    def __init__(self, kind):
-        super().__init__(kind, [build("steps.c")], rate_hz=100)
+    def __init__(self):
+        super().__init__("perf", [build("steps.c")], rate_hz=100)
         self.region, self.step = (int(word, 16) for word in self.hear().split())
         self.settle()
 
     def settle(self):
-        """The tracer has acted on all that it was sent once it has taken two later samples."""
+        """All earlier hits have been read once two later samples have."""
         now_s = time.monotonic()
         self.until(lambda: sum(sample.time_s > now_s for sample in self.found(Sample)) >= 2)
 
@@ -33,9 +33,9 @@ class Steps(SampledJob):
         return self.found(Hit)
 
 
-@pytest.fixture(params=["perf", "ptrace"])
-def job(request):
-    with Steps(request.param) as job:
+@pytest.fixture
+def job():
+    with Steps() as job:
         if not job.sampler.probe_slots:
             pytest.skip("no hardware breakpoints")
         yield job

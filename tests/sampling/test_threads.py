@@ -61,7 +61,7 @@ def test_hundreds_of_threads_or_short_bursts_give_samples_or_the_cause(kind, sha
         checks, notices = SampleChecks(job.pid, kind, time.monotonic()), []
         job.hear()
         job.until(has_samples_or_cause)
-    assert time_in(job.found(Sample), "kernel") > 0 or "ptrace sees only" in notices[0].line
+    assert time_in(job.found(Sample), "kernel") > 0 or "threads that are running" in notices[0].line
 
 
 def test_too_few_samples_and_stacks_without_callers_are_explained():

@@ -17,8 +17,13 @@ from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Sample
 
 PROGRAMS = Path(__file__).parents[1] / "sampling" / "programs"
-RATES_HZ = {"perf": 200, "ptrace": 100, "auto": 100}
-BURN_S = {"perf": 0.15, "ptrace": 0.4, "auto": 0.4}  # how long a program stays in its hot function
+RATES_HZ = {"perf": 200, "proc": 100, "ptrace": 100, "auto": 100}
+BURN_S = {
+    "perf": 0.15,
+    "proc": 0.4,
+    "ptrace": 0.4,
+    "auto": 0.4,
+}  # how long a program stays in its hot function
 _COMPILERS = {".c": "gcc", ".cpp": "g++", ".f90": "gfortran"}
 _SET_PTRACER = 0x59616D61
 _PATIENCE_S = 120
@@ -123,7 +128,7 @@ class SampledJob(HeldJob):
         super().__init__(command, {"BURN_S": str(BURN_S[kind])} | (env or {}))
         self.events = []
         rate_hz = rate_hz or RATES_HZ[kind]
-        self.sampler = open_sampler(kind, self.pid, rate_hz, Modules(cache_dir), ptrace_probes=True)
+        self.sampler = open_sampler(kind, self.pid, rate_hz, Modules(cache_dir))
         self.release()
 
     def pause(self, seconds, wake_fds=()):

@@ -157,6 +157,12 @@ class OpenFile:
             return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
         return False
 
+    def was_touched(self) -> bool:
+        """Rewritten, renamed or deleted: another file may then be at its path."""
+        with suppress(OSError):
+            return os.fstat(self._fd).st_ctime_ns != self.status.st_ctime_ns
+        return False
+
     def read_some(self, offset: int, size: int) -> bytes:
         return os.pread(self._fd, max(0, min(size, self.status.st_size - offset)), offset)
 

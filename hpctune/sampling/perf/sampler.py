@@ -11,6 +11,7 @@ from operator import itemgetter
 from hpctune.model.errors import HpctuneError
 from hpctune.sampling.memory import live_id
 from hpctune.sampling.modules import Modules
+from hpctune.sampling.orphans import Orphans
 from hpctune.sampling.perf import breakpoints, events
 from hpctune.sampling.perf.records import (
     ExecRecord,
@@ -38,7 +39,7 @@ class PerfSampler:
     def __init__(self, pid: int, rate_hz: float, modules: Modules, *, is_held: bool) -> None:
         self.pid, self.modules, self._machine = pid, modules, modules.machine
         self._is_held = is_held
-        self._threads = ThreadList(pid)
+        self._threads = ThreadList(pid, Orphans(pid).find) if is_held else ThreadList(pid)
         self._stacks = StackReader(modules)
         self._counter: tuple[int, events.PerfEvent | None] = 0, None
         self._events: list[Event] = []
@@ -114,9 +115,6 @@ class PerfSampler:
             with suppress(OSError):
                 self._counter = tid, events.instruction_event(self._machine, tid)
         return self._counter[1].read() if self._counter[1] else None
-
-    def helper_cpu_s(self) -> float:
-        return 0.0
 
     def close(self) -> None:
         self._rotation.close()
@@ -225,9 +223,9 @@ def _refusal(error: OSError, pid: int) -> str:
     if error.errno == errno.ESRCH:
         return f"process {pid} cannot be sampled, since it has ended."
     if error.errno == errno.EACCES:
-        fix = "ask the administrator for kernel.perf_event_paranoid=2"
+        fix = "an administrator can allow them with kernel.perf_event_paranoid=2"
     elif error.errno in (errno.EPERM, errno.ENOSYS):
         fix = "allow perf_event_open in the container, or raise the locked-memory limit (ulimit -l)"
     else:
         fix = "they need Linux 4.1 or later and a few free descriptors"
-    return f"perf events are not available ({error.strerror}): {fix}, or use --sampler ptrace."
+    return f"perf events are not available ({error.strerror}): {fix}."

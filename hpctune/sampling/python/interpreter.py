@@ -5,13 +5,17 @@ import struct
 from itertools import pairwise
 from typing import NamedTuple
 
-from hpctune.sampling.memory import read_mappings, read_memory
+from hpctune.sampling.binary.module import Module
+from hpctune.sampling.memory import Mapping, read_mappings, read_memory
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.python.layout import RUNTIME_HEAD_BYTES, InterpreterLayout, layout_of
 from hpctune.sampling.sampler import Frame
 
 # The last two first appeared in 3.9 and 3.10, which have no Py_Version.
 _SYMBOLS = ("_PyRuntime", "PyCode_Type", "PyEval_EvalCode", "Py_Version", "PyCMethod_New", "Py_NewRef")
+_DEFINING_SYMBOLS = ("PyCode_Type", "PyEval_EvalCode")
+_LEAST_CODE_BYTES = 1 << 19  # CPython has three times as much
+_TYPE_HEAD_BYTES = 48  # a type object's name is among these, in free-threaded builds too
 
 MAX_FRAMES = 1024
 MAX_THREADS = 4096
@@ -47,15 +51,32 @@ class UnknownVersionError(Exception):
     """Holds the version, for people."""
 
 
+def mapped_interpreter(pid: int, modules: Modules, examined: set[Mapping]) -> str | None:
+    """The name of the file in the process that holds a CPython. Adds those that hold none to `examined`."""
+    mappings = [mapping for mapping in read_mappings(pid, only_code=True) if mapping not in examined]
+    # The likeliest go first, since the symbols of a large library take a while to search.
+    for mapping in sorted(mappings, key=lambda mapping: "python" not in mapping.file_name):
+        if mapping.end - mapping.start >= _LEAST_CODE_BYTES and (loaded := modules.load(pid, mapping)):
+            if len(loaded[0].addresses_of(*_DEFINING_SYMBOLS)) == len(_DEFINING_SYMBOLS):
+                return mapping.file_name
+            examined.add(mapping)
+    return None
+
+
 def find_interpreter(pid: int, module_name: str, modules: Modules) -> "Interpreter | None":
-    """None unless the file of that name in the process is a CPython, and can be read just now."""
-    mappings = [mapping for mapping in read_mappings(pid, only_code=True) if mapping.file_name == module_name]
-    loaded = modules.load(pid, mappings[0]) if mappings else None
-    if loaded is None:
-        return None
-    module, bias = loaded
+    """None unless the file of that name in the process is a running CPython, and can be read just now."""
+    # Tracers and debuggers map a file a second time, and that copy never runs.
+    for mapping in read_mappings(pid, only_code=True):
+        if mapping.file_name == module_name and (loaded := modules.load(pid, mapping)):
+            interpreter = _interpreter_at(pid, *loaded)
+            if interpreter and interpreter.has_started():
+                return interpreter
+    return None
+
+
+def _interpreter_at(pid: int, module: Module, bias: int) -> "Interpreter | None":
     symbols = {name: bias + address for name, address in module.addresses_of(*_SYMBOLS).items()}
-    if not {"PyCode_Type", "PyEval_EvalCode"} <= symbols.keys():
+    if not symbols.keys() >= set(_DEFINING_SYMBOLS) or not _is_code_type(pid, symbols["PyCode_Type"]):
         return None
     if not {"_PyRuntime", "PyCMethod_New"} <= symbols.keys():
         raise UnknownVersionError("3.8 or older")
@@ -70,6 +91,11 @@ def find_interpreter(pid: int, module_name: str, modules: Modules) -> "Interpret
     raise UnknownVersionError(f"3.{minor}")
 
 
+def _is_code_type(pid: int, address: int) -> bool:
+    head = read_memory(pid, address, _TYPE_HEAD_BYTES)
+    return any(read_memory(pid, _word(head, at), 5) == b"code\0" for at in range(0, len(head) - 7, 8))
+
+
 class Interpreter:
     def __init__(self, pid: int, layout: InterpreterLayout, runtime: int, code_type: int) -> None:
         self._pid, self._layout, self._runtime, self._code_type = pid, layout, runtime, code_type
@@ -82,6 +108,9 @@ class Interpreter:
         self._pages: dict[int, bytes] = {}
         self._walks = 0
         self._confirmed: set[tuple[int, int]] = set()  # code of callee and caller
+
+    def has_started(self) -> bool:
+        return any(read_memory(self._pid, self._runtime + self._layout.runtime_interpreter, 8))
 
     def stack(self, tid: int) -> PythonStack:
         """Empty for a thread that runs no Python code. Raises TornError if the stack moved meanwhile."""

@@ -10,6 +10,8 @@ from hpctune.sampling.sampler import Frame
 BETWEEN_PROGRAMS = Frame("[python]", kind="python")  # the interpreter starts, compiles or shuts down
 
 _EVALUATION_LOOP = "_PyEval_EvalFrameDefault"
+_RUNS_PYTHON = frozenset((_EVALUATION_LOOP, "PyEval_EvalCode", "Py_RunMain"))
+_API_NAME = re.compile(r"_?Py[A-Z_]|py(main|run)_")
 
 
 class MergedStack(NamedTuple):
@@ -20,7 +22,7 @@ class MergedStack(NamedTuple):
 
 def interpreter_module(frames: tuple[Frame, ...]) -> str | None:
     for frame in reversed(frames):  # from inside, since a program called python may only start libpython
-        if _is_interpreter(frame.module):
+        if frame.name in _RUNS_PYTHON or _is_only_interpreter(frame.module):
             return frame.module
     return None
 
@@ -46,9 +48,12 @@ def merge(native: tuple[Frame, ...], complete: bool, python: PythonStack) -> Mer
 def _foreign_runs(native: tuple[Frame, ...]) -> list[list[CallSite]]:
     """The frames that are not the interpreter's: before its first evaluation loop, then after each."""
     runs: list[list[CallSite]] = [[]]
-    in_interpreter = False
+    in_interpreter, module = False, interpreter_module(native)
     for frame in native:
-        if not _is_interpreter(frame.module):
+        # A program that has the interpreter linked in keeps its own functions in the same file.
+        if not (
+            _is_only_interpreter(frame.module) or (frame.module == module and _API_NAME.match(frame.name))
+        ):
             if in_interpreter and len(runs) == 1:  # called by the interpreter with no Python code running
                 runs.append([])
             runs[-1].append(CallSite(frame, frame.return_address))
@@ -61,7 +66,7 @@ def _foreign_runs(native: tuple[Frame, ...]) -> list[list[CallSite]]:
 
 
 @lru_cache(maxsize=1024)
-def _is_interpreter(module: str) -> bool:
+def _is_only_interpreter(module: str) -> bool:
     return re.fullmatch(r"(lib|platform-)?python[\d.]*[dmt]*(\.so[\d.]*)?", module) is not None
 
 

@@ -1,1 +1,0 @@
-"""Sampling through ptrace, where perf events are forbidden: each sample stops the thread briefly."""
