@@ -13,7 +13,7 @@ from hpctune.hardware.locks import locked
 from hpctune.hardware.restoring import repair
 from hpctune.hardware.roots import Roots, is_protected, make_public_dir
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import cores, lending, processes
+from hpctune.privileged import cores, lending, processes, sharing
 
 Log = Callable[[str], None]
 
@@ -27,7 +27,7 @@ def run_hook(hook: str) -> int:
     roots, job_id = Roots.from_environ(), os.environ.get("SLURM_JOB_ID", "")
 
     def log(line: str) -> None:
-        _log(roots, f"hpctune: {hook}{f' of job {job_id}' * bool(job_id)}: {line}")
+        _log(roots, f"hpctune: {hook} of job {job_id}: {line}" if job_id else f"hpctune: {hook}: {line}")
 
     if hook != "tick" and not job_id.isdecimal():
         print(
@@ -101,8 +101,8 @@ def _prolog(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -> 
     make_public_dir(allocation.hooks_dir(roots))
     with hooks_lock(roots):
         try:
-            neighbours = _other_jobs(roots, job_id)
-            _clear_earlier_jobs(roots, neighbours, log)
+            neighbours = _other_jobs(roots, job_id, environ)
+            _clear_earlier_jobs(roots, neighbours, environ.get("SLURM_JOB_UID"), log)
             site = _trusted_site()
             _check_eligible(roots, site, environ, neighbours)
             loan = lending.lend(
@@ -119,20 +119,24 @@ def _prolog(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -> 
         path.chmod(0o644)
 
 
-def _other_jobs(roots: Roots, job_id: str) -> set[str]:
+def _other_jobs(roots: Roots, job_id: str, environ: Mapping[str, str]) -> set[str]:
     """The jobs that the prolog has met here and that still run. Those that ended unseen are forgotten."""
     met = {path.name.removeprefix("job-") for path in allocation.hooks_dir(roots).glob("job-*")} - {job_id}
     running = met & processes.running_jobs() if met else set()
+    loan = allocation.current_loan(roots)
+    if loan and loan.job_id in met - running and sharing.is_allocated_here(environ, loan.job_id):
+        running.add(loan.job_id)
     for ended in met - running:
         allocation.verdict_path(roots, ended).unlink()
     return running
 
 
-def _clear_earlier_jobs(roots: Roots, neighbours: set[str], log: Log) -> None:
+def _clear_earlier_jobs(roots: Roots, neighbours: set[str], arriving_uid: str | None, log: Log) -> None:
     failures = repair(roots)
     if loan := allocation.current_loan(roots):
         log(f"taking back what job {loan.job_id} still holds")
-        failures += lending.take_back(roots, loan, log, job_ended=loan.job_id not in neighbours)
+        job_ended, is_shared = loan.job_id not in neighbours, arriving_uid != str(loan.uid)
+        failures += lending.take_back(roots, loan, log, job_ended=job_ended, is_shared=is_shared)
     cores.settle(roots)
     for failure in failures:
         log(failure)
@@ -155,6 +159,7 @@ def _check_eligible(roots: Roots, site: Site, environ: Mapping[str, str], neighb
         raise HpctuneError(allocation.SHARED)
     if neighbours:
         raise HpctuneError(f"job {min(neighbours)} is on this node too: use a partition with no time-sharing")
+    sharing.check_stays_alone(environ, site)
 
 
 def _requires(constraints: str, feature: str) -> bool:

@@ -55,10 +55,12 @@ def _settle_loan(roots: Roots, force: bool, result: Restoration) -> None:
         result.in_use.append(f"only root can take back what was lent to job {loan.job_id}")
     else:
         with hooks_lock(roots):
-            if allocation.current_loan(roots) == loan:
-                result.failures += lending.take_back(
-                    roots, loan, result.restored.append, job_ended=not running
-                )
+            if allocation.current_loan(roots) != loan:
+                return
+            if running:
+                result.failures += lending.recall(roots, loan, result.restored.append)
+            else:
+                result.failures += lending.take_back(roots, loan, result.restored.append, job_ended=True)
 
 
 def other_users_with_journals(roots: Roots) -> list[int]:

@@ -20,6 +20,8 @@ from hpctune.store.journal import DeviceClock, Loan, Ownership, Saved, boot_id, 
 
 OWN_PROCESSES_ONLY = 2  # the perf_event_paranoid at which users may sample their own programs
 KILL_WAIT_S = 2.0
+SCAN_LIMIT_S = 10.0
+CLOSE_WAIT_S = 0.2  # for a file that a running job has opened for a single read or write
 LAST_WRITE_S = 0.02  # for a limit written at the job's very end to show
 
 
@@ -52,7 +54,7 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
         job_id=job_id,
         leader_job_id=leader_job_id,
         uid=uid,
-        values=values + [Saved(str(paranoid), level)] * opens_perf,
+        values=[*values, Saved(str(paranoid), level)] if opens_perf else values,
         devices=_device_clocks(roots, site),
         files=[_ownership(path) for path in rights],
         withheld={axis: knob.caveat for axis, some in found.items() for knob in some if not knob.usable},
@@ -109,8 +111,13 @@ def _set_ownership(file: Ownership) -> None:
         os.chmod(file.path, file.mode)
 
 
-def take_back(roots: Roots, loan: Loan, log: Callable[[str], None], *, job_ended: bool) -> list[str]:
-    """Returns the failures. The loan stays on record until there are none and its job has ended."""
+def take_back(
+    roots: Roots, loan: Loan, log: Callable[[str], None], *, job_ended: bool, is_shared: bool = False
+) -> list[str]:
+    """Returns the failures. The loan stays on record until there are none and its job has ended.
+
+    `is_shared` says that another user's job has come to the node.
+    """
     with suppress(OSError):  # a full /run must not stop the rest
         write_record(allocation.loan_path(roots), replace(loan, withdrawn=True), 0o644)
     failures = []
@@ -121,8 +128,12 @@ def take_back(roots: Roots, loan: Loan, log: Callable[[str], None], *, job_ended
             pass  # its driver was unloaded
         except (OSError, HpctuneError) as error:
             failures.append(f"cannot take back {file.path}: {files.reason(error)}")
-    if job_ended:
-        failures += _end_holders(loan, log)
+    if job_ended or is_shared:
+        time.sleep(0 if job_ended else CLOSE_WAIT_S)
+        try:
+            failures += _end_holders(loan, log)
+        except TimeoutError as error:
+            failures.append(str(error))
     changed = _restore_changed(roots, loan.values, failures)
     if loan.devices:  # last, since a driver may hang
         from hpctune.privileged import setter
@@ -134,14 +145,33 @@ def take_back(roots: Roots, loan: Loan, log: Callable[[str], None], *, job_ended
     return failures
 
 
+def recall(roots: Roots, loan: Loan, log: Callable[[str], None]) -> list[str]:
+    """Takes the loan back from a job that runs on, so that an administrator can set limits that stay."""
+    failures = take_back(roots, loan, log, job_ended=False)
+    if failures:
+        return failures
+    time.sleep(CLOSE_WAIT_S)
+    try:
+        if holders := processes.holders(loan.files, time.monotonic() + SCAN_LIMIT_S):
+            log(f"process {holders[0].pid} still has {holders[0].path} open, so the epilog restores again")
+            return []
+    except TimeoutError as error:
+        return [str(error)]
+    # The job can write nothing from here on, so any later value is an administrator's.
+    _restore_changed(roots, loan.values, failures)
+    if not failures:
+        write_record(allocation.loan_path(roots), replace(loan, withdrawn=True, values=[]), 0o644)
+    return failures
+
+
 def _end_holders(loan: Loan, log: Callable[[str], None]) -> list[str]:
     """An open descriptor outlasts a change of owner. Only the borrower's own processes are killed."""
-    deadline_s = time.monotonic() + KILL_WAIT_S
-    killed = set()
+    start_s = time.monotonic()
+    killed: set[processes.Holder] = set()
     while True:
-        holders = processes.holders(loan.files)
+        holders = processes.holders(loan.files, start_s + SCAN_LIMIT_S)
         borrowers = [holder for holder in holders if holder.uid == loan.uid]
-        if not borrowers or time.monotonic() > deadline_s:
+        if not borrowers or (killed.issuperset(borrowers) and time.monotonic() > start_s + KILL_WAIT_S):
             break
         for holder in borrowers:
             with suppress(OSError):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -67,39 +68,55 @@ def busy_s() -> float:
         return sum(map(int, file.readline().split()[1:4])) / os.sysconf("SC_CLK_TCK")
 
 
-def holders(lent: list[Ownership]) -> list[Holder]:
-    """Users' processes that have a lent file open in a way that its usual owner and mode forbid."""
+def holders(lent: list[Ownership], deadline_s: float) -> list[Holder]:
+    """Users' processes that have a lent file open in a way that its usual owner and mode forbid.
+
+    Raises TimeoutError at the monotonic deadline, so that no number of descriptors can hold up a hook.
+    """
     by_inode = {}
     for file in lent:
         with suppress(OSError):
             status = os.stat(file.path)
             by_inode[status.st_dev, status.st_ino] = file
-    names = {os.path.basename(file.path) for file in lent}
-    return [
-        Holder(pid, uid, path)
-        for pid, uid, _ in (_processes() if lent else ())
-        if uid != 0 and (path := _held_file(pid, uid, names, by_inode))
-    ]
-
-
-def _held_file(pid: int, uid: int, names: set[str], by_inode: Mapping[tuple[int, int], Ownership]) -> str:
-    for link in _descriptors(pid):
-        with suppress(OSError):
-            # The name comes first: looking at every open file could hang on a dead file server.
-            if os.path.basename(os.readlink(link)) in names:
-                status = os.stat(link)
-                file = by_inode.get((status.st_dev, status.st_ino))
-                access = os.lstat(link).st_mode >> 6 & 0o6  # a link's own mode tells how it was opened
-                if file and file.uid != uid and access & ~file.mode:
-                    return file.path
-    return ""
+    names, inodes = {os.path.basename(file.path) for file in lent}, {inode for _, inode in by_inode}
+    found = []
+    for pid, uid, _ in _processes() if lent else ():
+        for link in _descriptors(pid) if uid != 0 else ():
+            if time.monotonic() > deadline_s:
+                raise TimeoutError(f"process {pid} of user {uid} has too many open files to check")
+            if _may_be_lent(link, names, inodes) and (path := _forbidden_path(link, uid, by_inode)):
+                found.append(Holder(pid, uid, path))
+                break
+    return found
 
 
 def _descriptors(pid: int) -> Iterator[str]:
-    """Those of the first thread that has any: the main one may have exited."""
+    """Those of every thread: each may have a table of its own, and the main one may have exited."""
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with suppress(OSError):
-                if numbers := os.listdir(folder := f"/proc/{pid}/task/{thread}/fd"):
-                    yield from (f"{folder}/{number}" for number in numbers)
-                    return
+                folder = f"/proc/{pid}/task/{thread}/fd"
+                yield from (f"{folder}/{number}" for number in os.listdir(folder))
+
+
+def _may_be_lent(link: str, names: set[str], inodes: set[int]) -> bool:
+    """Goes by what /proc itself knows, since a stat of every open file could hang on a dead file server."""
+    with suppress(OSError):
+        target = os.readlink(link)
+        if os.path.basename(target) in names:
+            return True
+        if target.startswith("/"):  # A bind mount gives a file another name. Linux 5.14 shows its inode.
+            with open(link.replace("/fd/", "/fdinfo/"), "rb", buffering=0) as info:
+                found = re.search(rb"\nino:\t(\d+)", info.read(256))
+            return found is not None and int(found[1]) in inodes
+    return False
+
+
+def _forbidden_path(link: str, uid: int, by_inode: Mapping[tuple[int, int], Ownership]) -> str:
+    with suppress(OSError):
+        status = os.stat(link)
+        file = by_inode.get((status.st_dev, status.st_ino))
+        access = os.lstat(link).st_mode >> 6 & 0o6  # A link's own mode tells how the file was opened.
+        if file and file.uid != uid and access & ~file.mode:
+            return file.path
+    return ""

@@ -17,7 +17,7 @@ import pytest
 from hpctune.hardware import allocation, restoring
 from hpctune.hardware.taking import take_knobs
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import DRAIN_STATUS, run_hook
+from hpctune.privileged import DRAIN_STATUS, lending, run_hook
 from tests.support import fake_node
 from tests.support.fake_kernel import UNLIMITED, FakeKernel
 from tests.support.fake_node import CPU, limit, tuning_process
@@ -240,6 +240,64 @@ def test_when_a_second_job_comes_to_share_the_node_neither_tunes(host, step):
     assert host.node.state() == before
 
 
+@pytest.mark.parametrize(("second_user", "is_killed"), [(1234, True), (NOBODY, False)])
+def test_no_descriptor_outlasts_the_arrival_of_another_users_job(host, step, start, second_user, is_killed):
+    host.configure("lend_energy = true")
+    host.hook("prolog")
+    step(JOB)
+    cap, counter = host.node.path(CAP_0), host.node.path(COUNTER)
+    holders = [start(f"exec 5>>{cap}", **AS_NOBODY), start(f"exec 5<{counter}", **AS_NOBODY)]
+    rank = start(f"exec 5<{cap}", **AS_NOBODY)
+    host.hook("prolog", OTHER_JOB, JOB_UID=str(second_user))
+    if is_killed:
+        assert [process.wait(10) for process in holders] == [-signal.SIGKILL] * 2
+    else:
+        assert [process.poll() for process in holders] == [None, None]
+    assert (rank.poll(), host.owner(), host.owner(COUNTER)) == (None, 0, 0)
+
+
+def slurm_answers(host, line):
+    """Gives the SLURM_CONF of a Slurm whose squeue prints that line."""
+    (squeue := host.folder / "bin/squeue").parent.mkdir()
+    squeue.write_text(f"#!/bin/sh\necho '{line}'\n")
+    squeue.chmod(0o755)
+    (host.folder / "etc").mkdir()
+    return host.folder / "etc/slurm.conf"
+
+
+@pytest.mark.parametrize(
+    ("settings", "site", "answer", "is_lent"),
+    [
+        ("PreemptMode=SUSPEND,GANG", "", "NO", False),
+        ("preemptmode = requeue,gang", "", "NO", False),
+        ("PreemptMode=GANG", "exclusive_partitions = ['top']", "NO", True),
+        ("PreemptMode=REQUEUE # was GANG\n#PreemptMode=GANG", "", "NO", True),
+        ("PartitionName=top OverSubscribe=FORCE:4", "", "YES", False),
+        ("PartitionName=top Shared=YES", "", "YES", False),
+        ("PartitionName=top OverSubscribe=YES", "", "NO", True),
+        ("PartitionName=top OverSubscribe=EXCLUSIVE", "", "not asked", True),
+    ],
+)
+def test_nothing_is_lent_where_slurm_may_add_a_second_job(host, monkeypatch, settings, site, answer, is_lent):
+    conf = slurm_answers(host, f"{JOB}|{answer}")
+    monkeypatch.setattr(os, "defpath", "")
+    conf.write_text("ClusterName=c\nInclude %c.conf\n")
+    conf.with_name("c.conf").write_text(settings)
+    host.configure(site)
+    host.hook("prolog", CONF=str(conf), CLUSTER_NAME="c", JOB_PARTITION="top")
+    assert (host.owner() == NOBODY) == is_lent, host.log
+
+
+@pytest.mark.parametrize(("answer", "owner"), [("SUSPENDED|n[1-2]", 0), ("RUNNING|n3", 1234), ("", 1234)])
+def test_a_job_between_steps_still_counts_as_being_on_the_node(host, monkeypatch, answer, owner):
+    conf = slurm_answers(host, f"{JOB}|{answer}")
+    monkeypatch.setattr(os, "defpath", "")
+    host.hook("prolog")
+    host.node.environ["SLURMD_NODENAME"] = "n2"
+    host.hook("prolog", OTHER_JOB, JOB_UID="1234", CONF=str(conf))
+    assert host.owner() == owner
+
+
 def test_a_user_cannot_pose_as_a_running_job(host, step):
     host.hook("prolog")
     step(JOB, **AS_NOBODY)
@@ -258,6 +316,46 @@ def test_only_the_jobs_processes_that_hold_a_right_are_killed(host, start):
     assert [process.poll() for process in spared] == [None, None]
     assert f"killed process {doomed[0].pid}" in host.log
     assert allocation.current_loan(host.node.roots) is None
+
+
+OWN_TABLE = """
+import ctypes, sys, threading
+def hold():
+    assert ctypes.CDLL(None).unshare(0x400) == 0  # CLONE_FILES
+    with open(sys.argv[1], "a"):
+        print(flush=True)
+        sys.stdin.read()
+threading.Thread(target=hold).start()
+"""
+
+
+def test_a_thread_with_a_descriptor_table_of_its_own_is_found(host, start):
+    need_nobody()
+    host.hook("prolog")
+    holder = start(f"exec {sys.executable} -c '{OWN_TABLE}' {host.node.path(CAP_0)}", **AS_NOBODY)
+    host.hook("epilog")
+    assert holder.wait(10) == -signal.SIGKILL
+
+
+def test_a_file_that_is_open_under_another_name_is_found(host, start):
+    if "ino:" not in Path("/proc/self/fdinfo/1").read_text():
+        pytest.skip("this kernel does not show a descriptor's inode")
+    host.hook("prolog")
+    (other_name := host.folder / "other").hardlink_to(host.node.path(CAP_0))
+    holder = start(f"exec 5>>{other_name}", **AS_NOBODY)
+    host.hook("epilog")
+    assert holder.wait(10) == -signal.SIGKILL
+
+
+def test_a_scan_that_runs_out_of_time_still_restores_and_keeps_the_loan_open(host, start, monkeypatch):
+    before = host.node.state()
+    host.hook("prolog")
+    host.node.path(CAP_0).write_text("800000\n")
+    start(":", **AS_NOBODY)
+    monkeypatch.setattr(lending, "SCAN_LIMIT_S", 0)
+    host.hook("epilog")
+    assert "too many open files" in host.log and host.node.state() == before
+    assert allocation.current_loan(host.node.roots).withdrawn
 
 
 def test_another_users_process_with_a_lent_file_keeps_the_loan_open(host, start):
@@ -350,6 +448,19 @@ def test_restore_leaves_a_running_job_alone_unless_forced(host, step):
     assert "still runs" in host.command("restore").stdout and host.node.core_cap(0) == 800000
     assert json.loads(host.command("restore", "--force", "--json").stdout)["failures"] == []
     assert host.node.state() == before
+
+
+@pytest.mark.parametrize(("job_can_write", "limit_after"), [(False, 2000000), (True, 3000000)])
+def test_a_limit_set_after_a_forced_restore_outlasts_the_epilog(
+    host, step, start, job_can_write, limit_after
+):
+    host.hook("prolog")
+    step(JOB)
+    holder = start(f"exec 5>>{host.node.path(CAP_0)}" if job_can_write else ":", **AS_NOBODY)
+    assert host.command("restore", "--force").returncode == 0 and holder.poll() is None
+    host.node.path(CAP_0).write_text("2000000\n")
+    host.hook("epilog")
+    assert (host.node.core_cap(0), allocation.current_loan(host.node.roots)) == (limit_after, None)
 
 
 def test_root_replays_a_users_journal_with_only_that_users_rights(host):

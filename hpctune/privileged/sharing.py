@@ -1,0 +1,57 @@
+"""Whether Slurm may put a second job on a node that a job holds whole.
+
+A descriptor that is open outlasts the loan, so nothing is lent where that may happen.
+"""
+
+import glob
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from hpctune.config.site import Site
+from hpctune.model.errors import HpctuneError
+from hpctune.slurm.lists import expand_hosts
+from hpctune.slurm.queries import job_fields
+
+MAX_INCLUDE_DEPTH = 8
+_TIME_SLICING = re.compile(r"(?i)\bPreemptMode\s*=\s*\S*(gang|suspend)")
+_OVERSUBSCRIBING = re.compile(r"(?i)\b(OverSubscribe|Shared)\s*=\s*\"?(yes|force)(?!:1\b)")
+_INCLUDE = re.compile(r"(?im)^\s*include\s+(\S+)")
+
+
+def check_stays_alone(environ: Mapping[str, str], site: Site) -> None:
+    """Raises with the reason if another job may come to share this job's node."""
+    if environ.get("SLURM_JOB_PARTITION") in site.exclusive_partitions:
+        return
+    # The file is read, since every node of a large job would otherwise ask the controller at once.
+    path = environ.get("SLURM_CONF")
+    settings = _read_settings(Path(path), environ.get("SLURM_CLUSTER_NAME", "*")) if path else ""
+    if _TIME_SLICING.search(settings):
+        raise HpctuneError(
+            "this cluster suspends jobs to run others on their nodes: an administrator can name "
+            "the partitions where it never does in exclusive_partitions, in the [site] table"
+        )
+    # From 23.02 on, Slurm tells the prolog of oversubscription itself.
+    is_unknown = "SLURM_JOB_OVERSUBSCRIBE" not in environ and _OVERSUBSCRIBING.search(settings)
+    if is_unknown and job_fields(environ, "h") in ([], ["YES"]):
+        raise HpctuneError("other jobs may be given this job's CPUs: submit it with --exclusive")
+
+
+def is_allocated_here(environ: Mapping[str, str], job_id: str) -> bool:
+    """Asks Slurm. A job that is between steps may have no process on the node."""
+    match job_fields({**environ, "SLURM_JOB_ID": job_id}, "TN"):
+        case ["RUNNING" | "SUSPENDED" | "STOPPED", nodes]:
+            return environ.get("SLURMD_NODENAME") in expand_hosts(nodes)
+    return False
+
+
+def _read_settings(path: Path, cluster: str, depth: int = 0) -> str:
+    """The text of slurm.conf and of the files that it includes, without comments."""
+    texts = []
+    with suppress(FileNotFoundError):
+        texts.append(re.sub(r"#.*", "", path.read_text(errors="replace")))
+        for pattern in _INCLUDE.findall(texts[0]) if depth < MAX_INCLUDE_DEPTH else ():
+            for included in glob.glob(pattern.replace("%c", cluster), root_dir=path.parent):
+                texts.append(_read_settings(path.parent / included, cluster, depth + 1))
+    return "\n".join(texts)
