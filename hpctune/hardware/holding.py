@@ -8,12 +8,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpctune.config.site import Site
-from hpctune.hardware import files, restoring, topology
+from hpctune.hardware import files, public_journal, restoring, topology
 from hpctune.hardware.knobs import AXES, axis_mhz, core_requests
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.roots import Roots
 from hpctune.hardware.trail import Trail
-from hpctune.hardware.watchdog import Watchdog
+from hpctune.hardware.watchdog import BackgroundWatchdog, Watchdog
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Axis, Grid, Setting
@@ -52,7 +52,7 @@ class HeldKnobs:
             boot_id=boot_id(), pid=os.getpid(), job_id=job_id, loan_token=token, values=values
         )
         self._trail = locks.enter_context(closing(Trail(journal_path, values)))
-        write_record(journal_path, self._journal, 0o600)
+        self._write_journal(journal_path)
         self._journal_path, self._locks, self._scouts = journal_path, locks.pop_all(), list[Scout]()
         for knob in self._all:
             knob.before_write = self._trail.note
@@ -93,7 +93,12 @@ class HeldKnobs:
         values = [found.get(saved.path, saved) for saved in self._journal.values]
         if values != self._journal.values and self._journal_path:
             self._journal = replace(self._journal, values=values)
-            write_record(self._journal_path, self._journal, 0o600)
+            self._write_journal(self._journal_path)
+
+    def _write_journal(self, path: Path) -> None:
+        write_record(path, self._journal, 0o600)
+        if not self._journal.loan_token:
+            public_journal.publish(path)
 
     def _arrange(self, knobs: dict[str, list[Knob]]) -> None:
         self.knobs = knobs
@@ -108,7 +113,7 @@ class HeldKnobs:
         self.groups = {axis: list(groups) for axis, groups in grouped.items()}
         self._grouped = {axis: list(groups.values()) for axis, groups in grouped.items()}
         self._limits = {a: Watchdog(knobs[a], lambda knob: knob.read_cap_khz(), exact=True) for a in knobs}
-        self._speeds = {a: Watchdog(knobs[a], lambda knob: knob.read_speed_khz(), exact=False) for a in knobs}
+        self._speeds = {axis: BackgroundWatchdog(knobs[axis]) for axis in knobs}
 
     def apply(self, setting: Setting) -> None:
         """On the whole node."""
@@ -162,7 +167,10 @@ class HeldKnobs:
         return bool(self._stuck or self._unreset)
 
     def check(self) -> None:
-        """Call about once a second. Raises if the limits do not hold, or are no longer this job's."""
+        """Raises if the limits do not hold, or are no longer this job's.
+
+        Call it about once a second, just after a switch: it starts reads that can hold up a write for 10 ms.
+        """
         if self._journal.loan_token and restoring.is_void(self.roots, self._journal):
             raise HpctuneError(
                 "the node's frequencies were taken back, as when another job comes to share it."

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from hpctune.hardware import allocation, files
+from hpctune.hardware import allocation, files, public_journal
 from hpctune.hardware.knobs import cpufreq
+from hpctune.hardware.knobs.knob import STEP_KHZ
 from hpctune.hardware.locks import POLL_S, locked
 from hpctune.hardware.roots import Roots, is_private, short_name, user_dirs
-from hpctune.hardware.trail import read_trail, trail_path
+from hpctune.hardware.trail import Written, read_trail, trail_path
 from hpctune.model.errors import HpctuneError
 from hpctune.store.journal import Journal, Saved, boot_id, read_record
 
@@ -148,25 +149,26 @@ def _repair(roots: Roots, path: Path) -> list[str]:
     with locked(owner_lock(path), TURN_WAIT_S if _is_dying(journal.pid) else 0) as owner_is_dead:
         if not owner_is_dead or not path.exists():
             return []
-        failures = {} if is_void(roots, journal) else _undo(journal.values, read_trail(path, journal.values))
+        failures = {} if is_void(roots, journal) else undo(journal.values, read_trail(path, journal.values))
         if not failures:
             forget(path)
         return list(failures.values())
 
 
 def forget(journal: Path) -> None:
+    public_journal.mark_restored(journal)
     journal.unlink(missing_ok=True)
     trail_path(journal).unlink(missing_ok=True)
 
 
-def _undo(values: list[Saved], trail: dict[Saved, tuple[int, ...]] | None) -> dict[Saved, str]:
+def undo(values: list[Saved], trail: Written | None) -> dict[Saved, str]:
     """A value that someone else has set since the run died stays."""
     if trail is None:
         return restore_values(values)
     ours, lower = [], []
     for saved, written in trail.items():
         now = _current(saved)
-        if now is None or now in (*written, saved.value):
+        if now is None or now in (*written, saved.value) or _is_rounded(saved, now, written):
             ours.append(saved)
         elif saved.path.endswith(cpufreq.MAX_FILE) and now < written[-1]:
             ours.append(saved)
@@ -174,6 +176,11 @@ def _undo(values: list[Saved], trail: dict[Saved, tuple[int, ...]] | None) -> di
     failures = restore_values(ours)
     # A limit that has now risen was an administrator's request. One that has not is a cap, which hid ours.
     return failures | restore_values(filter(differs, lower))
+
+
+def _is_rounded(saved: Saved, now: int, written: tuple[int, ...]) -> bool:
+    """A cpufreq driver may show a limit as the nearest frequency that the core has."""
+    return is_core_limit(saved) and abs(now - written[-1]) < STEP_KHZ
 
 
 def _is_dying(pid: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 
 from hpctune.config.site import Site, read_site
-from hpctune.hardware import allocation, restoring
+from hpctune.hardware import allocation, public_journal, restoring
 from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.knobs.knob import Knob
@@ -59,6 +59,12 @@ def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify:
             raise HpctuneError(BUSY)
         loan = allocation.current_loan(roots)
         loan = loan if loan and not loan.withdrawn else None
+        left = {} if loan else public_journal.left_by_last_run(roots, path.name)
+        if unrestored := restoring.undo(list(left), left):
+            raise HpctuneError(
+                f"another user's run left changes ({min(unrestored.values())}): "
+                "an administrator must run `hpctune restore`"
+            )
         found = {axis: find_knobs(roots, axis) for axis in axes}
         held = HeldKnobs(roots, site, _writable(found, loan.withheld if loan else {}, notify), notify)
         held.begin(path, locks, job_id, loan)

@@ -10,6 +10,8 @@ from hpctune.store.journal import Saved
 # One for each value of the journal: the one before the latest write, which may never have landed, and that.
 _SLOT = struct.Struct("<QQ")
 
+Written = dict[Saved, tuple[int, ...]]  # For each value that a run has changed, its last two writes.
+
 
 def trail_path(journal: Path) -> Path:
     return journal.with_suffix(".trail")
@@ -35,10 +37,15 @@ class Trail:
         os.close(self._descriptor)
 
 
-def read_trail(journal: Path, values: Sequence[Saved]) -> dict[Saved, tuple[int, ...]] | None:
-    """For each value that was written, the last two. None where the run kept no trail."""
+def read_trail(journal: Path, values: Sequence[Saved]) -> Written | None:
+    """None where the run kept no trail."""
     try:
-        slots = list(_SLOT.iter_unpack(trail_path(journal).read_bytes()))
-        return {saved: slot for saved, slot in zip(values, slots, strict=True) if any(slot)}
-    except (OSError, ValueError, struct.error):
+        return parse_trail(trail_path(journal).read_bytes(), values)
+    except OSError:
         return None
+
+
+def parse_trail(data: bytes, values: Sequence[Saved]) -> Written | None:
+    if len(data) != len(values) * _SLOT.size:
+        return None
+    return {saved: slot for saved, slot in zip(values, _SLOT.iter_unpack(data), strict=True) if any(slot)}

@@ -18,6 +18,7 @@ from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import FakeKernel
 from tests.support.fake_node import CPU, FakeNode, limit, steps, tuning_process
+from tests.support.hooked import AS_NOBODY, NOBODY, forget_nobody, need_nobody, public_folder
 
 
 @pytest.fixture
@@ -188,12 +189,68 @@ def test_a_stale_journal_spares_a_later_limit_of_the_administrators(node, admins
     assert ([node.core_cap(0), node.core_cap(1)], node.uncore_cap()) == ([3000000, admins_khz], 2400000)
 
 
+def test_a_limit_that_the_driver_has_rounded_is_still_the_dead_runs(node):
+    with tuning_process(node):
+        pass
+    node.put(f"{CPU}/cpufreq/policy0", scaling_max_freq=866151)
+    node.put(f"{CPU}/cpufreq/policy1", scaling_max_freq=944892)
+    assert (repair(node.roots), node.core_cap(0), node.core_cap(1)) == ([], 3000000, 3000000)
+
+
+@pytest.fixture
+def left_by_nobody():
+    """A node with no hooks, whose limits all may write, after another user's run was killed."""
+    need_nobody()
+    with public_folder() as folder:
+        node = fake_node.small(folder)
+        for path in node.roots.cpu.rglob("*_freq*"):
+            path.chmod(0o777 if path.is_dir() else 0o666)
+        before = node.state()
+        with tuning_process(node, **AS_NOBODY):
+            pass
+        yield node, before
+        forget_nobody(node)
+
+
+@pytest.mark.needs("root")
+def test_another_users_killed_run_is_undone_once(left_by_nobody, take):
+    node, before = left_by_nobody
+    held = take(node)
+    assert (dict(held.grid.top), held.restore(), node.state()) == ({"core": 3000, "uncore": 2400}, [], before)
+    # An administrator now happens to choose the very limit that the dead run wrote.
+    node.put(f"{CPU}/cpufreq/policy0", scaling_max_freq=900000)
+    assert (take(node).restore(), node.core_cap(0)) == ([], 900000)
+
+
+@pytest.mark.needs("root")
+def test_another_users_journal_counts_only_for_limits_that_this_user_could_write(left_by_nobody, take):
+    node, _ = left_by_nobody
+    node.path(f"{CPU}/cpufreq/policy0/scaling_max_freq").chmod(0o644)
+    node.put(f"{CPU}/cpufreq/policy1", scaling_max_freq=2000000)
+    (other := node.roots.sysfs.parent / "no limit").write_text("900000\n")
+    other.chmod(0o666)
+    folder = list(restoring.user_dirs(node.roots, NOBODY))[1]
+    (public,) = folder.parent.glob(f"{folder.name}.*.json")
+    limit_3 = str(node.path(f"{CPU}/cpufreq/policy3/scaling_max_freq"))
+    with public.open("r+") as file:
+        text = file.read().replace(limit_3, str(other))
+        file.seek(0)
+        file.truncate(file.write(text))
+    take(node).restore()
+    assert ([node.core_cap(n) // 1000 for n in range(3)], other.read_text()) == (
+        [900, 2000, 3000],
+        "900000\n",
+    )
+
+
 def test_a_users_journal_lies_where_the_end_of_a_job_does_not_wipe_it(node, take):
     node.roots.run_dir.touch()  # so no folder can be made there
     take(node)
     (journal,) = restoring.own_journals(node.roots)
     assert journal.is_relative_to("/var/tmp")
     shutil.rmtree(journal.parent)
+    for public in journal.parents[1].glob(f"{journal.parent.name}.*"):
+        public.unlink()
 
 
 def test_a_journal_from_before_a_reboot_is_dropped(node, monkeypatch):

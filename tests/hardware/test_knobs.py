@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from hpctune.hardware.holding import AxisError
 from hpctune.hardware.knobs import cpufreq
+from hpctune.hardware.knobs.knob import Knob
 from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import UNLIMITED, FakeKernel
@@ -333,18 +335,44 @@ def test_where_only_the_upper_limit_is_open_it_wins_over_the_lower(tmp_path, mon
     )
 
 
+def check_often(held, count):
+    """Lets each look at the speeds finish, as the second between two checks does."""
+    for _ in range(count):
+        before = set(threading.enumerate())
+        held.check()
+        for thread in set(threading.enumerate()) - before:
+            thread.join()
+
+
 def test_a_knob_that_does_nothing_is_named(tmp_path, monkeypatch, take, notices):
     node = FakeNode(tmp_path).cpus(16).policies(range(16), 800000, 3000000, scaling_cur_freq=0)
     kernel = FakeKernel(node, monkeypatch, delay_s=0)
     held = take(node)
     limit(held, "core", 1500, range(16))
-    for _ in range(20):
-        held.check()
+    check_often(held, 20)
     assert notices == []
     kernel.policies[13].obeys = False
     with pytest.raises(AxisError, match=r"policy13 .intel_pstate. was limited to 1500 MHz but reads 2998"):
-        for _ in range(20):
-            held.check()
+        check_often(held, 20)
+
+
+def test_a_slow_read_of_the_speed_holds_up_neither_a_check_nor_a_switch(tmp_path, monkeypatch, take):
+    reading, released = threading.Event(), threading.Event()
+
+    def read_slowly(knob):
+        reading.set()
+        assert released.wait(30)
+        return 3000000
+
+    monkeypatch.setattr(Knob, "read_speed_khz", read_slowly)
+    held = take(node := fake_node.small(tmp_path, cpus=1))
+    limit(held, "core", 1500)
+    held.check()
+    assert reading.wait(30)
+    held.check()
+    limit(held, "core", 2000)
+    assert node.core_cap(0) == 2000000
+    released.set()
 
 
 def test_an_idle_core_that_shows_its_base_frequency_is_no_fault(tmp_path, take, notices):
@@ -355,8 +383,7 @@ def test_an_idle_core_that_shows_its_base_frequency_is_no_fault(tmp_path, take, 
     )
     held = take(node)
     limit(held, "core", 1000, [0])
-    for _ in range(10):
-        held.check()
+    check_often(held, 10)
     assert notices == []
 
 

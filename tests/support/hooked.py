@@ -112,6 +112,8 @@ def forget_nobody(node):
     """An ordinary user's state lies outside the fake node."""
     for state in user_dirs(node.roots, NOBODY):
         shutil.rmtree(state, ignore_errors=True)
+        for public_journal in state.parent.glob(f"{state.name}.*"):
+            public_journal.unlink()
 
 
 @contextmanager
