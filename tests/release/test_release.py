@@ -1,4 +1,4 @@
-"""What release fdb671b offered and stored still works. `write_files.py` made the folder beside this file."""
+"""What earlier releases offered and stored still works. `write_files.py` made the folder of each."""
 
 import json
 import os
@@ -7,16 +7,20 @@ from pathlib import Path
 
 import pytest
 
+from hpctune.store import codec, step_series
 from hpctune.store.journal import boot_id
 from tests.release import surface
 from tests.support import fake_node
 from tests.support.jobs import as_json, run
 
-RELEASE = Path(__file__).with_name("fdb671b")
-SURFACE = json.loads((RELEASE / "surface.json").read_text())
-PRINTED = json.loads((RELEASE / "printed.json").read_text())
+RELEASES = [Path(__file__).with_name(name) for name in ("fdb671b", "9f9fd2e")]
+PRINTED = {release: json.loads((release / "printed.json").read_text()) for release in RELEASES}
+# The changelog gives the upgrade step for each.
+REMOVED_FLAGS = {"--ptrace-probes", "--no-ptrace-probes"}
 # Sentences for people may be reworded. They must stay text, or null where that was allowed.
-SENTENCES = {"why", "next", "notices", "cautions"}
+SENTENCES = {"why", "next", "notices", "cautions", "reason", "energy_covers", "meter"}
+# Forecasts are worked out when a file is read, by a method that may improve. Only their kinds are promised.
+FORECASTS = {"potential", "expected_saving_percent", "needs_s"}
 # These depend on the machine, or on a method that may improve: only their keys and kinds are promised.
 SHAPE_ONLY = ("simulate", "doctor", "restore")
 SITE_KEYS = """[site]
@@ -53,9 +57,14 @@ RUN_OPTIONS = {
 }
 
 
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def release(request):
+    return request.param
+
+
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    folder = shutil.copytree(RELEASE, tmp_path / "release")
+def stored(release, tmp_path, monkeypatch):
+    folder = shutil.copytree(release, tmp_path / "release")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
     return folder
@@ -65,7 +74,8 @@ def assert_holds(old, new, where, exactly):
     if isinstance(old, dict):
         assert old.keys() <= new.keys(), where
         for key in old.keys() - SENTENCES:
-            assert_holds(old[key], new[key], f"{where}/{key}", exactly)
+            if key not in FORECASTS or new[key] is not None:
+                assert_holds(old[key], new[key], f"{where}/{key}", exactly and key not in FORECASTS)
         for key in old.keys() & SENTENCES:
             assert isinstance(new[key], list if isinstance(old[key], list) else str | None), where
     elif isinstance(old, list):
@@ -80,10 +90,14 @@ def assert_holds(old, new, where, exactly):
         )
 
 
-@pytest.mark.parametrize("line", PRINTED)
-def test_stored_files_print_what_they_printed(stored, line):
+@pytest.mark.parametrize(
+    ("release", "line"),
+    [(release, line) for release in RELEASES for line in PRINTED[release]],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_stored_files_print_what_they_printed(release, stored, line):
     printed = as_json(*(word.replace("rugged_1", "rugged 1") for word in line.split()))
-    assert_holds(PRINTED[line], printed, line, exactly=not line.startswith(SHAPE_ONLY))
+    assert_holds(PRINTED[release][line], printed, line, exactly=not line.startswith(SHAPE_ONLY))
 
 
 def test_every_stored_run_shows_in_the_terminal_and_on_a_page(stored):
@@ -100,6 +114,14 @@ def test_stored_maps_export_the_same_model(stored):
     )
 
 
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_stored_steps_open_whole(stored):
+    (path,) = stored.glob("state/hpctune/learned/steps/*")
+    steps = [json.loads(codec.encode(step)) for step in step_series.load("two_regions small")]
+    assert_holds([json.loads(line) for line in path.read_text().split("\n") if line], steps, "steps", True)
+
+
+@pytest.mark.parametrize("release", RELEASES[:1], ids=lambda release: release.name)  # Both wrote version 1.
 def test_a_stored_tuning_model_is_applied(stored):
     model = json.loads(Path("tuning-model.json").read_text())
     wanted = model["regions"][0] | {"path": ["job.py", "work"]}
@@ -113,16 +135,16 @@ def test_a_stored_tuning_model_is_applied(stored):
     assert {key: region[key] for key in wanted} == wanted
 
 
-def test_commands_keep_their_flags():
+def test_commands_keep_their_flags(release):
     now = surface.commands()
-    for name, old in SURFACE["commands"].items():
-        assert set(old["options"]) <= set(now[name]["options"]), name
+    for name, old in json.loads((release / "surface.json").read_text())["commands"].items():
+        assert set(old["options"]) - REMOVED_FLAGS <= set(now[name]["options"]), name
         assert now[name]["required"] <= old["required"], name
 
 
-def test_functions_keep_their_parameters():
+def test_functions_keep_their_parameters(release):
     now = surface.functions()
-    for name, old in SURFACE["functions"].items():
+    for name, old in json.loads((release / "surface.json").read_text())["functions"].items():
         positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
         assert now[name][: len(positional)] == positional, name
         assert all(each in now[name] for each in old), name
@@ -158,25 +180,25 @@ def lowered_node(tmp_path):
     return node, before, journal
 
 
-def placed(name, node):
-    record = json.loads((RELEASE / name).read_text().replace("@NODE@", str(node.roots.sysfs.parent)))
+def placed(path, node):
+    record = json.loads(path.read_text().replace("@NODE@", str(node.roots.sysfs.parent)))
     return json.dumps(record | {"boot_id": boot_id(), "pid": 2**22})
 
 
-def test_a_stored_journal_restores_the_node(tmp_path):
+def test_a_stored_journal_restores_the_node(release, tmp_path):
     node, before, journal = lowered_node(tmp_path)
-    journal.write_text(placed("journal.json", node))
+    journal.write_text(placed(release / "journal.json", node))
     assert run("hpctune", "restore", env=os.environ | node.environ).returncode == 0
     assert node.state() == before and not journal.exists()
 
 
 @pytest.mark.needs("root")
-def test_a_stored_loan_is_taken_back_by_the_epilog(tmp_path):
+def test_a_stored_loan_is_taken_back_by_the_epilog(release, tmp_path):
     node, before, journal = lowered_node(tmp_path)
     journal.unlink()
     loan = node.roots.run_dir / "slurm/loan.json"
     loan.parent.mkdir(mode=0o755)
-    loan.write_text(placed("loan.json", node))
+    loan.write_text(placed(release / "loan.json", node))
     for file in json.loads(loan.read_text())["files"]:
         os.chown(file["path"], 65534, -1)
     assert run("hpctune", "epilog", env=os.environ | node.environ | {"SLURM_JOB_ID": "7"}).returncode == 0
