@@ -42,7 +42,7 @@ def is_allocated_here(environ: Mapping[str, str], job_id: str) -> bool:
     """Asks Slurm. A job that is between steps may have no process on the node."""
     match job_fields({**environ, "SLURM_JOB_ID": job_id}, "TN"):
         case ["RUNNING" | "SUSPENDED" | "STOPPED", nodes]:
-            return environ.get("SLURMD_NODENAME") in expand_hosts(nodes)
+            return environ.get("SLURMD_NODENAME", "") in expand_hosts(nodes)
     return False
 
 
