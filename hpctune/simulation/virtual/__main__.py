@@ -20,6 +20,9 @@ from hpctune.simulation.virtual.load import Load
 from hpctune.store.records import VirtualAccount
 
 STEP_S = 0.005  # between updates of the counters
+# Real clocks slow all ranks at once. Delays at different instants would add up for ranks that wait for each
+# other, so all virtual nodes of a machine start theirs at the multiples of this period.
+DELAY_PERIOD_S = 4 * STEP_S
 
 
 @dataclass
@@ -66,6 +69,10 @@ class Hardware:
         if self._gpus:
             self._gpus.show(self._time_s)
 
+    def delay_ranks(self) -> None:
+        for rank in self._ranks.values():
+            rank.load.collect()
+
     def account(self) -> VirtualAccount:
         """The rank that lost least is taken to be the one that the others wait for."""
         untuned_s = self._time_s - min((rank.taken_s for rank in self._ranks.values()), default=0.0)
@@ -98,9 +105,11 @@ def main(sysfs: str, tap_address: str, profile: str) -> None:
     os.write(1, b"\n")  # ready
     last_s, ready = time.monotonic(), []
     while sys.stdin not in ready:
-        ready = select.select([sys.stdin, tap], [], [], STEP_S)[0]
+        ready = select.select([sys.stdin, tap], [], [], STEP_S - time.monotonic() % STEP_S)[0]
         now_s = time.monotonic()
         hardware.advance(now_s - last_s)
+        if now_s // DELAY_PERIOD_S > last_s // DELAY_PERIOD_S:
+            hardware.delay_ranks()
         last_s = now_s
         if tap in ready:
             hardware.hear(msgspec.json.decode(tap.recv(1 << 18), type=Running))

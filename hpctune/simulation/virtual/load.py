@@ -11,7 +11,7 @@ import os
 import time
 from pathlib import Path
 
-MIN_DEBT_S = 0.001  # less is not worth a switch of processes
+MIN_DEBT_S = 0.0002  # less is not worth a switch of processes
 MAX_DEBT_S = 0.05  # a fair scheduler gives the load half the CPU at most, so a debt can outgrow it
 
 
@@ -75,14 +75,18 @@ class Load:
     def charge(self, slowdown: float) -> None:
         """For what the thread has run since the last call."""
         self.busy, counters = False, self._counters
-        with contextlib.suppress(OSError):  # the thread or the load has ended
+        with contextlib.suppress(OSError):  # the thread has ended
             if self._thread:
                 self.busy, self.cpu = self._thread.state()
                 before_s, self._ran_s = self._ran_s, self._thread.ran_s()
                 owed_s = counters.owed_s + (self._ran_s - before_s) * (slowdown - 1)
                 counters.owed_s = min(owed_s, counters.taken_s + MAX_DEBT_S)
-                if self.busy and counters.owed_s - counters.taken_s > MIN_DEBT_S:
-                    os.write(self._call, b".")
+
+    def collect(self) -> None:
+        """Has the load take what the thread owes."""
+        if self.busy and self._counters.owed_s - self._counters.taken_s > MIN_DEBT_S:
+            with contextlib.suppress(OSError):  # the load has ended
+                os.write(self._call, b".")
 
 
 def _collect(counters: _Counters, calls: int) -> None:
