@@ -44,7 +44,7 @@ class Pool:
         )
 
     def receive(self, message: Message, now_s: float) -> None:
-        node, body = message
+        node, body = message.node, message.body
         if isinstance(body, Up) and node > self._number:
             unsent = self._children[node][1].trials if node in self._children else []
             body.report.trials = unsent + body.report.trials

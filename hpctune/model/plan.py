@@ -92,3 +92,5 @@ class Message(NamedTuple):
 
     node: int  # the addressee when sent, the sender when received
     body: Down | Up
+    sent_s: float = 0.0  # The transport stamps this by the sender's clock,
+    received_s: float = 0.0  # and this by the receiver's.
