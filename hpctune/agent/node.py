@@ -345,6 +345,7 @@ class NodeRun:
             overhead_percent=self._costs.cpu_percent(time.process_time()),
             regions=self._profile.regions(core.account.regions, running, power.metered_j is not None),
             stacks=self._profile.stacks(),
+            activity=self._profile.activity(self._start_s),
             outcome=outcome,
             account=account,
             notices=[notice.line for notice in self.notices],

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 
 from hpctune.config.run_options import RunOptions
+from hpctune.model.activity import ActivityChange
 from hpctune.model.events import FromRank
 from hpctune.model.notices import Notice
 from hpctune.model.settings import CallPath
@@ -54,6 +55,7 @@ class Sampled(_Message):
     stacks: list[tuple[CallPath, float]]
     regions: list[CallPath]
     costs: Costs
+    activity: list[ActivityChange] = []  # of the leading thread
 
 
 class Followed(_Message):

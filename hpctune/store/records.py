@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hpctune.model.account import NodeAccount
+from hpctune.model.activity import Activity
 from hpctune.model.outcome import Outcome
 from hpctune.model.settings import CallPath
 
@@ -93,6 +94,7 @@ class NodeRecord(Struct, kw_only=True):
     overhead_percent: float | None = None  # hpctune's CPU time against the job's
     regions: list[RegionRecord] = []
     stacks: list[StackRecord] = []
+    activity: Activity = Activity()  # of the lowest observed rank; empty in older records
     outcome: Outcome = Outcome()
     account: NodeAccount | None = None  # format 1 has none
     virtual: VirtualAccount | None = None
