@@ -11,7 +11,11 @@ from hpctune.model.account import MAX_STUCK_SHARE, MAX_UNMETERED_SHARE
 from hpctune.model.notices import NoticeKind
 
 _DOCTOR = "Run `hpctune doctor` in a job on these nodes: it says how to fix this."
-_MARK = "Call hpctune_progress once in each step of the main loop: the manual's page on marks shows how."
+_MARK = "Add a progress mark: call hpctune_progress once in each step of the main loop."
+_ALLOW_PERF = (
+    "Ask the administrator to allow perf events (`hpctune doctor` says how), "
+    "or add a progress mark to the main loop."
+)
 _RUN_AGAIN = "Run for longer, or run again: the next run starts from what this one learned."
 _REMOVE_CAUSE = "Remove the cause that the note names, and run the job again."
 _DROP = "Take `hpctune run --` out of the job script, or export HPCTUNE_DISABLE=1"
@@ -30,11 +34,13 @@ class Advice(NamedTuple):
 
 
 def advise(job: JobSummary) -> Advice:
+    if job.ended_badly:
+        return _bad_ending(job)
     if not job.saved and job.bound_kept is not False and (obstacle := _untuned(job) or _unmeasured(job)):
         return obstacle
     bound_percent = math.inf if job.bound_percent is None else job.bound_percent
     verdict = decide(job.saving, job.tuned_s, job.overhead_percent or 0.0, bound_percent=bound_percent)
-    if cause := _cut_short(job, verdict):
+    if cause := _cut_short(job):
         # A longer run would meet the same end. And a poor saving says little about a run that is left alone.
         is_firm = verdict.action == "keep" or job.bound_kept is False
         action = verdict.action if is_firm else "undecided"
@@ -42,6 +48,25 @@ def advise(job: JobSummary) -> Advice:
     if verdict.action == "undecided" and _leans_to_loss(job):
         return Advice(replace(verdict, needs_s=None), f"Nothing so far points to a saving. {_DROP}.")
     return Advice(verdict, _next_step(job, verdict))
+
+
+def _bad_ending(job: JobSummary) -> Advice:
+    next_step = "Judge hpctune by a run that reaches its end."
+    if job.ending == "failed":
+        reason, next_step = (
+            f"the job failed, with exit status {job.exit_status}",
+            "Fix the job, and run it again.",
+        )
+    elif job.ending == "interrupted":
+        reason = "the job was stopped by a signal"
+    else:
+        reason = "the job was killed, so it is not known how it ended"
+    if job.changed_clocks:
+        return Advice(Verdict("undecided", reason), next_step)
+    obstacle = _untuned(job)
+    if job.tuned_s or obstacle is None:
+        return Advice(Verdict("untuned", reason), next_step)
+    return Advice(replace(obstacle.verdict, reason=f"{obstacle.verdict.reason}; {reason}"), obstacle.next)
 
 
 def _leans_to_loss(job: JobSummary) -> bool:
@@ -71,20 +96,17 @@ def _untuned(job: JobSummary) -> Advice | None:
             return untuned(
                 _REFUSALS["not-tuning"] if job.energy_j else "no energy meter could be read", _DOCTOR
             )
-    if job.exit_status and is_short:
-        return untuned(
-            f"the job failed first, with exit status {job.exit_status}", "Fix the job, and run it again."
-        )
     if not job.stacks and not any(record.sampler for record in job.records):
         return untuned("hpctune could not see which functions the program runs", _DOCTOR)
     if not job.stacks and "sampling" in job.notice_kinds:
         return untuned("hpctune got no look at the program's functions", "Do as the note says.")
     if is_short:
         return untuned("the job ended too soon", "Give hpctune a job that runs for a minute or more.")
+    mark = _ALLOW_PERF if any(record.sampler == "proc" for record in job.records) else _MARK
     if not job.regions:
-        return untuned("no function runs for the 100 ms at a time that it takes to tune one", _MARK)
+        return untuned("no function runs for the 100 ms at a time that it takes to tune one", mark)
     if not any(region.work_unit for region in job.regions):
-        return untuned("hpctune found nothing to count the program's progress by", _MARK)
+        return untuned("hpctune found nothing to count the program's progress by", mark)
     return untuned(job.first.outcome.remark or _REFUSALS["not-tuning"], _DOCTOR)
 
 
@@ -103,16 +125,13 @@ def _unmeasured(job: JobSummary) -> Advice | None:
     return None
 
 
-def _cut_short(job: JobSummary, verdict: Verdict) -> Advice | None:
+def _cut_short(job: JobSummary) -> Advice | None:
     """What ended the tuning, or a part of it, before it could show what it saves."""
     if "stopped" in job.notice_kinds:
         return Advice(Verdict("undecided", "tuning stopped early"), _REMOVE_CAUSE)
     if axes := job.lost_axes:
         clocks = f"the {' and '.join(axes)} {'clocks' if len(axes) > 1 else 'clock'}"
         return Advice(Verdict("undecided", f"{clocks} stopped being tuned during the run"), _REMOVE_CAUSE)
-    if verdict.action == "undecided" and job.exit_status and job.runtime_s < LEARNING_S:
-        reason = f"the job failed, with exit status {job.exit_status}"
-        return Advice(Verdict("undecided", reason), "Fix the job, and run it again.")
     return None
 
 

@@ -1,6 +1,6 @@
 """A job's figures, added up from its agents' records in one pass. It imports nothing heavy."""
 
-import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,15 +11,14 @@ from hpctune.analysis.format_1 import stored_saving
 from hpctune.analysis.nodes import NodeUse, metered_j, missing_nodes, plus
 from hpctune.analysis.verdict import is_within_bound
 from hpctune.model.account import job_saving
+from hpctune.model.coverage import in_words
 from hpctune.model.notices import lost_axis
 from hpctune.model.outcome import RegionMap
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
-from hpctune.store.records import NodeRecord, VirtualAccount
+from hpctune.store.records import NodeRecord, VirtualAccount, job_ending
 
 STALE_AFTER_S = 60.0  # a running agent replaces its record at least every 30 s
 MIN_TIMED_S = 1.0  # of a job, for the overhead to be more than hpctune's start
-
-_DOMAIN_KINDS = {"package": "CPU packages", "dram": "DRAM", "gpu": "GPUs", "platform": "the whole node"}
 
 
 @dataclass
@@ -79,6 +78,10 @@ class JobSummary:
         self.runtime_s = max(r.started_unix_s - self.started_unix_s + r.runtime_s for r in records)
         self.finished = all(record.finished for record in records)
         self.exit_status = next((r.exit_status for r in records if r.exit_status), self.first.exit_status)
+        self.ending = job_ending(records)
+        self.ranks_without_status = sum(record.ranks_without_status for record in records)
+        is_under_way = self.ending == "unknown" and self.is_running(time.time())
+        self.ended_badly = self.ending != "completed" and not is_under_way
         self.notice_kinds = {kind for record in records for kind in record.notice_kinds}
         metered = [node.energy_j for node in self.nodes.values() if node.energy_j is not None]
         self.metered_nodes = len(metered)
@@ -119,6 +122,8 @@ class JobSummary:
             self.saving_nodes = sum(account.compared for account, _ in accounts) if self.saving else 0
             if seconds >= MIN_TIMED_S * len(accounts):
                 self.overhead_percent = 100 * sum(account.overhead_s for account, _ in accounts) / seconds
+        if self.ended_badly:  # Its work may have been lost, so nothing was saved on it.
+            self.saving, self.saving_nodes = None, 0
         self.saved = self.saving.energy if self.saving else None
         self.slowdown = self.saving.slowdown if self.saving else None
         self.saved_j = self.saving.saved_j[0] if self.saving and self.saving.saved_j else None
@@ -140,6 +145,13 @@ class JobSummary:
         """Holding the knobs is not enough: a learning policy also needs a region with a measure of work."""
         is_tunable = self.first.policy == "static" or any(region.work_unit for region in self.regions)
         return self.tuned_s > 0 and is_tunable
+
+    @property
+    def tunable_share(self) -> float:
+        """Of the job's time: that in regions whose progress can be counted."""
+        running_s = self.runtime_s - self.suspended_s
+        tunable_s = sum(self.time_in(region) for region in self.regions if region.work_unit)
+        return min(1.0, tunable_s / running_s) if running_s > 0 else 0.0
 
     @property
     def bound_percent(self) -> float | None:
@@ -185,11 +197,9 @@ class JobSummary:
     @property
     def coverage(self) -> str:
         """What the meters cover, such as "CPU packages and DRAM"."""
-        names = {domain.name for record in self.records for domain in record.domains if domain.in_total}
-        kinds = {re.sub(r"-\d+.*", "", name) for name in names}
-        words = [word for kind, word in _DOMAIN_KINDS.items() if kind in kinds]
-        words += sorted(kinds - _DOMAIN_KINDS.keys())
-        return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]])) or "what the meters read"
+        return in_words(
+            domain.name for record in self.records for domain in record.domains if domain.in_total
+        )
 
     @property
     def own_cpu_percent(self) -> float | None:
@@ -211,6 +221,13 @@ class JobSummary:
             untuned_energy_j=sum(account.untuned_energy_j for account in accounts),
             unmetered_w=sum(account.unmetered_w for account in accounts) / len(accounts) * count,
         )
+
+    @property
+    def modelled_saving(self) -> tuple[float, float] | None:
+        """The virtual nodes' own saving and slowdown, to show in place of those that were not measured."""
+        if self.saved or self.ended_badly or not self.changed_clocks or self.virtual is None:
+            return None
+        return virtual_percentages(self.virtual)
 
     @property
     def notices(self) -> Counter[str]:

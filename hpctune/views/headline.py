@@ -6,13 +6,14 @@ import time
 from typing import NamedTuple
 
 from hpctune.analysis.advice import advise
-from hpctune.analysis.job import JobSummary, virtual_percentages
+from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Estimate
 from hpctune.model.text import plain
 from hpctune.views import units, words
 from hpctune.views.tariff import Tariff
 
 MAX_NOTICES = 6
+NOTABLE_SHARE = 0.05  # of a job's time
 SIMULATED_WARNING = "Simulated: this ran on the virtual node. No figure here comes from hardware."
 
 
@@ -36,7 +37,15 @@ def title(job: JobSummary) -> str:
 def state(job: JobSummary) -> str:
     if not job.finished:
         return "still running" if job.is_running(time.time()) else "cut short"
-    return f"exit status {job.exit_status}" if job.exit_status else "finished"
+    if job.ending == "failed":
+        return f"failed with exit status {job.exit_status}"
+    if job.ending == "interrupted":
+        return "stopped by a signal"
+    if job.ending == "unknown":
+        return "killed, end unknown"
+    if job.ranks_without_status:
+        return f"finished (exit status of {units.counted(job.ranks_without_status, 'rank')} not seen)"
+    return "finished"
 
 
 def subtitle(job: JobSummary) -> str:
@@ -45,7 +54,7 @@ def subtitle(job: JobSummary) -> str:
         f"job {job.first.job_id}" if job.first.job_id else "",
         time.strftime("%Y-%m-%d %H:%M", time.localtime(job.started_unix_s)),
         units.counted(job.node_count, "node"),
-        units.counted(ranks, "rank") + f" ({observed:,} observed)" * (ranks > 1 or not observed),
+        units.counted(ranks, "rank") + (f" ({observed:,} observed)" if ranks > 1 or not observed else ""),
         words.policy(job.first.policy),
         state(job),
     ]
@@ -86,7 +95,7 @@ def _energy(job: JobSummary) -> Answer:
     if job.metered_nodes < job.node_count:
         detail += f" on {job.metered_nodes} of {job.node_count} nodes"
     if any(record.energy_partial for record in job.records):
-        detail += "; a meter was unreadable or had gaps"
+        detail += "; some of it was not metered"
     return Answer("Energy", f"at least {text}" if job.energy_partial else text, detail)
 
 
@@ -119,8 +128,7 @@ def _saving_detail(job: JobSummary, tariff: Tariff) -> str:
 
 
 def _model(job: JobSummary) -> Answer:
-    """Only where nothing was measured: two savings side by side leave the reader with none."""
-    own = virtual_percentages(job.virtual) if job.virtual and job.changed_clocks and not job.saved else None
+    own = job.modelled_saving
     text = "saved {:z.1f}%, slowdown {:z.1f}%".format(*own) if own else ""
     return Answer("Model", text, "by the virtual node's own model, which knows what the work costs untuned")
 
@@ -128,10 +136,17 @@ def _model(job: JobSummary) -> Answer:
 def _tuned(job: JobSummary) -> Answer:
     if not job.changed_clocks or job.tuned_share is None:
         return Answer("Tuned", "")
-    text = f"{job.tuned_share:.0%} of the job's time"
+    share, detail = job.tuned_share, ""
+    if job.first.policy != "static" and job.tunable_share < share - NOTABLE_SHARE:
+        share = job.tunable_share
+        detail = (
+            f"hpctune held the clocks for {job.tuned_share:.0%}, "
+            "but can tune only in regions whose progress it can count"
+        )
+    text = f"{share:.0%} of the job's time"
     if job.tuned_nodes < job.node_count:
         text += f", on {job.tuned_nodes:,} of {job.node_count:,} nodes"
-    return Answer("Tuned", text)
+    return Answer("Tuned", text, detail)
 
 
 def _overhead(job: JobSummary) -> Answer:
@@ -170,8 +185,7 @@ def shortfalls(job: JobSummary) -> list[str]:
         found.append(
             f"Only {len(job.nodes):,} of {job.node_count:,} nodes wrote to this folder: "
             f"{words.missing_nodes(job)} did not."
-            + " A missing node counts as saving nothing."
-            * bool(job.saved)
+            + (" A missing node counts as saving nothing." if job.saved else "")
         )
     elif job.missing.ranks:
         found.append(f"{units.counted(job.missing.ranks, 'rank')} did not run under hpctune.")

@@ -38,6 +38,8 @@ def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
         "simulated": job.simulated,
         "finished": job.finished,
         "exit_status": job.exit_status,
+        "ending": job.ending,
+        "ranks_without_status": job.ranks_without_status,
         "node_count": job.node_count,
         "tuned_node_count": job.tuned_nodes,
         "started_unix_s": job.started_unix_s,

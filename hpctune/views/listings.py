@@ -9,8 +9,8 @@ from hpctune.analysis.job import JobSummary, virtual_percentages
 from hpctune.analysis.nodes import NodeUse
 from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
-from hpctune.phases.from_regions import short_names
 from hpctune.phases.job import MAD_TO_DEVIATION, OUTLIER_DEVIATIONS, OUTLIER_POWER_SHARE
+from hpctune.phases.naming.regions import short_names
 from hpctune.views import units, words
 
 MAX_ROWS = 12

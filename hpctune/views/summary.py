@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hpctune.analysis.advice import advise
-from hpctune.analysis.job import JobSummary, virtual_percentages
+from hpctune.analysis.job import JobSummary
 from hpctune.model.text import plain
 from hpctune.store.records import NodeRecord
 from hpctune.views import units, words
@@ -40,6 +40,6 @@ def _energy(job: JobSummary) -> str:
 
 
 def _estimate(job: JobSummary) -> str:
-    if not job.saved and job.changed_clocks and job.virtual and (own := virtual_percentages(job.virtual)):
+    if own := job.modelled_saving:
         return "saved {:z.1f}%, slowdown {:z.1f}%, by the virtual node's own model".format(*own)
     return ""

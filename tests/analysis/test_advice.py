@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from hpctune.analysis.advice import advise
@@ -37,7 +39,11 @@ def noticed(kind):
         (HELD, "undecided", "too little", "longer"),
         (HELD | {"policy": "paper"}, "undecided", "does not measure", "compare"),
         (HELD | noticed("stopped"), "undecided", "stopped early", "Remove the cause"),
-        (HELD | {"runtime_s": 5, "exit_status": 3}, "undecided", "exit status 3", "Fix the"),
+        ({"exit_status": 3}, "undecided", "exit status 3", "Fix the"),
+        ({"interrupted": True}, "undecided", "stopped by a signal", "reaches its end"),
+        ({"finished": False, "exit_status": None}, "undecided", "not known how it ended", "reaches its end"),
+        (UNTUNED | noticed("no-rights") | {"exit_status": 3}, "untuned", "clocks; the job failed", "doctor"),
+        (HELD | {"regions": UNCOUNTED, "sampler": "proc"}, "untuned", "progress", "allow perf events"),
         ({"figures": {"stuck_s": 75}}, "undecided", "could not be put back", "restore"),
         ({"figures": {"unmetered_s": 75}}, "undecided", "meters missed", "doctor"),
         ({"figures": {"saved": -4, "margin": 0.1, "overhead_s": 4}}, "drop", "own work took 4.0%", "Take"),
@@ -53,6 +59,13 @@ def test_the_advice_follows_from_the_run(options, action, reason, next_step):
     verdict, advised = advise(job(**options))
     assert verdict.action == action and reason in verdict.reason and next_step in advised
     assert bool(verdict.needs_s) == (next_step == "longer")
+
+
+def test_only_a_job_that_completed_or_still_runs_has_a_saving():
+    unfinished = {"finished": False, "exit_status": None}
+    for options in {"exit_status": 1}, {"interrupted": True}, {"exit_status": None}, unfinished:
+        assert (job(**options).saved, job(**options).saved_j) == (None, None)
+    assert job(**unfinished, started_unix_s=time.time() - 100).saved.percent == pytest.approx(10, abs=0.1)
 
 
 def test_a_short_run_that_lost_energy_gets_no_firm_verdict():

@@ -269,3 +269,10 @@ def test_compare_gives_no_change_between_unlike_energies(hpctune, options):
     write_run("b", turns=1, **options)
     comparison = hpctune("compare", "a", "b", "--json")
     assert (comparison["change"]["energy_percent"], len(comparison["cautions"])) == (None, 1)
+
+
+def test_time_outside_the_regions_does_not_count_as_tuned(hpctune):
+    record, _, _ = node_data()
+    write_node("r", regions=record.regions[:1])
+    text = " ".join(hpctune("report", "r").split())
+    assert "Tuned 60% of the job's time hpctune held the clocks for 100%" in text

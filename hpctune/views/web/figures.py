@@ -17,6 +17,7 @@ from hpctune.views.phases import label_colours
 from hpctune.views.power_history import PowerHistory
 
 MAX_POINTS = 40_000  # of one line; an hour at 10 Hz keeps every sample
+PACE_SAMPLES = 11  # that show how often power is logged
 MAX_OUTLIER_LINES = 3
 MAX_PHASES = 10_000
 MIN_FLAME_SHARE = 0.0005
@@ -85,8 +86,14 @@ def _line(name: str, series: PowerSeries) -> Figure:
     gaps = np.flatnonzero(starts_s[1:] - series.time_s[:-1] > series.interval_s[1:] / 2) + 1
     edges_s = np.append(np.insert(starts_s, gaps, series.time_s[gaps - 1]), series.time_s[-1:])
     watts = np.insert(watts, gaps, np.nan)
-    if len(watts) > MAX_POINTS:
-        edges_s = np.linspace(edges_s[0], edges_s[-1], MAX_POINTS + 1)
+    # Power is logged less often later in a run. Drawn as logged, it would seem to calm down.
+    early_s, late_s = (
+        np.median(series.interval_s[:PACE_SAMPLES]),
+        np.median(series.interval_s[-PACE_SAMPLES:]),
+    )
+    if len(watts) > MAX_POINTS or late_s > 2 * early_s:
+        points = min(MAX_POINTS, max(1, round((edges_s[-1] - edges_s[0]) / late_s)))
+        edges_s = np.linspace(edges_s[0], edges_s[-1], points + 1)
         energy_j, read_s = series.integrate(edges_s)
         watts = energy_j / np.where(read_s > 0, read_s, np.nan)
     return {

@@ -9,17 +9,20 @@ from hpctune import __version__
 from hpctune.analysis.job import JobSummary
 from hpctune.store.run_folder.reader import Run
 from hpctune.views import headline, heat_map, listings, units
+from hpctune.views.drawing import shortened
 from hpctune.views.power_history import PowerHistory
 from hpctune.views.tariff import Tariff
 from hpctune.views.web import figures
 
 MAX_HEAT_MAP_COLUMNS = 64
+MAX_NAME_LENGTH = 70
 
 
 def web_page(run: Run, job: JobSummary, history: PowerHistory | None, tariff: Tariff) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
+    environment.filters["shortened"] = lambda name: shortened(name, MAX_NAME_LENGTH)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     drawn = {"timeline": history and figures.timeline(run, job, history), "flame": figures.flame_graph(job)}
     maps = heat_map.heat_maps(job, MAX_HEAT_MAP_COLUMNS)

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from hpctune.cli.app import main
-from tests.support.runs import write_node, write_run
+from hpctune.store.run_folder.writer import RunWriter
+from tests.support.runs import node_data, write_node, write_run
 
 HOSTILE = [
     "</script><script>window.hacked=1</script><!--",
@@ -78,3 +79,22 @@ def test_with_no_meter_the_page_has_a_flame_graph_by_time_and_no_timeline(tmp_pa
     assert "Flame graph, by time" in body
     assert "not measured" in body
     assert 'id="timeline"' not in body
+
+
+def test_commands_are_code_and_a_long_name_keeps_to_one_line(tmp_path):
+    name = "solve<" + "Matrix, " * 60 + ">"
+    write_run(tmp_path / "r", turn=[(("main", name), 3.0, 100.0)], metered=False, policy="guarded")
+    assert main(["report", str(tmp_path / "r"), "--html", str(tmp_path / "page.html")]) == 0
+    body = (tmp_path / "page.html").read_text().partition("</main>")[0]
+    assert "<code>hpctune doctor</code>" in body and "`" not in body
+    assert max(len(html.unescape(cell)) for cell in re.findall(r"<td[^>]*>(.*?)</td>", body)) <= 70
+
+
+def test_power_is_drawn_at_one_pace_although_the_log_slows_down(tmp_path):
+    record, _, timeline = node_data()
+    early = [((tick + 1) / 10, 0.1, "package-0", 100.0 + 80 * (tick % 2)) for tick in range(100)]
+    late = [(second + 1.0, 1.0, "package-0", 140.0) for second in range(10, 30)]
+    RunWriter(tmp_path / "r", record).flush(record, early + late, timeline)
+    assert main(["report", str(tmp_path / "r"), "--html", str(tmp_path / "page.html")]) == 0
+    figures = re.search(r"Object.entries\((\{.*\})\)\) \{\n  Plotly", (tmp_path / "page.html").read_text())[1]
+    assert json.loads(figures)["timeline"]["data"][0]["y"] == pytest.approx([140] * 31)

@@ -1,3 +1,0 @@
-from hpctune.phases.naming.regions import short_names
-
-__all__ = ["short_names"]
