@@ -16,6 +16,7 @@ import msgspec
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import CallPath, Setting
 from hpctune.store import codec
+from hpctune.store.learned_merging import merged as merged
 from hpctune.store.learned_records import (
     Case,
     LearnedFile,
@@ -26,10 +27,7 @@ from hpctune.store.whole import cannot_write, write_whole
 
 MAX_FILE_BYTES = 32 << 20
 MAX_MHZ = 100_000
-MAX_CASES = 24  # in one file; those unused for longest go first
-MAX_MAPS = 512  # of each kind in one case; likewise
 
-Key = TypeVar("Key")
 Record = TypeVar("Record")
 
 
@@ -94,33 +92,6 @@ def load_with_the_sites(build_id: str, cpu_model: str, site_folder: str) -> list
     return [*(msgspec.structs.replace(c, runs=0, saved_j=0.0) for c in renamed if c.name not in taken), *own]
 
 
-def merged(cases: list[Case], new: Case) -> list[Case]:
-    """With a run's export as the latest case. Its `runs` and `saved_j` are added to those before.
-
-    Regions that the run did not meet are kept.
-    """
-    old = next((case for case in cases if case.name == new.name), Case(new.name))
-    q_maps = {(q_map.path, q_map.local_rank): q_map for q_map in old.q_maps[::-1] + new.q_maps}
-    memories = {memory.path: memory for memory in old.memories[::-1] + new.memories}
-    case = msgspec.structs.replace(
-        new if new.memories else old,
-        is_named=new.is_named or old.is_named,
-        memories=_latest(memories, [memory.path for memory in new.memories]),
-        q_maps=_latest(q_maps, [(q_map.path, q_map.local_rank) for q_map in new.q_maps]),
-        runs=old.runs + new.runs,
-        saved_j=old.saved_j + new.saved_j,
-        used_unix_s=max([time.time(), *(case.used_unix_s + 1e-3 for case in cases)]),
-    )
-    others = sorted((other for other in cases if other is not old), key=lambda other: other.used_unix_s)
-    return [*others, case][-MAX_CASES:]
-
-
-def _latest(by_key: dict[Key, Record], used: list[Key]) -> list[Record]:
-    """The most recently used first."""
-    recent = [by_key.pop(key) for key in dict.fromkeys(used)]
-    return [*recent, *reversed(by_key.values())][:MAX_MAPS]
-
-
 def save(build_id: str, cpu_model: str, program: str, case: Case) -> None:
     if not (case.q_maps or case.memories):
         return
@@ -135,7 +106,7 @@ def save(build_id: str, cpu_model: str, program: str, case: Case) -> None:
         cpu_model=cpu_model,
         program=program,
         saved_unix_s=time.time(),
-        cases=merged(cases, case),
+        cases=merged(cases, msgspec.structs.replace(case, used_unix_s=time.time())),
     )
     while len(contents := codec.encode(record)) > MAX_FILE_BYTES and len(record.cases) > 1:
         del record.cases[0]

@@ -42,7 +42,7 @@ class StoredEvidence(Struct, frozen=True):
 
 
 class RegionMemory(Struct, frozen=True):
-    """What `guarded` knows about one region. An effect is a log ratio to the node's own setting."""
+    """What `guarded` knows about one phase of a region. Effects are log ratios to the node's own clocks."""
 
     path: CallPath
     chosen: Setting
@@ -53,6 +53,8 @@ class RegionMemory(Struct, frozen=True):
     settings: Annotated[list[Setting], Meta(max_length=512)]
     time: StoredEvidence
     power: StoredEvidence
+    seconds: float = 0.0  # spent in this phase
+    supersedes: bool = False  # Earlier evidence on this phase proved wrong, and is dropped.
 
     def __post_init__(self) -> None:
         count = len(self.settings)
@@ -73,11 +75,17 @@ class Case(Struct, frozen=True):
     runs: int = 0
     saved_j: float = 0.0  # as those runs measured it
     used_unix_s: UnixTime = 0.0
+    runtime_s: float = 0.0  # of the latest run
 
     def chosen_settings(self) -> dict[CallPath, Setting]:
-        """Each region's setting: `guarded`'s where it has one, else that of `paper`'s first rank."""
+        """Each region's setting: `guarded`'s for its longest phase, else that of `paper`'s first rank."""
         by_rank = sorted(self.q_maps, key=lambda q_map: -q_map.local_rank)
-        return {q_map.path: q_map.chosen for q_map in by_rank} | {m.path: m.chosen for m in self.memories}
+        longest: dict[CallPath, RegionMemory] = {}
+        for memory in self.memories:
+            if memory.path not in longest or memory.seconds > longest[memory.path].seconds:
+                longest[memory.path] = memory
+        of_paper = {q_map.path: q_map.chosen for q_map in by_rank}
+        return of_paper | {path: memory.chosen for path, memory in longest.items()}
 
 
 def case_for(cases: list[Case], name: str | None, serves: Callable[[Case], object]) -> Case:
