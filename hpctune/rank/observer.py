@@ -13,6 +13,7 @@ from hpctune.model.settings import CallPath
 from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.tap import Tap
+from hpctune.regions.activity import ActivityLog
 from hpctune.regions.rank import RankTracker
 from hpctune.regions.rate_control import RateControl
 from hpctune.regions.tracker import RegionChange
@@ -54,6 +55,7 @@ class Observer:
         self._channel, self._number = channel, number
         pace = max(1.0, watchers / WATCHERS_AT_FULL_PACE)
         self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATE_HZ)
+        self._activity = ActivityLog()
         self._checks = SampleChecks(sampler.pid, sampler.name, now_s)
         self._tap = Tap(rendezvous.tap_socket, number) if options.virtual_node else None
         self._lowest_rate_hz = VIRTUAL_PROFILE_RATE_HZ if self._tap and options.virtual_profile else 0.0
@@ -123,6 +125,8 @@ class Observer:
                 self._noticed.add(event.kind)
                 self._channel.queue(messages.Noticed(Notice("sampling", event.line)))
             self._rank.feed(event)
+            if isinstance(event, Sample) and (event.pid, event.tid) == self._rank.lead:
+                self._activity.add(event)
 
     def _pass_events(self) -> None:
         events = self._rank.tracker.take_events()
@@ -150,7 +154,7 @@ class Observer:
         self.functions.update(path[-1] for path, _ in stacks if path)
         interrupted_s = rank.hits * self._native.hit_cost_s if rank.hits else 0.0
         costs = messages.Costs(rank.sampled_s, cpu_s, interrupted_s, self._take_queued_s())
-        self._channel.queue(messages.Sampled(stacks, self.regions, costs))
+        self._channel.queue(messages.Sampled(stacks, self.regions, costs, self._activity.take()))
         if self._rate:
             self._rate.keep_in_budget(now_s, cpu_s)
         if not self._native.probe_slots and "no perf" not in self._noticed:  # that notice has said it all

@@ -107,3 +107,10 @@ def test_the_indexes_used_longest_ago_make_room(tmp_path, monkeypatch):
 def test_an_interpreter_is_told_apart_by_what_it_runs(line, script):
     program, *arguments = line.split()
     assert script_of(program, arguments) == script
+
+
+@both_samplers
+def test_a_library_that_takes_the_place_of_another_gets_none_of_its_time(kind):
+    libraries = [build("spin.c", "-shared", "-fPIC", f"-DHOT={name}") for name in ("hot_a", "hot_b")]
+    samples = samples_of(kind, [build("shapes.c"), "plugins", *libraries], env={"BURN_S": "0.3"})
+    assert time_in(samples, "hot_b") == pytest.approx(time_in(samples, "hot_a"), rel=0.5)

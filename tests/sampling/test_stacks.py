@@ -190,14 +190,6 @@ def test_an_exec_to_the_same_addresses_reuses_no_names():
     assert min(time_in(samples, "hot_a"), time_in(samples, "hot_b")) > BURN_S["perf"] / 2
 
 
-def test_a_library_that_takes_the_place_of_a_closed_one_has_its_own_names():
-    libraries = [build("spin.c", "-shared", "-fPIC", f"-DHOT={name}") for name in ("hot_a", "hot_b")]
-
-    samples = samples_of("perf", [build("shapes.c"), "plugins", *libraries])
-
-    assert min(time_in(samples, "hot_a"), time_in(samples, "hot_b")) > BURN_S["perf"] / 2
-
-
 @both_samplers
 @pytest.mark.parametrize("change", ["deleted", "rebuilt"])
 def test_a_program_that_is_changed_on_disk_keeps_its_names(kind, change, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hpctune.sampling.checks import SampleChecks
 from hpctune.sampling.perf.thread_events import ring_size
 from hpctune.sampling.sampler import Frame, Sample
 from hpctune.sampling.threads import read_status
+from tests.support.jobs import as_json, run, wrap
 from tests.support.sampled import SampledJob, build, names, samples_of, time_in, usual_sample
 
 pytestmark = pytest.mark.needs("gcc")
@@ -106,3 +108,35 @@ def test_a_ranks_rings_fit_its_share_of_locked_memory(limit_kib, monkeypatch):
 
     assert ring_size(7) >= 32 << 10
     assert 7 * (ring_size(7) + 3 * 4096) <= 516 + limit_kib << 10
+
+
+@pytest.mark.parametrize("kind", ["perf", "proc"])
+@pytest.mark.parametrize("detach", ["", "setsid"])
+def test_a_worker_that_has_lost_its_parent_is_sampled_but_not_another_ranks(kind, detach):
+    start = f"{detach} {build('steps.c')} <&3 >/dev/null &"
+    script = f"exec 3<&0; read line; (PMIX_RANK=1 {start}); ({start} echo $!); read line"
+    with SampledJob(kind, ["sh", "-c", script], {"PMIX_RANK": "0"}) as job:
+        sampler, job.sampler = job.sampler, None  # so that the worker's parent is gone before it is seen
+        worker = int(job.ask(""))
+        job.sampler = sampler
+        job.until(lambda: sum(sample.pid == worker for sample in job.found(Sample)) > 10)
+
+        assert {sample.pid for sample in job.found(Sample)} <= {job.pid, worker}
+        job.finish()
+
+
+@pytest.mark.needs("setpriv")
+def test_a_program_that_its_user_may_not_read_is_named_as_the_cause(tmp_path):
+    program = shutil.copy(build("spin.c"), tmp_path / "licensed")
+    program.chmod(0o111)
+    without_rights = ["setpriv", "--bounding-set", "-all", "--inh-caps", "-all"] if os.geteuid() == 0 else []
+
+    run(
+        *without_rights,
+        *wrap(tmp_path / "r", "--policy", "monitor"),
+        program,
+        env=os.environ | {"BURN_S": "2.2"},
+    )
+
+    (line,) = [line for line in as_json("report", tmp_path / "r")["notices"] if "samples" in line]
+    assert "the kernel refuses to sample licensed" in line

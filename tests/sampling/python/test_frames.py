@@ -113,3 +113,34 @@ def test_a_program_that_embeds_python_keeps_its_own_frames(tmp_path):
     subprocess.run(["gcc", "-O1", f"-I{include}", "host.c", *link, "-o", "host"], cwd=tmp_path, check=True)
     samples = samples_of("env", f"PYTHONHOME={sys.base_prefix}", tmp_path / "host", TARGET, "churn")
     assert paths_to(samples, "churn").most_common(1)[0][0] == ("main", "run_script", "target.py", "churn")
+
+
+MAPS_ITSELF_AGAIN = """
+import ctypes, sys, time
+libraries = {line.split()[-1] for line in open("/proc/self/maps") if "/libpython" in line}
+for index, path in enumerate(["/proc/self/exe", *libraries]):
+    with open(path, "rb") as file:  # readable and executable, and below all other mappings
+        place, size = ctypes.c_void_p(0x200000 + 0x1000 * index), ctypes.c_size_t(4096)
+        ctypes.CDLL(None).mmap(place, size, 5, 2, file.fileno(), ctypes.c_long(0x100000))
+def solve():
+    end_s = time.process_time() + 0.4
+    while time.process_time() < end_s:
+        sum(range(10_000))
+print(flush=True)
+input()
+solve()
+"""
+
+
+@pytest.mark.parametrize("kind", ["perf", "proc"])
+def test_an_interpreter_is_found_whatever_its_name_and_wherever_else_it_is_mapped(kind, tmp_path):
+    for python in sys.executable, shutil.copy(sys.executable, tmp_path / "solver"):
+        with AnnotatedJob(
+            "env", f"PYTHONHOME={sys.base_prefix}", python, "-c", MAPS_ITSELF_AGAIN, kind=kind
+        ) as job:
+            annotating, job.sampler = job.sampler, None  # so that it is first looked for after that mapping
+            job.hear()
+            job.sampler = annotating
+            job.tell("")
+            assert job.finish() == 0
+        assert paths_to(job.found(Sample), "solve").total() > 5

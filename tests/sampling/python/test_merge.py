@@ -54,3 +54,10 @@ def test_files_that_hold_an_interpreter(module):
 )
 def test_files_that_do_not(module):
     assert interpreter_module((Frame("f", module),)) is None
+
+
+def test_a_program_with_the_interpreter_linked_in_keeps_its_own_functions():
+    stack = "main@app PyRun_SimpleFile@app _PyEval_EvalFrameDefault@app _PyObject_MakeTpCall@app kernel@app"
+    assert merged(stack, "steer.py step") == "main steer.py step kernel"
+    assert interpreter_module(native(stack)) == "app"
+    assert interpreter_module(native("main@app kernel@app")) is None
