@@ -136,4 +136,8 @@ def add_claims(line: LedgerLine, claims: list[Claim]) -> None:
     if slowed := [
         (c.slowdown_percent, c.runtime_s) for c in claims if c.slowdown_percent is not None and c.runtime_s
     ]:
-        line.claimed_slowdown_percent = sum(p * s for p, s in slowed) / sum(s for _, s in slowed)
+        runtime_s = sum(s for _, s in slowed)
+        line.claimed_slowdown_percent = sum(p * s for p, s in slowed) / runtime_s
+        line.claimed_runtime_s = min(seconds, runtime_s)
+    bounds = [claim.bound_percent for claim in claims if claim.bound_percent is not None]
+    line.claimed_bound_percent = max(bounds, default=None)

@@ -11,7 +11,8 @@ from msgspec import Meta, Struct
 from hpctune.model.text import plain
 from hpctune.store.run_folder.layout import file_safe
 
-VERSION = 1
+VERSION = 2
+CLAIM_VERSION = 1
 END = "."  # the last column, which a torn line lacks
 MAX_TEXT = 128
 MAX_CLAIM_BYTES = 1 << 20  # of one job on one node: some 5,000 steps
@@ -45,18 +46,26 @@ class LedgerLine(Struct, kw_only=True):
     claimed_saved_low_j: float | None = None
     claimed_saved_high_j: float | None = None
     claimed_slowdown_percent: float | None = None
+    claimed_bound_percent: float | None = None  # None where no run had a bound
+    claimed_runtime_s: float | None = None  # of the runs that the slowdown is the mean of
+    partial: bool = False  # `energy_j` lacks a part of the node, or a stretch of the job
+
+
+# The columns of each version of the format. Version 2 added the last three.
+COLUMNS = {1: LedgerLine.__struct_fields__[:22], 2: LedgerLine.__struct_fields__}
 
 
 class Claim(Struct, frozen=True, kw_only=True):
     """What one run says of itself on one node."""
 
-    version: Annotated[int, Meta(ge=1, le=VERSION)] = VERSION
+    version: Annotated[int, Meta(ge=1, le=CLAIM_VERSION)] = CLAIM_VERSION
     program: str
     started_unix_s: Figure
     runtime_s: Annotated[float, Meta(ge=0, le=1e9)]
     tuned_s: Annotated[float, Meta(ge=0, le=1e9)]
     saved_j: tuple[Figure, Figure, Figure] | None  # with the ends of its interval
     slowdown_percent: Annotated[float, Meta(ge=-100, le=10_000)] | None
+    bound_percent: Annotated[float, Meta(ge=0, le=10_000)] | None = None  # None for a policy that has none
 
 
 def claim_name(job_id: str, node: str) -> str:
