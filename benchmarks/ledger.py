@@ -72,47 +72,51 @@ for _ in range(int(sys.argv[1])):
 
 
 def write_month(folder, count):
+    """Half of the lines are of four-node jobs. Past a million, lines repeat with new ids and names."""
     luck = random.Random(1)
     for node in range(NODE_COUNT):
+        lines = []
+        for number in range(min(count, 1_000_000) // NODE_COUNT):
+            job = number * NODE_COUNT + (node - node % 4 if number % 2 else node)
+            uid, joules = job * 7919 % USER_COUNT, luck.random() * 1e7
+            end_s = 1.79e9 + job * 104_729 % MONTH_S
+            line = ledger.LedgerLine(
+                cluster="cluster", job=job, node=f"node{node}",
+                start_unix_s=end_s - 600, end_unix_s=end_s,
+                uid=uid, user=f"user{uid}", account=f"project{uid % 300}", partition="batch",
+                name=f"case-{job}", energy_j=joules, covers="dram package",
+            )  # fmt: skip
+            if job % 3:
+                line.claimed_program, line.claimed_tuned_s = f"code{job % 200}", 500.0
+                line.claimed_saved_low_j, line.claimed_saved_j = 0.04 * joules, 0.05 * joules
+                line.claimed_saved_high_j, line.claimed_runtime_s = 0.06 * joules, 550.0
+                line.claimed_slowdown_percent, line.claimed_bound_percent = 6 * luck.random(), 5.0
+            lines.append(ledger.encode(line))
+        data = b"".join(lines)
         with (folder / f"cluster+node{node}.v{ledger.VERSION}.tsv").open("wb") as file:
-            for job in range(node, count, NODE_COUNT):
-                uid, end_s, joules = (
-                    luck.randrange(USER_COUNT),
-                    1.79e9 + luck.random() * MONTH_S,
-                    luck.random() * 1e7,
-                )
-                line = ledger.LedgerLine(
-                    cluster="cluster", job=job, node=f"node{node}",
-                    start_unix_s=end_s - 600, end_unix_s=end_s,
-                    uid=uid, user=f"user{uid}", account=f"project{uid % 300}", partition="batch",
-                    name=f"case-{luck.randrange(50_000)}", energy_j=joules, covers="dram package",
-                )  # fmt: skip
-                if job % 3:
-                    line.claimed_program, line.claimed_tuned_s = f"code{job % 200}", 500.0
-                    line.claimed_saved_low_j, line.claimed_saved_j = 0.04 * joules, 0.05 * joules
-                    line.claimed_saved_high_j = 0.06 * joules
-                file.write(ledger.encode(line))
+            for copy in range(100, 100 + max(1, count // 1_000_000)):
+                file.write(data.replace(b"cluster\t", b"cluster\t%d" % copy).replace(b"case-", b"%d-" % copy))
 
 
 def usage(count):
     def measure(*command):
-        began_s, process = time.perf_counter(), subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, used = os.wait4(process.pid, 0)
         assert status == 0
-        return time.perf_counter() - began_s, used.ru_maxrss / 1024
+        return used.ru_utime + used.ru_stime, used.ru_maxrss / 1024
 
     with tempfile.TemporaryDirectory() as folder:
         write_month(Path(folder), count)
         awk_s, _ = measure("awk", "-F\t", "{ sums[$9] += $13 }", *Path(folder).iterdir())
-        for by in ("user", "program", "day"):
+        for by in ("user", "job", "node,day"):
             seconds, mib = measure(HPCTUNE, "usage", folder, "--by", by)
-            print(f"--by {by}: {seconds:.1f} s, {mib:.0f} MiB, {seconds / awk_s:.1f}× one sum by awk")
+            print(f"--by {by}: {seconds:.1f} CPU s, {mib:.0f} MiB, {seconds / awk_s:.1f}× one sum by awk")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=["jobs", "shims", "usage"])
-    parser.add_argument("--count", type=int, help="of jobs: 200 on the cluster, a million for usage")
+    parser.add_argument("--count", type=int, help="200 jobs on the cluster; a million lines for usage")
     options = parser.parse_args()
     if options.part == "jobs":
         jobs(options.count or 200)

@@ -1,14 +1,15 @@
-"""Jobs from a ledger or from run folders, as one table with a row for each job's part."""
+"""Jobs from a ledger or from run folders, as tables with a row for each job's part on one node."""
 
 import contextlib
+import math
 import os
+import re
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,28 +17,37 @@ from hpctune.analysis.job import JobSummary
 from hpctune.analysis.shared_nodes import MeteredSpan, counted_twice, metered_spans
 from hpctune.config.site import read_site
 from hpctune.model.errors import HpctuneError
-from hpctune.store import ledger_reader
-from hpctune.store.run_folder.reader import is_run_folder, open_run
+from hpctune.store import ledger, ledger_reader
+from hpctune.store.run_folder.reader import Run, is_run_folder, open_run
 
-TEXT = pa.dictionary(pa.int32(), pa.string())
+# `id` tells jobs apart across clusters and years. `slowed_s` is the time that `slowdown` was measured over.
+_TEXTS = ("id", "job", "node", "user", "account", "partition", "program", "name", "covers")
+_FIGURES = ("end_unix_s", "energy_j", "idle_j", "saved_j", "low_j", "high_j", "slowdown", "slowed_s", "bound")
 SCHEMA = pa.schema(
-    [("job", pa.int64())]  # a number of its own for each
-    + [(name, TEXT) for name in ("user", "account", "partition", "program", "covers")]
-    + [(name, pa.float64()) for name in ("end_unix_s", "energy_j", "idle_j", "saved_j", "low_j", "high_j")]
-    + [(name, pa.bool_()) for name in ("shared", "tuned")]
+    [(name, pa.string()) for name in _TEXTS]
+    + [(name, pa.float64()) for name in _FIGURES]
+    + [(name, pa.bool_()) for name in ("shared", "partial", "tuned")]
 )
-_FROM_LEDGER = {
+_LEDGER_COLUMNS = [name for name in ledger.COLUMNS[ledger.VERSION] if name != "restarts"]
+_LEDGER_NAMES = {
+    "program": "claimed_program",
     "idle_j": "idle_before_j",
     "saved_j": "claimed_saved_j",
     "low_j": "claimed_saved_low_j",
     "high_j": "claimed_saved_high_j",
+    "slowdown": "claimed_slowdown_percent",
+    "bound": "claimed_bound_percent",
 }
+ALL_TIME = (-math.inf, math.inf)
 
 
-class JobParts(NamedTuple):
-    table: Any
+@dataclass
+class JobParts:
+    """The tables can be gone through once, and the counts are complete after that."""
+
     source: str  # "ledger", "own ledger" or "run folders"
-    skipped: int  # lines or folders that could not be read
+    tables: Iterable[Any] = ()
+    skipped: int = 0  # lines or folders that could not be read
     simulated_left_out: int = 0
 
 
@@ -60,56 +70,83 @@ def read_parts(paths: list[Path], span_unix_s: tuple[float, float], simulated: b
     if ledgers and simulated:
         raise HpctuneError("a ledger holds no simulated runs: give the folder that they lie below.")
     parts = _of_ledgers(ledgers, span_unix_s) if ledgers else _of_folders(paths, simulated)
-    ends = parts.table["end_unix_s"]
-    within = pc.and_(pc.greater_equal(ends, span_unix_s[0]), pc.less_equal(ends, span_unix_s[1]))
-    return parts if pc.all(within).as_py() else parts._replace(table=parts.table.filter(within))
+    parts.tables = (_within(table, *span_unix_s) for table in parts.tables)
+    return parts
+
+
+def _within(table: Any, first_unix_s: float, last_unix_s: float) -> Any:
+    ends = table["end_unix_s"].to_numpy()
+    is_within = (first_unix_s <= ends) & (ends <= last_unix_s)
+    return table if is_within.all() else table.filter(is_within)
+
+
+def read_job_parts(job: str) -> JobParts | None:
+    """Of a job, an array or a task such as 4711_3 in the site's ledger. None where that has no such lines."""
+    if not re.fullmatch(r"[0-9]+(_[0-9]+)?", job) or not (folder := read_site().ledger):
+        return None
+    source, files = _readable_files([Path(folder)], ALL_TIME)
+    task = pc.field("array_task")
+    is_named = (task == job) | pc.starts_with(task, f"{job}_") | (pc.field("job").cast(pa.string()) == job)
+    lines, _ = ledger_reader.read_lines(files, _LEDGER_COLUMNS, is_named)
+    if not len(lines):
+        return None
+    if any(lines["array_task"].to_pylist()):  # Only the line of a task's first node names the task.
+        lines, _ = ledger_reader.read_lines(files, _LEDGER_COLUMNS, pc.field("job").isin(lines["job"]))
+    # Another user or cluster may have had the same number. The latest job is meant.
+    latest = lines.sort_by([("end_unix_s", "descending")]).slice(0, 1).to_pylist()[0]
+    lines = lines.filter((pc.field("uid") == latest["uid"]) & (pc.field("cluster") == latest["cluster"]))
+    return JobParts(source, [_of_lines(lines)])
+
+
+def _readable_files(folders: list[Path], span_unix_s: tuple[float, float]) -> tuple[str, list[Path]]:
+    months = [time.strftime("%Y-%m", time.gmtime(min(max(0, end), 2e11))) for end in span_unix_s]
+    files = list(dict.fromkeys(path for f in folders for path in ledger_reader.ledger_files(f, *months)))
+    if all(os.access(path, os.R_OK) for path in files):
+        return "ledger", files
+    own = (ledger_reader.own_file(f, os.geteuid(), version) for f in folders for version in ledger.COLUMNS)
+    return "own ledger", list(filter(os.path.exists, own))
 
 
 def _of_ledgers(folders: list[Path], span_unix_s: tuple[float, float]) -> JobParts:
-    months = [time.strftime("%Y-%m", time.gmtime(min(max(0, end), 2e11))) for end in span_unix_s]
-    files = list(dict.fromkeys(path for f in folders for path in ledger_reader.ledger_files(f, *months)))
-    source = "ledger"
-    if not all(os.access(path, os.R_OK) for path in files):
-        source, files = "own ledger", [ledger_reader.own_file(folder, os.geteuid()) for folder in folders]
-        if not (files := list(filter(Path.exists, files))):
-            raise HpctuneError(
-                "the site has not opened its ledger, and has published none of your jobs yet: "
-                "give the folder that your runs lie below."
-            )
-    plain = ["user", "account", "partition", "covers", "end_unix_s", "energy_j", "shared"]
-    more = ["cluster", "job", "uid", "name", "claimed_program", "claimed_tuned_s", *_FROM_LEDGER.values()]
-    lines, skipped = ledger_reader.read_lines(files, plain + more)
-    if skipped > 1 and not len(lines):
+    source, files = _readable_files(folders, span_unix_s)
+    if source == "own ledger" and not files:
         raise HpctuneError(
-            f"no line of {files[0]} is as the hooks write them: use a copy that was never re-saved."
+            "the site has not opened its ledger, and has published none of your jobs yet: "
+            "give the folder that your runs lie below."
         )
-    lines = lines.unify_dictionaries()
-    (clusters, names), jobs = _codes(lines["cluster"]), lines["job"].to_numpy()
-    # Slurm's ids start again after 2**26, and the next to get one is another user.
-    keys = (lines["uid"].to_numpy() * max(1, len(names)) + clusters) * (1 << 32) + jobs
-    job = pc.dictionary_encode(pa.array(keys)).indices.to_numpy().astype(np.int64)
-    columns = {name: lines[_FROM_LEDGER.get(name, name)] for name in (*plain, *_FROM_LEDGER)} | {
+
+    def tables() -> Iterator[Any]:
+        line_count = 0
+        for lines, skipped in ledger_reader.read_batches(files, _LEDGER_COLUMNS):
+            line_count += len(lines)
+            parts.skipped += skipped
+            yield _of_lines(lines)
+        if parts.skipped > 1 and not line_count:
+            raise HpctuneError(
+                f"no line of {files[0]} is as the hooks write them: use a copy that was never re-saved."
+            )
+
+    parts = JobParts(source, tables())
+    return parts
+
+
+def _of_lines(lines: Any) -> Any:
+    job = lines["job"].cast(pa.string())
+    # Version 1 did not say how long the runs took, so the job's whole time stands in.
+    job_s = pc.subtract(lines["end_unix_s"], lines["start_unix_s"])
+    derived = {
+        # Slurm's ids start again after 2**26, and the next to get one is another user.
+        "id": pc.binary_join_element_wise(job, lines["uid"].cast(pa.string()), lines["cluster"], " "),
         "job": job,
-        "program": _programs(lines, job),
+        "slowed_s": pc.coalesce(lines["claimed_runtime_s"], job_s, lines["claimed_tuned_s"]),
+        "shared": lines["shared"].fill_null(False),
+        "partial": lines["partial"].fill_null(False),
         "tuned": pc.greater(lines["claimed_tuned_s"].fill_null(0.0), 0.0),
     }
-    return JobParts(pa.table(columns).select(SCHEMA.names), source, skipped)
-
-
-def _codes(column: Any) -> tuple[Any, list[str]]:
-    merged = column.combine_chunks()
-    return merged.indices.to_numpy(), merged.dictionary.to_pylist()
-
-
-def _programs(lines: Any, job: Any) -> Any:
-    """For all of a job's nodes, the program that hpctune saw on one of them, or else the job's name."""
-    numbers = {"": 0}
-    of_job = np.zeros(len(job), np.int32)
-    for column in ("name", "claimed_program"):
-        codes, names = _codes(lines[column])
-        own = np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int32)[codes]
-        of_job[job[own > 0]] = own[own > 0]
-    return pa.DictionaryArray.from_arrays(of_job[job], pa.array(list(numbers), pa.string()))
+    return pa.table(
+        [derived[name] if name in derived else lines[_LEDGER_NAMES.get(name, name)] for name in SCHEMA.names],
+        schema=SCHEMA,
+    )
 
 
 def _run_folders(paths: list[Path]) -> Iterator[Path]:
@@ -122,57 +159,64 @@ def _run_folders(paths: list[Path]) -> Iterator[Path]:
 
 
 def _of_folders(paths: list[Path], simulated: bool) -> JobParts:
-    rows: dict[Path, dict[str, Any]] = {}
-    numbers: dict[object, int] = {}
+    parts = JobParts("run folders")
+    rows: dict[tuple[Path, str], dict[str, Any]] = {}
     spans: list[MeteredSpan] = []
-    seen, counts = set(), Counter[str]()
+    seen = set()
     for folder in _run_folders(paths):
         if not any((folder / "nodes").glob("*+*.json")):  # someone else's nodes/, or all was moved aside
             continue
-        counts["unreadable"] += 1
-        with contextlib.suppress(HpctuneError):
+        try:
             run = open_run(folder)
             job = JobSummary(run.records())
-            counts["unreadable"] -= 1
-            if (run.run_id, run.started_unix_s) in seen:  # a copy
-                continue
-            seen.add((run.run_id, run.started_unix_s))
-            if job.simulated and not simulated:
-                counts["simulated"] += 1
-                continue
-            first = job.first
-            spans += metered_spans(run, job)
-            key = (first.cluster, first.user, first.job_id or run.run_id)
-            rows[folder] = _row(job, folder) | {"job": numbers.setdefault(key, len(numbers))}
-    if not seen and not counts["unreadable"]:
+        except HpctuneError:
+            parts.skipped += 1
+            continue
+        if (run.run_id, run.started_unix_s) in seen:  # a copy
+            continue
+        seen.add((run.run_id, run.started_unix_s))
+        if job.simulated and not simulated:
+            parts.simulated_left_out += 1
+            continue
+        spans += metered_spans(run, job)
+        rows |= {(run.folder, row["node"]): row for row in _rows(run, job)}
+    if not seen and not parts.skipped:
         raise HpctuneError(
             f"there is no ledger or run folder below {paths[0]}: give the folder that holds them."
         )
     for span, twice_j in counted_twice(spans):
-        row = rows[span.run.folder]
+        row = rows[span.run.folder, span.node[0]]
         row["energy_j"], row["shared"] = max(0.0, row["energy_j"] - twice_j), True
-    return JobParts(
-        pa.Table.from_pylist(list(rows.values()), SCHEMA),
-        "run folders",
-        counts["unreadable"],
-        counts["simulated"],
-    )
+    parts.tables = [pa.Table.from_pylist(list(rows.values()), SCHEMA)]
+    return parts
 
 
-def _row(job: JobSummary, folder: Path) -> dict[str, Any]:
-    first, saved = job.first, job.saving and job.saving.saved_j
-    owner = str(folder.stat().st_uid)
+def _rows(run: Run, job: JobSummary) -> Iterator[dict[str, Any]]:
+    """The saving and the slowdown are measured for the whole run, so its nodes get equal shares."""
+    first, saved = job.first, (job.saving and job.saving.saved_j) or ()
+    owner = str(run.folder.stat().st_uid)
     with contextlib.suppress(KeyError):
-        owner = folder.owner()
-    return {
-        "user": first.user or owner.encode(errors="replace").decode(),
-        "account": first.slurm_account,
-        "partition": first.partition,
-        "program": first.program or os.path.basename("".join(first.command[:1])),
-        "covers": "simulated" if job.simulated else job.coverage * (job.energy_j is not None),
-        "end_unix_s": job.started_unix_s + job.runtime_s,
-        "energy_j": job.energy_j,
-        **dict(zip(("saved_j", "low_j", "high_j"), saved or (), strict=False)),
-        "shared": False,
-        "tuned": job.changed_clocks,
-    }
+        owner = run.folder.owner()
+    name = first.job_id or run.run_id
+    shares = {key: j / len(job.nodes) for key, j in zip(("saved_j", "low_j", "high_j"), saved, strict=False)}
+    for node in job.nodes.values():
+        covers = job.coverage if job.energy_j is not None else ""
+        yield shares | {
+            "id": f"{name} {first.user} {first.cluster}",
+            "job": name,
+            "node": node.name,
+            "user": first.user or owner.encode(errors="replace").decode(),
+            "account": first.slurm_account,
+            "partition": first.partition,
+            "program": first.program or os.path.basename("".join(first.command[:1])),
+            "name": "",
+            "covers": "simulated" if job.simulated else covers,
+            "end_unix_s": job.started_unix_s + job.runtime_s,
+            "energy_j": node.energy_j,
+            "slowdown": job.slowdown.percent if job.slowdown else None,
+            "slowed_s": node.runtime_s,
+            "bound": job.bound_percent,
+            "shared": False,
+            "partial": job.energy_partial,
+            "tuned": job.changed_clocks,
+        }

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from hpctune import __version__, config
+from hpctune.cli import memory_limit
 from hpctune.model.errors import HpctuneError
 
 # Each is a module here with a function of the same name, or with a `typer.Typer` called `app`.
@@ -66,6 +67,10 @@ def _take_defaults(command: Any, name: str) -> None:
 
 
 def main(arguments: list[str]) -> int:
+    return memory_limit.guarded(lambda: _run(arguments), may_fork=arguments[:1] != ["demo"])
+
+
+def _run(arguments: list[str]) -> int:
     tree = build()
     if arguments[:1] == ["compare"]:
         arguments = import_module("hpctune.cli.compare").spread_against(arguments)

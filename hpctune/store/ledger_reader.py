@@ -1,7 +1,8 @@
-"""Reads a ledger's lines into one Arrow table, in batches, and keeps each user's own for that user."""
+"""Reads a ledger's lines as Arrow tables, in batches, and keeps each user's own for that user."""
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -15,15 +16,18 @@ from hpctune.model.errors import HpctuneError
 from hpctune.store import ledger
 from hpctune.store.whole import cannot_write, replacing
 
-BATCH_BYTES = 8 << 20
+BATCH_BYTES = 4 << 20
 _FILE = re.compile(r".+\.v(\d+)\.tsv")
 _KINDS = {
     field.name: (get_args(field.type) or (field.type,))[0]
     for field in msgspec.structs.fields(ledger.LedgerLine)
 }
-_ARROW = {str: pa.dictionary(pa.int32(), pa.string()), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _SPELLED = {str: r"[^\t\r]*", int: r"\d{1,18}", float: r"(?:-?\d{1,18}\.\d+)?", bool: "[01]"}
-_WHOLE_LINE = re.compile("\t".join([*map(_SPELLED.__getitem__, _KINDS.values()), re.escape(ledger.END)]))
+_WHOLE_LINE = {
+    version: re.compile("\t".join([*(_SPELLED[_KINDS[name]] for name in names), re.escape(ledger.END)]))
+    for version, names in ledger.COLUMNS.items()
+}
 
 
 def ledger_files(folder: Path, first_month: str = "", last_month: str = "9") -> list[Path]:
@@ -32,17 +36,27 @@ def ledger_files(folder: Path, first_month: str = "", last_month: str = "9") -> 
     return [path for home in (folder, *sorted(months)) for path in sorted(home.glob("*.v[0-9]*.tsv"))]
 
 
-def own_file(folder: Path, uid: int) -> Path:
-    return folder / ledger.OWN_JOBS / f"{uid}.v{ledger.VERSION}.tsv"
+def own_file(folder: Path, uid: int, version: int = ledger.VERSION) -> Path:
+    return folder / ledger.OWN_JOBS / f"{uid}.v{version}.tsv"
 
 
-def _batches(paths: Iterable[Path]) -> Iterator[bytes]:
-    """Whole lines. A batch may hold many small files."""
+def _batches(paths: Iterable[Path]) -> Iterator[tuple[int, bytes]]:
+    """Whole lines, with the version of their format."""
+    by_version = defaultdict[int, list[Path]](list)
+    for path in paths:
+        version = int(found[1]) if (found := _FILE.fullmatch(path.name)) else 1
+        if version not in ledger.COLUMNS:
+            raise HpctuneError(f"{path} is from a newer hpctune: upgrade to read it.")
+        by_version[version].append(path)
+    for version, some in by_version.items():
+        yield from ((version, data) for data in _joined(some))
+
+
+def _joined(paths: list[Path]) -> Iterator[bytes]:
+    """A batch may hold many small files."""
     pieces: list[bytes] = []
     size = 0
     for path in paths:
-        if (found := _FILE.fullmatch(path.name)) and int(found[1]) > ledger.VERSION:
-            raise HpctuneError(f"{path} is from a newer hpctune: upgrade to read it.")
         try:
             with path.open("rb") as file:
                 while piece := file.read(BATCH_BYTES) + file.readline(BATCH_BYTES):
@@ -55,59 +69,74 @@ def _batches(paths: Iterable[Path]) -> Iterator[bytes]:
     yield b"".join(pieces)
 
 
-def _parse(data: bytes, columns: list[str]) -> Any:
+def _parse(data: bytes, version: int, columns: list[str]) -> Any:
+    """A column that the version lacks is null."""
     types = {name: _ARROW[kind] for name, kind in _KINDS.items()} | {"end": _ARROW[str]}
     if not data.strip():
         return pa.schema([(name, types[name]) for name in columns]).empty_table()
+    names = [*ledger.COLUMNS[version], "end"]
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
-        pyarrow.csv.ReadOptions(column_names=list(types), use_threads=False, block_size=len(data) + 1),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
         pyarrow.csv.ParseOptions(delimiter="\t", quote_char=False),
-        pyarrow.csv.ConvertOptions(column_types=types, include_columns=[*columns, "end"], null_values=[""]),
+        pyarrow.csv.ConvertOptions(
+            column_types=types,
+            include_columns=[*columns, "end"],
+            include_missing_columns=True,
+            null_values=[""],
+        ),
     )
     whole = all(table[name].null_count == 0 for name in ("job", "uid", "end_unix_s") if name in columns)
-    if not whole or pc.unique(table["end"].cast(pa.string())).to_pylist() != [ledger.END]:
+    if not whole or pc.unique(table["end"]).to_pylist() != [ledger.END]:
         raise pa.ArrowInvalid("a line is torn")
     return table.select(columns)
 
 
-def read_lines(paths: Iterable[Path], columns: list[str]) -> tuple[Any, int]:
-    """The table, and how many lines were torn or damaged."""
-    tables, skipped = [], 0
-    for data in _batches(paths):
+def read_batches(paths: Iterable[Path], columns: list[str]) -> Iterator[tuple[Any, int]]:
+    """Tables of a few megabytes each, with how many of their lines were torn or damaged."""
+    for version, data in _batches(paths):
         try:
-            tables.append(_parse(data, columns))
+            table, skipped = _parse(data, version, columns), 0
         except pa.ArrowInvalid:
             lines = list(filter(None, data.decode(errors="replace").replace("\r\n", "\n").split("\n")))
-            whole = [line for line in lines if _WHOLE_LINE.fullmatch(line) and line.split("\t", 5)[4]]
-            skipped += len(lines) - len(whole)
-            tables.append(_parse("\n".join(whole).encode(), columns))
+            whole = [
+                line for line in lines if _WHOLE_LINE[version].fullmatch(line) and line.split("\t", 5)[4]
+            ]
+            table, skipped = _parse("\n".join(whole).encode(), version, columns), len(lines) - len(whole)
+        yield table, skipped
+
+
+def read_lines(paths: Iterable[Path], columns: list[str], where: Any = None) -> tuple[Any, int]:
+    """The lines for which an Arrow expression holds, as one table, and how many others were unreadable."""
+    tables, skipped = [_parse(b"", ledger.VERSION, columns)], 0
+    for table, count in read_batches(paths, columns):
+        tables.append(table if where is None else table.filter(where))
+        skipped += count
     return pa.concat_tables(tables), skipped
 
 
-def publish(folder: Path) -> int:
-    """Copies each user's lines into a file that only that user can read. Returns the number of users."""
+def publish(folder: Path) -> None:
+    """Copies each user's lines into a file that only that user can read."""
     place, home = list(_KINDS).index("uid"), folder / ledger.OWN_JOBS
-    drafts: dict[int, Path] = {}
+    drafts: dict[tuple[int, int], Path] = {}
     try:
         home.mkdir(exist_ok=True)
         home.chmod(0o755)
-        for data in _batches(ledger_files(folder)):
+        for version, data in _batches(ledger_files(folder)):
             by_user: dict[int, list[bytes]] = {}
             for line in data.split(b"\n"):
                 cells = line.split(b"\t")
-                if len(cells) == len(_KINDS) + 1 and cells[place].isdigit():
+                if len(cells) == len(ledger.COLUMNS[version]) + 1 and cells[place].isdigit():
                     by_user.setdefault(int(cells[place]), []).append(line + b"\n")
             for uid, lines in by_user.items():
-                draft = drafts.setdefault(uid, home / f".{uid}.{os.getpid()}")
+                draft = drafts.setdefault((uid, version), home / f".{uid}.{version}.{os.getpid()}")
                 draft.touch(0o400)
                 with draft.open("ab") as file:
                     file.writelines(lines)
-        for uid, draft in drafts.items():
-            with replacing(own_file(folder, uid), draft):
+        for (uid, version), draft in drafts.items():
+            with replacing(own_file(folder, uid, version), draft):
                 os.chown(draft, uid, -1)
     except OSError as error:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
         raise HpctuneError(cannot_write(home, error)) from error
-    return len(drafts)

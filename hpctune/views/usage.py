@@ -1,12 +1,16 @@
-"""`hpctune usage` as a table with bars, as CSV and as JSON."""
+"""`hpctune usage` as tables, as CSV and as JSON, and one job as the ledger knows it."""
 
 import csv
 import sys
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
 
-from hpctune.analysis.usage import Group, Usage
+from hpctune.analysis.usage import DATE_FORMATS, Group, Usage
+from hpctune.model.coverage import in_words
 from hpctune.model.text import as_cell, plain
 from hpctune.views import drawing, units
 from hpctune.views.console import make_console, print_json
@@ -16,7 +20,6 @@ from hpctune.views.tariff import Tariff
 
 MAX_ROWS = 31
 BAR_WIDTH = 14
-_COVERED = {"node": "whole nodes", "package": "CPU packages", "dram": "DRAM", "gpu": "GPUs"}
 
 
 def _figures(group: Group, tariff: Tariff) -> dict[str, Any]:
@@ -26,65 +29,129 @@ def _figures(group: Group, tariff: Tariff) -> dict[str, Any]:
 
 
 def usage_json(usage: Usage, tariff: Tariff) -> None:
-    lists = {
-        name: [_figures(group, tariff) for group in getattr(usage, name)] for name in ("groups", "untuned")
+    """The groups come last, one on each line, so that they are never all in memory."""
+    head = msgspec.structs.asdict(usage) | {
+        "by": ",".join(usage.by),
+        "total": _figures(usage.total, tariff),
+        "untuned": [_figures(group, tariff) for group in usage.untuned],
     }
-    print_json(msgspec.structs.asdict(usage) | lists | {"total": _figures(usage.total, tariff)})
+    del head["groups"]
+    output = sys.stdout.buffer
+    output.write(msgspec.json.format(msgspec.json.encode(head)).removesuffix(b"\n}") + b',\n  "groups": [')
+    for number, group in enumerate(usage.groups):
+        output.write((b",\n    " if number else b"\n    ") + msgspec.json.encode(_figures(group, tariff)))
+    output.write(b"\n  ]\n}\n")
+    output.flush()
+
+
+# Later columns go after these, so that a script that counts columns keeps working.
+_FIRST_COLUMNS = (
+    "jobs", "energy_j", "saved_j", "tuned_jobs", "unmeasured_jobs", "estimated_j", "energy_kwh", "cost",
+    "currency", "co2_g", "saved_cost", "saved_co2_g", "saved_low_j", "saved_high_j", "simulated",
+)  # fmt: skip
 
 
 def usage_csv(usage: Usage, tariff: Tariff) -> None:
     def row(group: Group) -> dict[str, Any]:
         figures, saved = _figures(group, tariff), group.saved_j
-        key = figures.pop("key")
-        return (
-            {usage.by: as_cell(key)}
-            | figures
-            | {
-                "currency": as_cell(tariff.currency),
-                "saved_j": saved and saved.value,
-                "saved_low_j": saved and saved.low,
-                "saved_high_j": saved and saved.high,
-                "simulated": usage.simulated,
-            }
-        )
+        del figures["key"]
+        keys = {name: as_cell(value) for name, value in figures.pop("keys").items()}
+        changed = {
+            "currency": as_cell(tariff.currency),
+            "saved_j": saved and saved.value,
+            "saved_low_j": saved and saved.low,
+            "saved_high_j": saved and saved.high,
+            "simulated": usage.simulated,
+        }
+        return keys | figures | changed
 
-    writer = csv.DictWriter(sys.stdout, row(usage.total), lineterminator="\n")
+    columns = dict.fromkeys([*usage.by, *_FIRST_COLUMNS, *row(usage.total)])
+    writer = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
     writer.writeheader()
     writer.writerows(map(row, usage.groups))
 
 
 def usage_tables(usage: Usage, tariff: Tariff) -> None:
-    console, shown = (
-        make_console(),
-        usage.groups[-MAX_ROWS:] if usage.by == "day" else usage.groups[:MAX_ROWS],
+    subject = "Your jobs" if usage.source == "own ledger" else "Energy"
+    _draw_groups(usage, tariff, f"{subject} by {' and '.join(usage.by)}", "see --csv")
+    rows = [
+        [_name(group), f"{group.jobs:,}", _energy(group), units.share(group.energy_j, usage.total.energy_j)]
+        for group in usage.untuned
+    ]
+    caption = "" if usage.source == "run folders" else "A job that never ran hpctune goes by its name."
+    title = units.marked("Most energy used untuned", usage.simulated)
+    drawing.draw_listing(
+        make_console(), Listing(title, ["Program", "Jobs", "Energy", "Of all"], rows, caption)
     )
+
+
+def ledger_job_tables(job: str, usage: Usage, tariff: Tariff) -> None:
+    console = make_console()
+    drawing.paragraph(
+        console, f"No run folder of job {job} was found, so this is from the site's ledger.", ""
+    )
+    _draw_groups(usage, tariff, f"Job {job} by node", "see --json")
+
+
+def ledger_job_json(job: str, usage: Usage, tariff: Tariff) -> None:
+    total = usage.total
+    is_judged = total.mean_slowdown_percent is not None and not total.jobs_without_bound
+    head = {
+        "job_id": job,
+        "source": usage.source,
+        "simulated": False,
+        "node_count": usage.group_count,
+        "energy_covers": _coverage(usage) or None,
+        "energy_partial": bool(total.partial_jobs or total.unmeasured_jobs),
+        "saved_j": total.saved_j and total.saved_j.value,
+        "bound_kept": False if total.jobs_over_bound else is_judged or None,
+    }
+    nodes = [_figures(group, tariff) for group in usage.groups]
+    print_json(
+        head | energy_figures(total.energy_j, tariff) | {"total": _figures(total, tariff), "nodes": nodes}
+    )
+
+
+def _draw_groups(usage: Usage, tariff: Tariff, title: str, where_the_rest_is: str) -> None:
+    console, total = make_console(), usage.total
+    is_by_date = not DATE_FORMATS.keys().isdisjoint(usage.by)
+    shown = list(deque(usage.groups, MAX_ROWS) if is_by_date else islice(usage.groups, MAX_ROWS))
     most_j = max((group.energy_j or 0 for group in shown), default=0)
     block = "█" if console.encoding.lower().startswith("utf") else "#"
 
-    def bar(group: Group) -> str:
-        return block * round(BAR_WIDTH * (group.energy_j or 0) / (most_j or 1))
+    def cells(group: Group) -> list[str]:
+        return [_name(group), f"{group.jobs:,}", f"{group.tuned_jobs:,}", _energy(group), _saved(group)]
 
-    rows = [[*_cells(group), _saved(group), bar(group)] for group in shown]
-    rows.append(["Total", *_cells(usage.total)[1:], _saved(usage.total)])
-    header = [usage.by.capitalize(), "Jobs", "Tuned", "Energy", "Saved", ""]
-    title = f"{'Your jobs' if usage.source == 'own ledger' else 'Energy'} by {usage.by}"
-    caption = " ".join(filter(None, _sentences(usage, tariff, len(usage.groups) - len(shown))))
-    drawing.draw_listing(console, Listing(units.marked(title, usage.simulated), header, rows, caption))
     rows = [
-        [*_cells(group)[:2], _energy(group), units.share(group.energy_j, usage.total.energy_j)]
-        for group in usage.untuned
+        [*cells(group), block * round(BAR_WIDTH * (group.energy_j or 0) / (most_j or 1))] for group in shown
     ]
-    caption = "A job that never ran hpctune goes by its name." * (usage.source != "run folders")
-    title = units.marked("Most energy used untuned", usage.simulated)
-    drawing.draw_listing(console, Listing(title, ["Program", "Jobs", "Energy", "Of all"], rows, caption))
+    first = ", ".join(usage.by).capitalize()
+    sentences = list(_sentences(usage, tariff))
+    if unshown := usage.group_count - len(shown):
+        sentences.insert(0, f"And {unshown:,} more: {where_the_rest_is}.")
+    header = [first, "Jobs", "Tuned", "Energy", "Saved", ""]
+    title = units.marked(title, usage.simulated)
+    drawing.draw_listing(console, Listing(title, header, [*rows, cells(total)], " ".join(sentences)))
+
+    rows = [_slowdown_cells(group) for group in (*shown, total) if group.mean_slowdown_percent is not None]
+    header = [first, "Mean", "Worst job", "Jobs over bound", "Node-hours lost"]
+    caption = "Each job measured its own slowdown, and the mean weighs jobs by their node-hours."
+    if total.jobs_without_bound:
+        caption += f" No bound is on record for {units.counted(total.jobs_without_bound, 'job')}."
+    drawing.draw_listing(console, Listing(units.marked("Slowdown", usage.simulated), header, rows, caption))
 
 
-def _cells(group: Group) -> list[str]:
-    return [plain(group.key) or "(none)", f"{group.jobs:,}", f"{group.tuned_jobs:,}", _energy(group)]
+def _name(group: Group) -> str:
+    return ", ".join(plain(value) or "(none)" for value in group.keys.values()) or "Total"
 
 
 def _energy(group: Group) -> str:
-    return "~" * bool(group.estimated_j) + units.watt_hours(group.energy_j)
+    text = units.watt_hours(group.energy_j)
+    if group.energy_j is None:
+        return text
+    if group.estimated_j:
+        text = f"~{text}"
+    return f">{text}" if group.partial_jobs or group.unmeasured_jobs else text
 
 
 def _saved(group: Group) -> str:
@@ -93,32 +160,50 @@ def _saved(group: Group) -> str:
     return f"{units.watt_hours(saved.value)} ± {units.watt_hours((saved.high - saved.low) / 2)}"
 
 
-def _sentences(usage: Usage, tariff: Tariff, unshown: int) -> list[str]:
-    total, is_ledger = usage.total, usage.source != "run folders"
-    covers = [
-        " and ".join(_COVERED.get(k, k) for k in c.split()[::-1]) if is_ledger else c
-        for c in usage.energy_covers
-    ]
-    used, saved = (
-        tariff.describe(total.energy_j),
-        tariff.describe(total.saved_j.value if total.saved_j else None),
-    )
-    whose = "are the jobs' own claims, and " * is_ledger
-    unmeasured = (
-        f"The energy of {units.counted(total.unmeasured_jobs, 'job')} is wholly or partly not measured"
-    )
+def _slowdown_cells(group: Group) -> list[str]:
+    is_unknown = group.jobs_without_bound and not group.jobs_over_bound
     return [
-        f"And {unshown:,} more: see --csv." * (unshown > 0),
-        f"Energy covers {plain('; or '.join(covers))}." * bool(covers),
-        f"It comes to {used}{f', and the saving to {saved}' * bool(saved)}." * bool(used),
-        f"Savings {whose}include unmetered power; ± is the 95% interval." * bool(total.saved_j),
-        f"~ holds estimated shares of shared nodes, {units.watt_hours(total.estimated_j)} in all."
-        * bool(total.estimated_j),
-        f"{unmeasured}{', as when `hpctune tick` does not run' * is_ledger}." * bool(total.unmeasured_jobs),
-        f"Between jobs the nodes used {units.watt_hours(usage.idle_energy_j)} more."
-        * bool(usage.idle_energy_j),
-        f"Skipped as torn or unreadable: {units.counted(usage.skipped, 'line' if is_ledger else 'folder')}."
-        * bool(usage.skipped),
-        f"Left out: {units.counted(usage.simulated_left_out, 'simulated run')}; see --simulated."
-        * bool(usage.simulated_left_out),
+        _name(group),
+        f"{group.mean_slowdown_percent:z.1f}%",
+        f"{group.worst_slowdown_percent:z.1f}%",
+        "not known" if is_unknown else f"{group.jobs_over_bound:,}",
+        f"{group.node_hours_lost:z,.2f}",
     ]
+
+
+def _coverage(usage: Usage) -> str:
+    covers = [each for each in usage.energy_covers if each != "simulated"]
+    if usage.source != "run folders":
+        covers = [in_words(each.split()) for each in covers]
+    return plain("; or ".join(covers))
+
+
+def _sentences(usage: Usage, tariff: Tariff) -> Iterator[str]:
+    total, is_ledger = usage.total, usage.source != "run folders"
+    if coverage := _coverage(usage):
+        yield f"Energy covers {coverage}."
+    if usage.simulated:
+        yield "The energy of runs on a virtual node is simulated."
+    if used := tariff.describe(total.energy_j):
+        saved = tariff.describe(total.saved_j.value if total.saved_j else None)
+        yield f"It comes to {used}, and the saving to {saved}." if saved else f"It comes to {used}."
+    if total.saved_j:
+        whose = "are the jobs' own claims, and " if is_ledger else ""
+        yield f"Savings {whose}include unmetered power; ± is the 95% interval."
+    if total.estimated_j:
+        yield f"~ holds estimated shares of shared nodes, {units.watt_hours(total.estimated_j)} in all."
+    if total.energy_j is not None and (total.partial_jobs or total.unmeasured_jobs):
+        yield "> means at least this much."
+    if total.partial_jobs:
+        yield f"For {units.counted(total.partial_jobs, 'job')}, a meter or a stretch of time is missing."
+    if total.unmeasured_jobs:
+        cause = ", as when `hpctune tick` does not run" if is_ledger else ""
+        jobs = units.counted(total.unmeasured_jobs, "job")
+        yield f"On some or all nodes of {jobs}, no energy was measured{cause}."
+    if usage.idle_energy_j:
+        yield f"Between jobs the nodes used {units.watt_hours(usage.idle_energy_j)} more."
+    if usage.skipped:
+        skipped = units.counted(usage.skipped, "line" if is_ledger else "folder")
+        yield f"Skipped as torn or unreadable: {skipped}."
+    if usage.simulated_left_out:
+        yield f"Left out: {units.counted(usage.simulated_left_out, 'simulated run')}; see --simulated."
