@@ -14,7 +14,10 @@ from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 
-SLURM_REQUESTS = {"core": ("SLURM_CPU_FREQ_REQ",), "gpu": ("SLURM_GPU_FREQ", "SLURM_TRES_FREQ")}
+SLURM_REQUESTS = {"core": ("SLURM_CPU_FREQ_REQ",), "gpu": ("SLURM_GPU_FREQ", "SLURMD_TRES_FREQ")}
+SLURM_SETS_GPUS = (
+    "Slurm sets this step's GPU clocks, by --gpu-freq or the site's GpuFreqDef, so they are left alone."
+)
 BUSY = "another hpctune run holds this node's frequencies: run one tuned step on a node at a time"
 
 
@@ -30,10 +33,12 @@ def take_knobs(
     if not (present := [axis for axis in found if axis in axes]):
         raise HpctuneError(f"this node has no control of the {' or '.join(axes)} clock: see `hpctune doctor`")
     if not (free := [axis for axis in present if axis not in slurm_sets]):
+        remedy = "--gpu-freq, or ask whether the site sets GpuFreqDef" if present == ["gpu"] else "--cpu-freq"
         raise HpctuneError(
-            f"Slurm sets the {present[0]} frequency, and there is no other to tune: "
-            f"leave out --{'gpu' if present == ['gpu'] else 'cpu'}-freq"
+            f"Slurm sets the {present[0]} frequency, and there is no other to tune: leave out {remedy}"
         )
+    if "gpu" in present and "gpu" in slurm_sets:
+        notify(Notice("knobs", SLURM_SETS_GPUS))
     try:
         if job_id is not None and not granted:
             _check_allocation(roots, job_id, site)
