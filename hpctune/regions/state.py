@@ -45,6 +45,8 @@ class ActiveRegion:
         self.call, self.region, self.since_s, self.return_address = call, region, since_s, return_address
         self.from_entry = from_entry  # a probe saw it begin, or saw the return just before it
         self.was_seen_to_begin = False  # by a probe; a callee's return resumes a region too
+        self.began_at_probe = False  # so the watcher woke, and armed the counting probe at once
+        self.has_counted = False
         self.presumed_by: RegionState | None = None  # it followed that one last time; no sample says so yet
         self.doubted_s: float | None = None  # when a sample first lay elsewhere
         self.cutter: WindowCutter | None = None

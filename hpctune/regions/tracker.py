@@ -25,6 +25,7 @@ SHORTEST_LOOK_S = 0.04
 SETTLED_REVIEW_S = 10.0
 MAX_BRIEF_VISITS = 8  # in a row, before a region is taken to have turned short
 STALLED_COUNTER_S = 5.0
+LONGEST_STEP_S = 60.0  # A counted callee that runs for longer at a time is replaced.
 # A GPU's clock is slow to follow, and its program's stack runs ahead of it. So only whole loops are regions.
 GPU_LONG_VISIT_S = 1.5
 GPU_PROGRAM_S, GPU_PROGRAM_SHARE = 0.3, 0.1  # of the time, in the GPU's runtime
@@ -161,8 +162,7 @@ class RegionTracker:
         if (active := self._active) and active.cutter and active.instructions:
             work = active.instructions.work(reading, active.region.wait_share)
             if work is None:
-                self._publish(active, active.cutter.close())
-                active.cutter.restart(time_s)
+                self._publish(active, active.cutter.restart(time_s))
             else:
                 self._publish(active, active.cutter.advance(time_s, work))
 
@@ -177,6 +177,8 @@ class RegionTracker:
         if now_s - self._reviewed_s >= (SETTLED_REVIEW_S if self.is_settled else 0.9 * SEARCH_LOOK_S):
             self._reviewed_s = now_s
             self.review_regions(now_s)
+            if (active := self._active) and (counter := active.region.counter):
+                counter.extra.choose(active.region.search.candidates())
         if active := self._active:
             self._review_measure(active, now_s, has_instructions)
         self._demand.review(now_s)
@@ -195,6 +197,9 @@ class RegionTracker:
             [call.entry for call in sorted(self.regions, key=lambda call: self._known[call].entered_s)],
             active.region.hot_lines if active else self._outside_hot_lines,
         )
+        counter = active.region.counter if active else None
+        if counter and counter.extra.probe and counter.extra.probe.address not in self._probes.counting:
+            counter.extra.pause()
         for call in undecided:
             if call.entry in self._probes.counting:  # short when it was chosen, and with no second probe
                 self._lengths.judge(call, long=False)
@@ -205,7 +210,10 @@ class RegionTracker:
         """How long events may pile up. Counted windows can wait for a beat, since the kernel times them."""
         if rate_hz := self._demand.rate_for_changes_hz:
             return min(max(SHORTEST_LOOK_S, 1 / rate_hz), BEAT_S if self.is_settled else SEARCH_LOOK_S)
-        return BEAT_S if self.is_settled or (self._active and self._active.region.measure) else SEARCH_LOOK_S
+        region = self._active.region if self._active else None
+        if region and region.counter and region.counter.extra.is_searching:
+            return SEARCH_LOOK_S
+        return BEAT_S if self.is_settled or (region and region.measure) else SEARCH_LOOK_S
 
     def _is_sparse(self, sample: Sample) -> bool:
         """Samples that far apart would make every call look long."""
@@ -235,6 +243,7 @@ class RegionTracker:
             better = None
         if better:
             region.measure, region.worked_at_s = better, active.call.time_s
+            active.began_at_probe = False  # Nothing was counted from the visit's start.
             active.start_windows()
         elif region.search.trial:
             self._demand.search(now_s)
@@ -242,28 +251,24 @@ class RegionTracker:
             self._review_counter(active, counter, now_s)
 
     def _review_counter(self, active: ActiveRegion, counter: CallCounter, now_s: float) -> None:
+        counter.continue_visit(now_s - active.since_s)
         silent_s = active.call.time_s - active.region.worked_at_s
-        if silent_s > counter.overdue_s:
+        if silent_s > counter.overdue_s or counter.extra.is_searching:
             self._demand.search(now_s)
-            if counter.uses_substitute:
-                counter.drop_substitute()
-                active.region.worked_at_s = active.call.time_s
-            elif silent_s > STALLED_COUNTER_S + counter.overdue_s:
-                self._drop_counter(active, counter)
-            else:
-                counter.interrupt()  # the calls may only have grown rarer, which single hits will show
-        elif not counter.is_batching:
-            counter.review(active.region.search.candidates)
-            if counter.uses_substitute:
-                active.start_windows()  # its calls fall at another place in the cycle
+        # One long step is no reason to give the callee up, and nor is a pause a reason to bar it for good.
+        elsewhere_s = silent_s - counter.unfinished_call_s
+        if elsewhere_s > STALLED_COUNTER_S + counter.overdue_s:
+            self._end_counting(active)
+        elif silent_s > LONGEST_STEP_S + counter.overdue_s:
+            self._drop_counter(active, counter)
 
     def _counting_probes(self, active: ActiveRegion) -> list[Probe]:
         region = active.region
         if counter := region.counter:
             if counter.counted.place(region.hot_lines, [active.return_address]):
-                taken = [active.return_address, counter.counted.address]
-                if counter.substitute and not counter.substitute.place(region.hot_lines, taken):
-                    counter.drop_substitute()
+                taken = [active.return_address, counter.counted.address, *(c.entry for c in self.regions)]
+                if counter.extra.probe and not counter.extra.probe.place(region.hot_lines, taken):
+                    counter.extra.reject()
                 return counter.probes(round(2 * self._max_hit_rate_hz * BEAT_S))
             self._drop_counter(active, counter)
         elif trial := region.search.trial:
@@ -275,11 +280,18 @@ class RegionTracker:
     def _count(self, active: ActiveRegion, hit: Hit) -> None:
         if not (counter := active.region.counter):
             active.region.search.count(hit)
-        elif active.cutter and (calls := counter.count(hit)) is not None:
-            if calls:
-                self._publish(active, active.cutter.advance(hit.time_s, calls))
+        elif hit.address != counter.counted.address:
+            counter.extra.count(hit)
+        elif cutter := active.cutter:
+            is_first, active.has_counted = not active.has_counted, True
+            extra_calls = counter.extra.take(hit.calls)
+            if is_first and active.began_at_probe and not counter.is_batching:
+                cutter.restart(active.since_s)
+                self._publish(active, cutter.advance(hit.time_s, _steps_before(hit, active, counter)))
+            elif hit.calls:
+                self._publish(active, cutter.advance(hit.time_s, hit.calls, extra_calls))
             else:
-                active.cutter.restart(hit.time_s)
+                self._publish(active, cutter.restart(hit.time_s))
 
     def _region_of(self, stack: CallStack) -> CallNode | None:
         for call in reversed(stack.calls):
@@ -315,6 +327,7 @@ class RegionTracker:
         if (active := self._active) is None and call is None:
             return
         if active:
+            self._end_windows(active, time_s, exact)
             self._end(active, time_s, returned, exact and active.from_entry)
         self._active, self._moved_s = None, time_s
         if call is not None and stack is not None:
@@ -326,17 +339,26 @@ class RegionTracker:
             self._previous = region
             self._active = ActiveRegion(call, region, time_s, _return_address(call, stack), from_entry)
             self._active.was_seen_to_begin = exact or from_entry
+            self._active.began_at_probe = exact
             self._active.start_windows()
         self._events.append(RegionChange(time_s, call))
+
+    def _end_windows(self, active: ActiveRegion, time_s: float, exact: bool) -> None:
+        if not (cutter := active.cutter):
+            return
+        counter = active.region.counter
+        if counter and exact and active.has_counted and not counter.is_batching:
+            # The step that the last hit began ends here. A probe on its return has counted it already.
+            self._publish(active, cutter.close(time_s, 1 if counter.counted.is_at_entry else 0))
+        else:
+            self._publish(active, cutter.close())
+        if counter:
+            counter.end_visit(time_s - active.since_s)
 
     def _end(self, active: ActiveRegion, time_s: float, returned: bool, exact: bool) -> None:
         region, duration_s = active.region, time_s - active.since_s
         self._demand.region_left(time_s, duration_s, active.was_seen_to_begin and not active.presumed_by)
-        if active.cutter:
-            self._publish(active, active.cutter.close())
         region.search.interrupted()
-        if region.counter:
-            region.counter.interrupt()
         if active.presumed_by:
             active.presumed_by.unseen_successor = None
             return
@@ -353,23 +375,36 @@ class RegionTracker:
         elif not region.brief_visits:
             region.search.visited(duration_s, exact)
             if region.measure and region.measure.kind == "visit":
-                self._publish(active, WorkWindow(active.call, region.measure.unit, active.since_s, time_s, 1))
+                self._publish(
+                    active, [WorkWindow(active.call, region.measure.unit, active.since_s, time_s, 1)]
+                )
 
     def _drop_counter(self, active: ActiveRegion, counter: CallCounter) -> None:
         active.region.search.reject(counter.counted.callee)
+        self._end_counting(active)
+
+    def _end_counting(self, active: ActiveRegion) -> None:
         active.region.measure = active.cutter = None
 
-    def _publish(self, active: ActiveRegion, window: WorkWindow | None) -> None:
-        if window is None:
-            return
-        if counter := active.region.counter:
-            duration_s = window.end_s - window.start_s
-            if window.work > 1.5 * self._max_hit_rate_hz * duration_s:
-                self._drop_counter(active, counter)  # it turned hot: costly, and its probe misses hits
-                return
-            counter.finish_window(duration_s, window.work)
-        active.region.worked_at_s = active.call.time_s
-        self._events.append(window._replace(wait_share=active.region.wait_share))
+    def _publish(self, active: ActiveRegion, windows: list[WorkWindow]) -> None:
+        for window in windows:
+            if counter := active.region.counter:
+                duration_s = window.end_s - window.start_s
+                if window.work > 1.5 * self._max_hit_rate_hz * duration_s:
+                    self._drop_counter(active, counter)  # it turned hot: costly, and its probe misses hits
+                    return
+                counter.finish_window(duration_s, window.work)
+            active.region.worked_at_s = active.call.time_s
+            self._events.append(window._replace(wait_share=active.region.wait_share))
+
+
+def _steps_before(hit: Hit, active: ActiveRegion, counter: CallCounter) -> int:
+    """The steps that ended between the start of a stretch in a region and its first hit."""
+    if not counter.counted.is_at_entry:
+        return 1
+    # A visit's first call often comes before the watcher has armed the probe.
+    was_missed = active.from_entry and hit.time_s - active.since_s > counter.step_s / 2
+    return 1 if was_missed else 0
 
 
 def _return_address(call: CallNode, stack: CallStack) -> int:

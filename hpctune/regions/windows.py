@@ -17,39 +17,71 @@ class WorkWindow(NamedTuple):
     end_s: float
     work: float
     wait_share: float = 0.0  # of the region's latest samples
+    extra_calls: float = 0.0  # of a second function that only some steps call
 
 
 class WindowCutter:
-    """Windows run from one reading of the work to a later one, so that they hold whole units."""
+    """Windows run from one reading of the work to a later one, so that they hold whole units.
+
+    Each starts where the one before it ended, however long it took.
+    """
 
     def __init__(self, region: CallNode, unit: str, window_s: float, counter: CallCounter | None) -> None:
         self._region, self._unit, self._window_s, self._counter = region, unit, window_s, counter
-        self._start_s: float | None = None
-        self._end_s = self._work = 0.0
+        self._open: WorkWindow | None = None
+        self._held: WorkWindow | None = None  # It is full, and waits to see if the visit ends just after it.
 
-    def restart(self, time_s: float) -> None:
-        """The work up to this moment is not known."""
-        self._start_s, self._end_s, self._work = time_s, time_s, 0.0
+    def restart(self, time_s: float) -> list[WorkWindow]:
+        """The work since the last reading is not known. Gives any window that ended at that reading."""
+        finished = self.close()
+        self._open = self._empty(time_s)
+        return finished
 
-    def advance(self, time_s: float, work: float) -> WorkWindow | None:
+    def advance(self, time_s: float, work: float, extra_calls: float = 0.0) -> list[WorkWindow]:
         """`work` was finished at `time_s`. The first reading only starts the window."""
-        if self._start_s is None:
-            self.restart(time_s)
-            return None
-        self._end_s, self._work = time_s, self._work + work
-        elapsed_s = time_s - self._start_s
-        if counter := self._counter:
-            full = self._work >= counter.per_window or elapsed_s > counter.overdue_s
-        else:
-            full = elapsed_s >= 0.7 * self._window_s  # the last mark lies some way before the look
-        return self.close() if full else None
+        if self._open is None:
+            self._open = self._empty(time_s)
+            return []
+        window = self._open = _joined(
+            self._open, self._empty(time_s)._replace(work=work, extra_calls=extra_calls)
+        )
+        finished = []
+        is_full = self._is_full(window)
+        if self._held and (is_full or self._is_measurable(window)):
+            finished, self._held = [self._held], None
+        if is_full:
+            self._open = self._empty(time_s)
+            if self._counter and not self._counter.is_batching:
+                self._held = window
+            else:
+                finished.append(window)
+        return finished
 
-    def close(self) -> WorkWindow | None:
-        """End the window at the last reading, unless it is too short to measure."""
-        if self._start_s is None or self._work <= 0:
-            return None
-        if self._end_s - self._start_s < SHORTEST_WINDOW_SHARE * self._window_s:
-            return None
-        window = WorkWindow(self._region, self._unit, self._start_s, self._end_s, self._work)
-        self.restart(self._end_s)
-        return window
+    def close(self, end_s: float | None = None, work: float = 0.0) -> list[WorkWindow]:
+        """Ends the last window at its last reading, or at `end_s` with some more work."""
+        window, held, self._open, self._held = self._open, self._held, None, None
+        if window and end_s is not None:
+            window = _joined(window, self._empty(end_s)._replace(work=work))
+        if window and held:
+            return [_joined(held, window)]
+        return [window] if window and window.work > 0 and self._is_measurable(window) else []
+
+    def _empty(self, time_s: float) -> WorkWindow:
+        return WorkWindow(self._region, self._unit, time_s, time_s, 0.0)
+
+    def _is_measurable(self, window: WorkWindow) -> bool:
+        return window.end_s - window.start_s >= SHORTEST_WINDOW_SHARE * self._window_s
+
+    def _is_full(self, window: WorkWindow) -> bool:
+        elapsed_s = window.end_s - window.start_s
+        if window.work <= 0:
+            return False
+        if counter := self._counter:
+            return window.work >= counter.per_window or elapsed_s > counter.overdue_s
+        return elapsed_s >= 0.7 * self._window_s  # The last mark lies some way before the look.
+
+
+def _joined(first: WorkWindow, second: WorkWindow) -> WorkWindow:
+    return first._replace(
+        end_s=second.end_s, work=first.work + second.work, extra_calls=first.extra_calls + second.extra_calls
+    )

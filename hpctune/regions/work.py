@@ -3,7 +3,8 @@
 from typing import Literal, NamedTuple
 
 from hpctune.regions.averages import correlation, mean, median, variation
-from hpctune.regions.counting import CallCounter, CalleeProbe
+from hpctune.regions.callee_probe import CalleeProbe
+from hpctune.regions.counting import CallCounter
 from hpctune.regions.instructions import MAX_WAIT_SHARE
 from hpctune.regions.tree import CallNode
 from hpctune.sampling.sampler import Hit
@@ -40,7 +41,7 @@ class WorkSearch:
         self._region, self.window_s = region, window_s
         self._max_hit_rate_hz = max_hit_rate_hz  # 0 where there are no probes
         self._visits_s: list[float] = []
-        self._visits_exact = False
+        self._visits_exact = self._was_left = False
         self._rejected: set[CallNode] = set()
         self._uneven: CalleeProbe | None = None  # serves if none of its own callees does
         self._trial_began_s = self._doubt_at_s = 0.0  # of the region's own time
@@ -57,6 +58,7 @@ class WorkSearch:
             self._counted_visits.append((duration_s, self._calls))
 
     def interrupted(self) -> None:
+        self._was_left = True
         if self.trial:
             self.trial.interrupt()
 
@@ -134,7 +136,7 @@ class WorkSearch:
         return measure
 
     def _counting(self, counted: CalleeProbe) -> WorkMeasure:
-        return WorkMeasure("count", CallCounter(counted, self.window_s))
+        return WorkMeasure("count", CallCounter(counted, self.window_s, is_batching=not self._was_left))
 
     def _suits_instructions(self) -> bool:
         """Not beside a GPU: the slower that is, the more instructions the CPU spins through."""

@@ -26,7 +26,7 @@ def test_a_region_that_returns_is_measured_by_the_visit():
         )
 
 
-def test_a_region_that_never_returns_is_measured_by_a_callee_in_whole_cycles():
+def test_a_region_that_never_returns_is_measured_by_a_callee_and_its_rebuilds_are_counted():
     script = Script()
     with script.call("run"):
         for step in range(1200):
@@ -36,9 +36,11 @@ def test_a_region_that_never_returns_is_measured_by_a_callee_in_whole_cycles():
             script.run("MPI_Wait", 0.001)
     assert script.regions == {("run",)}
     windows = [window for window in script.windows["run"] if window.start_s > START_S + 5]
-    assert {(window.unit, window.work) for window in windows} == {("call of forces", 20)}
-    assert [w.end_s - w.start_s for w in windows] == pytest.approx([0.42] * len(windows))
-    assert len(windows) > 44
+    assert {(window.unit, window.work) for window in windows} == {("call of forces", 6)}
+    assert [w.end_s - w.start_s for w in windows] == pytest.approx(
+        [0.108 + 0.06 * w.extra_calls for w in windows]
+    )
+    assert len(windows) > 150
 
 
 def beside(address):
@@ -185,6 +187,24 @@ def test_visits_of_changing_length_are_measured_by_their_steps():
         script.run("output", 0.03)
     assert {window.unit for window in script.windows["solve"]} == {"call of iterate"}
     assert seconds_per_work(script.windows["solve"]) == pytest.approx(0.012)
+
+
+@pytest.mark.parametrize("epilogue_s", [0, 0.002, 0.08])
+def test_windows_tile_each_visit_from_its_entry_to_its_return(epilogue_s):
+    script, chance, visits_s = Script(), random.Random(1), []
+    for _ in range(60):
+        start_s = script.now_s
+        with script.call("solve"):
+            for _ in range(chance.randint(15, 60)):
+                script.run("iterate", 0.012)
+            script.work(epilogue_s)
+        visits_s.append((start_s, script.now_s))
+        script.run("output", 0.03)
+    for start_s, end_s in visits_s[-30:]:
+        windows = [window for window in script.windows["solve"] if start_s <= window.start_s < end_s]
+        assert [w.start_s for w in windows] + [end_s] == [start_s] + [w.end_s for w in windows]
+        assert end_s - start_s == pytest.approx(0.012 * sum(w.work for w in windows) + epilogue_s)
+        assert min(w.end_s - w.start_s for w in windows) >= 0.02
 
 
 def test_a_counter_that_is_no_longer_called_is_replaced():

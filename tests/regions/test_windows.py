@@ -1,4 +1,4 @@
-"""Short windows of whole cycles, and what they cost once the regions are known."""
+"""Short windows, what they held, and what they cost once the regions are known."""
 
 import random
 
@@ -6,7 +6,6 @@ import pytest
 
 from hpctune.model.plan import BEAT_S
 from hpctune.rank.observer import until_beat_s
-from hpctune.regions.cycles import find_cycle
 from hpctune.regions.instructions import InstructionCounter
 from hpctune.sampling.sampler import CounterReading
 from tests.regions.scripted import START_S, Script
@@ -27,31 +26,76 @@ def settle(script, **shape):
     return script.now_s
 
 
-def test_a_settled_loop_gives_unbroken_windows_of_whole_cycles_for_two_looks_a_second():
+def assert_unbroken(windows):
+    assert [w.start_s for w in windows[1:]] == [w.end_s for w in windows[:-1]]
+
+
+def assert_explained(windows, step_s, dear_s):
+    lengths_s = [w.end_s - w.start_s for w in windows]
+    assert lengths_s == pytest.approx([w.work * step_s + w.extra_calls * dear_s for w in windows])
+
+
+def test_a_settled_loop_gives_unbroken_short_windows_for_two_looks_a_second():
     script = Script()
     with script.call("run"):
         start_s = settle(script)
         steps(script, 14_000)
         windows, elapsed_s = script.windows["run"], script.now_s - start_s
-    assert {(window.unit, window.work) for window in windows} == {("call of forces", 20)}
-    assert [w.end_s - w.start_s for w in windows] == pytest.approx([0.104] * len(windows))
-    assert [w.start_s for w in windows[1:]] == [w.end_s for w in windows[:-1]]
-    assert len(windows) == pytest.approx(elapsed_s / 0.104, abs=5)
+    assert {(window.unit, window.work) for window in windows} == {("call of forces", 25)}
+    assert_explained(windows, 0.004, 0.012)
+    assert_unbroken(windows)
+    assert len(windows) == pytest.approx(14_000 / 25, abs=5)
     assert max(script.delays_s) <= BEAT_S
     assert (script.looks, script.samples) == pytest.approx((2 * elapsed_s, elapsed_s), abs=4)
-    assert script.hits < 0.14 * 14_000  # the rebuilds stand in for the steps
 
 
-def test_a_rarer_callee_stands_in_only_while_it_keeps_its_ratio():
+def test_every_window_is_right_when_the_rebuilds_change_their_period():
     script = Script()
     with script.call("run"):
         settle(script)
-        steps(script, 8400, cycle=12)
-        script.windows.clear()
         steps(script, 1200, cycle=12)
+        steps(script, 1200, cycle=40)
+    assert len(script.windows["run"]) > 90
+    assert_explained(script.windows["run"], 0.004, 0.012)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rebuilds_at_random_are_found_behind_heavier_callees_of_every_step(seed):
+    script, chance = Script(), random.Random(seed)
+    with script.call("run"):
+        for _ in range(2500):
+            with script.call("step"):
+                for part in range(4):
+                    script.run(f"forces_{part}", 0.003)
+                if chance.random() < 0.05:
+                    script.run("rebuild", 0.02)
     windows = script.windows["run"]
-    assert len(windows) > 40
-    assert [(w.end_s - w.start_s) / w.work for w in windows] == pytest.approx([0.005] * len(windows))
+    assert_unbroken(windows)
+    assert_explained([window for window in windows if window.start_s > START_S + 8], 0.012, 0.02)
+
+
+@pytest.mark.parametrize(("long_s", "odds"), [(0.4, 0.007), (0.4, 0.03), (4, 0.001), (15, 0.001)])
+def test_rare_long_steps_neither_restart_the_counting_nor_lose_time(long_s, odds):
+    script, chance = Script(), random.Random(3)
+    with script.call("run"):
+        for step in range(8000):
+            script.run("step", long_s if step > 300 and chance.random() < odds else 0.012)
+        end_s = script.now_s
+        steps(script, 1, step_s=0.5, cycle=0)
+    windows = script.windows["run"]
+    assert windows[0].start_s < START_S + 3 and windows[-1].end_s > end_s - 0.1
+    assert max(w.end_s - w.start_s for w in windows) > long_s
+    assert {window.work for window in windows} == {8}
+    assert_unbroken(windows)
+
+
+def test_a_callee_is_counted_again_after_a_long_pause():
+    script = Script()
+    with script.call("run"):
+        steps(script, 2000, cycle=0)
+        script.work(20)
+        steps(script, 3000, cycle=0)
+    assert script.windows["run"][-1].end_s > script.now_s - 1
 
 
 @pytest.mark.parametrize("step_s", [0.0045, 0.02, 0.09])
@@ -63,16 +107,6 @@ def test_windows_follow_a_change_of_pace(step_s):
     last = script.windows["run"][-1]
     assert last.end_s > script.now_s - 1
     assert last.end_s - last.start_s == pytest.approx(0.1, rel=0.15)
-
-
-def test_one_stall_does_not_start_the_learning_again():
-    script = Script()
-    with script.call("run"):
-        settle(script)
-        script.run("forces", 0.6)
-        steps(script, 1000)
-    assert {window.work for window in script.windows["run"]} == {20}
-    assert script.hits < 150
 
 
 def test_a_search_ends_although_the_counted_callee_fills_its_samples():
@@ -115,14 +149,6 @@ def test_two_python_functions_are_regions_within_five_visits_and_both_are_measur
         lengths_s = [window.end_s - window.start_s for window in script.windows[name]]
         assert len(lengths_s) >= 3
         assert lengths_s == pytest.approx([0.3] * len(lengths_s), rel=0.1)
-
-
-@pytest.mark.parametrize("cycle", [1, 7, 20, 100])
-def test_a_cycle_is_found_among_a_busy_machines_delays_and_none_is_made_up(cycle):
-    for seed in range(10):
-        chance = random.Random(seed)
-        gaps_s = [0.01 + 0.004 * (chance.random() < 0.15) + 0.03 * (n % cycle == 0) for n in range(600)]
-        assert find_cycle(gaps_s, 0.1) == cycle
 
 
 def test_a_shared_counter_is_scaled_by_its_share_of_each_stretch():
