@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpctune.hardware.meters import open_meters
+from hpctune.hardware.knobs import amdgpu
 from hpctune.hardware.restoring import repair
 from hpctune.hardware.taking import take_knobs
 from hpctune.model.settings import Setting
@@ -58,16 +58,25 @@ def test_the_hooks_lend_the_files_only_if_asked_and_retry_after_a_gpus_reset(nod
     assert (path.stat().st_uid, states(kernel)) == (0, before)
 
 
-@pytest.mark.parametrize("revision", [1, 4, 5, 6])
-def test_the_counter_is_found_in_each_layout_and_a_second_die_adds_none(node, revision):
-    node.instinct(FIRST, revision=revision, joules=7)
-    total = open_meters(node.roots, pytest.fail).choice.total
-    assert [(meter.name, meter.read().joules) for meter in total[2:]] == [(f"gpu-{FIRST}", 7)]
+@pytest.mark.parametrize(
+    "table",
+    [
+        "OD_SCLK:\n0: 500Mhz\n1: 1700Mhz\nOD_MCLK:\n0: 400Mhz\n1: 1600Mhz",
+        "GFXCLK:\n0: 500Mhz \n1: 800Mhz *\n2: 1700Mhz \nMCLK:\n0: 400Mhz \n1: 700Mhz \n2: 1600Mhz *",
+        "GFXCLK:\nS: 132Mhz *\n0: 500Mhz\n1: 1700Mhz\nMCLK:\n0: 900Mhz *",
+        "GFXCLK:\n0: 500Mhz *\n1: 1700Mhz ",
+        "GFXCLK:\n0: 500Mhz \n1: 1700Mhz *",
+    ],
+)
+@pytest.mark.parametrize("device", ["0x740c", "0x75a0", "0x75a3"])
+def test_the_present_clock_is_never_taken_for_an_end_of_the_range(tmp_path, table, device):
+    node = fake_node.small(tmp_path).instinct(FIRST, device)
+    node.put(f"bus/pci/devices/{FIRST}", pp_od_clk_voltage=table, power_dpm_force_performance_level="auto")
+    (knob,) = amdgpu.find(node.roots)
+    assert [(saved.lowest, saved.value) for saved in knob.saved()] == [(500, 1700)]
 
 
-def test_an_unknown_layout_is_refused_and_an_apus_counter_replaces_rapl(node):
-    notices = []
-    assert open_meters(node.instinct(FIRST, revision=9).roots, notices.append).partial
-    assert "1.9" in notices[0].line
-    total = open_meters(node.instinct(FIRST, "0x74a0", 5).roots, pytest.fail).choice.total
-    assert [meter.name for meter in total] == ["module-0"]
+@pytest.mark.parametrize("table", ["unavailable", "GFXCLK:\n0: 800Mhz *\nMCLK:\n0: 400Mhz\n1: 1600Mhz"])
+def test_a_gpu_that_shows_no_range_is_no_knob(tmp_path, table):
+    node = fake_node.small(tmp_path).instinct(FIRST).put(f"bus/pci/devices/{FIRST}", pp_od_clk_voltage=table)
+    assert amdgpu.find(node.roots) == []

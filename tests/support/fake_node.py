@@ -88,6 +88,7 @@ class FakeNode:
         self.put(
             folder, vendor="0x1002", device=device, pp_od_clk_voltage="", power_dpm_force_performance_level=""
         )
+        self.put(folder, **{"class": "0x038000"})
         metrics = bytearray(struct.pack("<HBB", 120, 1, revision) + b"\xff" * 116)
         struct.pack_into("<Q", metrics, {5: 88, 6: 16}.get(revision, 24), round(joules * 65536))
         self.path(f"{folder}/gpu_metrics").write_bytes(metrics)

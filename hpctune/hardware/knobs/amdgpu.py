@@ -12,9 +12,12 @@ from hpctune.store.journal import Saved
 
 RANGE_FILE, LEVEL_FILE = "pp_od_clk_voltage", "power_dpm_force_performance_level"
 AMD = "0x1002"
-# MI200 and MI300. On other cards the file also sets voltages.
-INSTINCTS = ("0x7408", "0x740c", "0x740f", "0x74a0", "0x74a1", "0x74a2", "0x74a5", "0x74a9")
-MI300A = "0x74a0"
+# MI200, MI300 and MI350, as libdrm's amdgpu.ids lists them. On other cards the file also sets voltages.
+INSTINCTS = (
+    *("0x7408", "0x740c", "0x740f"),
+    *("0x74a0", "0x74a1", "0x74a2", "0x74a5", "0x74a8", "0x74a9"),
+    *("0x75a0", "0x75a3"),
+)
 
 
 def instincts(roots: Roots) -> list[Path]:
@@ -29,12 +32,13 @@ def instincts(roots: Roots) -> list[Path]:
 
 def read_state(path: Path) -> Saved:
     """Raises OSError during a reset of the GPU, and ValueError after a hardware error."""
-    found = re.search(r"(?i)(?:OD_SCLK|GFXCLK):\s*0: (\d+)mhz\s*1: (\d+)mhz", files.read_text(path))
-    if not found:
+    section = re.search(r"(?i)(?:OD_SCLK|GFXCLK):((?:\s*\w: \d+mhz[ *]*)+)", files.read_text(path))
+    # Older drivers also list the present clock: between the two ends, or as `S:` while the GPU sleeps.
+    levels_mhz = re.findall(r"(?i)\d: (\d+)mhz", section[1]) if section else []
+    if len(levels_mhz) < 2:
         raise ValueError("it shows no range")
-    return Saved(
-        str(path), int(found[2]), lowest=int(found[1]), level=files.read_line(path.with_name(LEVEL_FILE))
-    )
+    level = files.read_line(path.with_name(LEVEL_FILE))
+    return Saved(str(path), int(levels_mhz[-1]), lowest=int(levels_mhz[0]), level=level)
 
 
 def write_state(state: Saved) -> None:
