@@ -16,9 +16,23 @@ mkdir "$folder" && touch "$folder/metering" || exit
 
 # One idle task on each node logs its meters throughout, so both kinds of run bear the same cost of that.
 # shellcheck disable=SC2016
-srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --mem=0 \
-  hpctune run --policy monitor --sample-rate 1 --power-rate 5 --out "$folder/meters" -- \
-  sh -c 'while [ -e "$0" ]; do sleep 1; done' "$folder/metering" </dev/null 2>"$folder/meters.log" &
+metering_step() {
+  srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --mem=0 "$@" \
+    hpctune run --policy monitor --sample-rate 1 --power-rate 5 --out "$folder/meters" -- \
+    sh -c 'while [ -e "$0" ]; do sleep 1; done' "$folder/metering"
+}
+
+# That task must see all of its node's GPUs, however the job deals them out to its own tasks.
+meter() {
+  local gpus=${SLURM_GPUS_ON_NODE:-0} name
+  for name in "${!SLURM_@}"; do
+    case $name in *GPU* | *GRES* | *TRES*) unset "$name" ;; esac
+  done
+  ((gpus == 0)) || metering_step --gres="gpu:$gpus" --gpu-bind=none
+  # Slurm refuses that step if some node has fewer GPUs. The meters then name those that they lack.
+  [ -d "$folder/meters" ] || metering_step
+}
+meter </dev/null 2>"$folder/meters.log" &
 metering=$!
 until [ "$(find "$folder/meters/nodes" -name '*.json' 2>/dev/null | wc -l)" -ge "$SLURM_JOB_NUM_NODES" ]; do
   kill -0 $metering 2>/dev/null || { cat "$folder/meters.log" >&2; exit 1; }
