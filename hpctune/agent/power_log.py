@@ -15,6 +15,7 @@ class PowerLog:
         self._given_offset_w = given_offset_w
         self._start_s = self._sampled_s = self._read_s = start_s
         self._gaps = 0
+        self._in_gaps_j = 0.0
         self._totals_j: list[tuple[float | None, float]] = []
         self._rows: list[PowerRow] = []
 
@@ -39,8 +40,15 @@ class PowerLog:
 
     def _note(self, now_s: float, total_j: float | None) -> None:
         is_whole, self._gaps = self.meters.gaps == self._gaps, self.meters.gaps
+        if total_j is None:
+            self._totals_j.append((None, now_s))
+        elif is_whole:
+            self._totals_j.append((total_j - self._in_gaps_j, now_s))
+        else:
+            # The core estimates a gap's energy itself. Given to it later, this would look like a spike.
+            self._in_gaps_j += total_j - (self.metered_j or 0.0)
+            self._totals_j.append((None, now_s))
         self.metered_j, self._read_s = total_j, now_s
-        self._totals_j.append((total_j if is_whole else None, now_s))
 
     def take_rows(self) -> list[PowerRow]:
         rows, self._rows = self._rows, []
