@@ -10,9 +10,8 @@ from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, files, topology
 from hpctune.hardware.knobs import axis_mhz, cpufreq
 from hpctune.hardware.knobs.knob import Knob
-from hpctune.hardware.meters import Meters, energy_advice
+from hpctune.hardware.meters import Meters, nvml
 from hpctune.hardware.meters.meter import Scope
-from hpctune.hardware.meters.unmetered import unmetered_gpus
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 
@@ -25,43 +24,47 @@ LEND_KNOBS = (
 
 
 def check_meters(roots: Roots, meters: Meters) -> Iterator[Check]:
-    choice = meters.choice
+    choice, missing = meters.choice, meters.missing
     if choice.total:
         yield from _check_readings(meters)
-    elif not choice.unreadable:
+    elif not missing:
         yield Check(
             "meters",
             "problem",
             "No power meter was found, so energy cannot be measured. That is normal in a virtual machine.",
             "As root: modprobe intel_rapl_msr (Intel and AMD) or modprobe acpi_power_meter (Grace).",
         )
-    for meter, why in {
-        meter.source: (meter, why) for meter, why in reversed(choice.unreadable.items())
-    }.values():
-        if meter.scope is Scope.PLATFORM:
+    for fix, part in reversed({part.fix: part for part in reversed(missing)}.items()):
+        summary = f"{_sentence(part.cause)}."
+        yield Check("meters", "warning" if choice.total else "problem", summary, f"{_sentence(fix)}.")
+    for meter, error in choice.unreadable.items():
+        if meter.scope is Scope.PLATFORM and choice.total:
             fix = (
                 "It only refines the power offset. Run `hpctune doctor --probe` as root, "
                 "and make the offset that it measures the site's power_offset."
             )
-        else:
-            fix = f"{_sentence(energy_advice(roots))}."
-        summary = f"Cannot read {meter.name}, {meter.source}: {why}."
-        yield Check("meters", "warning" if choice.total else "problem", summary, fix)
-    if line := unmetered_gpus(roots, choice).line:
-        yield _finding("meters", line)
+            summary = f"Cannot read {meter.name}, {meter.source}: {files.reason(error)}."
+            yield Check("meters", "warning", summary, fix)
+    if any(meter.restarts for meter in choice.meters):
+        summary = "Persistence mode is off, so NVML is slow to start and the ledger cannot count the GPUs."
+        yield Check("meters", "warning", summary, f"{_sentence(nvml.PERSISTENCE_FIX)}.")
     if (roots.dev / "ipmi0").exists() and not shutil.which("ipmitool"):
         yield Check("meters", "warning", "IPMI could measure the whole node.", "Install ipmitool.")
 
 
 def _check_readings(meters: Meters) -> Iterator[Check]:
+    total = [domain for domain in meters.domains if domain.in_total]
     meters.sample(time.monotonic())
     time.sleep(WATCH_S)
     watts = dict(meters.sample(time.monotonic()))
-    total = [domain for domain in meters.domains if domain.in_total]
     if silent := [domain.name for domain in total if watts[domain.name] is None]:
-        fix = "Turn on RAPL or power reporting in the firmware's set-up. A hypervisor may also withhold it."
-        yield Check("meters", "problem", f"No plausible reading from {', '.join(silent)}.", fix)
-        return
+        total = [domain for domain in total if domain.name not in silent]
+        summary = f"No plausible reading from {', '.join(silent)}."
+        fix = "Turn on power reporting in the firmware's set-up. A hypervisor may also withhold it."
+        if not total:
+            yield Check("meters", "problem", summary, fix)
+            return
+        yield Check("meters", "warning", f"{summary} Energy will be partial.", fix)
     sources = ", ".join(dict.fromkeys(domain.source for domain in total))
     summary = (
         f"{sum(watts[domain.name] or 0 for domain in total):.0f} W now, from "

@@ -1,8 +1,9 @@
 """The hooks' part of the ledger. It touches only memory and /run, and leaves every disk to `posting`."""
 
 import os
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
@@ -13,12 +14,19 @@ from hpctune.privileged import metering, posting, processes
 from hpctune.privileged.metering import NodeTally, OpenJob
 from hpctune.store.whole import replacing
 
-MAX_WAITING_LINES = (
-    10_000  # while the ledger cannot be written; later jobs are then lost, not the node's memory
-)
+# While the ledger cannot be written. Later jobs are then lost, rather than the node's memory.
+MAX_WAITING_LINES = 10_000
 
 
-def record(roots: Roots, site: Site, hook: str, environ: Mapping[str, str], *, restore_failed: bool) -> None:
+def record(
+    roots: Roots,
+    site: Site,
+    hook: str,
+    environ: Mapping[str, str],
+    log: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
+    *,
+    restore_failed: bool,
+) -> None:
     """Call this with the hooks' lock held."""
     tally, job_id = metering.read_tally(roots), environ.get("SLURM_JOB_ID", "")
     tally.failed_restores += restore_failed
@@ -29,7 +37,10 @@ def record(roots: Roots, site: Site, hook: str, environ: Mapping[str, str], *, r
         job = tally.jobs[job_id] = metering.open_job(environ, time.time())
         job.line.idle_before_j, tally.idle_j = tally.idle_j, None
     elif hook == "epilog":
-        _close(roots, site, tally.jobs.pop(job_id, metering.open_job(environ, None)))
+        job = tally.jobs.pop(job_id, metering.open_job(environ, None))
+        _close(roots, site, job)
+        if job.cause:
+            log(f"its energy is {'partial' if job.line.partial else 'not measured'}: {job.cause}")
     if hook == "epilog" and not tally.jobs and tally.idle_j is None:
         tally.idle_j = 0.0
     metering.write_tally(roots, tally)
@@ -48,6 +59,8 @@ def _close_unseen(roots: Roots, site: Site, tally: NodeTally, job_id: str) -> No
 
 
 def _close(roots: Roots, site: Site, job: OpenJob) -> None:
+    if job.line.partial and not job.line.energy_j:  # nothing at all was counted
+        job.line.energy_j, job.line.partial = None, False
     job.line.end_unix_s, folder = time.time(), posting.waiting_dir(roots)
     folder.mkdir(0o700, exist_ok=True)
     if site.ledger and len(os.listdir(folder)) < MAX_WAITING_LINES:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from hpctune.config.site import Site
-from hpctune.hardware import allocation, files
+from hpctune.hardware import allocation
 from hpctune.hardware.locks import locked
 from hpctune.hardware.roots import Roots, is_protected, user_dirs
 from hpctune.privileged import metering, metrics
@@ -56,7 +56,7 @@ def post(roots: Roots, site: Site, environ: Mapping[str, str], log: Callable[[st
                 log(f"cannot write the {name} ({error}); the next hook tries again")
 
     def write_metrics() -> None:
-        metrics.write(roots, Path(site.metrics_file), _saved_j(roots), len(_waiting(roots)))
+        metrics.write(roots, Path(site.metrics_file), len(_waiting(roots)))
 
     if site.metrics_file:
         attempt("metrics", write_metrics)
@@ -68,10 +68,6 @@ def post(roots: Roots, site: Site, environ: Mapping[str, str], log: Callable[[st
 
 def _waiting(roots: Roots) -> list[Path]:
     return sorted(waiting_dir(roots).glob("[0-9]*.json"))
-
-
-def _saved_j(roots: Roots) -> int:
-    return files.optional_number(allocation.hooks_dir(roots) / "saved") or 0
 
 
 def _empty_queue(roots: Roots, site: Site, environ: Mapping[str, str]) -> None:
@@ -91,15 +87,14 @@ def _empty_queue(roots: Roots, site: Site, environ: Mapping[str, str]) -> None:
         if job.is_complete:
             ledger.append(Path(site.ledger).resolve(), job.line, is_open=site.ledger_open)
             path.unlink()
-            total_j = _saved_j(roots) + round(job.line.claimed_saved_j or 0)
-            (allocation.hooks_dir(roots) / "saved").write_text(f"{total_j}\n")
+            metrics.add_claims(roots, job.line)
 
 
 def _add_name(line: LedgerLine, environ: Mapping[str, str], is_first_node: bool) -> None:
     """A node's hooks are told neither. One node of each job asks, and the controller is spared the rest."""
     match job_fields({**environ, "SLURM_JOB_ID": str(line.job)}, "FKj") if is_first_node else []:
         case [array, task, name]:
-            line.name, line.array_task = name, f"{array}_{task}" * task.isdecimal()
+            line.name, line.array_task = name, f"{array}_{task}" if task.isdecimal() else ""
 
 
 def take_claims(roots: Roots, uid: int, name: str) -> list[Claim]:
@@ -131,7 +126,10 @@ def add_claims(line: LedgerLine, claims: list[Claim]) -> None:
     line.claimed_tuned_s = min(seconds, sum(claim.tuned_s for claim in claims))
     if savings := [c.saved_j for c in claims if c.saved_j and c.saved_j[1] <= c.saved_j[0] <= c.saved_j[2]]:
         value, low, high = map(sum, zip(*savings, strict=True))
-        if max(-low, high) <= min(MAX_SAVED_W * seconds, 3 * (line.energy_j or MAX_SAVED_W * seconds)):
+        limit_j = MAX_SAVED_W * seconds
+        if line.energy_j and not line.partial:
+            limit_j = min(limit_j, 3 * line.energy_j)
+        if max(-low, high) <= limit_j:
             line.claimed_saved_j, line.claimed_saved_low_j, line.claimed_saved_high_j = value, low, high
     if slowed := [
         (c.slowdown_percent, c.runtime_s) for c in claims if c.slowdown_percent is not None and c.runtime_s

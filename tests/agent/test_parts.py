@@ -115,8 +115,8 @@ def test_a_policy_that_fails_costs_only_the_tuning_and_its_claim(tmp_path, monke
     ],
 )
 def test_no_axis_is_tuned_on_a_meter_that_cannot_see_it(tmp_path, scope, period_s, reason):
-    node, meter = fake_node.small(tmp_path), Meter("m", "a meter", scope, Reading, period_s=period_s)
-    meters = Meters(Choice([meter], [meter], {}, False), 0.0, pytest.fail)
+    node, meter = fake_node.small(tmp_path), Meter("m-0", "a meter", scope, Reading, period_s=period_s)
+    meters = Meters(node.roots, Choice([meter], {}), pytest.fail)
     with pytest.raises(HpctuneError, match=reason):
         setup.knobs_for(RunOptions(), node.roots, meters, None, pytest.fail)
     assert setup.knobs_for(RunOptions(policy="static"), node.roots, meters, None, pytest.fail).restore() == []

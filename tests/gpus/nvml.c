@@ -3,21 +3,23 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { OK, BAD_ARGUMENT = 2, UNSUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, LOST = 15 };
+enum { OK, BAD_ARGUMENT = 2, UNSUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, LOST = 15, UNKNOWN = 999 };
 enum { COUNT = 4, STEPS = 81, LOWEST = 210, HIGHEST = 1410 };
 
-struct gpu { long low, high, writes, is_divided, is_lost, is_foreign, hangs, application_mhz, tick, millijoules; };
+struct gpu { long low, high, writes, is_divided, is_lost, is_foreign, hangs, application_mhz, tick, millijoules, is_not_persistent, starts_late; };
 static struct gpu *gpus;
+static int device;  /* stays open, as /dev/nvidiactl does */
 
 int nvmlInitWithFlags(unsigned flags) {
   if (!gpus) {
-    int file = open(STATE, O_RDWR);
-    gpus = mmap(0, COUNT * sizeof *gpus, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    close(file);
+    device = open(STATE, O_RDWR | O_CLOEXEC);
+    gpus = mmap(0, COUNT * sizeof *gpus, PROT_READ | PROT_WRITE, MAP_SHARED, device, 0);
   }
+  while (((volatile struct gpu *)gpus)->starts_late) usleep(1000);
   return OK;
 }
 
@@ -61,7 +63,14 @@ int nvmlDeviceSetGpuLockedClocks(struct gpu *gpu, unsigned low, unsigned high) {
 int nvmlDeviceResetGpuLockedClocks(struct gpu *gpu) { return set(gpu, 0, 0); }
 
 static unsigned delivered(struct gpu *gpu) { return gpu->high ? gpu->high : gpu->application_mhz ?: HIGHEST; }
-int nvmlDeviceGetClockInfo(struct gpu *gpu, int kind, unsigned *mhz) { *mhz = delivered(gpu); return OK; }
+int nvmlDeviceGetPersistenceMode(struct gpu *gpu, int *mode) { *mode = !gpu->is_not_persistent; return OK; }
+
+int nvmlDeviceGetClockInfo(struct gpu *gpu, int kind, unsigned *mhz) {
+  struct stat opened, named;
+  if (fstat(device, &opened) || stat(STATE, &named) || opened.st_ino != named.st_ino) return UNKNOWN;
+  return *mhz = delivered(gpu), OK;
+}
+
 int nvmlDeviceGetDefaultApplicationsClock(struct gpu *gpu, int kind, unsigned *mhz) { *mhz = HIGHEST; return OK; }
 int nvmlDeviceGetApplicationsClock(struct gpu *gpu, int kind, unsigned *mhz) { *mhz = gpu->application_mhz ?: HIGHEST; return OK; }
 int nvmlDeviceGetPowerUsage(struct gpu *gpu, unsigned *milliwatts) { *milliwatts = 200 * delivered(gpu); return OK; }

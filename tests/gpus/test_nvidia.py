@@ -10,6 +10,7 @@ import pytest
 
 from hpctune.hardware import allocation
 from hpctune.hardware.devices import link
+from hpctune.store.ledger import LedgerLine
 from tests.support import fake_node
 from tests.support.faults import kill_all
 from tests.support.gpus import STATIC, fault_trial, gpu_node
@@ -59,14 +60,53 @@ def test_a_job_with_no_hpctune_in_it_costs_no_call_and_nothing_is_started_unless
         assert "set_gpu_clocks" in job.communicate()[1]
 
 
-@pytest.mark.parametrize("how", ["variable", "application clocks"])
-def test_a_step_with_its_own_gpu_frequency_is_left_alone(node, how):
+@pytest.mark.parametrize("environ", [{"SLURM_GPU_FREQ": "900"}, {"SLURMD_TRES_FREQ": "gpu:900"}, {}])
+def test_a_step_whose_gpu_frequency_slurm_sets_is_left_alone(node, environ):
+    """Where no variable tells, the application clocks do."""
     node.hook("prolog")
-    for gpu in node.gpus if how != "variable" else ():
+    for gpu in () if environ else node.gpus:
         gpu.application_mhz = 900
-    with node.start(*STATIC, environ={"SLURM_GPU_FREQ": "900"} if how == "variable" else {}) as job:
+    with node.start(*STATIC, environ=environ) as job:
         assert (node.limits(), node.node.core_cap(0)) == ([0] * 4, 2000000)
         job.communicate()
+    node.hook("epilog")
+    assert [gpu.writes for gpu in node.gpus] == [0] * 4
+
+
+def keep_ledger(node):
+    (folder := node.folder / "ledger").mkdir()
+    node.configure(f"ledger = '{folder}'\nmetrics_file = '{node.folder}/node.prom'")
+
+
+def ledger_line(node):
+    """Waits until the writer has done all of its work."""
+    metrics = node.folder / "node.prom"
+    (path,) = wait_for(lambda: list(node.folder.glob("ledger/*/*.tsv")), "the ledger")
+    wait_for(lambda: path.read_text() and "waiting_lines 0" in metrics.read_text(), "the writer")
+    return dict(zip(LedgerLine.__struct_fields__, path.read_text().split("\t"), strict=False))
+
+
+def test_the_writer_reports_the_gpus_clocks_after_its_hook_has_used_nvml(node):
+    keep_ledger(node)
+    node.hook("prolog")
+    node.hook("epilog")
+    line = ledger_line(node)
+    assert (line["covers"], line["partial"]) == ("dram gpu package", "0")
+    assert 'hpctune_clock_hertz{axis="gpu"} 1410000000' in (node.folder / "node.prom").read_text()
+
+
+@pytest.mark.parametrize("fault", ["is_not_persistent", pytest.param("starts_late", marks=pytest.mark.long)])
+def test_with_persistence_mode_off_the_cause_is_named_and_the_rest_is_counted(node, fault):
+    keep_ledger(node)
+    for gpu in node.gpus:
+        setattr(gpu, fault, 1)
+    assert ("persistence mode" in node.hook("prolog")) == (fault == "starts_late")
+    found = subprocess.run([HPCTUNE, "doctor", "--json"], env=node.environ, capture_output=True).stdout
+    assert any("persistence mode" in check["fix"] for check in json.loads(found)["checks"])
+    assert "persistence mode" in node.hook("epilog")
+    node.gpus[0].starts_late = 0
+    line = ledger_line(node)
+    assert (line["covers"], line["partial"]) == ("dram package", "1") and float(line["energy_j"]) > 0
 
 
 def test_with_no_hooks_root_moves_them_itself_and_its_journal_undoes_a_kill(node):

@@ -2,18 +2,21 @@
 
 import ctypes
 import os
+import struct
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from hpctune.hardware import allocation, files
-from hpctune.hardware.meters import ipmi, open_meters
+from hpctune.doctor import hardware_checks
+from hpctune.hardware import allocation
+from hpctune.hardware.meters import amd_gpus, ipmi, open_meters
 from hpctune.hardware.meters.meter import Meter, Reading, Scope
 from hpctune.hardware.meters.series import Series
 from tests.support import fake_node
@@ -380,25 +383,27 @@ def gpu_node(folder, monkeypatch, opened):
     node = fake_node.small(folder)
     for number in range(4):
         (node.roots.dev / f"nvidia{number}").touch()
-    monkeypatch.setattr(files, "opens", lambda path, flags: int(path.name[-1]) < opened)
+    monkeypatch.setattr(os, "access", lambda path, mode: int(path.name[-1]) < opened)
     return node
 
 
 @pytest.mark.needs("gcc")
-@pytest.mark.parametrize(("job_gpus", "partial", "gpus_w"), [("0,1,2,3", True, 600), ("0,1", False, 100)])
+@pytest.mark.parametrize(("job_gpus", "are_others", "gpus_w"), [("0,1,2,3", False, 600), ("0,1", True, 100)])
 def test_gpus_that_other_tasks_are_bound_to_are_estimated_and_marked(
-    tmp_path, monkeypatch, rig, nvml, job_gpus, partial, gpus_w
+    tmp_path, monkeypatch, rig, nvml, job_gpus, are_others, gpus_w
 ):
     monkeypatch.setenv("SLURM_STEP_GPUS", job_gpus)
     rig = rig(gpu_node(tmp_path, monkeypatch, opened=2))
-    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (partial, 70 + gpus_w)
+    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (True, 70 + gpus_w)
+    assert rig.meters.lacks_only_others_gpus == are_others
     assert "2 of 4 GPUs" in rig.notices[0]
 
 
 def test_a_cpu_job_on_a_gpu_node_counts_the_gpus_as_idle(tmp_path, monkeypatch, rig):
     rig = rig(gpu_node(tmp_path, monkeypatch, opened=0))
-    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (False, 70 + 4 * 50)
-    assert "may open none" in rig.notices[0] and "extra" not in rig.notices[0]
+    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (True, 70 + 4 * 50)
+    assert rig.meters.lacks_only_others_gpus
+    assert "may use none" in rig.notices[0] and "extra" not in rig.notices[0]
 
 
 def test_a_job_that_is_lent_no_counter_is_told_the_true_cause(tmp_path, monkeypatch, rig):
@@ -409,3 +414,169 @@ def test_a_job_that_is_lent_no_counter_is_told_the_true_cause(tmp_path, monkeypa
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     (notice,) = rig(node).notices
     assert "--exclusive" in notice and "lend_energy" not in notice and "chmod" not in notice
+
+
+GPU, OTHER_GPU = "0000:c1:00.0", "0000:c6:00.0"
+
+
+def pci(node, address, vendor, kind="0x038000", **more):
+    return node.put(f"bus/pci/devices/{address}", vendor=vendor, **{"class": kind}, **more)
+
+
+def intel_gpu(node, driver, address=GPU, **channels_w):
+    pci(node, address, "0x8086", "0x030000")
+    (link := node.path(f"bus/pci/drivers/{driver}/{address}")).parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(node.path(f"bus/pci/devices/{address}"))
+    for channel, watts in channels_w.items():
+        node.counter(f"bus/pci/devices/{address}/hwmon/hwmon4/{channel}_input", watts)
+    return node
+
+
+def write_metrics(node, revision, joules):
+    """As the kernel's structures have it. Revision 9 is a list of values, each after its tag."""
+    count = struct.pack("<Q", round(joules * 65536))
+    if revision == 9:
+        values = [(0, 2, 1, b"\x2d\0"), (41, 0, 3, b"\1\2\3"), (6, 6, 1, b"\7" * 8), (7, 6, 1, count)]
+        body = struct.pack("<i", len(values))
+        body += b"".join(
+            struct.pack("<Q", 2 << 24 | t << 20 | name << 10 | n) + v for name, t, n, v in values
+        )
+    else:
+        body = b"\7" * ({5: 88, 6: 16}.get(revision, 24) - 4) + count
+    node.path(f"bus/pci/devices/{GPU}/gpu_metrics").write_bytes(struct.pack("<HBB", 0, 1, revision) + body)
+
+
+@pytest.mark.parametrize(
+    ("device", "revision"), [("0x740f", 3), *(("0x74a1", n) for n in range(4, 10)), ("0x7777", 9)]
+)
+def test_an_instincts_counter_is_found_in_each_layout(tmp_path, rig, device, revision):
+    write_metrics(node := pci(fake_node.small(tmp_path), GPU, "0x1002", device=device), revision, 1000)
+    rig = rig(node)
+    write_metrics(node, revision, 1500)
+    assert (rig.step()[f"gpu-{GPU}"], rig.energy_j) == (500, approx(610))
+    assert (rig.meters.partial, rig.notices) == (False, [])
+
+
+@pytest.mark.parametrize(
+    ("device", "revision", "sensor"),
+    [("0x738c", 3, "power1_average"), ("0x74a1", 12, "power1_input"), ("0x66a1", None, "power1_average")],
+)
+def test_an_amd_gpu_with_no_known_counter_is_metered_by_its_power(tmp_path, rig, device, revision, sensor):
+    node = pci(fake_node.small(tmp_path), GPU, "0x1002", device=device)
+    if revision:
+        write_metrics(node, revision, 1000)
+    rig = rig(node.put(f"bus/pci/devices/{GPU}/hwmon/hwmon3", **{sensor: 300_000_000}))
+    rig.await_answers(f"gpu-{GPU}")
+    start_j = rig.energy_j
+    for _ in range(40):  # whole watts can stay the same for minutes
+        rig.step(10)
+    assert (rig.energy_j - start_j, rig.meters.partial) == (approx(400 * 410), False)
+
+
+def test_an_unknown_layout_with_no_power_is_named_as_the_cause(tmp_path, rig):
+    write_metrics(node := pci(fake_node.small(tmp_path), GPU, "0x1002", device="0x74a1"), 12, 1000)
+    rig = rig(node)
+    (notice,) = rig.notices
+    assert "1.12" in notice and "upgrade" in notice and "lend_energy" not in notice
+    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (True, 70 + 300)
+
+
+@given(st.binary(max_size=60), st.sampled_from([3, 8, 9]))
+def test_any_table_gives_a_counter_or_a_reason(tmp_path_factory, body, revision):
+    (path := tmp_path_factory.getbasetemp() / "gpu_metrics").write_bytes(bytes([0, 0, 1, revision]) + body)
+    try:
+        assert amd_gpus._read_counter(path, "0x740f").joules >= 0
+    except OSError as error:
+        assert error.strerror
+
+
+def test_a_second_die_adds_no_meter_and_an_apus_counter_replaces_rapl(tmp_path, rig):
+    node = fake_node.small(tmp_path).instinct(GPU).instinct(OTHER_GPU, joules=0)
+    dies = rig(node)
+    assert (dies.total[2:], dies.meters.partial) == ([f"gpu-{GPU}"], False)
+    apus = rig(node.instinct(GPU, "0x74a0", 5).instinct(OTHER_GPU, "0x74a0", 5))
+    assert (apus.total, apus.meters.partial) == (["module-0", "module-1"], False)
+
+
+@pytest.mark.parametrize(
+    ("driver", "channels_w"),
+    [("xe", {"energy2": 300}), ("xe", {"energy1": 300, "energy2": 250}), ("i915", {"energy1": 300})],
+)
+def test_an_intel_gpu_counts_once(tmp_path, rig, driver, channels_w):
+    node = intel_gpu(fake_node.small(tmp_path), driver, **channels_w)
+    tile = f"bus/pci/devices/{GPU}/hwmon/hwmon5"
+    rig = rig(node.put(tile, name="i915_gt0").counter(f"{tile}/energy1_input", 120))
+    rig.step()
+    assert (rig.energy_j, rig.meters.partial) == (approx(410), False)
+
+
+def test_gpus_of_two_vendors_both_count(tmp_path, rig):
+    node = intel_gpu(fake_node.small(tmp_path).instinct(GPU), "xe", OTHER_GPU, energy1=50)
+    assert rig(node).total[2:] == [f"gpu-{GPU}", f"gpu-{OTHER_GPU}"]
+
+
+@pytest.mark.parametrize(
+    ("vendor", "kind"), [("0x1002", "0x038000"), ("0x8086", "0x030000"), ("0x1da3", "0x120000")]
+)
+def test_a_gpu_with_no_meter_makes_the_total_partial_and_raises_the_offset(tmp_path, rig, vendor, kind):
+    rig = rig(pci(fake_node.small(tmp_path), GPU, vendor, kind))
+    assert (rig.meters.partial, rig.meters.lacks_only_others_gpus) == (True, False)
+    assert rig.meters.power_offset() == (70 + 300, "estimated")
+    assert f"GPU at {GPU}" in rig.notices[0]
+
+
+def test_consoles_and_integrated_gpus_are_not_missed(tmp_path, rig):
+    node = pci(fake_node.small(tmp_path), "0000:03:00.0", "0x1a03", "0x030000")
+    pci(node, "0000:00:02.0", "0x8086", "0x030000")
+    pci(node, OTHER_GPU, "0x10de", "0x068000")  # an NVLink switch
+    pci(node, GPU, "0x1002", "0x030000").path(f"bus/pci/devices/{GPU}/gpu_metrics").write_bytes(b"\0\0\2\1")
+    rig = rig(node.put(f"bus/pci/devices/{GPU}/hwmon/hwmon3", power1_average=20_000_000))
+    assert (rig.total, rig.meters.partial) == (["package-0", "dram-0"], False)
+
+
+def test_a_package_with_no_zone_makes_the_total_partial(tmp_path, rig):
+    node = fake_node.small(tmp_path).put(f"{CPU}/cpu1/topology", physical_package_id=1)
+    rig = rig(node)
+    assert (rig.meters.partial, rig.meters.power_offset()[0]) == (True, 30 + 80 + 20 + 200)
+    assert "1 of 2 CPU packages" in rig.notices[0]
+
+
+@pytest.mark.parametrize(("dead", "live_w", "offset_w"), [("gpu", 110, 370), ("dram", 400, 90)])
+def test_a_counter_that_never_moves_leaves_the_rest_counted(tmp_path, rig, dead, live_w, offset_w):
+    node = FakeNode(tmp_path).rapl("0", "package-0", 100).rapl("0:0", "dram", 0 if dead == "dram" else 10)
+    rig = rig(intel_gpu(node, "xe", energy1=0 if dead == "gpu" else 300))
+    rig.step()
+    gaps = rig.meters.gaps
+    rig.step(9)
+    assert (rig.energy_j, rig.meters.partial, rig.meters.gaps) == (approx(10 * live_w), True, gaps)
+    assert (len(rig.total), rig.meters.power_offset()[0]) == (2, offset_w)
+    assert dead in rig.notices[0] and "not counted" in rig.notices[0]
+
+
+def test_a_counter_that_starts_late_returns_to_the_total(tmp_path, rig):
+    rig = rig(node := intel_gpu(fake_node.small(tmp_path), "xe", energy1=0))
+    rig.step()
+    node.put(f"bus/pci/devices/{GPU}/hwmon/hwmon4", energy1_input=330_000_000)
+    gaps = rig.meters.gaps
+    rig.step(0.1, powered=False)
+    assert (rig.energy_j, rig.meters.partial, rig.meters.gaps) == (approx(440), False, gaps + 1)
+    assert rig.meters.power_offset()[0] == 70
+
+
+def test_a_dead_node_counter_gives_way_to_the_processors_but_nothing_is_tuned_by_them(tmp_path, rig):
+    rig = rig(fake_node.small(tmp_path).put("cray/pm_counters", energy="1000 J"))
+    rig.step()
+    gaps = rig.meters.gaps
+    rig.step()
+    assert rig.meters.gaps > gaps
+    assert (rig.total, rig.energy_j) == (["package-0", "dram-0"], approx(220))
+    assert rig.meters.power_offset() == (70, "estimated")
+
+
+def test_the_doctor_names_a_dead_counter_and_shows_the_rest(tmp_path, monkeypatch):
+    node = intel_gpu(fake_node.small(tmp_path), "xe", energy1=0)
+    clock = SimpleNamespace(sleep=node.advance, monotonic=iter([0.0, hardware_checks.WATCH_S]).__next__)
+    monkeypatch.setattr(hardware_checks, "time", clock)
+    dead, rest = hardware_checks.check_meters(node.roots, open_meters(node.roots, print))
+    assert (dead.status, rest.status) == ("warning", "ok")
+    assert GPU in dead.summary and rest.summary.startswith("110 W now")

@@ -21,6 +21,8 @@ from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY, forget_nobody, need
 from tests.support.slurm import wait_for
 
 pytestmark = pytest.mark.needs("root")
+DASHBOARD = Path(__file__).parents[2] / "slurm/grafana.json"
+PACKAGE = "devices/virtual/powercap/intel-rapl/intel-rapl:0/energy_uj"
 COLUMNS = list(ledger.LedgerLine.__struct_fields__)
 
 
@@ -42,7 +44,7 @@ class Site:
         monkeypatch.setattr(posting, "detach", lambda work: work())
         monkeypatch.setattr(posting, "job_fields", lambda environ, fields: ["5", "2", "a\tname\x1b"])
 
-    def hook(self, name, job=7, after_s=0, uid=NOBODY, cpus=4):
+    def hook(self, name, job=7, after_s=0, uid=NOBODY, cpus=4, account="eco"):
         self.node.advance(after_s)
         self.now_s += after_s
         slurm = {
@@ -50,7 +52,7 @@ class Site:
             "JOB_UID": uid,
             "JOB_CPUS_PER_NODE": cpus,
             "CLUSTER_NAME": "c",
-            "JOB_ACCOUNT": "eco",
+            "JOB_ACCOUNT": account,
         }
         for key, value in slurm.items():
             self._monkeypatch.setenv(f"SLURM_{key}", str(value))
@@ -100,6 +102,41 @@ def test_a_counter_that_wraps_unwatched_gives_no_figure(site, ticks, energy_j):
         site.hook("tick", after_s=60)
     site.hook("epilog", after_s=7200 - 60 * ticks)
     assert site.lines()[0]["energy_j"] == (energy_j and pytest.approx(energy_j))
+
+
+@pytest.mark.parametrize(("gpu", "cause"), [("dead", "was stuck"), ("unknown", "no meter for the GPU")])
+def test_a_gpu_that_is_not_counted_leaves_the_rest_in_the_line_as_partial(site, capsys, gpu, cause):
+    site.node.instinct("0000:c1:00.0", "0x740f")
+    if gpu == "unknown":
+        site.node.path("bus/pci/devices/0000:c1:00.0/gpu_metrics").unlink()
+    site.hook("prolog")
+    site.claim(saved_j=[25_000] * 3)
+    site.hook("epilog", after_s=60)
+    (line,) = site.lines()
+    assert (line["energy_j"], line["partial"], line["covers"]) == (6600, True, "dram package")
+    assert line["claimed_saved_j"] == 25_000  # the GPU may have saved that much
+    assert cause in "".join(capsys.readouterr())
+    assert "hpctune_power_partial 1\n" in site.metrics.read_text()
+
+
+@pytest.mark.parametrize("after_s", [4, 60])
+def test_a_counter_that_is_reset_is_not_taken_to_have_wrapped(site, after_s):
+    site.node.advance(1800)
+    site.hook("prolog")
+    site.hook("tick", after_s=10)
+    site.node.counters[PACKAGE][1] = 0
+    site.hook("tick", after_s=after_s)
+    site.hook("epilog", after_s=10)
+    (line,) = site.lines()
+    assert (line["energy_j"], line["partial"]) == (pytest.approx(2200), True)
+
+
+def test_a_job_whose_account_is_not_utf_8_is_entered(site):
+    account = os.fsdecode(b"m\xfcller")
+    site.hook("prolog", account=account)
+    site.hook("epilog", after_s=10, account=account)
+    (line,) = site.lines()
+    assert (line["account"], line["energy_j"], line["partial"]) == ("m\\xfcller", 1100, False)
 
 
 def test_jobs_that_share_a_node_share_its_energy(site):
@@ -160,7 +197,42 @@ def test_claims_are_added_up_and_the_impossible_ones_dropped(site):
         4,
     ]
     assert (len(first["claimed_program"]), second["claimed_saved_j"]) == (128, None)
-    assert "hpctune_claimed_saving_joules 200\n" in site.metrics.read_text()
+    assert "hpctune_claimed_saved_joules_total 200.0\n" in site.metrics.read_text()
+
+
+def test_a_line_has_the_largest_bound_of_its_runs(site):
+    site.hook("prolog")
+    site.claim(bound_percent=3)
+    site.claim(bound_percent=8, runtime_s=2)
+    site.claim(slowdown_percent=None)
+    site.hook("epilog", after_s=9)
+    (line,) = site.lines()
+    assert (line["claimed_bound_percent"], line["claimed_runtime_s"]) == (8, 3)
+
+
+def test_the_metrics_show_the_time_lost_and_the_bounds_broken(site):
+    for percent in (25, 5.04, -3):
+        site.hook("prolog")
+        site.claim(slowdown_percent=percent, bound_percent=5, runtime_s=2)
+        site.hook("epilog", after_s=9)
+    found = {
+        name: float(value) for name, value in re.findall(r"(?m)^hpctune_(\w+) (.+)", site.metrics.read_text())
+    }
+    assert (found["jobs_over_bound_total"], found["worst_slowdown_percent"]) == (1, 25)
+    assert found["claimed_run_seconds_total"] == 6
+    assert found["claimed_lost_seconds_total"] == pytest.approx((2 - 2 / 1.25) + (2 - 2 / 1.0504))
+
+
+def test_the_dashboard_sums_savings_from_counters_that_never_fall(site):
+    for saved_j in (100, -30):
+        site.hook("prolog")
+        site.claim(saved_j=[saved_j] * 3)
+        site.hook("epilog", after_s=9)
+    text = site.metrics.read_text()
+    for name, joules in (("saved", 100), ("lost", 30)):
+        metric = f"hpctune_claimed_{name}_joules_total"
+        assert f"# TYPE {metric} counter\n{metric} {joules}.0\n" in text
+        assert f"increase({metric}[" in DASHBOARD.read_text()
 
 
 @pytest.mark.parametrize("kind", ["link", "hard link", "pipe", "linked folder"])
@@ -234,8 +306,7 @@ def test_the_dashboard_shows_metrics_that_exist(site):
     site.hook("prolog")
     site.hook("tick", after_s=60)
     text = site.metrics.read_text()
-    dashboard = json.loads((Path(__file__).parents[2] / "slurm/grafana.json").read_text())
-    wanted = {re.search(r"hpctune_\w+", panel["targets"][0]["expr"])[0] for panel in dashboard["panels"]}
+    wanted = set(re.findall(r"hpctune_\w+", json.dumps(json.loads(DASHBOARD.read_text())["panels"])))
     assert wanted <= set(re.findall(r"(?m)^hpctune_\w+", text))
     assert "hpctune_power_watts 110" in text and 'limit_hertz{axis="core"} 3000000000' in text
 

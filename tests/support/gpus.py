@@ -17,7 +17,10 @@ from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY, forget_nobody, need
 from tests.support.slurm import wait_for
 
 SOURCES = Path(__file__).parents[1] / "gpus"
-FIELDS = "low high writes is_divided is_lost is_foreign hangs application_mhz tick millijoules"
+FIELDS = """
+    low high writes is_divided is_lost is_foreign hangs application_mhz tick millijoules
+    is_not_persistent starts_late
+"""
 STATIC = ("--policy", "static", "--gpu-mhz", "1000", "--core-mhz", "2000")
 
 

@@ -41,13 +41,22 @@ def within(limit_s: float, call: Callable[[], Result]) -> Result:
     return outcome[0][0]
 
 
-def find(roots: Roots, site: Site, axis: str) -> list[DeviceClock]:
+def find(
+    roots: Roots, site: Site, axis: str, on_failure: Callable[[str], None] = lambda reason: None
+) -> list[DeviceClock]:
     """Their steps end with the node's own value, and respect the site's floor."""
     try:
         found = within(
             CALL_LIMIT_S, lambda: nvidia.find(roots, site) if axis == "gpu" else hsmp.find(roots, site, axis)
         )
-    except OSError:
+    except OSError as error:
+        if axis == "gpu":
+            from hpctune.hardware.meters.nvml import why_unavailable  # the setter needs no meters
+
+            on_failure(f"the GPUs' clocks cannot be set: {why_unavailable(error)}.")
+        else:
+            fix = "turn HSMP on in the firmware's set-up"
+            on_failure(f"the {axis} clock cannot be set through HSMP ({files.reason(error)}): {fix}.")
         return []
     return [clock for clock in found if len(clock.steps_mhz) > 1]
 

@@ -48,6 +48,13 @@ def handles(nvml: Any) -> Iterator[tuple[int, Any]]:
                 yield index, nvml.nvmlDeviceGetHandleByIndex(index)
 
 
+def is_persistent(nvml: Any, gpu: Any) -> bool:
+    """Whether the driver keeps the GPU's state, and so its energy counter, while no process uses it."""
+    with contextlib.suppress(nvml.NVMLError):
+        return bool(nvml.nvmlDeviceGetPersistenceMode(gpu))
+    return True
+
+
 def find(roots: Roots, site: Site) -> list[DeviceClock]:
     if not topology.numbered(roots.dev, "nvidia"):
         return []

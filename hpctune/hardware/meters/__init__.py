@@ -1,26 +1,15 @@
 """A node's power and energy. A back end is a module with a `find`, named in `choice.BACK_ENDS`."""
 
-import os
-from contextlib import suppress
-
-from hpctune.config.site import read_site
-from hpctune.hardware import allocation, topology
 from hpctune.hardware.meters.background import MIN_PERIOD_S
 from hpctune.hardware.meters.choice import Choice, choose_meters
-from hpctune.hardware.meters.meter import Scope
+from hpctune.hardware.meters.meter import Meter, Scope
+from hpctune.hardware.meters.missing import estimate_offset_w, find_missing, find_parts
 from hpctune.hardware.meters.series import Series
-from hpctune.hardware.meters.unmetered import unmetered_gpus
 from hpctune.hardware.roots import Roots
-from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import AxisScope
 from hpctune.store.records import Domain
 
-# Guesses for what the total leaves out. They lean high: too low a guess would reward slowing the job.
-BOARD_W = 30.0  # chipset, network, disks
-PER_PACKAGE_W = 40.0  # its share of the fans and of conversion losses
-UNMETERED_PACKAGE_W = 200.0
-UNMETERED_DRAM_W = 20.0  # for each package
 PLATFORM_LAG_S = 2.0  # firmware averages over seconds, whatever the rate of its readings
 MIN_COMPARISON_S = 5.0  # between a platform meter and the others
 # The meters that show what a knob does.
@@ -35,22 +24,38 @@ SEEN_BY: dict[AxisScope, set[Scope]] = {
 class Meters:
     """All the readable meters of a node. Energy counts from the first call that is given a time."""
 
-    def __init__(self, choice: Choice, estimated_offset_w: float, notify: Notify) -> None:
-        self.domains = [Domain(meter.name, meter.source, meter in choice.total) for meter in choice.meters]
-        self.gaps = 0
-        self.choice, self._estimated_offset_w, self._notify = choice, estimated_offset_w, notify
+    def __init__(self, roots: Roots, choice: Choice, notify: Notify) -> None:
+        self.gaps = 0  # how often the total has been unfit to compare settings by
+        self._roots, self._parts, self._first_choice, self._notify = roots, find_parts(roots), choice, notify
         self._series = [Series(meter) for meter in choice.meters]
-        self._total = [series for series in self._series if series.meter in choice.total]
+        self._silent: list[Meter] = []
         platform = [series for series in self._series if series.meter.scope is Scope.PLATFORM]
         self._platform = [series for series in platform if series.meter.source == platform[0].meter.source]
-        self._excess_j = self._compared_s = 0.0
         self._sampled_s: float | None = None
         self._reported: set[Series] = set()
+        self._adopt(choice)
+
+    def _adopt(self, choice: Choice) -> None:
+        self.choice = choice
+        self.missing = find_missing(self._roots, self._parts, choice)
+        self.domains = [Domain(m.name, m.source, m in choice.total) for m in self._first_choice.meters]
+        self._total = [series for series in self._series if series.meter in choice.total]
+        self._estimated_offset_w = estimate_offset_w(self._parts, choice, self.missing)
+        self._excess_j = self._compared_s = 0.0
 
     @property
     def partial(self) -> bool:
-        """Whether the total lacks a meter, or a stretch of one."""
-        return self.choice.partial or any(series.fault for series in self._total)
+        """Whether the total lacks a part of the node, or a stretch of time."""
+        return bool(self._total and self.missing) or not self._has_lost_nothing
+
+    @property
+    def lacks_only_others_gpus(self) -> bool:
+        """Such a total is partial for the node, but holds all that the job drew."""
+        return self.partial and self._has_lost_nothing and not any(part.is_the_jobs for part in self.missing)
+
+    @property
+    def _has_lost_nothing(self) -> bool:
+        return not any(series.fault for series in self._total)
 
     @property
     def lag_s(self) -> float:
@@ -86,16 +91,17 @@ class Meters:
         for series in self._series:
             if series.fault and series not in self._reported:
                 self._reported.add(series)
+                effect = "its power has gaps" if series.has_moved else "its energy is not counted"
                 line = (
-                    f"the meter {series.meter.name} ({series.meter.source}) was {series.fault}, so its "
-                    "power has gaps: run `hpctune doctor --probe` on that node."
+                    f"the meter {series.meter.name} ({series.meter.source}) was {series.fault}, so {effect}: "
+                    "run `hpctune doctor --probe` on that node."
                 )
                 self._notify(Notice("meter", line))
         return [(series.meter.name, value) for series, value in watts.items()]
 
     def power_offset(self) -> tuple[float, str]:
         """The watts that the total leaves out, and whether they were measured or estimated."""
-        if self._total and self._total[0].meter.scope in (Scope.NODE, Scope.PLATFORM):
+        if self.choice.is_whole_node:
             return 0.0, "measured"
         # A platform meter that reads less than the processors does not cover the node.
         if self._compared_s >= MIN_COMPARISON_S and self._excess_j > 0:
@@ -109,9 +115,27 @@ class Meters:
         self._series, self._total = [], []
 
     def _update(self, chosen: list[Series], now_s: float) -> None:
+        # The reading that ends a gap holds what a counter has caught up on, so it belongs to the gap.
+        was_in_gap = any(series.in_gap for series in self._total)
         for series in chosen:
             series.update(now_s)
-        self.gaps += any(series.in_gap for series in self._total)
+        silent = [series.meter for series in self._series if series.is_silent]
+        if silent != self._silent:
+            self._leave_out(silent)
+        # Which clocks to tune, and how long to wait for the meters, was settled by the first choice.
+        is_other_total = self.choice.scopes != self._first_choice.scopes
+        if was_in_gap or is_other_total or any(series.in_gap for series in self._total):
+            self.gaps += 1
+
+    def _leave_out(self, silent: list[Meter]) -> None:
+        """A meter that has never moved must not cost the others' energy. It returns if it starts to."""
+        self._silent = silent
+        choice = self._first_choice.without({meter: OSError("it does not move") for meter in silent})
+        if not choice.total:
+            choice = self._first_choice
+        if choice.total != self.choice.total:
+            self._adopt(choice)
+            self.gaps += 1
 
     def _compare(self, watts: dict[Series, float | None], elapsed_s: float) -> None:
         if self._platform and all(watts[series] for series in (*self._platform, *self._total)):
@@ -121,49 +145,12 @@ class Meters:
 
 
 def open_meters(roots: Roots, notify: Notify) -> Meters:
-    choice = choose_meters(roots)
-    gpus = unmetered_gpus(roots, choice)
-    choice = choice._replace(partial=choice.partial or gpus.busy > 0)
-    for meter, why in choice.unreadable.items():
-        if not choice.total or (choice.partial and meter.scope is not Scope.PLATFORM):
-            effect = "energy is partial" if choice.total else "energy is not measured"
-            fix = energy_advice(roots)
-            notify(Notice("meter", f"{effect}: cannot read {meter.path or meter.name} ({why}): {fix}."))
-            break
-    else:
-        if not choice.total:
-            notify(
-                Notice(
-                    "no-meter", "energy is not measured: this node has no power meter: see `hpctune doctor`."
-                )
-            )
-    if gpus.busy or gpus.idle:
-        notify(Notice("meter", f"{gpus.line}."))
-    return Meters(choice, _estimate_offset_w(roots, choice) + gpus.watts, notify)
-
-
-def energy_advice(roots: Roots) -> str:
-    """Why the counters are closed to this process. Opening them to all would open a side channel."""
-    with suppress(HpctuneError):
-        if read_site().lend_energy:
-            if not allocation.hooks_dir(roots).exists():
-                return "lend_energy is set, but the prolog has not run here: see `hpctune doctor`"
-            job_id = os.environ.get("SLURM_JOB_ID")
-            return allocation.prolog_verdict(roots, job_id) if job_id else "only a Slurm job is lent it"
-    return "an administrator can install the Slurm hooks, and set lend_energy in the [site] table"
-
-
-def _estimate_offset_w(roots: Roots, choice: Choice) -> float:
-    scopes = {meter.scope for meter in choice.total}
-    metered = {
-        meter.name.split("-")[1] for meter in choice.total if meter.scope in (Scope.PACKAGE, Scope.MODULE)
-    }
-    packages = max(
-        len({topology.die_of(roots, cpu)[0] for cpu in topology.online_cpus(roots)}), len(metered), 1
-    )
-    dram_w = 0 if scopes & {Scope.DRAM, Scope.MODULE} else UNMETERED_DRAM_W
-    return (
-        BOARD_W
-        + packages * (PER_PACKAGE_W + dram_w)
-        + (packages - len(metered)) * UNMETERED_PACKAGE_W * bool(choice.total)
-    )
+    meters = Meters(roots, choose_meters(roots), notify)
+    effect = "energy is partial" if meters.choice.total else "energy is not measured"
+    # Many parts have one cause, such as all of RAPL's counters.
+    by_fix = {part.fix: part for part in reversed(meters.missing)}
+    for part in reversed(by_fix.values()):
+        notify(Notice("meter", f"{effect}: {part.cause}: {part.fix}."))
+    if not meters.choice.total and not meters.missing:
+        notify(Notice("no-meter", f"{effect}: this node has no power meter: see `hpctune doctor`."))
+    return meters

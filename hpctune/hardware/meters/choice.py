@@ -1,10 +1,20 @@
 """Finds a node's meters, and picks those that together count each joule once."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from hpctune.hardware import files
-from hpctune.hardware.meters import accelerators, cray, hwmon, ipmi, nvml, powercap, rapl_msr, rapl_perf
+from hpctune.hardware.meters import (
+    accelerators,
+    amd_gpus,
+    cray,
+    hwmon,
+    ipmi,
+    nvml,
+    powercap,
+    rapl_msr,
+    rapl_perf,
+)
 from hpctune.hardware.meters.background import off_thread
 from hpctune.hardware.meters.meter import Meter, Scope
 from hpctune.hardware.roots import Roots
@@ -24,13 +34,17 @@ BACK_ENDS: dict[str, tuple[Find, ...]] = {
         rapl_msr.find,
         accelerators.find_hsmp,
     ),
-    "GPUs": (nvml.find, accelerators.find_instincts, accelerators.find_xe),
+    "NVIDIA": (nvml.find,),
+    "AMD's GPUs": (amd_gpus.find,),
+    "Intel's GPUs": (accelerators.find_xe,),
 }
 # Those whose counters run on between two processes' readings.
 COUNTERS: dict[str, tuple[Find, ...]] = {
     "Cray node": (cray.find,),
     "processors": (powercap.find, hwmon.find_amd_energy, rapl_msr.find),
-    "GPUs": (nvml.find, accelerators.find_instincts, accelerators.find_xe),
+    "NVIDIA": (partial(nvml.find, limit_s=2.0),),  # a hook must not keep a job waiting
+    "AMD's GPUs": (amd_gpus.find,),
+    "Intel's GPUs": (accelerators.find_xe,),
 }
 # The total is the first of these whose leading scope the node has.
 TOTALS = (
@@ -43,42 +57,66 @@ TOTALS = (
 FIRST_ANSWER_S = 0.1
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
     meters: list[Meter]
-    total: list[Meter]
-    unreadable: dict[Meter, str]  # with the reason
-    partial: bool  # the total lacks something that it is meant to cover
+    unreadable: dict[Meter, OSError]
+    nvml_error: OSError | None = None
+
+    @cached_property
+    def scopes(self) -> tuple[Scope, ...]:
+        """The row of `TOTALS` that applies, or none."""
+        present = {meter.scope for meter in self.meters}
+        return next((scopes for scopes in TOTALS if scopes[0] in present), ())
+
+    @cached_property
+    def total(self) -> list[Meter]:
+        total = [meter for meter in self.meters if meter.scope in self.scopes]
+        if self.scopes == (Scope.PLATFORM,):
+            return [meter for meter in total if meter.source == total[0].source]
+        return total
+
+    @property
+    def is_whole_node(self) -> bool:
+        return self.scopes in ((Scope.NODE,), (Scope.PLATFORM,))
+
+    def without(self, failed: Mapping[Meter, OSError]) -> "Choice":
+        """The best that can be made of the other meters."""
+        meters = [meter for meter in self.meters if meter not in failed]
+        return replace(self, meters=meters, unreadable={**self.unreadable, **failed})
 
 
 def choose_meters(
-    roots: Roots, back_ends: dict[str, tuple[Find, ...]] = BACK_ENDS, *, in_background: bool = True
+    roots: Roots, back_ends: dict[str, tuple[Find, ...]] = BACK_ENDS, first_answer_s: float = FIRST_ANSWER_S
 ) -> Choice:
+    """The caller closes the meters."""
     meters: dict[str, Meter] = {}
-    unreadable: dict[Meter, str] = {}
-    for routes in back_ends.values():
-        readable, refused = _first_route(roots, routes, in_background)
+    unreadable: dict[Meter, OSError] = {}
+    nvml_error = None
+    for name, routes in back_ends.items():
+        try:
+            readable, refused = _first_route(roots, routes, first_answer_s)
+        except OSError as error:
+            if name != "NVIDIA":
+                raise
+            nvml_error = error
+            continue
         unreadable |= refused
         for meter in readable:
             if meters.setdefault(meter.name, meter) is not meter and meter.close:
                 meter.close()
-    present = {meter.scope for meter in meters.values()}
-    scopes = next((scopes for scopes in TOTALS if scopes[0] in present), ())
-    total = [meter for meter in meters.values() if meter.scope in scopes]
-    if scopes == (Scope.PLATFORM,):
-        total = [meter for meter in total if meter.source == total[0].source]
-    partial = scopes == (Scope.GPU,) or any(meter.scope in scopes for meter in unreadable)
-    return Choice(list(meters.values()), total, unreadable, partial)
+    return Choice(list(meters.values()), unreadable, nvml_error)
 
 
 def _first_route(
-    roots: Roots, routes: tuple[Find, ...], in_background: bool
-) -> tuple[list[Meter], dict[Meter, str]]:
-    first_refusals: dict[Meter, str] = {}
+    roots: Roots, routes: tuple[Find, ...], first_answer_s: float
+) -> tuple[list[Meter], dict[Meter, OSError]]:
+    first_refusals: dict[Meter, OSError] = {}
     for find in routes:
         readable, refused = [], {}
-        for meter in off_thread(find(roots), FIRST_ANSWER_S) if in_background else find(roots):
-            if why := _refusal(meter):
-                refused[meter] = why
+        for meter in off_thread(find(roots), first_answer_s):
+            if error := _refusal(meter):
+                refused[meter] = error
                 if meter.close:
                     meter.close()
             else:
@@ -89,11 +127,11 @@ def _first_route(
     return [], first_refusals
 
 
-def _refusal(meter: Meter) -> str:
+def _refusal(meter: Meter) -> OSError | None:
     try:
         meter.read()
     except (TimeoutError, ValueError):
         pass  # slow or garbled just now: later readings will tell
     except OSError as error:
-        return files.reason(error)
-    return ""
+        return error
+    return None

@@ -58,10 +58,10 @@ def find_power_meters(roots: Roots) -> list[Meter]:
         period_s = min(
             (files.optional_number(folder / "power1_average_interval") or 1000) / 1000, MAX_PERIOD_S
         )
-        read = partial(_read_microwatts, path)
+        read = partial(read_microwatts, path)
         meters.append(Meter(name, source, scope, read, period_s=period_s, blocks=True, path=path))
     return meters
 
 
-def _read_microwatts(path: Path) -> Reading:
+def read_microwatts(path: Path) -> Reading:
     return Reading(watts=files.read_number(path) / 1e6)

@@ -58,7 +58,8 @@ def _meter(zone: Path, name: str, scope: Scope) -> Meter:
     range_uj = files.optional_number(zone / "max_energy_range_uj")
     path = zone / "energy_uj"
     range_j = range_uj / 1e6 if range_uj else None
-    return Meter(name, SOURCE, scope, partial(read_microjoules, path), range_j, path=path)
+    rated_w = (files.optional_number(zone / "constraint_0_max_power_uw") or 0) / 1e6
+    return Meter(name, SOURCE, scope, partial(read_microjoules, path), range_j, path=path, rated_w=rated_w)
 
 
 def read_microjoules(path: Path) -> Reading:

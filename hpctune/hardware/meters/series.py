@@ -1,18 +1,8 @@
 """Turns one meter's readings into energy and power, and tells good readings from bad."""
 
-from hpctune.hardware.meters.meter import Meter, Reading, Scope
+from hpctune.hardware.meters.meter import Meter, Reading
+from hpctune.hardware.meters.plausible import ImplausibleError, counter_step_j, is_plausible_power
 
-# Well above any such part that is sold. A reading beyond it is a reset or a glitch.
-MAX_WATTS = {
-    Scope.NODE: 30_000,
-    Scope.PLATFORM: 30_000,
-    Scope.MODULE: 6000,
-    Scope.PACKAGE: 2000,
-    Scope.DRAM: 1000,
-    Scope.GPU: 4000,
-    Scope.PART: 6000,
-}
-SLACK_S = 0.05  # a read is not at the very time that its caller names
 GAP_AFTER_S = 0.25
 DEAD_AFTER_S = 2.0
 HOLD_POWER_S = 30.0
@@ -28,8 +18,7 @@ class Series:
         self.has_moved = False
         self.in_gap = False  # as of the latest update
         self.fault = ""  # set once energy has gone uncounted
-        self._max_watts = MAX_WATTS[meter.scope]
-        self._counted_j = self._counted_s = 0.0  # up to `_good_s`
+        self._counted_j = 0.0  # up to `_good_s`
         self._good_s: float | None = None  # the time of the latest reading that told something new
         self._counter_j: float | None = None
         self._watts: float | None = None
@@ -38,6 +27,11 @@ class Series:
         self._spoiled = False
         self._updated_s = 0.0
         self._sampled: tuple[float, float] | None = None  # energy and time, unless that sample was a gap
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether it has told nothing so far, though it has had time to."""
+        return not self.has_moved and (self.in_gap or bool(self.fault))
 
     def update(self, now_s: float) -> None:
         if self._good_s is None:
@@ -75,13 +69,13 @@ class Series:
 
     def _take(self, reading: Reading, now_s: float, elapsed_s: float) -> None:
         watts = reading.watts
-        if watts is not None and not 0 < watts <= self._max_watts:
+        if watts is not None and not is_plausible_power(self.meter, watts):
             watts = None
         if reading.joules is not None:
             self._watts = watts
             self._take_counter(reading.joules, now_s, elapsed_s)
         elif watts is None:
-            self._reject(now_s)
+            self._reject(now_s, "absurd")
         else:
             self._take_power(watts, now_s, elapsed_s)
 
@@ -90,26 +84,15 @@ class Series:
         if previous_j is None:
             self._good_s = now_s
         elif joules != previous_j:
-            step_j = joules - previous_j
-            if step_j < 0 and self.meter.range_j:
-                step_j += self.meter.range_j
-            if self._may_hide_a_wrap(elapsed_s):
-                self._reject(now_s, "unread for too long")
-            elif 0 <= step_j <= self._max_watts * (elapsed_s + self.meter.period_s + SLACK_S):
-                self._count(step_j, now_s, elapsed_s)
-            else:
-                self._reject(now_s)
-
-    def _may_hide_a_wrap(self, elapsed_s: float) -> bool:
-        """Two wraps look like one. It takes minutes without a read, as when the job was suspended."""
-        if not self.meter.range_j or not self._counted_s:
-            return False
-        return 2 * self._counted_j / self._counted_s * elapsed_s > self.meter.range_j
+            try:
+                self._count(counter_step_j(self.meter, previous_j, joules, elapsed_s), now_s, elapsed_s)
+            except ImplausibleError as why:
+                self._reject(now_s, str(why))
 
     def _take_power(self, watts: float, now_s: float, elapsed_s: float) -> None:
         if watts != self._latest_watts:
             self._latest_watts, self._watts_since_s = watts, now_s
-        if now_s - self._watts_since_s > SAME_POWER_LIMIT_S:
+        if now_s - self._watts_since_s > SAME_POWER_LIMIT_S and not self.meter.may_hold_still:
             return
         if self._watts is None or elapsed_s > HOLD_POWER_S:  # it says nothing of the past
             self._good_s = now_s
@@ -121,12 +104,11 @@ class Series:
 
     def _count(self, joules: float, now_s: float, elapsed_s: float) -> None:
         self._counted_j += joules
-        self._counted_s += elapsed_s
         self._unsampled_j += joules
         self._unsampled_s += elapsed_s
         self._good_s, self.has_moved = now_s, True
 
-    def _reject(self, now_s: float, why: str = "absurd") -> None:
+    def _reject(self, now_s: float, why: str) -> None:
         self._good_s, self._watts = now_s, None
         self.in_gap = self._spoiled = True
         self.fault = self.fault or why
