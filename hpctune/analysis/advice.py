@@ -100,9 +100,13 @@ def _untuned(job: JobSummary) -> Advice | None:
         return untuned("hpctune could not see which functions the program runs", _DOCTOR)
     if not job.stacks and "sampling" in job.notice_kinds:
         return untuned("hpctune got no look at the program's functions", "Do as the note says.")
+    lacks_perf = any(record.sampler == "proc" for record in job.records)
+    sees_only_programs = all(len(path) == 1 and path[0].startswith("[") for path in job.stacks)
+    if lacks_perf and job.stacks and sees_only_programs:
+        return untuned("without perf events hpctune cannot see a compiled program's functions", _ALLOW_PERF)
     if is_short:
         return untuned("the job ended too soon", "Give hpctune a job that runs for a minute or more.")
-    mark = _ALLOW_PERF if any(record.sampler == "proc" for record in job.records) else _MARK
+    mark = _ALLOW_PERF if lacks_perf else _MARK
     if not job.regions:
         return untuned("no function runs for the 100 ms at a time that it takes to tune one", mark)
     if not any(region.work_unit for region in job.regions):

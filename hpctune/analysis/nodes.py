@@ -16,6 +16,8 @@ MIN_METERED_S = 0.5  # most of a shorter step is over before the meters are firs
 def metered_j(record: NodeRecord) -> float | None:
     """None also for a meter that never moved."""
     metered_s = record.runtime_s - (record.account.unmetered_s if record.account else 0.0)
+    if record.energy_partial:  # One meter failed, and the others went on counting.
+        metered_s = record.runtime_s
     return record.energy_j if record.energy_j and metered_s >= MIN_METERED_S else None
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from hpctune.cli.json_option import Json
+from hpctune.model.errors import HpctuneError
 
 Price = Annotated[float | None, typer.Option(metavar="PRICE", help="Price of a kWh, to show the cost.")]
 Currency = Annotated[str, typer.Option(metavar="NAME", help="Currency of that price.", show_default=False)]
@@ -42,7 +43,17 @@ def report(
 
     tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
     outputs = commands.Outputs(as_json, html, speedscope)
-    runs = find_runs(targets or [])
+    try:
+        runs = find_runs(targets or [])
+    except HpctuneError:
+        from hpctune.cli.usage import report_from_ledger  # It imports this module's options.
+
+        needs_folder = html or speedscope or follow
+        if needs_folder or not targets or len(targets) > 1:
+            raise
+        if not report_from_ledger(targets[0], tariff, as_json=as_json):
+            raise
+        return
     if follow:
         latest = max(runs, key=lambda run: run.started_unix_s)
         runs = [follow_run(latest.folder, make_console(stderr=as_json), tariff)]

@@ -6,12 +6,13 @@ from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Entry, NodeAccount
 from hpctune.model.notices import clock_lost
-from hpctune.store.records import RegionRecord
+from hpctune.store.records import RegionRecord, StackRecord
 from tests.support.runs import COMPUTE, node_data
 
 UNTUNED = {"tuned": False, "account": None}
 HELD = {"account": NodeAccount([Entry(None, 100, 18_000)], tuned_s=100)}  # with nothing compared
 UNCOUNTED = [RegionRecord(COMPUTE, 1, 1, None, 0, 0)]
+UNSEEN = {"sampler": "proc", "regions": [], "stacks": [StackRecord(("[app]",), 5)]}
 CORE_LOST = {"notices": [clock_lost("core", "another tool set it").line], "notice_kinds": ["knobs"]}
 
 
@@ -36,6 +37,7 @@ def noticed(kind):
         (HELD | {"regions": [], "runtime_s": 0.1, "exit_status": 1}, "untuned", "exit status 1", "Fix the"),
         (HELD | {"regions": []}, "untuned", "100 ms", "hpctune_progress"),
         (HELD | {"regions": UNCOUNTED}, "untuned", "count the program's progress", "hpctune_progress"),
+        (HELD | UNSEEN | {"runtime_s": 5}, "untuned", "without perf events", "allow perf events"),
         (HELD, "undecided", "too little", "longer"),
         (HELD | {"policy": "paper"}, "undecided", "does not measure", "compare"),
         (HELD | noticed("stopped"), "undecided", "stopped early", "Remove the cause"),
