@@ -16,22 +16,22 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import zmq
 
 from hpctune.config.site import Site
 from hpctune.model.events import NodesFound
-from hpctune.model.plan import Down, Message, Up, parent_of
+from hpctune.model.plan import FAN_OUT, Down, Message, Up, parent_of
+from hpctune.model.settings import Setting
+from hpctune.protocol.arrivals import Arrivals, Socket
 from hpctune.protocol.roster import Roster
 from hpctune.slurm.placement import Placement
 
 MAX_MESSAGE_BYTES = 4 << 20
-MAX_MESSAGES_PER_POLL = 512
 QUEUE_LENGTH = 8  # for each peer; a plan that has waited longer is of no use
 LOOK_UP_PERIOD_S = 0.4
-
-_Socket = zmq.Socket[bytes]
 
 
 class _Card(msgspec.Struct):
@@ -44,6 +44,20 @@ class _Card(msgspec.Struct):
 class _Envelope(msgspec.Struct, array_like=True):
     sender: int
     body: Down | Up
+    sent_s: float
+
+
+def _to_plain(value: Any) -> object:
+    """A message may hold settings and numpy's numbers."""
+    return list(value.items()) if isinstance(value, Setting) else value.tolist()
+
+
+def _to_setting(kind: type, pairs: object) -> Setting:
+    return Setting(dict(msgspec.convert(pairs, list[tuple[str, int]])))
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_to_plain)
+_DECODER = msgspec.msgpack.Decoder(_Envelope, dec_hook=_to_setting)
 
 
 def listening_address(site: Site, environ: Mapping[str, str]) -> str:
@@ -68,10 +82,11 @@ class Peers:
         self._number, self._site = number, site
         self._roster = Roster(self._cards, placement, number)
         self._context = zmq.Context()
-        self._listener: _Socket | None = None
+        self._arrivals = Arrivals(QUEUE_LENGTH * (FAN_OUT + 1))
+        self._listener: Socket | None = None
         self._has_children = False
         self._routes: dict[int, bytes] = {}  # to the nodes that have called this one
-        self._calls: dict[int, _Socket] = {}  # to the nodes that this one has called
+        self._calls: dict[int, Socket] = {}  # to the nodes that this one has called
         self._next_look_up_s: dict[int, float] = {}
         self._next_count_s = 0.0
         self._slow_tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -92,35 +107,42 @@ class Peers:
     def send(self, message: Message) -> None:
         """A message for a node that is unknown as yet, gone or slow is dropped."""
         node = message.node
-        payload = msgspec.msgpack.encode(_Envelope(self._number, message.body), enc_hook=lambda n: n.item())
-        with contextlib.suppress(zmq.ZMQError):
-            if self._listener is not None and node in self._routes:
-                self._listener.send(self._routes[node], zmq.NOBLOCK | zmq.SNDMORE)
-                self._listener.send(payload, zmq.NOBLOCK)
-            elif node in self._calls:
-                self._calls[node].send(payload, zmq.NOBLOCK)
-            elif self._next_look_up_s.get(node, 0.0) <= time.monotonic():
-                self._next_look_up_s[node] = math.inf
-                self._slow_tasks.put(partial(self._read_card, node))
+        if self._listener is not None and node in self._routes:
+            self._hand_over(self._listener, [self._routes[node]], message.body)
+        elif node in self._calls:
+            self._hand_over(self._calls[node], [], message.body)
+        elif self._next_look_up_s.get(node, 0.0) <= time.monotonic():
+            self._next_look_up_s[node] = math.inf
+            self._slow_tasks.put(partial(self._read_card, node))
 
     def receive(self) -> list[Message]:
+        """What has arrived since the last call. A message that does not decode is another release's."""
         messages: list[Message] = []
-        for source in filter(None, (*self._calls.values(), self._listener)):
-            with contextlib.suppress(zmq.ZMQError):
-                for _ in range(MAX_MESSAGES_PER_POLL):
-                    *route, payload = source.recv_multipart(zmq.NOBLOCK)
-                    with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                        envelope = msgspec.msgpack.decode(payload, type=_Envelope)
-                        messages.append(Message(envelope.sender, envelope.body))
-                        if source is self._listener:
-                            self._routes[envelope.sender] = route[0]
+        for received_s, route, payload in self._arrivals.take():
+            try:
+                envelope = _DECODER.decode(payload)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                continue
+            messages.append(Message(envelope.sender, envelope.body, envelope.sent_s, received_s))
+            if route:
+                self._routes[envelope.sender] = route[0]
         return messages
 
     def close(self) -> None:
+        self._arrivals.close()
         self._context.destroy(linger=0)
         self._slow_tasks.put(self._tidy)
         self._slow_tasks.put(None)
         self._runner.join(timeout=0.5)
+
+    def _hand_over(self, outlet: Socket, route: list[bytes], body: Down | Up) -> None:
+        # The body is encoded first, so that the time which that takes is not mistaken for the network's.
+        encoded = msgspec.Raw(_ENCODER.encode(body))
+        with self._arrivals.lock:
+            payload = _ENCODER.encode((self._number, encoded, time.monotonic()))
+            with contextlib.suppress(zmq.ZMQError):
+                outlet.send_multipart([*route, payload], zmq.NOBLOCK)
+            self._arrivals.drain(outlet)
 
     def _take_place(self, numbers: list[int]) -> None:
         self.numbers = numbers
@@ -137,7 +159,7 @@ class Peers:
                 "check peer_interface and peer_ports in the [site] table."
             )
 
-    def _new_socket(self, kind: int) -> _Socket:
+    def _new_socket(self, kind: int) -> Socket:
         made = self._context.socket(kind)
         made.linger, made.maxmsgsize = 0, MAX_MESSAGE_BYTES
         made.sndhwm = made.rcvhwm = QUEUE_LENGTH
@@ -154,6 +176,7 @@ class Peers:
             listener.bind_to_random_port(f"tcp://{address}", first, last + 1, max_tries=1000)
         self._listener = listener
         card = _Card(listener.getsockopt_string(zmq.LAST_ENDPOINT), key.decode())
+        self._arrivals.watch(listener)
         self._slow_tasks.put(partial(self._write_card, card))
 
     def _call(self, node: int, card: _Card) -> None:
@@ -163,6 +186,7 @@ class Peers:
         call.reconnect_ivl_max = 10_000  # milliseconds; a dead peer must not cost CPU time
         call.connect(card.endpoint)
         self._calls[node] = call
+        self._arrivals.watch(call)
 
     # The rest runs in the thread of slow tasks, and touches no socket of the messaging library.
 

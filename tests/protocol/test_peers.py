@@ -1,6 +1,8 @@
 import json
 import socket
 import stat
+import threading
+import time
 from collections import Counter
 
 import msgspec
@@ -10,6 +12,8 @@ import zmq
 
 from hpctune.config.site import Site
 from hpctune.model.plan import FAN_OUT, Down, Message, Plan, RegionPlan, Report, Step, Up, parent_of
+from hpctune.model.settings import Setting
+from hpctune.protocol import peers
 from hpctune.protocol.peers import Peers, listening_address
 from hpctune.protocol.roster import PATIENCE_S, QUIET_S, Roster
 from hpctune.slurm.placement import Placement
@@ -27,8 +31,8 @@ def make_peers(tmp_path):
         return made[-1]
 
     yield make
-    for peers in made:
-        peers.close()
+    for end in made:
+        end.close()
 
 
 def up(saved_j, name="é"):
@@ -59,11 +63,72 @@ def test_messages_go_both_ways_and_the_folder_is_private_and_tidied(make_peers, 
     follower, leader = make_peers(1), make_peers(0)
 
     down = Down(0.5, Plan(1.0, 7, [RegionPlan(("main",), [Step(1.5, 2)], False)]), [])
-    assert deliver(follower, leader, Message(0, up(np.float64(1.5)))) == Message(1, up(1.5))
-    assert deliver(leader, follower, Message(1, down)) == Message(0, down)
+    assert deliver(follower, leader, Message(0, up(np.float64(1.5))))[:2] == (1, up(1.5))
+    assert deliver(leader, follower, Message(1, down))[:2] == (0, down)
     assert stat.S_IMODE(card_of(leader, tmp_path).stat().st_mode) == 0o600
     leader.close()
     wait_for(lambda: not (tmp_path / ".peers").exists(), "the folder to go")
+
+
+def test_a_message_is_stamped_when_it_arrives_and_not_when_it_is_collected(make_peers):
+    leader, follower = make_peers(0), make_peers(1)
+    deliver(follower, leader, Message(0, up(1)))
+
+    for sender, addressee, node in (leader, follower, 1), (follower, leader, 0):
+        delays_s = []
+        for number in range(2, 7):
+            before_s = time.monotonic()
+            sender.send(Message(node, up(number)))
+            after_s = time.monotonic()
+            time.sleep(0.1)
+            for message in addressee.receive():
+                if message.body == up(number):
+                    assert before_s <= message.sent_s <= min(after_s, message.received_s)
+                    delays_s.append(message.received_s - message.sent_s)
+        assert min(delays_s) < 0.05
+
+
+def test_no_arrival_is_missed_while_both_ends_send(make_peers):
+    leader, follower = make_peers(0), make_peers(1)
+    deliver(follower, leader, Message(0, up(-1)))
+
+    for number in range(200):
+        leader.send(Message(1, up(number)))
+        follower.send(Message(0, up(number)))
+        for end in leader, follower:
+            deadline_s = time.monotonic() + 30
+            while up(number) not in [message.body for message in end.receive()]:
+                assert time.monotonic() < deadline_s
+                time.sleep(0.0005)
+
+
+def test_settings_travel_as_values_and_as_keys():
+    body = {Setting(core=np.int64(1800), gpu=900): [Setting(), Setting(uncore=1200)]}
+    encoded = peers._ENCODER.encode(body)
+    assert (
+        msgspec.msgpack.decode(encoded, type=dict[Setting, list[Setting]], dec_hook=peers._to_setting) == body
+    )
+
+
+def test_a_message_of_another_release_is_dropped(make_peers, tmp_path):
+    leader, heard = make_peers(0), []
+    card = json.loads(card_of(leader, tmp_path).read_text())
+    with zmq.Context() as context, context.socket(zmq.DEALER) as other:
+        other.linger, other.curve_serverkey = 0, card["key"].encode()
+        other.curve_publickey, other.curve_secretkey = zmq.curve_keypair()
+        other.connect(card["endpoint"])
+        for envelope in [1, up(8)], [1, ["Sideways", 3], 0.0], [1, up(9), 0.0]:
+            other.send(msgspec.msgpack.encode(envelope))
+        wait_for(lambda: (heard.extend(leader.receive()), heard)[1], "a message")
+    assert [message.body for message in heard] == [up(9)]
+
+
+def test_closing_ends_the_threads(make_peers):
+    before = set(threading.enumerate())
+    leader, follower = make_peers(0), make_peers(1)
+    deliver(follower, leader, Message(0, up(1)))
+    leader.close(), follower.close()
+    wait_for(lambda: set(threading.enumerate()) <= before, "the threads to end")
 
 
 @pytest.mark.parametrize("has_wrong_key", [False, True])
@@ -77,7 +142,7 @@ def test_a_sender_without_the_secret_is_not_heard(make_peers, tmp_path, has_wron
             stranger.curve_serverkey = zmq.curve_keypair()[0]
         with stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as turned_away:
             stranger.connect(endpoint)
-            stranger.send(msgspec.msgpack.encode([1, up(9)]), zmq.NOBLOCK)
+            stranger.send(msgspec.msgpack.encode([1, up(9), 0.0]), zmq.NOBLOCK)
             assert turned_away.poll(30_000)
             stranger.disable_monitor()
 
