@@ -11,7 +11,7 @@ from msgspec import Struct
 from hpctune.hardware import allocation
 from hpctune.hardware.roots import Roots
 from hpctune.privileged import processes
-from hpctune.privileged.counters import Counter, CountedSpan, measure_span
+from hpctune.privileged.counters import CountedSpan, Counter, measure_span
 from hpctune.slurm.lists import expand_hosts
 from hpctune.store.journal import boot_id
 from hpctune.store.ledger import LedgerLine
