@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from hpctune.model.settings import CallPath, Setting
 
-LEARNED_FORMAT_VERSION = 2
+LEARNED_FORMAT_VERSION = 3
 TUNING_MODEL_VERSION = 1
 VIRTUAL_CPU_MODEL = "hpctune virtual node"
 
@@ -103,6 +103,7 @@ class LearnedFile(Struct, kw_only=True):
     program: str
     saved_unix_s: UnixTime
     cases: list[Case]
+    merged_files: list[str] = []  # runs' files that are part of this one, and may not be deleted yet
 
     @property
     def is_simulated(self) -> bool:

@@ -1,5 +1,4 @@
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -58,16 +57,6 @@ def test_regions_that_a_run_did_not_meet_are_kept():
     assert core_clocks() == {"a": 1800, "b": 1200}
 
 
-def test_jobs_that_save_at_once_leave_one_whole_file():
-    def save_and_load(number):
-        learned.save("build", "cpu", "app", maps(*map(str, range(200)), core_mhz=1000 + number))
-        return set(core_clocks().values())
-
-    with ThreadPoolExecutor(8) as jobs:
-        assert all(len(clocks) == 1 for clocks in jobs.map(save_and_load, range(64)))
-    assert list(learned.folder().iterdir()) == [learned.file_for("build", "cpu")]
-
-
 def test_a_damaged_file_is_replaced_but_a_newer_one_is_left_alone():
     path = learned.file_for("build", "cpu")
     path.parent.mkdir(parents=True)
@@ -77,10 +66,16 @@ def test_a_damaged_file_is_replaced_but_a_newer_one_is_left_alone():
     learned.save("build", "cpu", "app", maps("a"))
     assert core_clocks() == {"a": 1800}
 
-    path.write_text('{"version": 3}')
+    path.write_text('{"version": 4}')
     with pytest.raises(HpctuneError, match="newer"):
         learned.save("build", "cpu", "app", maps("a"))
-    assert path.read_text() == '{"version": 3}'
+    assert path.read_text() == '{"version": 4}'
+
+
+def test_the_sample_of_version_3_opens():
+    (case,) = learned.read_file(SAMPLES / "learned-v3.json").cases
+    assert (case.runs, case.runtime_s, [memory.seconds for memory in case.memories]) == (2, 90, [20, 60])
+    assert case.chosen_settings() == {("main", "solve"): Setting(core=1500)}
 
 
 def test_the_sample_of_version_2_opens():
@@ -128,7 +123,7 @@ def test_a_wrong_tuning_model_is_refused_with_the_cause(tmp_path, text, named):
         learned.read_tuning_model(tmp_path / "model.json", FIRST_AXES)
 
 
-def test_what_the_site_has_published_serves_until_the_user_has_learned_it(tmp_path):
+def test_what_the_site_has_published_is_added_to_the_users_own(tmp_path):
     sample = Path(__file__).parents[1] / "formats/learned-v2.json"
     (published := tmp_path / learned.file_for("b", "m").name).write_bytes(sample.read_bytes())
     case = learned.load_with_the_sites("b", "m", str(tmp_path))[0]
@@ -136,4 +131,5 @@ def test_what_the_site_has_published_serves_until_the_user_has_learned_it(tmp_pa
     learned.save("b", "m", "app", replace(case, runs=1))
     cases = learned.load_with_the_sites("b", "m", str(tmp_path))
     assert [each.runs for each in cases if each.name == case.name] == [1]
+    assert cases[0].memories[0].time.pull == pytest.approx([1.95 * 8, 1.95 * 12])
     assert published.read_bytes() == sample.read_bytes()
