@@ -133,7 +133,7 @@ def report_settled(code: str) -> None:
     channel = messages.Channel(near, msgspec.json.Decoder(messages.Farewell))
     placement, heard = locate(os.environ), []
     with SampledJob("perf", ["sh", "-c", f"exec {line} >out 2>&1"], rate_hz=50) as job:
-        observer = Observer(job.sampler, channel, RunOptions(), placement, Rendezvous(placement), 50)
+        observer = Observer(job.sampler, channel, RunOptions(), 0, Rendezvous(placement), 50, 1)
 
         def look() -> float:
             before_s = time.process_time()
