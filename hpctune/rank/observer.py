@@ -67,7 +67,7 @@ class Observer:
         self._profile_s = PROFILE_S * pace
         self._reported_s = now_s
         self._queued_s: dict[tuple[int, int], float] = {}
-        self._named = False
+        self._named = self._has_progress = False
         self._noticed: set[str] = set()
         self._cpus = os.sched_getaffinity(0)
         self.modules = sampler.modules
@@ -84,13 +84,13 @@ class Observer:
 
     def look(self, wake_fds: Sequence[int]) -> None:
         rank, tracker = self._rank, self._rank.tracker
-        timeout_s = min(tracker.timeout_s(), until_beat_s(time.time()))
-        self._feed(self._sampler.wait(min(timeout_s, 0.1) if self._lowest_rate_hz else timeout_s, wake_fds))
+        self._feed(self._wait(wake_fds))
         now_s = time.monotonic()
         if rank.lead:
             pid, tid = rank.lead
             if progress := self._sampler.progress(pid):
                 tracker.progress(progress.total, progress.time_s)
+                self._has_progress = True
             if tracker.reads_instructions and (reading := self._native.instructions(tid)):
                 tracker.instructions(reading, time.monotonic())
             if not self._named and rank.lead_time_s > NAMING_S:
@@ -116,6 +116,22 @@ class Observer:
         self._pass_events()
         self._feed(self._checks.notices(now_s, self._rate_hz))
         self._report(now_s)
+
+    def _wait(self, wake_fds: Sequence[int]) -> list[Event]:
+        tracker = self._rank.tracker
+        longest_s = min(until_beat_s(time.time()), 0.1 if self._lowest_rate_hz else BEAT_S)
+        is_polled = self._has_progress or tracker.reads_instructions
+        if is_polled or not (tracker.is_settled and self._sampler.is_prompt and tracker.position):
+            return self._sampler.wait(min(tracker.timeout_s(), longest_s), wake_fds)
+        # Each sample wakes the watcher anyway, so it needs no timer to notice another region.
+        regions = {call.name for call in tracker.regions}
+        inside = {call.name for call in tracker.position.calls} & regions
+
+        def changes_region(sample: Sample) -> bool:
+            leads = (sample.pid, sample.tid) == self._rank.lead
+            return leads and inside != {frame.name for frame in sample.frames} & regions
+
+        return self._sampler.wait(longest_s, wake_fds, changes_region)
 
     def _feed(self, events: Sequence[Event]) -> None:
         for event in events:

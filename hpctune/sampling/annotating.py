@@ -1,7 +1,7 @@
 """Adds to a native sampler's stacks what only the program's memory knows: Python frames and marks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from hpctune.sampling.marks import Marks, ProgressTotal
@@ -36,22 +36,25 @@ class AnnotatingSampler:
         self._probed_pid = 0
         self._waking: set[int] = set()
         self._prompt_until_s = 0.0
-        self._is_prompt = False
+        self.is_prompt = False
         self._notices: list[SamplingNotice] = []
 
-    def wait(self, timeout_s: float, wake_fds: Sequence[int]) -> list[Event]:
-        """As a Sampler's. The samples that it takes at once do not end it."""
+    def wait(
+        self, timeout_s: float, wake_fds: Sequence[int], is_urgent: Callable[[Sample], bool] = lambda _: False
+    ) -> list[Event]:
+        """As a Sampler's. Of the samples that it takes at once, only an urgent one ends it."""
         deadline_s = time.monotonic() + timeout_s
         events: list[Event] = []
         while True:
-            was_prompt = self._is_prompt
+            was_prompt = self.is_prompt
             batch = self.native.wait(timeout_s, wake_fds)
             now_s = time.monotonic()
             self._annotate_all(batch, now_s)
             events += batch
             timeout_s = deadline_s - now_s
             # A readable descriptor stays so, and ends the next wait at once with no sample.
-            goes_on = was_prompt and timeout_s > 0 and any(type(event) is Sample for event in batch)
+            samples = [event for event in batch if type(event) is Sample]
+            goes_on = was_prompt and timeout_s > 0 and samples and not any(map(is_urgent, samples))
             if not goes_on or any(type(event) is Hit and event.address in self._waking for event in batch):
                 events += self._notices
                 self._notices.clear()
@@ -84,9 +87,9 @@ class AnnotatingSampler:
                 if frames is not event.frames:
                     self._prompt_until_s = now_s + _PROMPT_FOR_S
                     events[index] = event._replace(frames=frames, complete=complete)
-        if self._is_prompt != (now_s < self._prompt_until_s):
-            self._is_prompt = not self._is_prompt
-            self.native.wake_on_samples(self._is_prompt)
+        if self.is_prompt != (now_s < self._prompt_until_s):
+            self.is_prompt = not self.is_prompt
+            self.native.wake_on_samples(self.is_prompt)
 
     def _process(self, pid: int, now_s: float) -> "_ProcessAnnotator":
         known = self._processes.pop(pid, None)

@@ -203,6 +203,8 @@ def test_reading_marks_promptly_wakes_the_caller_only_as_it_asked():
         sampler.wait(0.02, [])
         assert time.monotonic() - began_s >= 0.02
 
+        assert len(sampler.wait(5, [], lambda sample: sample.frames[-2].name == "solve")) == 1
+
         sampler.arm(pid, pid, [Probe(8, 1, urgent=True)])
         replay.events.append(Hit(began_s, pid, 8, STACK))
         assert len(sampler.wait(5, [])) == 2
