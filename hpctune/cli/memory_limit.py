@@ -91,11 +91,14 @@ def _be_child(command: Callable[[], int], limits: dict[str, int], messages: int,
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     status = 1
     try:
-        status = _caught(command, limits)
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
-    finally:
+        try:
+            status = _caught(command, limits)
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
         with suppress(OSError):
             sys.stdout.flush()
         os.write(say_finished, b"ok")
+    except MemoryError:
+        status = OUT_OF_MEMORY
+    finally:
         os._exit(status)

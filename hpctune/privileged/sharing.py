@@ -3,21 +3,17 @@
 A descriptor that is open outlasts the loan, so nothing is lent where that may happen.
 """
 
-import glob
 import re
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
 
 from hpctune.config.site import Site
 from hpctune.model.errors import HpctuneError
+from hpctune.slurm.configuration import read_configuration
 from hpctune.slurm.lists import expand_hosts
 from hpctune.slurm.queries import job_fields
 
-MAX_INCLUDE_DEPTH = 8
 _TIME_SLICING = re.compile(r"(?i)\bPreemptMode\s*=\s*\S*(gang|suspend)")
 _OVERSUBSCRIBING = re.compile(r"(?i)\b(OverSubscribe|Shared)\s*=\s*\"?(yes|force)(?!:1\b)")
-_INCLUDE = re.compile(r"(?im)^\s*include\s+(\S+)")
 
 
 def check_stays_alone(environ: Mapping[str, str], site: Site) -> None:
@@ -25,8 +21,7 @@ def check_stays_alone(environ: Mapping[str, str], site: Site) -> None:
     if environ.get("SLURM_JOB_PARTITION") in site.exclusive_partitions:
         return
     # The file is read, since every node of a large job would otherwise ask the controller at once.
-    path = environ.get("SLURM_CONF")
-    settings = _read_settings(Path(path), environ.get("SLURM_CLUSTER_NAME", "*")) if path else ""
+    settings = read_configuration(environ)
     if _TIME_SLICING.search(settings):
         raise HpctuneError(
             "this cluster suspends jobs to run others on their nodes: an administrator can name "
@@ -44,14 +39,3 @@ def is_allocated_here(environ: Mapping[str, str], job_id: str) -> bool:
         case ["RUNNING" | "SUSPENDED" | "STOPPED", nodes]:
             return environ.get("SLURMD_NODENAME", "") in expand_hosts(nodes)
     return False
-
-
-def _read_settings(path: Path, cluster: str, depth: int = 0) -> str:
-    """The text of slurm.conf and of the files that it includes, without comments."""
-    texts = []
-    with suppress(FileNotFoundError):
-        texts.append(re.sub(r"#.*", "", path.read_text(errors="replace")))
-        for pattern in _INCLUDE.findall(texts[0]) if depth < MAX_INCLUDE_DEPTH else ():
-            for included in glob.glob(pattern.replace("%c", cluster), root_dir=path.parent):
-                texts.append(_read_settings(path.parent / included, cluster, depth + 1))
-    return "\n".join(texts)

@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,13 +13,15 @@ from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import OWN_SETTING, Setting
 from hpctune.policies.options import OBJECTIVES
 from hpctune.protocol.stderr import say
+from hpctune.slurm.configuration import read_configuration
 from hpctune.slurm.launchers import line
-from hpctune.slurm.queries import ask
+from hpctune.slurm.queries import ask, joules_per_node
 from hpctune.store import step_series
 from hpctune.store.step_series import StepRecord
 
 OWN_REQUESTS = {"core": ("--cpu-f", "SLURM_CPU_FREQ_REQ"), "gpu": ("--gpu-f", "SLURM_GPU_FREQ")}
 IGNORED_STEPS = 2  # after so many, a site is taken to ignore all requests
+DEFAULT_GOVERNORS = "OnDemand,Performance,UserSpace"  # of CpuFreqGovernors, by slurm.conf(5)
 
 
 def plan_step(command: list[str], options: RunOptions) -> tuple[list[str], RunOptions]:
@@ -61,6 +64,7 @@ def _choose(history: list[StepRecord], options: RunOptions) -> Setting:
     axes = [axis for axis in OWN_REQUESTS if axis in options.tune.lower() or not options.tune]
     cap = read_site().max_slowdown
     bound = options.max_slowdown if cap is None else min(cap, options.max_slowdown)
+    history = step_series.with_accounting(history, partial(joules_per_node, os.environ))
     return StepSeries(history, axes).choose(bound, OBJECTIVES[options.objective]) if history else OWN_SETTING
 
 
@@ -69,8 +73,9 @@ def _slurm_flags(asked: Setting, history: list[StepRecord]) -> list[str]:
     if "core" not in asked:
         return words
     # srun refuses to start a step with a governor that the site does not allow.
-    listed = re.search(r"(?m)^CpuFreqGovernors\s*=(.*)", ask(os.environ, "scontrol", "show", "config") or "")
-    allowed, khz = listed[1].lower() if listed else "userspace", 1000 * asked["core"]
+    settings = ask(os.environ, "scontrol", "show", "config") or read_configuration(os.environ)
+    listed = re.search(r"(?i)\bCpuFreqGovernors\s*=(.*)", settings)
+    allowed, khz = (listed[1] if listed else DEFAULT_GOVERNORS).lower(), 1000 * asked["core"]
     if "userspace" in allowed and (not history or history[-1].has_userspace):
         return [f"--cpu-freq={khz}", *words]
     if "performance" in allowed:

@@ -1,7 +1,7 @@
 """Questions to Slurm's controller, for the little that it tells a node in no other way."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 TIMEOUT_S = 3.0
 
@@ -31,3 +31,20 @@ def job_fields(environ: Mapping[str, str], fields: str) -> list[str]:
     # The id of an array's last task also stands for the whole array.
     rows = (line.split("|", len(fields)) for line in answer.split("\n"))
     return next((row[1:] for row in rows if row[0] == job_id and len(row) == len(fields) + 1), [])
+
+
+def joules_per_node(environ: Mapping[str, str], steps: Collection[str]) -> dict[str, float]:
+    """From the accounting of completed steps, each named JOB.STEP.
+
+    `sstat` would not do during the step: it sums only the tasks that still run.
+    """
+    fields = "--format=JobIDRaw,State,NNodes,ConsumedEnergyRaw"
+    answer = steps and ask(environ, "sacct", "-n", "-P", "--noconvert", fields, f"--jobs={','.join(steps)}")
+    found = {}
+    for line in (answer or "").split("\n"):
+        match line.split("|"):
+            case [step, "COMPLETED", nodes, joules] if nodes.isdecimal() and joules.isdecimal():
+                # Slurm prints a number near 2**64 for energy that it could not read.
+                if step in steps and int(nodes) > 0 and 0 < int(joules) < 1e15:
+                    found[step] = int(joules) / int(nodes)
+    return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -29,12 +30,14 @@ class StepRecord(Struct, frozen=True, kw_only=True):
     cpu_model: str = ""
     steps_mhz: dict[str, tuple[Megahertz, ...]] = {}  # by axis, what the node offers
     has_userspace: bool = True  # the governor that Slurm needs for a single frequency
-    asked: Setting = OWN_SETTING
+    asked: Setting = OWN_SETTING  # once honoured, as Slurm and the driver have rounded it
     honoured: bool = True
     runtime_s: Positive
     time_per_work_s: dict[str, Positive] = {}  # by what the work was counted in
     watts: Positive | None = None  # of one node, with the offset
     meter: str = ""
+    slurm_step: str = ""  # JOB.STEP, where there was no meter, so that Slurm's accounting can stand in
+    offset_w: Annotated[float, Meta(ge=0, le=1e18)] = 0.0
 
 
 def file_for(case: str) -> Path:
@@ -52,6 +55,20 @@ def load(case: str) -> list[StepRecord]:
                     raise HpctuneError(f"{path} was written by a newer hpctune: upgrade to read it.")
                 steps.append(codec.decode(line, StepRecord))
     return steps[-MAX_STEPS:]
+
+
+def with_accounting(
+    steps: list[StepRecord], joules_per_node: Callable[[Collection[str]], Mapping[str, float]]
+) -> list[StepRecord]:
+    """Gives the steps that had no meter their power from Slurm, which knows it only once they have ended."""
+    # A requeued job uses its steps' numbers again, and Slurm then reports on the latest.
+    latest = {step.slurm_step: index for index, step in enumerate(steps) if step.slurm_step}
+    steps = steps.copy()
+    for name, joules in joules_per_node(latest.keys()).items():
+        step = steps[latest[name]]
+        watts = joules / step.runtime_s + step.offset_w
+        steps[latest[name]] = msgspec.structs.replace(step, watts=watts, meter="Slurm's accounting")
+    return steps
 
 
 def add(case: str, step: StepRecord, *, afresh: bool) -> None:

@@ -12,6 +12,7 @@ from hpctune.config.run_options import RunOptions
 from hpctune.model.settings import Setting
 from hpctune.policies.per_step import StepSeries
 from hpctune.rank.per_step import plan_step
+from hpctune.slurm.queries import joules_per_node
 from hpctune.store import step_series
 from hpctune.store.records import RegionRecord
 from hpctune.store.step_series import StepRecord
@@ -65,20 +66,29 @@ def step(tmp_path, monkeypatch):
     node = fake_node.small(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
 
-    def step(honours=True, governors="UserSpace,Performance", line=LINE, **options):
-        (tmp_path / "scontrol").write_text(f"#!/bin/sh\necho 'CpuFreqGovernors = {governors}'")
+    def step(honours=True, governors="UserSpace,Performance", line=LINE, metered=True, **options):
+        answer = f"echo 'CpuFreqGovernors = {governors}'" if governors else "exit 1"
+        (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{answer}")
         (tmp_path / "scontrol").chmod(0o755)
         command, options = plan_step(line, RunOptions(policy="per-step", **options))
         mhz = options.core_mhz if honours and options.core_mhz else 3000
-        node.put(f"{CPU}/cpufreq/policy0", scaling_setspeed=1000 * mhz)
+        khz = honours(1000 * mhz) if callable(honours) else 1000 * mhz
+        node.put(f"{CPU}/cpufreq/policy0", scaling_max_freq=khz)
         (watch := StepWatch(node.roots, options, frozenset({0}))).look()
         time, watts = cost(mhz, 0.04)
         regions = [RegionRecord(COMPUTE, 10 * time, None, "visit", 10, 10, 10 * time)]
         record = make_record(
-            runtime_s=10 * time, energy_j=10 * time * watts, domains=DOMAINS, regions=regions
+            runtime_s=10 * time,
+            energy_j=10 * time * watts if metered else None,
+            domains=DOMAINS,
+            regions=regions,
+            finished=True,
+            exit_status=0,
         )
         return command, watch.conclude(record)
 
+    step.node = node
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     return step
 
 
@@ -108,6 +118,51 @@ def test_only_a_governor_that_the_site_allows_is_asked_for(step):
     step()
     assert step(governors="OnDemand")[0] == LINE
     assert any(step(governors="Performance")[0][3].endswith(":performance") for _ in range(2))
+
+
+def slurms_rounding(khz, lowest=1200000, highest=3000000):
+    """As Slurm's cpu_frequency.c rounds where the driver lists no frequencies."""
+    steps = [lowest + (highest - lowest) // 63 * number for number in range(63)] + [highest]
+    return next(step for step in steps if step >= khz)
+
+
+@pytest.mark.parametrize(("asked", "applied"), [(1300, 1314), (2900, 2914), (800, 1200)])
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_a_step_is_booked_at_the_clock_that_slurm_rounded_it_to(step, asked, applied, has_reference):
+    if has_reference:
+        step(case="c")
+    step(honours=slurms_rounding, core_mhz=asked, case="c")
+    last = step_series.load("true c")[-1]
+    assert (last.honoured, last.asked) == (True, Setting(core=applied))
+    assert min(last.steps_mhz["core"]) == (1200 if asked == 800 else 800)
+
+
+@pytest.mark.parametrize(("conf", "asks"), [(None, True), ("CpuFreqGovernors=OnDemand", False)])
+def test_with_no_answer_from_scontrol_slurm_conf_or_its_defaults_decide(step, tmp_path, conf, asks):
+    step.node.put(f"{CPU}/cpufreq/policy0", scaling_available_governors="performance powersave")
+    if conf:
+        (tmp_path / "slurm.conf").write_text(conf)
+    step()
+    assert step(governors=None)[0][3].endswith(":performance") == asks
+
+
+def test_with_no_meter_the_energy_of_ended_steps_comes_from_sacct(step, tmp_path, monkeypatch):
+    lines = [
+        "7|RUNNING|4|",
+        "7.0|COMPLETED|4|12000",
+        "7.1|COMPLETED|4|18446744073709551614",
+        "7.2|RUNNING|4|50",
+    ]
+    (tmp_path / "sacct").write_text("#!/bin/sh\n" + "".join(f"echo '{line}'\n" for line in lines))
+    (tmp_path / "sacct").chmod(0o755)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    for number in range(3):
+        monkeypatch.setenv("SLURM_STEP_ID", str(number))
+        remark = step(metered=False, case="c")[1]
+    stored = step_series.load("true c")
+    filled = step_series.with_accounting(stored, lambda names: joules_per_node(os.environ, names))
+    assert [[record.watts for record in each] for each in (stored, filled)] == [[None] * 3, [300, None, None]]
+    assert "% energy" not in remark
 
 
 def test_the_stored_sample_opens_though_a_line_is_torn():
