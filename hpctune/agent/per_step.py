@@ -141,10 +141,12 @@ def _standing(series: StepSeries, asked: Setting) -> str:
     effects = sorted(series.effects(), key=lambda effect: -effect.steps)[:MAX_EFFECTS_SHOWN]
     if not effects:
         return f"{start}; later steps will try lower ones"
+    # Slurm's accounting may not have the latest steps yet, and the prior alone is no estimate.
+    has_energy = {bool(step.asked and step.honoured) for step in series.steps if step.watts} == {True, False}
     parts = [
         f"{_clocks(e.setting)} takes {e.time[0]:+z.1f} ±{e.time[1]:.1f}% time"
-        + (f" and {e.energy[0]:+z.1f} ±{e.energy[1]:.1f}% energy" if e.energy else "")
+        + (f" and {e.energy[0]:+z.1f} ±{e.energy[1]:.1f}% energy" if e.energy and has_energy else "")
         for e in effects
     ]
-    unknown = "" if effects[0].energy else "; with no energy reading, no saving is claimed"
+    unknown = "" if has_energy else "; with no energy reading, no saving is claimed"
     return f"{start}; estimated from the steps so far, {', '.join(parts)}{unknown}"

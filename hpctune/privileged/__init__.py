@@ -93,7 +93,7 @@ def _account(roots: Roots, hook: str, log: Log, *, restore_failed: bool) -> None
         with hooks_lock(roots):
             if hook == "tick" and not allocation.current_loan(roots):
                 cores.settle(roots)
-            accounting.record(roots, site, hook, os.environ, restore_failed=restore_failed)
+            accounting.record(roots, site, hook, os.environ, log, restore_failed=restore_failed)
         posting.detach(lambda: posting.post(roots, site, os.environ, log))
 
 
@@ -105,9 +105,8 @@ def _prolog(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -> 
             _clear_earlier_jobs(roots, neighbours, environ.get("SLURM_JOB_UID"), log)
             site = _trusted_site()
             _check_eligible(roots, site, environ, neighbours)
-            loan = lending.lend(
-                roots, site, job_id, environ.get("SLURM_HET_JOB_ID", job_id), _job_uid(environ)
-            )
+            leader_job_id = environ.get("SLURM_HET_JOB_ID", job_id)
+            loan = lending.lend(roots, site, job_id, leader_job_id, _job_uid(environ), log)
         except HpctuneError as error:
             verdict = str(error)
             log(f"lent nothing: {verdict}")
@@ -119,15 +118,18 @@ def _prolog(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -> 
         path.chmod(0o644)
 
 
+def _jobs_met(roots: Roots, job_id: str) -> set[str]:
+    """The other jobs whose prolog has run here, and whose epilog has not."""
+    return {path.name.removeprefix("job-") for path in allocation.hooks_dir(roots).glob("job-*")} - {job_id}
+
+
 def _other_jobs(roots: Roots, job_id: str, environ: Mapping[str, str]) -> set[str]:
-    """The jobs that the prolog has met here and that still run. Those that ended unseen are forgotten."""
-    met = {path.name.removeprefix("job-") for path in allocation.hooks_dir(roots).glob("job-*")} - {job_id}
+    """Those that have a step here, and the one that holds the loan even if it is between steps."""
+    met = _jobs_met(roots, job_id)
     running = met & processes.running_jobs() if met else set()
     loan = allocation.current_loan(roots)
     if loan and loan.job_id in met - running and sharing.is_allocated_here(environ, loan.job_id):
         running.add(loan.job_id)
-    for ended in met - running:
-        allocation.verdict_path(roots, ended).unlink()
     return running
 
 
@@ -157,8 +159,10 @@ def _check_eligible(roots: Roots, site: Site, environ: Mapping[str, str], neighb
         )
     if not whole:
         raise HpctuneError(allocation.SHARED)
-    if neighbours:
-        raise HpctuneError(f"job {min(neighbours)} is on this node too: use a partition with no time-sharing")
+    for other in sorted(_jobs_met(roots, environ["SLURM_JOB_ID"]), key=lambda job: job not in neighbours):
+        if other in neighbours or sharing.is_allocated_here(environ, other):
+            raise HpctuneError(f"job {other} is on this node too: use a partition with no time-sharing")
+        allocation.verdict_path(roots, other).unlink()  # It ended with no epilog.
     sharing.check_stays_alone(environ, site)
 
 

@@ -10,7 +10,7 @@ import msgspec
 from hpctune.hardware import allocation, restoring
 from hpctune.hardware.roots import Roots, user_dirs
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import cores, hooks_lock, lending, processes
+from hpctune.privileged import cores, hooks_lock, lending, processes, sharing
 
 USER_WAIT_S = 30.0
 
@@ -48,7 +48,7 @@ def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
 def _settle_loan(roots: Roots, force: bool, result: Restoration) -> None:
     if not (loan := allocation.current_loan(roots)):
         return
-    running = loan.job_id in processes.running_jobs()
+    running = loan.job_id in processes.running_jobs() or sharing.is_allocated_here(os.environ, loan.job_id)
     if running and not force:
         result.in_use.append(f"job {loan.job_id} still runs, and its epilog restores (root may use --force)")
     elif not os.access(allocation.hooks_dir(roots), os.W_OK):

@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -30,7 +31,9 @@ def perf_paranoid_path(roots: Roots) -> Path:
     return roots.sysfs.parent / "proc/sys/kernel/perf_event_paranoid"
 
 
-def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) -> Loan:
+def lend(
+    roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int, log: Callable[[str], None]
+) -> Loan:
     found = {axis: find_file_knobs(roots, axis) for axis in AXES if axis != "gpu" or site.set_gpu_clocks}
     cores.find_requests(roots, found["core"])
     knobs = [knob for some in found.values() for knob in some if knob.usable]
@@ -48,6 +51,10 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
     paranoid = perf_paranoid_path(roots)
     level = files.optional_number(paranoid) or 0
     opens_perf = site.allow_perf_events and level > OWN_PROCESSES_ONLY
+    clocks, unreachable = _device_clocks(roots, site)
+    for reason in unreachable.values():
+        log(reason)
+    withheld = {axis: knob.caveat for axis, some in found.items() for knob in some if not knob.usable}
     loan = Loan(
         boot_id=boot_id(),
         token=os.urandom(8).hex(),
@@ -55,9 +62,9 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
         leader_job_id=leader_job_id,
         uid=uid,
         values=[*values, Saved(str(paranoid), level)] if opens_perf else values,
-        devices=_device_clocks(roots, site),
+        devices=clocks,
         files=[_ownership(path) for path in rights],
-        withheld={axis: knob.caveat for axis, some in found.items() for knob in some if not knob.usable},
+        withheld=withheld | unreachable,
     )
     write_record(allocation.loan_path(roots), loan, 0o644)
     try:
@@ -75,13 +82,17 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int) ->
     return loan
 
 
-def _device_clocks(roots: Roots, site: Site) -> list[DeviceClock]:
+def _device_clocks(roots: Roots, site: Site) -> tuple[list[DeviceClock], dict[str, str]]:
+    """The clocks that the root setter can move, and by axis why a driver did not answer."""
     wanted = {"gpu": site.set_gpu_clocks, "core": site.set_boost_limit, "uncore": site.fabric_own is not None}
     if not (axes := [axis for axis in wanted if wanted[axis] and has_devices(roots, axis)]):
-        return []
+        return [], {}
     from hpctune.hardware import devices
 
-    return [clock for axis in axes for clock in devices.find(roots, site, axis)]
+    clocks, reasons = [], dict[str, str]()
+    for axis in axes:
+        clocks += devices.find(roots, site, axis, partial(reasons.__setitem__, axis))
+    return clocks, reasons
 
 
 def _counters(roots: Roots, site: Site) -> list[Path]:

@@ -3,6 +3,7 @@
 A descriptor that is open outlasts the loan, so nothing is lent where that may happen.
 """
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -35,7 +36,10 @@ def check_stays_alone(environ: Mapping[str, str], site: Site) -> None:
 
 def is_allocated_here(environ: Mapping[str, str], job_id: str) -> bool:
     """Asks Slurm. A job that is between steps may have no process on the node."""
+    if not read_configuration(environ):
+        return False
+    node = environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
     match job_fields({**environ, "SLURM_JOB_ID": job_id}, "TN"):
         case ["RUNNING" | "SUSPENDED" | "STOPPED", nodes]:
-            return environ.get("SLURMD_NODENAME", "") in expand_hosts(nodes)
+            return node in expand_hosts(nodes)
     return False

@@ -39,7 +39,9 @@ def joules_per_node(environ: Mapping[str, str], steps: Collection[str]) -> dict[
     `sstat` would not do during the step: it sums only the tasks that still run.
     """
     fields = "--format=JobIDRaw,State,NNodes,ConsumedEnergyRaw"
-    answer = steps and ask(environ, "sacct", "-n", "-P", "--noconvert", fields, f"--jobs={','.join(steps)}")
+    if not steps:
+        return {}
+    answer = ask(environ, "sacct", "-n", "-P", "--noconvert", fields, f"--jobs={','.join(steps)}")
     found = {}
     for line in (answer or "").split("\n"):
         match line.split("|"):

@@ -13,10 +13,8 @@ from hypothesis import strategies as st
 
 from hpctune.analysis import spilling
 from hpctune.cli.app import main
-from hpctune.cli.usage import report_from_ledger
 from hpctune.store import ledger, ledger_reader
 from hpctune.store.ledger import LedgerLine
-from hpctune.views.tariff import Tariff
 from tests.support import runs
 
 NOON = time.mktime((2026, 11, 15, 12, 0, 0, 0, 0, -1))
@@ -129,13 +127,15 @@ def test_a_ledger_of_version_1_shows_its_slowdowns_beside_newer_lines(slow_month
 
 
 @pytest.mark.parametrize(("job", "bound_kept"), [("1", False), ("9_1", True), ("9", True)])
-def test_one_job_is_reported_from_the_ledger(slow_month, capsys, job, bound_kept):
+def test_one_job_is_reported_from_the_ledger(slow_month, capsys, monkeypatch, job, bound_kept):
     Path(os.environ["HPCTUNE_SITE_CONFIG"]).write_text(f"[site]\nledger = '{slow_month}'")
-    assert report_from_ledger(job, Tariff(), as_json=True)
+    monkeypatch.chdir(slow_month)
+    monkeypatch.setenv("PATH", "")  # so that no sacct is asked
+    assert main(["report", job, "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["energy_j"], found["node_count"], found["bound_kept"]) == (7.2e6, 2, bound_kept)
-    assert report_from_ledger(job, Tariff(), as_json=False) and "site's ledger" in capsys.readouterr().out
-    assert not report_from_ledger("8", Tariff(), as_json=True)
+    assert main(["report", job]) == 0 and "site's ledger" in capsys.readouterr().out
+    assert main(["report", "8"]) == 2 and "no run folder of job 8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("by", ["job", "program,day"])

@@ -163,6 +163,10 @@ def test_with_no_meter_the_energy_of_ended_steps_comes_from_sacct(step, tmp_path
     filled = step_series.with_accounting(stored, lambda names: joules_per_node(os.environ, names))
     assert [[record.watts for record in each] for each in (stored, filled)] == [[None] * 3, [300, None, None]]
     assert "% energy" not in remark
+    with (tmp_path / "sacct").open("a") as script:
+        script.write("echo '7.1|COMPLETED|4|11000'\n")
+    monkeypatch.setenv("SLURM_STEP_ID", "3")
+    assert "% energy" in step(metered=False, case="c")[1]
 
 
 def test_the_stored_sample_opens_though_a_line_is_torn():

@@ -262,7 +262,8 @@ def slurm_answers(host, line):
     squeue.write_text(f"#!/bin/sh\necho '{line}'\n")
     squeue.chmod(0o755)
     (host.folder / "etc").mkdir()
-    return host.folder / "etc/slurm.conf"
+    (conf := host.folder / "etc/slurm.conf").write_text("ClusterName=c\n")
+    return conf
 
 
 @pytest.mark.parametrize(
@@ -289,10 +290,11 @@ def test_nothing_is_lent_where_slurm_may_add_a_second_job(host, monkeypatch, set
 
 
 @pytest.mark.parametrize(("answer", "owner"), [("SUSPENDED|n[1-2]", 0), ("RUNNING|n3", 1234), ("", 1234)])
-def test_a_job_between_steps_still_counts_as_being_on_the_node(host, monkeypatch, answer, owner):
+@pytest.mark.parametrize("cpus", ["4", "2"], ids=["lent", "not lent"])
+def test_a_job_between_steps_still_counts_as_being_on_the_node(host, monkeypatch, answer, owner, cpus):
     conf = slurm_answers(host, f"{JOB}|{answer}")
     monkeypatch.setattr(os, "defpath", "")
-    host.hook("prolog")
+    host.hook("prolog", JOB_CPUS_PER_NODE=cpus)
     host.node.environ["SLURMD_NODENAME"] = "n2"
     host.hook("prolog", OTHER_JOB, JOB_UID="1234", CONF=str(conf))
     assert host.owner() == owner
