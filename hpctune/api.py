@@ -26,9 +26,10 @@ from hpctune.phases import model
 from hpctune.phases.evaluation import trials as evaluation
 from hpctune.phases.job import JobPhases
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
-from hpctune.phases.series import PowerTrace
+from hpctune.phases.series import Floats, PowerTrace, as_numbers
 from hpctune.phases.training.appraisal import appraise
 from hpctune.phases.training.examples import ExampleSet
+from hpctune.power_logs import glitches
 from hpctune.power_logs.options import LogOptions
 from hpctune.views import evaluation as evaluation_view
 from hpctune.views import phases as phases_view
@@ -108,8 +109,20 @@ def phases(
     labeller = Labeller(model._trained if model else None, LabelOptions(unknown=unknown))
     if isinstance(source, str | PathLike):
         return Phases(find_phases(Path(source), labeller, log))
-    series = PowerTrace.clean(np.arange(np.size(source)) if time_s is None else time_s, source)
-    return Phases(label_nodes("an array", [lambda: NodeTrace("array", series)], labeller, []))
+    watts, notices = _without_glitches(source)
+    series = PowerTrace.clean(np.arange(watts.size) if time_s is None else time_s, watts)
+    return Phases(label_nodes("an array", [lambda: NodeTrace("array", series)], labeller, notices))
+
+
+def _without_glitches(array: ArrayLike) -> tuple[Floats, list[str]]:
+    watts = as_numbers(array)
+    impossible = np.flatnonzero(glitches.impossible(watts.ravel()))
+    if not len(impossible):
+        return watts, []
+    examples = [(f"index {index}", watts.flat[index]) for index in impossible[: glitches.MAX_NAMED]]
+    watts = watts.copy()
+    watts.flat[impossible] = np.nan
+    return watts, [f"{glitches.notice(len(impossible), examples)}."]
 
 
 def train(*sources: _Path, method: str = "default", seed: int = 0, log: LogOptions | None = None) -> Model:

@@ -43,10 +43,7 @@ class PowerTrace:
 
         `interval_s` is for a log that says how long each sample stands for.
         """
-        try:
-            times, values = np.asarray(time_s, dtype=float), np.asarray(watts, dtype=float)
-        except (TypeError, ValueError) as error:
-            raise HpctuneError("times and watts must be numbers: give seconds and watts.") from error
+        times, values = as_numbers(time_s), as_numbers(watts)
         if times.ndim != 1 or times.shape != values.shape:
             raise HpctuneError("times and watts must be two flat arrays of one length.")
         read = np.isfinite(times) & np.isfinite(values)
@@ -61,7 +58,7 @@ class PowerTrace:
             raise HpctuneError("the times span over three centuries: check the time column and its unit.")
         times, group = np.unique(times[read] - origin_s, return_inverse=True)
         values = np.bincount(group, values[read]) / np.bincount(group)
-        held_s, period_s = _holds(np.diff(times))
+        held_s, period_s = holds(np.diff(times))
         if interval_s is not None:
             held_s = np.maximum(np.bincount(group, interval_s[read]) / np.bincount(group), 1e-9)
         return cls(times, values, held_s, period_s, int((~read).sum()))
@@ -98,7 +95,14 @@ class PowerTrace:
         return Regular(np.diff(energy_j) / np.diff(grid_s), np.minimum(nearest, len(self) - 1))
 
 
-def _holds(steps_s: Floats) -> tuple[Floats, float]:
+def as_numbers(values: ArrayLike) -> Floats:
+    try:
+        return np.asarray(values, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise HpctuneError("times and watts must be numbers: give seconds and watts.") from error
+
+
+def holds(steps_s: Floats) -> tuple[Floats, float]:
     """How long each sample stands for, and the usual step."""
     if not len(steps_s):
         return np.ones(1), 1.0

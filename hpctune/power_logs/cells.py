@@ -6,7 +6,21 @@ from collections.abc import Iterable
 import pandas as pd
 
 MISSING = frozenset(
-    {"", "-", "na", "n/a", "#n/a", "[n/a]", "nan", "-nan", "null", "none", "[not supported]", "<not counted>"}
+    {
+        "",
+        "-",
+        "na",
+        "n/a",
+        "#n/a",
+        "[n/a]",
+        "nan",
+        "-nan",
+        "null",
+        "none",
+        "undefined",
+        "[not supported]",
+        "<not counted>",
+    }
 )
 
 VALUE = r"[-+]?[.,]?\d"  # how a number or a date begins

@@ -1,35 +1,33 @@
 """Which column holds the time, the power or the energy, and in which unit."""
 
 import re
+from typing import NamedTuple
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs.options import ENERGY_UNITS, POWER_UNITS, TIME_UNITS, LogOptions, unit_named
+from hpctune.power_logs.options import TIME_UNITS, LogOptions, unit_named
+from hpctune.power_logs.quantities import Quantity, quantity_of, words
 from hpctune.power_logs.table import Table, listed
 
 # Where several columns could be meant, these names win, in this order.
 PLAIN_TIME = ("t_s", "timestamp", "time_s", "time", "datetime", "t", "ts", "elapsed", "seconds")
 PLAIN_POWER = ("watts", "power", "power_w", "power_watts", "total_power", "node_power")
 PLAIN_ENERGY = ("joules", "energy", "energy_j")
-NODE = ("node", "nodename", "host", "hostname", "device_id")
-METRIC = ("metric_id", "metric", "metric_name", "sensor", "measurement", "field", "name")
+NODE = ("node", "nodename", "host", "hostname", "device_id", "instance")
 VALUE = ("value", "reading")
 
 # Of many columns, those with these words are the likeliest to be wanted, in this order.
 _WIDE_WORDS = ({"total", "node", "system", "psys", "input"}, {"package", "pkg", "socket", "board", "draw"})
 _TIME_WORDS = {"time", "timestamp", "datetime", "date", "t", "ts", "elapsed", "epoch"}
-_NOT_A_READING = {"limit", "cap", "max", "min", "factor", "state", "unit", "units", "reactive", "apparent"}
+_PART_WORDS = {
+    "gpu": {"gpu", "gpus"},
+    "dram": {"dram", "ram", "mem", "memory"},
+    "package": {"package", "pkg", "pck", "cpu", "proc"},
+}
 
 
-def words(name: str) -> list[str]:
-    """`PkgWatt [mW]` is Pkg, Watt, mW."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name))
-
-
-def unit_in(name: str, units: dict[str, float]) -> str | None:
-    """The unit that a column's name gives. The last one counts: `watts [kW]` is in kilowatts."""
-    # POWER_MW is milliwatts: a name in capitals has lost the difference, and no node draws megawatts.
-    found = (unit_named(word, units) for word in reversed(words(name.lower() if name.isupper() else name)))
-    return next(filter(None, found), None)
+class ReadingColumns(NamedTuple):
+    names: list[str]  # each is a series of its own
+    quantity: Quantity  # UNKNOWN where the rows have to say
 
 
 def bare(name: str) -> str:
@@ -41,17 +39,23 @@ def unit_column(table: Table, name: str) -> str | None:
     return table.find(f"{name} unit", f"{name} units", "unit", "units", "uom")
 
 
-def is_power(name: str) -> bool:
-    return _is_reading(name, {"power", "pwr", "wattage"}, POWER_UNITS) and not unit_in(name, ENERGY_UNITS)
+def part_named(name: str) -> str | None:
+    """The part of a node that a column or a series covers: gpu, dram or package."""
+    own = {word.lower() for word in words(re.sub(r"(?<=[A-Z])(?=Watt)", " ", name))}
+    return next((part for part, names in _PART_WORDS.items() if own & names), None)
 
 
-def is_energy(name: str) -> bool:
-    return _is_reading(name, {"energy"}, ENERGY_UNITS)
-
-
-def _is_reading(name: str, nouns: set[str], units: dict[str, float]) -> bool:
-    own = {word.lower() for word in words(name)}
-    return bool(own & nouns or unit_in(name, units)) and not own & _NOT_A_READING
+def part_columns(table: Table, reading: ReadingColumns) -> dict[str, str]:
+    """Beside one column of readings, a column of the same quantity for each other part of the node."""
+    if len(reading.names) > 1 or reading.quantity == Quantity.UNKNOWN:
+        return {}
+    found: dict[str, str] = {}
+    for name in table.names:
+        part = part_named(name)
+        is_other_part = part and part not in found and part != part_named(reading.names[0])
+        if part and is_other_part and quantity_of(name) == reading.quantity and table.holds_numbers(name):
+            found[part] = name
+    return found
 
 
 def time_column(table: Table, options: LogOptions) -> str | None:
@@ -66,34 +70,52 @@ def time_column(table: Table, options: LogOptions) -> str | None:
     return _the_one(table, candidates, (), "--time-column")
 
 
-def reading_columns(table: Table, options: LogOptions) -> tuple[list[str], bool]:
-    """The column of readings, or those that `--sum` adds up, and whether they hold energy."""
-    if options.power_column:
-        return [table.require(options.power_column, "--power-column")], False
-    if options.energy_column:
-        return [table.require(options.energy_column, "--energy-column")], True
-    for test, plain, flag in (
-        (is_power, PLAIN_POWER, "--power-column"),
-        (is_energy, PLAIN_ENERGY, "--energy-column"),
+def reading_columns(table: Table, options: LogOptions) -> ReadingColumns:
+    for given, quantity, flag in (
+        (options.power_column, Quantity.POWER, "--power-column"),
+        (options.energy_column, Quantity.ENERGY, "--energy-column"),
     ):
-        named = list(filter(test, table.names))
+        if given:
+            name = table.require(given, flag)
+            is_general = name == table.find(*VALUE) and quantity_of(name) == Quantity.UNKNOWN
+            return ReadingColumns([name], Quantity.UNKNOWN if is_general else quantity)
+    for quantity, plain, flag in (
+        (Quantity.POWER, PLAIN_POWER, "--power-column"),
+        (Quantity.ENERGY, PLAIN_ENERGY, "--energy-column"),
+    ):
+        named = [name for name in table.names if quantity_of(name) == quantity]
         # With no numbers anywhere, reading the plainest column says best what is wrong with it.
         candidates = list(filter(table.holds_numbers, named)) or [
             name for name in named if name == table.find(*plain)
         ]
-        if options.sum and len(candidates) > 1 and table.find(*plain) not in candidates:
-            return candidates, test is is_energy
+        if table.find(*plain) not in candidates:
+            # Grafana names a column after its node or its labels, and may put the unit in each cell.
+            by_cells = [name for name in table.names if _is_told_by_cells(table, name, quantity)]
+            has_labels = all("{" in name for name in candidates)
+            if by_cells or (candidates and (has_labels or options.sum)):
+                wanted = {*candidates, *by_cells}
+                return ReadingColumns([name for name in table.names if name in wanted], quantity)
         if found := _the_one(table, sorted(candidates, key=_unlikeliness), plain, flag):
-            return [found], test is is_energy
+            return ReadingColumns([found], quantity)
     if value := table.find(*VALUE):
-        described_by = unit_column(table, value) or table.find(*METRIC)
-        in_energy_units = described_by and all(map(is_energy, table.strings(described_by).unique()))
-        return [value], bool(options.energy_unit or options.energy_kind or in_energy_units)
+        return ReadingColumns([value], Quantity.UNKNOWN)
+    numeric = [name for name in table.names if table.holds_numbers(name)]
+    if options.power_unit or options.energy_unit:
+        time = time_column(table, options)
+        if unnamed := [name for name in numeric if name != time and quantity_of(name) == Quantity.UNKNOWN]:
+            return ReadingColumns(unnamed, Quantity.POWER if options.power_unit else Quantity.ENERGY)
     raise HpctuneError(
         f"{table.file_name} has no column of numbers that looks like power or energy, only "
-        f"{listed(name for name in table.names[:100] if table.holds_numbers(name)) or 'text'}: "
-        "name one with --power-column or --energy-column."
+        f"{listed(numeric) or 'text'}: name one with --power-column or --energy-column, "
+        "or give --power-unit if all but the time hold power."
     )
+
+
+def _is_told_by_cells(table: Table, name: str, quantity: Quantity) -> bool:
+    if quantity_of(name) != Quantity.UNKNOWN or name == table.find(*VALUE) or table.is_numeric(name):
+        return False
+    cell = re.fullmatch(r"[-+]?[\d.,]+\s*([^\W\d]+)", "".join(table.first(name)))
+    return bool(cell and unit_named(cell[1], quantity.units))
 
 
 def _unlikeliness(name: str) -> tuple[int, bool]:

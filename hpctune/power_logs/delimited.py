@@ -1,15 +1,21 @@
-"""Finds the table in a CSV-like text, below any title, and has pandas read it."""
+"""Finds the table in a CSV-like text, below any title, and reads it piece by piece."""
 
+import contextlib
 import csv
 import io
 import re
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.power_logs.cells import MISSING, VALUE
@@ -20,8 +26,11 @@ HEAD_LINES = 300
 MAX_COLUMNS = 20_000
 FOOTER_LINES = 200
 
-_VALUE = re.compile(VALUE)
-_COMMENT = re.compile(r"^(#( .*)?|```.*)$", re.MULTILINE)
+TEXT = pd.StringDtype("pyarrow")
+
+_VALUE = re.compile(rf"(?!\d+\.\d+\.\d+\.\d){VALUE}")  # a node's address is a name
+_ANNOTATION = re.compile(r'"?#(?:group|datatype|default)"?[,;\t|].*', re.IGNORECASE)
+_COMMENT = re.compile(rf"^(#( .*)?|```.*|{_ANNOTATION.pattern})$", re.MULTILINE | re.IGNORECASE)
 _OTHER_UNITS = (
     "MHz",
     "GHz",
@@ -43,7 +52,8 @@ _UNITS = TIME_UNITS | POWER_UNITS | ENERGY_UNITS | dict.fromkeys(_OTHER_UNITS, 1
 
 
 class _Layout(NamedTuple):
-    fit: tuple[bool, bool]  # the best separator splits the rows, and the header into as many fields
+    # The best separator splits the rows, splits the header too, and finds values in most of the lines.
+    fit: tuple[bool, bool, bool]
     separator: str
     header: list[str]
     header_line: int  # counted from 0; it is the body's first where there is no header
@@ -51,43 +61,108 @@ class _Layout(NamedTuple):
     width: int
 
 
-def read_delimited(text: str, file_name: str) -> pd.DataFrame:
-    """Every cell as stripped text, indexed by line number. With no header, columns are 1, 2, ..."""
-    head = [line.strip(" ") for line in text.split("\n", HEAD_LINES)[:HEAD_LINES]]
-    try:
+class DelimitedReader:
+    """Gives every cell as stripped text, indexed by line number. With no header, columns are 1, 2, ..."""
+
+    def __init__(self, file_name: str, section_header: re.Pattern[str] | None = None) -> None:
+        self._file_name, self._section_header = file_name, section_header
+        self._layout: _Layout | None = None
+        self._header_lines: list[str] = []
+        self._next_line = 1
+
+    def read(self, text: str, is_last: bool) -> pd.DataFrame:
+        """The rows of the next piece of the text."""
+        try:
+            title = ""
+            if self._layout is None:
+                title, text = self._find_table(text)
+            frames = [self._rows(section, is_last) for section in self._sections(text)]
+        except (csv.Error, pd.errors.ParserError) as error:
+            reason = re.sub(
+                r"(?<=line )\d+", lambda line: str(int(line[0]) + self._next_line - 3), str(error).strip()
+            )
+            raise HpctuneError(
+                f"cannot read {self._file_name} as a table ({reason}): correct that row."
+            ) from error
+        frame = frames[0] if len(frames) == 1 else pd.concat(frames).fillna("")
+        frame.attrs["title"] = title
+        return frame
+
+    def _find_table(self, text: str) -> tuple[str, str]:
+        """The title, and the text below the header."""
+        head = [line.strip(" ") for line in _without_annotations(text.split("\n", HEAD_LINES)[:HEAD_LINES])]
+        if self._section_header:  # a later section may have more columns
+            later = [number for number, line in enumerate(head) if self._section_header.match(line)][1:]
+            head = head[: min(later, default=len(head))]
         layout = max((_layout(head, separator) for separator in SEPARATORS), key=lambda found: found.fit)
         if layout.width > MAX_COLUMNS:
-            raise HpctuneError(f"{file_name} has over {MAX_COLUMNS} columns: keep only those needed.")
-        body = _body(text, head, layout)
-        separator = layout.separator
-        # A made-up header with one spare column, then blank lines, so that the index is the line number.
-        top = separator.join(map(str, range(layout.width + 1))) + "\n" * (layout.body_line + 2)
-        frame = pd.read_csv(
-            io.BytesIO((top + body).encode()),
-            sep=r"\s+" if separator == " " else separator,
-            dtype="string[pyarrow]",
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except (csv.Error, pd.errors.ParserError) as error:
-        reason = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) - 2), str(error).strip())
-        raise HpctuneError(f"cannot read {file_name} as a table ({reason}): correct that row.") from error
-    frame = _tidied(frame, layout.header, file_name)
-    frame.attrs["title"] = "\n".join(head[: layout.header_line])
-    return frame
+            raise HpctuneError(f"{self._file_name} has over {MAX_COLUMNS} columns: keep only those needed.")
+        self._layout, self._next_line = layout, layout.body_line + 1
+        self._header_lines = list(filter(None, head[layout.header_line : layout.body_line]))
+        body = "".join(text.split("\n", layout.body_line)[layout.body_line :])
+        return "\n".join(head[: layout.header_line]), body
+
+    def _sections(self, text: str) -> Iterator[str]:
+        """The text between one header and the next that differs from it, with the layout set for it."""
+        start = 0
+        for found in self._section_header.finditer(text) if self._section_header else ():
+            if self._layout and found[0] not in self._header_lines:
+                yield text[start : found.start()]
+                header = _fields(found[0], self._layout.separator)
+                self._layout = self._layout._replace(header=header, width=len(header))
+                self._header_lines, start = [found[0]], found.start()
+        yield text[start:]
+
+    def _rows(self, text: str, has_footer: bool) -> pd.DataFrame:
+        assert self._layout
+        separator, header = self._layout.separator, self._layout.header
+        lines = text.count("\n")
+        if "#" in text or "`" in text:
+            text = _COMMENT.sub("", text)
+        for line in self._header_lines:
+            text = text.replace(f"\n{line}\n", "\n\n")
+            text = text.removeprefix(line) if text.startswith(f"{line}\n") else text
+        if has_footer:
+            rows = text.rsplit("\n", FOOTER_LINES)
+            while len(rows) > 1 and not any(map(_VALUE.match, _fields(rows[-1], separator))):
+                rows.pop()
+            text = "\n".join(rows)
+        columns = [pc.utf8_trim_whitespace(cells) for cells in _split(text, separator, self._layout.width)]
+        frame = _tidied(columns, header, self._layout.width, self._next_line, self._file_name)
+        self._next_line += lines
+        return frame
 
 
-def _body(text: str, head: list[str], layout: _Layout) -> str:
-    """The rows, with comments, repeats of the header and a footer of words blanked or cut off."""
-    body = "".join(text.split("\n", layout.body_line)[layout.body_line :])
-    body = _COMMENT.sub("", body)
-    for line in filter(None, head[layout.header_line : layout.body_line]):
-        body = body.replace(f"\n{line}\n", "\n\n")
-    lines = body.rsplit("\n", FOOTER_LINES)
-    while len(lines) > 1 and not any(map(_VALUE.match, _fields(lines[-1], layout.separator))):
-        lines.pop()
-    return "\n".join(lines)
+def _without_annotations(lines: list[str]) -> list[str]:
+    """InfluxDB's rows of types and flags would pass for a header."""
+    return ["" if _ANNOTATION.match(line) else line for line in lines]
+
+
+def _split(text: str, separator: str, width: int) -> list[Any]:
+    """Arrow arrays of cells, with a row for each line, blank ones too."""
+    if separator != " " and f'{separator} "' not in text:
+        names = list(map(str, range(width)))
+        # Arrow is eight times as fast as pandas, but takes only rows that all have the same length.
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(text.encode()),
+                pyarrow.csv.ReadOptions(use_threads=False, column_names=names, block_size=1 << 28),
+                pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            )
+            if len(table) == text.removesuffix("\n").count("\n") + 1:  # else a quote was left open
+                return list(table.columns)
+    # A made-up header with one spare column, and a blank row, so that a long row is never taken for an index.
+    top = separator.join(map(str, range(width + 1))) + "\n\n"
+    frame = pd.read_csv(
+        io.BytesIO((top + text).encode()),
+        sep=r"\s+" if separator == " " else separator,
+        dtype=TEXT,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    return [pa.array(frame[name]).fill_null("")[1:] for name in frame.columns]
 
 
 def _layout(head: list[str], separator: str) -> _Layout:
@@ -101,11 +176,13 @@ def _layout(head: list[str], separator: str) -> _Layout:
     first_data = next((line for line in data if values[line] >= usual_values), len(rows))
     width = statistics.median_high([len(rows[line]) for line in data] or [max(map(len, rows))])
 
+    is_mostly_data = 2 * len(data) >= sum(map(bool, head[first_data:] if data else head))
+
     above = [line for line in range(first_data) if words[line] >= min(2, max(width, 1))]
     headers = [line for line in above if not values[line]] or [n for n in above[:1] if words[n] > values[n]]
     if not headers:
         first = data[0] if data else len(rows)
-        return _Layout((width > 1, False), separator, [], first, first, width)
+        return _Layout((width > 1, False, is_mostly_data), separator, [], first, first, width)
     line = headers[-1]
     if line - 1 in headers and _is_units(rows[line]) and not _is_units(rows[line - 1]):
         line -= 1
@@ -120,7 +197,9 @@ def _layout(head: list[str], separator: str) -> _Layout:
     if separator == " " and len(header) == width - 1 and first_data < len(rows):
         header = _with_split_field(header, rows[first_data])
     agrees = len(header) > 1 and (len(header) == width or separator != " ")
-    return _Layout((width > 1, agrees), separator, header, line, body_line, max(width, len(header)))
+    return _Layout(
+        (width > 1, agrees, is_mostly_data), separator, header, line, body_line, max(width, len(header))
+    )
 
 
 def _with_split_field(header: list[str], row: list[str]) -> list[str]:
@@ -142,24 +221,33 @@ def _is_units(row: list[str]) -> bool:
     return bool(filled) and 2 * len(known) > len(filled)
 
 
-def _tidied(frame: pd.DataFrame, header: list[str], file_name: str) -> pd.DataFrame:
-    for name in frame.columns:  # one at a time, so that the table is never held twice
-        frame[name] = frame[name].fillna("").str.strip()
-    keep = (frame != "").any(axis=1)
+def _tidied(
+    columns: list[Any], header: list[str], width: int, first_line: int, file_name: str
+) -> pd.DataFrame:
+    def differs(cells: list[Any], texts: list[str]) -> NDArray[np.bool_]:
+        """For each row, whether any of these cells is not its text."""
+        found = np.zeros(len(columns[0]), bool)
+        for column, text in zip(cells, texts, strict=False):
+            found |= np.asarray(pc.not_equal(column, text))
+            if found.all():
+                break
+        return found
+
+    keep = differs(columns, [""] * len(columns))
     if header:  # logs that were appended to repeat it
-        keep &= (frame.iloc[:, : len(header)] != header).any(axis=1)
-    kept = np.flatnonzero(keep)
-    frame = frame.iloc[kept[0] : kept[-1] + 1] if len(kept) and np.ptp(kept) < len(kept) else frame[keep]
-    width = len(header) or frame.shape[1] - 1
-    overlong = (frame.iloc[:, width:] != "").any(axis=1)
+        keep &= differs(columns, header)
+    width = len(header) or width
+    overlong = keep & differs(columns[width:], [""] * len(columns))
     if overlong.any():
         raise HpctuneError(
-            f"{file_name}, line {overlong.idxmax()}: more fields than there are columns. "
+            f"{file_name}, line {first_line + overlong.argmax()}: more fields than there are columns. "
             "Quote any value that holds the separator."
         )
     names = [name or str(number) for number, name in enumerate(header or [""] * width, 1)]
     uses = Counter(names)
-    named: pd.DataFrame = frame.iloc[:, :width]
-    return named.set_axis(
-        [f"{name} (column {n})" if uses[name] > 1 else name for n, name in enumerate(names, 1)], axis=1
+    names = [f"{name} (column {n})" if uses[name] > 1 else name for n, name in enumerate(names, 1)]
+    table = pa.table(columns[:width], names)
+    frame: pd.DataFrame = (table if keep.all() else table.filter(keep)).to_pandas(
+        types_mapper=lambda _: TEXT, use_threads=False
     )
+    return frame.set_axis(pd.Index(first_line + np.flatnonzero(keep), name="line"))

@@ -1,20 +1,27 @@
-"""Reads a power log of any known format into arrays."""
+"""Reads a power log of any known format into arrays, a piece at a time."""
 
-from dataclasses import asdict, dataclass, replace
+import contextlib
+import math
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from hpctune.model.errors import HpctuneError
+from hpctune.phases.series import Floats
 from hpctune.power_logs import columns, long_tables
+from hpctune.power_logs.averaging import Averaged, Series, SeriesBuffer, make_room
 from hpctune.power_logs.formats import FORMATS
 from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.long_tables import Key
+from hpctune.power_logs.metered_rows import RowChoice
 from hpctune.power_logs.options import LogOptions
-from hpctune.power_logs.samples import Floats, Samples, groups, is_simulated, metered_rows, selected
+from hpctune.power_logs.samples import Rows, Samples, is_simulated
 from hpctune.power_logs.source import Source, stem_of
 from hpctune.power_logs.table import Table, listed
 
+MAX_SAMPLES = 1_000_000  # of all series together: a day at 10 Hz fits. A longer log is averaged down
+MIN_SAMPLES_A_SERIES = 1000
 _NO_OPTIONS = LogOptions()
 
 
@@ -29,81 +36,179 @@ class LoggedPower:
     notices: list[str]  # what had to be assumed or mended
     simulated: bool = False  # only the power of a run on the virtual node is
     is_series: bool = False  # one of several series of a node, such as a GPU
+    averaged: Averaged | None = None  # of a long log, whose `watts` are means
+    parts: dict[str, Floats] = field(default_factory=dict)  # the watts of its GPUs, DRAM or packages
 
 
-def read_power_logs(path: Path | str, options: LogOptions = _NO_OPTIONS) -> list[LoggedPower]:
-    """One log for each series of each node in the file, or their sum."""
-    source = Source(path)
-    format_name, reading = _recognised(source)
-    options = _merged(options, reading.defaults)
-    title = source.title if format_name == "table" else ""
-    table, chosen = metered_rows(
-        selected(Table(reading.frame, source.name, options.decimal, title), options.where)
-    )
-    del source  # its bytes and text are as large as the table
-    samples = Samples(table, options)
-    series, told = _series(table, samples, options)
-    is_series = bool(told) and not options.sum
-    origin_s = min((time_s[0] for time_s, _ in series.values() if len(time_s)), default=0.0)
-    notices = chosen + told + samples.notices
-    if samples.time_column is None and options.period_s == reading.defaults.period_s:
+def read_power_logs(
+    path: Path | str, options: LogOptions = _NO_OPTIONS, longest_step_s: float = math.inf
+) -> list[LoggedPower]:
+    """One log for each series of each node in the file, or their sum.
+
+    A long log is averaged down, but never to steps of more than `longest_step_s`.
+    """
+    with Source(path) as source:
+        format_name, parsed = _recognised(source)
+        options = _merged(options, parsed.defaults)
+        title = source.title if format_name == "table" else ""
+        choice = RowChoice(source.name, options, parsed.is_tagged)
+        gathered = None
+        for frame in parsed.pieces:
+            table, replaces = choice.take(Table(frame, source.name, options.decimal, title))
+            if replaces:
+                gathered = _Gathered(table, options, choice, parsed.is_tagged, longest_step_s)
+            if gathered and len(table):
+                gathered.add(table)
+    choice.check()
+    assert gathered
+    series, parts, by = gathered.finish()
+    gathered.samples.check((each.watts for each in series.values()), choice.columns[0])
+
+    notices = choice.notices
+    is_series = bool(by) and not options.sum
+    if options.sum and len(series) > 1:
+        series, parts, told = _summed(series, source.name)
+        notices += told
+    elif long_tables.PLACE in by:
+        notices.append(
+            f"Each time has several rows, which are read as {len(series)} series; --sum adds them up"
+        )
+    elif by:
+        picks = "--power-column" if len(choice.columns) > 1 else "--where"
+        notices.append(
+            f"The log holds {len(series)} series, by {listed(map(columns.bare, by))}; "
+            f"--sum adds them up, and {picks} picks one"
+        )
+    notices += gathered.samples.notices
+    if gathered.samples.time_column is None and options.period_s == parsed.defaults.period_s:
         notices.append(
             f"The log has no times: {options.period_s:g} s a sample is assumed; --period changes that"
         )
-    described = ", ".join([format_name, samples.column, *options.where])
-    simulated = is_simulated(table)
+    described = ", ".join([format_name, choice.columns[0], *options.where])
+    origin_s = min(each.time_s[0] for each in series.values())
     return [
-        # Unix times lose their last digits in a float, so round to what a log can hold.
         LoggedPower(
             _rounded(time_s - origin_s),
             watts,
-            node or stem_of(path),
+            name or stem_of(path),
             described,
             notices,
-            simulated,
+            gathered.simulated,
             is_series,
+            averaged and averaged._replace(last_s=round(float(averaged.last_s - origin_s), 6)),
+            parts.get(name, {}),
         )
-        for node, (time_s, watts) in series.items()
+        for name, (time_s, watts, averaged) in series.items()
     ]
 
 
-def _series(
-    table: Table, samples: Samples, options: LogOptions
-) -> tuple[dict[str, tuple[Floats, Floats]], list[str]]:
-    """Times and watts by name, and what to tell of them."""
-    node = table.find(*columns.NODE)
-    names = table.identities(node) if node else None
-    owner = np.zeros(len(table), np.intp) if names is None else pd.factorize(names)[0]
-    if keys := long_tables.split(table, samples, owner, [node]):
-        own = long_tables.series_names(table, keys)
-        names = own if names is None else names + " " + own
-    rows = {"": np.arange(len(table))} if names is None else groups(names)
-    series = {name: found[:2] for name in rows if len((found := samples.series(rows[name]))[0])}
-    if not series:
-        raise HpctuneError(f"{table.file_name} has one row of energy, and power takes two: log for longer.")
-    samples.question_unit(watts for _, watts in series.values())
-    if options.sum and len(series) > 1:
-        read = {name: found for name, found in series.items() if not np.isnan(found[1]).all()} or series
-        finest, watts = long_tables.added(list(read.values()), table.file_name)
-        told = [f"{len(read)} series are added up: {listed(read)}"]
-        if len(read) < len(series):
-            told.append(
-                f"The sum lacks {listed(name for name in series if name not in read)}, with no reading"
+_Parts = dict[str, dict[str, Floats]]  # by series
+
+
+class _Gathered:
+    """The series of a table so far. Its first piece settles what the columns mean."""
+
+    def __init__(
+        self, table: Table, options: LogOptions, choice: RowChoice, is_tagged: bool, longest_step_s: float
+    ) -> None:
+        self.samples = Samples(table, options, choice.quantity)
+        self.simulated = self._is_long = False
+        self._columns, self._is_tagged, self._longest_step_s = choice.columns, is_tagged, longest_step_s
+        self._node = table.find(*columns.NODE)
+        self._part_columns = columns.part_columns(
+            table, columns.ReadingColumns(choice.columns, choice.quantity)
+        )
+        # What is assumed or mended in those is not worth a notice: they only help to tell phases apart.
+        self._part_samples = Samples(table, options, choice.quantity)
+        self._keys: long_tables.SeriesColumns | None = None
+        self._buffers: dict[tuple[Key, str], SeriesBuffer] = {}
+        self._waiting_rows, self._max_samples = 0, MAX_SAMPLES
+
+    def add(self, table: Table) -> None:
+        self.simulated |= is_simulated(table)
+        readings = {name: self.samples.readings(table, name) for name in self._columns}
+        time_s = self.samples.times(table)
+        for part, name in list(self._part_columns.items()):
+            try:
+                readings[name] = self._part_samples.readings(table, name)
+            except (HpctuneError, KeyError):
+                del self._part_columns[part]
+        if self._keys is None:
+            self._keys = long_tables.SeriesColumns(
+                table,
+                time_s if self.samples.time_column else None,
+                readings[self._columns[0]],
+                table.identities(self._node)[0] if self._node else np.zeros(len(table), np.intp),
+                [*self._columns, self.samples.time_column, self._node],
+                self._is_tagged,
             )
-        return {"": (list(read.values())[finest][0], watts)}, told
-    if long_tables.PLACE in keys:
-        return series, [
-            f"Each time has several rows, which are read as {len(series)} series; --sum adds them up"
-        ]
-    if keys:
-        by = listed(map(columns.bare, keys))
-        return series, [
-            f"The log holds {len(series)} series, by {by}; --sum adds them up, and --where picks one"
-        ]
-    return series, []
+        lines = np.asarray(table.lines)
+        for key, rows in self._keys.rows(table, time_s, self._node).items():
+            own_s, own_lines = time_s[rows], lines[rows]
+            for name, values in readings.items():
+                if (key, name) not in self._buffers:
+                    samples = self.samples if name in self._columns else self._part_samples
+                    self._buffers[key, name] = SeriesBuffer(samples, name)
+                self._buffers[key, name].add(Rows(own_s, values[rows], own_lines))
+        series_count = len(self._buffers) * len(self._columns) // len(readings)
+        if series_count > max(long_tables.MAX_SERIES, len(self._columns)):
+            raise long_tables.too_many_series(table.file_name)
+        self._waiting_rows += len(table) * len(self._columns)
+        least = MIN_SAMPLES_A_SERIES * series_count
+        self._max_samples = max(MAX_SAMPLES, least)
+        # Once a log has proved long, its rows need not wait for the others.
+        if self._waiting_rows > (max(MAX_SAMPLES // 4, least) if self._is_long else self._max_samples):
+            self._make_room()
+
+    def _make_room(self) -> None:
+        buffers = list(self._buffers.values())
+        with_parts = self._max_samples * (len(self._columns) + len(self._part_columns)) // len(self._columns)
+        make_room(buffers, with_parts, self._longest_step_s)
+        self._waiting_rows, self._is_long = 0, True
+
+    def finish(self) -> tuple[dict[str, Series], _Parts, list[str]]:
+        """Each series by its name, its parts, and the columns that tell the series of one node apart."""
+        assert self._keys
+        if self._is_long:
+            self._make_room()
+        keys = list(dict.fromkeys(key for key, _ in self._buffers))
+        names, by = self._keys.names(keys, self._node)
+        series: dict[str, Series] = {}
+        parts: _Parts = {}
+        for key, name in zip(keys, names, strict=True):
+            for column in self._columns:
+                if len((found := self._buffers.pop((key, column)).finish()).time_s):
+                    series[f"{name} {column}".lstrip() if len(self._columns) > 1 else name] = found
+            for part, column in self._part_columns.items() if name in series else ():
+                with contextlib.suppress(HpctuneError):
+                    time_s, watts, _ = self._buffers.pop((key, column)).finish()
+                    parts.setdefault(name, {})[part] = long_tables.at_times(
+                        time_s, watts, series[name].time_s
+                    )
+        return series, parts, [*by, "column"] if len(self._columns) > 1 else by
+
+
+def _summed(series: dict[str, Series], file_name: str) -> tuple[dict[str, Series], _Parts, list[str]]:
+    """The sum as the only series, its parts, and what to tell of it."""
+    read = {name: each for name, each in series.items() if not np.isnan(each.watts).all()}
+    finest, watts = long_tables.added([each[:2] for each in read.values()], file_name)
+    time_s, _, averaged = list(read.values())[finest]
+    if averaged:
+        averaged = averaged._replace(
+            mean_w=float(np.average(watts[~np.isnan(watts)], weights=averaged.held_s[~np.isnan(watts)]))
+        )
+    parts: dict[str, Floats] = {}
+    for name, each in read.items():
+        if part := columns.part_named(name):
+            parts[part] = parts.get(part, 0.0) + long_tables.at_times(each.time_s, each.watts, time_s)
+    told = [f"{len(read)} series are added up: {listed(read)}"]
+    if len(read) < len(series):
+        told.append(f"The sum lacks {listed(name for name in series if name not in read)}, with no reading")
+    return {"": Series(time_s, watts, averaged)}, {"": parts if len(parts) > 1 else {}}, told
 
 
 def _rounded(time_s: Floats) -> Floats:
+    """Unix times lose their last digits in a float, so round to what a log can hold."""
     rounded = np.round(time_s, 6)
     return rounded if (np.diff(rounded) > 0).all() else time_s
 
@@ -112,7 +217,7 @@ def _recognised(source: Source) -> tuple[str, ParsedLog]:
     for name, read in FORMATS.items():
         if reading := read(source):
             return name, reading
-    return "table", ParsedLog(source.frame)
+    return "table", ParsedLog(source.frames())
 
 
 def _merged(given: LogOptions, defaults: LogOptions) -> LogOptions:

@@ -2,172 +2,135 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs import columns
-from hpctune.power_logs.options import ENERGY_UNITS, POWER_UNITS, LogOptions
+from hpctune.phases.series import Floats, Indices
+from hpctune.power_logs import columns, glitches
+from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.quantities import Quantity
 from hpctune.power_logs.table import Table, listed
 from hpctune.power_logs.times import read_seconds
 from hpctune.power_logs.units import read_scaled
 
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
-
 PLAUSIBLE_W = (0.1, 5e6)  # from a sleeping board to a machine room
 
 
-def selected(table: Table, conditions: tuple[str, ...]) -> Table:
-    """The rows that meet every COLUMN=VALUE."""
-    for condition in conditions:
-        column, _, value = condition.partition("=")
-        name = table.require(column.strip(), "--where")
-        strings = table.strings(name)
-        table = table.only(strings == value.strip())
-        if not len(table):
-            raise HpctuneError(
-                f"{table.file_name} has no row with {condition!r}: "
-                f"give --where one of {listed(strings.unique())}."
-            )
-    return table
+class Rows(NamedTuple):
+    """Some rows of one series. A reading is in watts or joules, and NaN where it is missing."""
 
+    time_s: Floats
+    readings: Floats
+    lines: Indices  # in the file
 
-def metered_rows(table: Table) -> tuple[Table, list[str]]:
-    """In a table with a row for each of many metrics, the rows of power, or else those of energy."""
-    value = table.find(*columns.VALUE)
-    for name in filter(None, (value and columns.unit_column(table, value), table.find(*columns.METRIC))):
-        cells = table.strings(name)
-        distinct = cells.unique()
-        for test in columns.is_power, columns.is_energy:
-            if wanted := list(filter(test, distinct)):
-                if len(wanted) < len(distinct):
-                    return table.only(cells.isin(wanted)), [f"Only the rows of {listed(wanted)} are read"]
-                return table, []
-    return table, []
+    def at(self, index: Indices | slice) -> "Rows":
+        return Rows(self.time_s[index], self.readings[index], self.lines[index])
+
+    @classmethod
+    def joined(cls, parts: Iterable["Rows"]) -> "Rows":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def is_simulated(table: Table) -> bool:
     """A run's `simulated` column still counts once its power has been saved in another format."""
     name = table.find("simulated")
-    return name is not None and bool(table.strings(name).str.lower().isin(["true", "1"]).any())
+    return name is not None and bool(table.coded(name)[1].str.lower().isin(["true", "1"]).any())
 
 
-def groups(values: "pd.Series[str]") -> dict[str, Indices]:
-    """Row positions for each value, in order of first appearance."""
-    codes, distinct = pd.factorize(values)
-    ends = np.cumsum(np.bincount(codes))
-    return dict(zip(distinct, np.split(np.argsort(codes, kind="stable"), ends[:-1]), strict=True))
+def groups(codes: Indices) -> list[Indices]:
+    """The positions of code 0, of code 1, and so on."""
+    small = codes.astype(np.min_scalar_type(codes.max()))  # which numpy sorts in linear time
+    return np.split(np.argsort(small, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
 
 
 class Samples:
-    """A table's times and readings. `notices` tells what had to be assumed or mended."""
+    """Reads times and readings from each piece of a table. `notices` tells what was assumed or mended."""
 
-    def __init__(self, table: Table, options: LogOptions) -> None:
-        if not len(table):
-            raise HpctuneError(f"{table.file_name} has no samples: give a table with rows below its header.")
-        self._table, self._options = table, options
+    def __init__(self, table: Table, options: LogOptions, quantity: Quantity) -> None:
+        self._file_name, self._line_word, self._options = table.file_name, table.line_word, options
+        says_energy = (
+            options.energy_column or options.energy_unit or (options.energy_kind and not options.power_column)
+        )
+        self.is_energy = quantity == Quantity.ENERGY or (quantity != Quantity.POWER and bool(says_energy))
+        self._unit_flag = "--energy-unit" if self.is_energy else "--power-unit"
         self._mended: Counter[str] = Counter()
         self._assumed: dict[str, None] = {}
-        self._unit_is_assumed = False
-        names, self._is_energy = columns.reading_columns(table, options)
-        self._unit_flag = "--energy-unit" if self._is_energy else "--power-unit"
-        self.column = names[0]
+        self._unitless: dict[str, None] = {}
+        self._glitches: list[tuple[str, float]] = []
+        self._glitch_count = 0
+        self._last_timed: tuple[pd.DataFrame, float] | None = None
         self.time_column = columns.time_column(table, options)
-        self.readings: Floats = sum(map(self._read_readings, names[1:]), self._read_readings(names[0]))
-        if len(names) > 1:
-            self._assumed[f"These columns are added up: {listed(names)}"] = None
-        self.time_s = self._read_times()
-        if np.isnan(self.readings).all():
+        if self.time_column is None and options.period_s is None:
             raise HpctuneError(
-                f"{table.file_name} has no readings: every value of {self.column!r} is missing."
+                f"{table.file_name} has no column that looks like a time, only {listed(table.names)}: "
+                "name one with --time-column, or give --period SECONDS."
             )
 
     @property
     def notices(self) -> list[str]:
-        return [*self._assumed, *(f"{what}: {count}" for what, count in self._mended.items() if count)]
-
-    def series(self, rows: Indices) -> tuple[Floats, Floats, Indices]:
-        """Times, watts, and the row behind each sample, for the rows of one series."""
-        timed: Floats = np.arange(len(rows), dtype=np.float64) * (self._options.period_s or 0.0)
-        time_s = timed if self.time_column is None else self.time_s[rows]
-        known = np.flatnonzero(~np.isnan(time_s))
-        self._mended["Rows with no time, left out"] += len(rows) - len(known)
-        self._mended["Times out of order, sorted"] += int((np.diff(time_s[known]) < 0).sum())
-        order = known[np.argsort(time_s[known], kind="stable")]
-        rows, time_s = rows[order], time_s[order]
-        readings = self.readings[rows]
-        self._mended["Negative readings, taken as missing"] += int((readings < 0).sum())
-        readings[readings < 0] = np.nan
-        kind = self._energy_kind(readings) if self._is_energy else None
-
-        if (time_s[1:] == time_s[:-1]).any():
-            distinct_s, first = np.unique(time_s, return_index=True)
-            self._mended["Rows that repeat a time, merged"] += len(time_s) - len(distinct_s)
-            by_time = pd.Series(readings).groupby(time_s)
-            merged = (
-                by_time.sum(min_count=1) if kind == "interval" else by_time.last() if kind else by_time.mean()
+        notices = list(self._assumed)
+        if self._unitless:
+            unit = "J" if self.is_energy else "W"
+            notices.insert(
+                0,
+                f"{listed(self._unitless, 3)} names no unit, and is read as {unit}; "
+                f"{self._unit_flag} changes that",
             )
-            time_s, readings, rows = distinct_s, np.array(merged, np.float64), rows[first]
-        if kind is None:
-            return time_s, readings, rows
-        # The first row only opens the first interval.
-        energy_j = np.diff(readings) if kind == "counter" else readings[1:]
-        self._mended["Counter wraps or resets, taken as missing"] += int((energy_j < 0).sum())
-        return time_s[1:], np.where(energy_j < 0, np.nan, energy_j) / np.diff(time_s), rows[1:]
+        if self._glitches:
+            notices.append(glitches.notice(self._glitch_count, self._glitches))
+        return notices + [f"{what}: {count}" for what, count in self._mended.items() if count]
 
-    def question_unit(self, series: Iterable[Floats]) -> None:
-        """Power that no computer draws means a wrong unit. A guessed one is refused; a stated one, told."""
-        usual_w = max((np.median(watts[watts > 0]) for watts in series if (watts > 0).any()), default=1.0)
-        if (
-            PLAUSIBLE_W[0] <= usual_w <= PLAUSIBLE_W[1]
-            or self._options.power_unit
-            or self._options.energy_unit
-        ):
-            return
-        doubt = f"{self.column!r} comes to {usual_w:.3g} W"
-        if self._unit_is_assumed:
-            raise HpctuneError(
-                f"{self._table.file_name} names no unit, and as {'joules' if self._is_energy else 'watts'} "
-                f"{doubt}: give {self._unit_flag}."
-            )
-        self._assumed[f"{doubt}, which is odd for a computer; {self._unit_flag} corrects its unit"] = None
-
-    def _read_times(self) -> Floats:
-        table = self._table
+    def times(self, table: Table) -> Floats:
+        """On one axis for all pieces. Zeros where the log has no times."""
         if self.time_column is None:
-            if self._options.period_s is None:
-                raise HpctuneError(
-                    f"{table.file_name} has no column that looks like a time, only {listed(table.names)}: "
-                    "name one with --time-column, or give --period SECONDS."
-                )
             return np.zeros(len(table))
-        time_s = read_seconds(table, self.time_column, self._options)
-        if np.isnan(time_s).all():
-            raise HpctuneError(
-                f"{table.file_name} has no times: every value of {self.time_column!r} is missing."
-            )
+        names = list(dict.fromkeys(filter(None, [self.time_column, table.find("date")])))
+        frame = table.frame[names].set_axis(table.lines)
+        if self._last_timed is None:
+            time_s = read_seconds(table, self.time_column, self._options)
+        else:
+            # The row before the piece is read again with it, since a time of day does not say which day.
+            row, row_s = self._last_timed
+            time_s = read_seconds(table.with_frame(pd.concat([row, frame])), self.time_column, self._options)
+            time_s = time_s[1:] + (row_s - time_s[0])
+        if len(timed := np.flatnonzero(~np.isnan(time_s))):
+            self._last_timed = frame.iloc[timed[-1:]], time_s[timed[-1]]
         return time_s
 
-    def _read_readings(self, name: str) -> Floats:
-        options = self._options
-        units, given = (
-            (ENERGY_UNITS, options.energy_unit) if self._is_energy else (POWER_UNITS, options.power_unit)
-        )
-        values, assumed = read_scaled(self._table, name, units, given)
-        if assumed:
-            self._unit_is_assumed = True
-            self._assumed[
-                f"{name!r} names no unit, and is read as {next(iter(units))}; {self._unit_flag} changes that"
-            ] = None
+    def readings(self, table: Table, name: str) -> Floats:
+        units = (Quantity.ENERGY if self.is_energy else Quantity.POWER).units
+        given = self._options.energy_unit if self.is_energy else self._options.power_unit
+        values, is_assumed = read_scaled(table, name, units, given)
+        if is_assumed:
+            self._unitless[name] = None
         return values
 
-    def _energy_kind(self, energy_j: Floats) -> str:
+    def ordered(self, rows: Rows, rows_before: int = 0) -> Rows:
+        """The rows of one series, sorted by time. `rows_before` counts its rows in earlier calls."""
+        if self.time_column is None:
+            position = np.arange(rows_before, rows_before + len(rows.time_s), dtype=np.float64)
+            rows = rows._replace(time_s=position * (self._options.period_s or 0.0))
+        if (untimed := np.isnan(rows.time_s)).any():
+            self._mended["Rows with no time, left out"] += int(untimed.sum())
+            rows = rows.at(np.flatnonzero(~untimed))
+        if falls := int((rows.time_s[1:] < rows.time_s[:-1]).sum()):
+            self._mended["Times out of order, sorted"] += falls
+            rows = rows.at(np.argsort(rows.time_s, kind="stable"))
+        if (negative := rows.readings < 0).any():
+            self._mended["Negative readings, taken as missing"] += int(negative.sum())
+            rows = rows._replace(readings=np.where(negative, np.nan, rows.readings))
+        return rows
+
+    def energy_kind(self, rows: Rows, column: str) -> str | None:
+        """Whether ordered rows hold a counter or each interval's energy. None for power."""
+        if not self.is_energy:
+            return None
         if self._options.energy_kind:
             return self._options.energy_kind
-        steps = np.diff(energy_j[~np.isnan(energy_j)])
+        steps = np.diff(rows.readings[~np.isnan(rows.readings)])
         rises, falls = int((steps > 0).sum()), int((steps < 0).sum())
         if rises > len(steps) / 2 and falls <= max(1, len(steps) / 20):
             kind, meaning = "counter", "a running counter"
@@ -175,8 +138,67 @@ class Samples:
             kind, meaning = "interval", "the energy since the row before"
         else:
             raise HpctuneError(
-                f"{self._table.file_name}: {self.column!r} may be a running counter or each interval's "
+                f"{self._file_name}: {column!r} may be a running counter or each interval's "
                 "energy: give --energy-kind counter or interval."
             )
-        self._assumed[f"{self.column!r} is read as {meaning}; --energy-kind changes that"] = None
+        self._assumed[f"{column!r} is read as {meaning}; --energy-kind changes that"] = None
         return kind
+
+    def as_power(self, rows: Rows, energy_kind: str | None) -> Rows:
+        """Ordered rows as watts, with one sample for each time."""
+        if energy_kind is None:
+            rows = self._without_glitches(rows)  # before they are averaged with their neighbours
+        if (repeats := rows.time_s[1:] == rows.time_s[:-1]).any():
+            self._mended["Rows that repeat a time, merged"] += int(repeats.sum())
+            by_time = pd.Series(rows.readings).groupby(rows.time_s)
+            if energy_kind == "interval":
+                merged = by_time.sum(min_count=1)
+            else:
+                merged = by_time.last() if energy_kind else by_time.mean()
+            rows = rows.at(np.flatnonzero(np.append(True, ~repeats)))._replace(
+                readings=np.array(merged, float)
+            )
+        if energy_kind is None:
+            return rows
+        # The first row only opens the first interval.
+        energy_j = np.diff(rows.readings) if energy_kind == "counter" else rows.readings[1:]
+        self._mended["Counter wraps or resets, taken as missing"] += int((energy_j < 0).sum())
+        watts = np.where(energy_j < 0, np.nan, energy_j) / np.diff(rows.time_s)
+        return self._without_glitches(Rows(rows.time_s[1:], watts, rows.lines[1:]))
+
+    def _without_glitches(self, rows: Rows) -> Rows:
+        impossible = glitches.impossible(rows.readings)
+        if not impossible.any():
+            return rows
+        self._glitch_count += int(impossible.sum())
+        if len(self._glitches) < glitches.MAX_NAMED:
+            first = rows.at(np.flatnonzero(impossible)[: glitches.MAX_NAMED])
+            places = (f"{self._line_word} {line}" for line in first.lines)
+            self._glitches += zip(places, first.readings.tolist(), strict=True)
+        return rows._replace(readings=np.where(impossible, np.nan, rows.readings))
+
+    def check(self, series: Iterable[Floats], column: str) -> None:
+        """Refuse a log with no power at all. Power that no computer draws means a wrong unit."""
+        read = [watts[~np.isnan(watts)] for watts in series]
+        if self.time_column and self._last_timed is None:
+            raise HpctuneError(
+                f"{self._file_name} has no times: every value of {self.time_column!r} is missing."
+            )
+        if not read:
+            raise HpctuneError(
+                f"{self._file_name} has one row of energy, and power takes two: log for longer."
+            )
+        if not any(map(len, read)):
+            fault = "is missing or impossible" if self._glitches else "is missing"
+            raise HpctuneError(f"{self._file_name} has no readings: every value of {column!r} {fault}.")
+        usual_w = max((np.median(watts[watts > 0]) for watts in read if (watts > 0).any()), default=1.0)
+        is_given = self._options.power_unit or self._options.energy_unit
+        if is_given or PLAUSIBLE_W[0] <= usual_w <= PLAUSIBLE_W[1]:
+            return
+        doubt = f"{column!r} comes to {usual_w:.3g} W"
+        if self._unitless:
+            raise HpctuneError(
+                f"{self._file_name} names no unit, and as {'joules' if self.is_energy else 'watts'} "
+                f"{doubt}: give {self._unit_flag}."
+            )
+        self._assumed[f"{doubt}, which is odd for a computer; {self._unit_flag} corrects its unit"] = None

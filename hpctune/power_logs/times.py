@@ -5,14 +5,17 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs.columns import unit_in
 from hpctune.power_logs.options import TIME_UNITS, LogOptions, unit_named
+from hpctune.power_logs.quantities import unit_in
 from hpctune.power_logs.table import Table
 
 DAY_S = 86_400
+_LARGEST = 1e30  # no unit then overflows
 _UNIX_YEARS_S = (6e8, 4.2e9)  # 1989 to 2103
 _SPREADSHEET_YEARS_D = (32_000, 73_000)  # the same, as a spreadsheet counts days
 
@@ -22,7 +25,8 @@ _CLOCK = rf"(?:(\d+)(?:-| days?,? ))?({_TIME_OF_DAY}) ?([AaPp])?(?:[Mm])?"  # da
 _RESPELLINGS = (
     (r"^\[(.*)\]$", r"\1"),
     (r"^(\d{4})[-_.]?(\d\d)[-_.]?(\d\d)[-_T ](\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)s?", r"\1-\2-\3 \4:\5:\6"),
-    (r"^(20\d\d)([01]\d)([0-3]\d)([0-2]\d)([0-5]\d)([0-5]\d)(\.\d+)?$", r"\1-\2-\3 \4:\5:\6\7"),
+    (r"^(20\d\d)([01]\d)([0-3]\d)([0-2]\d)([0-5]\d)([0-5]\d)", r"\1-\2-\3 \4:\5:\6"),
+    (r"^(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[_,]?(\d+)|-(\d{3}|\d{6}))(Z?)$", r"\1.\2\3\4"),  # a fraction
     (r"^(\d\d)/([A-Za-z]{3})/(\d{4}):", r"\1 \2 \3 "),  # as web servers do
     (r"^([A-Za-z]{3} +\d\d?) (\d\d:\d\d:[\d.]+)$", r"\1 2000 \2"),  # syslog has no year; this is a leap one
     (r"([-+]\d{4}) [A-Z]{3,4}$", r"\1"),  # Go names the zone twice
@@ -46,18 +50,50 @@ def read_seconds(table: Table, name: str, options: LogOptions) -> NDArray[np.flo
         seconds = _unix_s(pd.to_datetime(table.frame[name], utc=True))
     elif kind == "m":
         seconds = pd.to_timedelta(table.frame[name]).dt.total_seconds()
+    elif not options.time_format and (iso_s := _from_iso_dates(table, name)) is not None:
+        return iso_s
     elif options.time_format:
         seconds = _from_dates(table, name, table.present(name), options.time_format)
+    elif (compact := _compact_date_and_time(table, name)) is not None:
+        seconds = _from_any_dates(table, name, _respelled(compact))
     else:
         first = _respelled(table.first(name))
         if first.empty or not re.search(r":|\d[-/]\d", first.iloc[0]):
             return _from_numbers(table, name, options.time_unit)
+        if table.is_numeric(name) and (table.numbers(name) % 1 > 0).any():
+            fault = "is a date stored as a number, which has lost its fraction of a second"
+            table.refuse(name, table.frame[name].notna(), fault, "store it as text")
         written = _respelled(table.present(name))
         if re.fullmatch(_CLOCK, written.iloc[0]) and not table.find("date"):
             seconds = _from_times_of_day(table, name, written)
         else:
             seconds = _from_any_dates(table, name, written)
     return np.array(seconds.reindex(table.frame.index), np.float64)
+
+
+def _from_iso_dates(table: Table, name: str) -> NDArray[np.float64] | None:
+    """The commonest dates by the fastest way, if the column holds nothing else."""
+    first = str(table.frame[name].iloc[0])
+    if not re.match(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:", first):
+        return None
+    dates = pc.replace_substring(pa.array(table.strings(name)), "/", "-")
+    try:
+        moments = dates.cast(pa.timestamp("ns", "UTC" if re.search("[-+Z]", first[10:]) else None))
+    except pa.ArrowInvalid:
+        return None
+    whole_s, rest_ns = np.divmod(np.asarray(moments.cast(pa.int64())), 10**9)
+    return np.asarray(whole_s + rest_ns / 1e9)
+
+
+def _compact_date_and_time(table: Table, name: str) -> "pd.Series[str] | None":
+    """For a date such as 20240304 in one column, and a time such as 095959.5 in another."""
+    date = table.find("date")
+    if not date or date == name or not re.fullmatch(r"20\d\d[01]\d[0-3]\d", "".join(table.first(date))):
+        return None
+    clock = table.present(name)
+    if not len(clock) or not clock.str.fullmatch(r"[0-2]\d[0-5]\d[0-5]\d(?:[.,]\d+)?").all():
+        return None
+    return table.strings(date)[clock.index] + " " + clock
 
 
 def _respelled(written: "pd.Series[str]") -> "pd.Series[str]":
@@ -72,12 +108,16 @@ def _respelled(written: "pd.Series[str]") -> "pd.Series[str]":
 def _from_numbers(table: Table, name: str, unit: str | None) -> NDArray[np.float64]:
     suffix = table.suffixes(name, TIME_UNITS)[:1]
     values = table.numbers(name, suffix)
+    table.refuse(name, pd.Series(np.abs(values) > _LARGEST), "is too large a number")
     unit = unit_named(unit or "".join(suffix), TIME_UNITS) or unit_in(name, TIME_UNITS)
-    known = np.unique(values[~np.isnan(values)])
-    if unit or len(known) < 2:
-        return values * TIME_UNITS[unit or "s"]
+    if unit:
+        return values * TIME_UNITS[unit]
+    known = np.sort(values[~np.isnan(values)])
+    known = known[np.diff(known, prepend=-np.inf) > 0]
+    if len(known) < 2:
+        return values
     for scale in (1.0, 1e-3, 1e-6, 1e-9):
-        if _UNIX_YEARS_S[0] < known[0] * scale < _UNIX_YEARS_S[1]:
+        if _UNIX_YEARS_S[0] < known[len(known) // 2] * scale < _UNIX_YEARS_S[1]:
             return values * scale
     could_be_days = _SPREADSHEET_YEARS_D[0] < known[0] < _SPREADSHEET_YEARS_D[1]
     if (could_be_days and np.median(np.diff(known)) < 0.05) or known[0] > _UNIX_YEARS_S[1]:
@@ -117,6 +157,9 @@ def _from_any_dates(table: Table, name: str, written: "pd.Series[str]") -> "pd.S
     )
     if day_first.notna().all() and month_first.notna().all():
         unclear = (day_first.diff() - month_first.diff()).abs() > 1  # within one day, the order is no matter
+        for seconds in day_first, month_first:
+            if (seconds.diff()[unclear].abs() < 3600).all():  # only this order runs on through midnight
+                return seconds
         fix = "give --time-format, such as '%d/%m/%Y %H:%M:%S'"
         table.refuse(name, unclear, "may have the day or the month first", fix)
     seconds = min(day_first, month_first, key=lambda found: found.isna().sum())

@@ -1,13 +1,15 @@
 """The unit of each reading, wherever the file states it."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from hpctune.power_logs import columns
+from hpctune.power_logs.metered_rows import describing_columns
 from hpctune.power_logs.options import unit_named
+from hpctune.power_logs.quantities import unit_in
 from hpctune.power_logs.table import Table
 
 # As in "power in kW", "Units: kWh" and "Energy (Wh)".
@@ -24,25 +26,35 @@ def read_scaled(
     suffixes = table.suffixes(name, units)
     values = table.numbers(name, suffixes)
     if given:
-        return values * units[unit_named(given, units) or given], False
+        return _scaled(values, units[unit_named(given, units) or given]), False
     scale = np.full(len(table), np.nan)
 
-    def fill(words: "pd.Series[str]", is_name: bool = False) -> None:
-        codes, distinct = pd.factorize(words)
-        found = [columns.unit_in(word, units) if is_name else unit_named(word, units) for word in distinct]
-        np.copyto(
-            scale, np.array([units.get(unit or "", np.nan) for unit in found])[codes], where=np.isnan(scale)
-        )
+    def fill(codes: NDArray[np.intp], found: Iterable[str | None]) -> None:
+        scales = np.array([units.get(unit or "", np.nan) for unit in found])
+        np.copyto(scale, scales[codes], where=np.isnan(scale))
+
+    def fill_from(column: str) -> None:
+        codes, names = table.coded(column)
+        fill(codes, (unit_in(text, units) for text in names))
 
     if suffixes:
-        fill(table.strings(name).str.replace(r"^.*[\d\s.,]", "", regex=True))
+        codes, endings = table.endings(name)
+        fill(codes, (unit_named(ending, units) for ending in endings))
     if unit_column := columns.unit_column(table, name):
-        fill(table.strings(unit_column), is_name=True)
-    if unit := columns.unit_in(name, units):
+        fill_from(unit_column)
+    if unit := unit_in(name, units):
         scale[np.isnan(scale)] = units[unit]
-    elif metric := table.find(*columns.METRIC):
-        fill(table.strings(metric), is_name=True)
+    elif np.isnan(scale).any():
+        meant, others = describing_columns(table, name)
+        for column in meant + others:
+            fill_from(column)
     stated = {unit_named(word, units) for word in _IN_A_TITLE.findall(table.title)} - {None}
     if len(stated) == 1:
         scale[np.isnan(scale)] = units[str(stated.pop())]
-    return values * np.nan_to_num(scale, nan=1.0), bool(np.isnan(scale[~np.isnan(values)]).any())
+    is_unstated = np.isnan(scale)
+    return _scaled(values, np.where(is_unstated, 1.0, scale)), bool((is_unstated & ~np.isnan(values)).any())
+
+
+def _scaled(values: NDArray[np.float64], scale: NDArray[np.float64] | float) -> NDArray[np.float64]:
+    """A meter's mark for "no value" may be infinite, or the largest float. It stays absurd, but finite."""
+    return np.clip(values, -1e100, 1e100) * scale

@@ -1,6 +1,5 @@
 """Reads tables of measured time and energy by frequency. See docs/formats/surface-table.md."""
 
-import unicodedata
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
-from hpctune.power_logs.table import Table, read_table
+from hpctune.power_logs.table import Table, folded, read_table
 from hpctune.simulation import gpu_model
 from hpctune.simulation.surfaces import Surface
 
@@ -19,6 +18,10 @@ MAX_SURFACES = 1000
 MAX_CLOCKS = 256  # on one axis of one surface
 MAX_RATIO = 100.0  # between a surface's times, or its energies
 CLOCK_RANGE_MHZ = (50, 50_000)
+# What spreadsheets and people call a row that sums up others, perhaps with a workload's name beside it.
+_SUMMARY = (
+    r"(?:.* )?(?:(?:sub|grand ?)?totals?|sum|summary|averages?|avg|mean|median|overall|min|max)(?:[ :.(].*)?"
+)
 
 
 class Workload(NamedTuple):
@@ -37,10 +40,33 @@ def _column(table: Table, path: Path, name: str) -> NDArray[np.float64]:
         wrong |= (values < CLOCK_RANGE_MHZ[0]) | (values > CLOCK_RANGE_MHZ[1])
     if wrong.any():
         advice = "give clocks in MHz" if name.endswith("mhz") else "it must be above zero"
-        raise HpctuneError(
-            f"{path} has {name} {values[wrong][0]:g} in data row {wrong.argmax() + 1}: {advice}."
-        )
+        place = f"data row {wrong.argmax() + 1} ({table.line_word} {table.lines[int(wrong.argmax())]})"
+        raise HpctuneError(f"{path} has {name} {values[wrong][0]:g} in {place}: {advice}.")
     return values
+
+
+def _named_summaries(table: Table) -> NDArray[np.bool_]:
+    """Rows that say "Total" in place of a number, or "stream average" in place of a name."""
+    clocks = [name for axis in AXES if (name := table.find(f"{axis}_mhz"))]
+    settings = np.unique([table.coded(name)[0] for name in clocks], axis=1, return_inverse=True)[1].ravel()
+    found = np.zeros(len(table), bool)
+    for name in filter(None, [*clocks, table.find("workload"), table.find("machine")]):
+        codes, distinct = table.coded(name)
+        for code in np.flatnonzero(distinct.str.fullmatch(_SUMMARY, case=False))[:MAX_SURFACES]:
+            own = codes == code
+            # A workload may be called "sum". It then has several settings, which any others have too.
+            is_shared = 2 * own.sum() >= len(table) or np.isin(settings[own], settings[~own]).any()
+            if name in clocks or not (np.ptp(settings[own]) and is_shared):
+                found |= own
+    return found
+
+
+def _sums_up(columns: NDArray[np.float64]) -> bool:
+    """Whether the last row holds the sum or the mean of the others in every column, whatever it is called."""
+    columns = columns[~np.isnan(columns).any(axis=1)]
+    last, sums = columns[:, -1], columns[:, :-1].sum(axis=1)
+    is_sum, is_mean = (np.isclose(last, each, rtol=0.002) for each in (sums, sums / (columns.shape[1] - 1)))
+    return bool((is_sum | is_mean).all() and np.ptp(columns[2:, :-1], axis=1).any())
 
 
 def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
@@ -52,6 +78,7 @@ def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
         raise HpctuneError(
             f"{path} is not a surface table: it needs the columns core_mhz, time_s and energy_j."
         )
+    table = table.only(~_named_summaries(table))
     clocks = {axis: _column(table, path, f"{axis}_mhz") for axis in AXES}
     times, energies = _column(table, path, "time_s"), _column(table, path, "energy_j")
     machines, names = (
@@ -62,10 +89,13 @@ def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
     spellings: dict[str, str] = {}  # names that differ only in case or in how accents are stored are one
 
     def spelled(name: str) -> str:
-        return spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        return spellings.setdefault(folded(name), name)
 
     # A row with no clock, such as a total, is no measurement.
-    for row in np.flatnonzero(~np.isnan(times + energies + np.fmax.reduce(list(clocks.values())))).tolist():
+    rows = np.flatnonzero(~np.isnan(times + energies + np.fmax.reduce(list(clocks.values()))))
+    while len(rows) > 3 and _sums_up(np.array([times, energies, *clocks.values()])[:, rows]):
+        rows = rows[:-1]
+    for row in rows.tolist():
         setting = Setting({axis: round(mhz[row]) for axis, mhz in clocks.items() if not np.isnan(mhz[row])})
         groups[spelled(machines[row]), spelled(names[row])][setting].append(row)
     if not groups:
@@ -73,8 +103,8 @@ def read_workloads(path: Path, decimal: str | None = None) -> list[Workload]:
     if len(groups) > MAX_SURFACES:
         raise HpctuneError(f"{path} has over {MAX_SURFACES} workloads: split it.")
     workloads = []
-    for (machine, name), rows in groups.items():
-        medians = {s: (float(np.median(times[r])), float(np.median(energies[r]))) for s, r in rows.items()}
+    for (machine, name), repeats in groups.items():
+        medians = {s: (float(np.median(times[r])), float(np.median(energies[r]))) for s, r in repeats.items()}
         surface = _surface(medians, f"{name!r} in {path}")
         workloads.append(Workload(machine, name, surface, medians[surface.grid.top][0]))
     return workloads

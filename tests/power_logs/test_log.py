@@ -19,6 +19,10 @@ SAME_LOG = {
     "thousands points": "t_s;watts\n0;1.100,5\n1;1.200\n2;1.300\n",
     "thousands commas": 't_s,watts\n0,"1,100.5"\n1,"1,200"\n2,"1,300"\n',
     "title and blanks": "Rack 4, week 2\nRows,3\n\nt_s,watts,\n0,1100.5,\n\n1,1200,\n  \n2,1300,\n,,\n",
+    "a tab in a note": "note,t_s,watts\nfirst\ttry,0,1100.5\nok,1,1200\nok,2,1300\n",
+    "compact date apart": "date,time,watts\n20240304,235959.5,1100.5\n20240305,000000.5,1200\n"
+    "20240305,000001.5,1300\n",
+    "FreeIPMI": "t,Sensor,Value\n0,Current,1100.5\n1,Current,1200\n2,Current,1300\n",
     "row of units": "time\tpower\nms\tkW\n0\t1.1005\n1000\t1.2\n2000\t1.3\n",
     "aligned by spaces": "# time watts\n  0  1100.5\n  1  1200\n# note\n  2  1300\n",
     "repeated header": "t_s,watts\n0,1100.5\nt_s,watts\n1,1200\n2,1300\n",
@@ -118,10 +122,10 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(read, contents, message):
     assert "\n" not in str(error.value)
 
 
-def test_a_file_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(source, "MAX_FILE_BYTES", 20)
+def test_a_file_that_is_read_whole_is_refused_past_the_limit(read, monkeypatch):
+    monkeypatch.setattr(source, "MAX_WHOLE_CHARS", 20)
     with pytest.raises(HpctuneError, match="split it"):
-        read(SAME_LOG["plain"])
+        read(SAME_LOG["JSON rows"])
 
 
 def test_missing_readings_keep_their_place_on_the_axis(read):
@@ -147,6 +151,15 @@ def test_missing_readings_keep_their_place_on_the_axis(read):
         "20240304 09:59:59|20240304 10:00:01",
         "20240304T095959Z|20240304T100001Z",
         "20240304095959|20240304100001",
+        "20240304095959.250|20240304100001.250",
+        "20240304095959250|20240304100001250",
+        "20240304095959250000|20240304100001250000",
+        "20240304T095959.25Z|20240304T100001.25Z",
+        "20240304_095959_250|20240304_100001_250",
+        "20240304-095959.25|20240304-100001.25",
+        '"20240304095959,25"|"20240304100001,25"',
+        "1/2/2024 23:59:59|2/2/2024 00:00:01",
+        "1/2/2024 23:59:59|1/3/2024 00:00:01",
         "[2024-03-04 09:59:59]|[2024-03-04 10:00:01]",
         "04/Mar/2024:09:59:59 +0100|04/Mar/2024:10:00:01 +0100",
         "Feb 29 23:59:59|Mar  1 00:00:01",

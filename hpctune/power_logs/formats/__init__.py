@@ -5,10 +5,12 @@ from collections.abc import Callable
 from hpctune.power_logs.formats import (
     codecarbon,
     ear,
+    influxdb,
     intel_pcm,
     kwollect,
     likwid,
     perf_stat,
+    prometheus,
     run_power,
     turbostat,
     watts_up,
@@ -16,8 +18,10 @@ from hpctune.power_logs.formats import (
 from hpctune.power_logs.formats.reading import ParsedLog
 from hpctune.power_logs.source import Source
 
-# Those that are no table come first: the others ask for `source.frame`, which may refuse the file.
+# Those that are no table come first: the others ask for `source.first`, which may refuse the file.
 FORMATS: dict[str, Callable[[Source], ParsedLog | None]] = {
+    "Prometheus": prometheus.read,
+    "InfluxDB": influxdb.read,
     "Watts Up": watts_up.read,
     "perf stat": perf_stat.read,
     "turbostat": turbostat.read,

@@ -1,15 +1,15 @@
 """CodeCarbon's emissions.csv, which names no unit: energies are running totals in kWh."""
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs import columns
 from hpctune.power_logs.formats.reading import ParsedLog
 from hpctune.power_logs.options import LogOptions
+from hpctune.power_logs.quantities import Quantity, quantity_of
 from hpctune.power_logs.source import Source
 from hpctune.power_logs.table import Table
 
 
 def read(source: Source) -> ParsedLog | None:
-    table = Table(source.frame, source.name)
+    table = Table(source.first, source.name)
     if not (
         (total := table.find("energy_consumed")) and table.find("emissions", "project_name", "cpu_energy")
     ):
@@ -19,7 +19,10 @@ def read(source: Source) -> ParsedLog | None:
             f"{source.name} has one row for each run, and so no power over time: "
             "have CodeCarbon's tracker flush() during the run."
         )
-    units = {name: "W" for name in table.names if columns.is_power(name)}
-    units |= {name: "kWh" for name in table.names if columns.is_energy(name)}
-    frame = source.frame.rename(columns={name: f"{name} [{unit}]" for name, unit in units.items()})
-    return ParsedLog(frame, LogOptions(energy_column=total))
+    units = {Quantity.POWER: "W", Quantity.ENERGY: "kWh"}
+    names = {
+        name: f"{name} [{units[quantity_of(name)]}]" for name in table.names if quantity_of(name) in units
+    }
+    return ParsedLog(
+        (frame.rename(columns=names) for frame in source.frames()), LogOptions(energy_column=total)
+    )

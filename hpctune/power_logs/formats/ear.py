@@ -7,5 +7,5 @@ from hpctune.power_logs.table import Table
 
 
 def read(source: Source) -> ParsedLog | None:
-    column = Table(source.frame, source.name).find("DC_NODE_POWER_W")
-    return ParsedLog(source.frame, LogOptions(power_column=column)) if column else None
+    column = Table(source.first, source.name).find("DC_NODE_POWER_W")
+    return ParsedLog(source.frames(), LogOptions(power_column=column)) if column else None

@@ -8,8 +8,8 @@ from hpctune.power_logs.source import Source
 def read(source: Source) -> ParsedLog | None:
     # The system's column comes before any of the same name for a socket.
     column = next(
-        (name for name in source.frame.columns if name.lower().startswith("proc energy (joules)")), None
+        (name for name in source.first.columns if name.lower().startswith("proc energy (joules)")), None
     )
     if column is None:
         return None
-    return ParsedLog(source.frame, LogOptions(energy_column=column, energy_kind="interval"))
+    return ParsedLog(source.frames(), LogOptions(energy_column=column, energy_kind="interval"))

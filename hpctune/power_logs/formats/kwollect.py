@@ -9,11 +9,13 @@ NODE_METERS = ("wattmetre_power_watt", "pdu_outlet_power_watt", "bmc_node_power_
 
 
 def read(source: Source) -> ParsedLog | None:
-    table = Table(source.frame, source.name)
+    table = Table(source.first, source.name)
     if not (column := table.find("metric_id")):
         return None
     metrics = set(table.strings(column).unique())
     meter = next((name for name in NODE_METERS if name in metrics), None)
     return (
-        ParsedLog(source.frame, LogOptions(where=(f"{column}={meter}",), power_unit="W")) if meter else None
+        ParsedLog(source.frames(), LogOptions(where=(f"{column}={meter}",), power_unit="W"))
+        if meter
+        else None
     )

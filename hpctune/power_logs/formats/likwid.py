@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.reading import ParsedLog, numbered
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 
@@ -25,7 +25,9 @@ def read(source: Source) -> ParsedLog | None:
             sums = (_total(values[position * cpus : (position + 1) * cpus]) for position in powers.values())
             rows.append([time_s, *sums])
     column = next((name for name in PACKAGE_POWER if name in powers), None)
-    return ParsedLog(pd.DataFrame(rows, columns=["time_s", *powers]), LogOptions(power_column=column))
+    return ParsedLog(
+        [numbered(pd.DataFrame(rows, columns=["time_s", *powers]), "sample")], LogOptions(power_column=column)
+    )
 
 
 def _total(values: list[str]) -> float:

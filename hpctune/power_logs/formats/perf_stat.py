@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.reading import ParsedLog, numbered
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 
@@ -36,4 +36,6 @@ def read(source: Source) -> ParsedLog | None:
     joules = rows.groupby(["time_s", "event"])["joules"].sum(min_count=1).unstack()
     watts = joules.div(np.diff(joules.index, prepend=0.0), axis=0)
     event = next((name for name in PREFERRED_EVENTS if name in watts), watts.columns[0])
-    return ParsedLog(watts.reset_index(), LogOptions(power_column=event, power_unit="W"))
+    return ParsedLog(
+        [numbered(watts.reset_index(), "interval")], LogOptions(power_column=event, power_unit="W")
+    )

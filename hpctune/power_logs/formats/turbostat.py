@@ -33,6 +33,6 @@ def read(source: Source) -> ParsedLog | None:
     frame = frame.rename(columns={"Time_Of_Day_Seconds": "time_s"}).drop(columns="usec", errors="ignore")
     if column == "Pkg_J":
         return ParsedLog(
-            frame, LogOptions(energy_column=column, energy_kind="interval", period_s=DEFAULT_PERIOD_S)
+            [frame], LogOptions(energy_column=column, energy_kind="interval", period_s=DEFAULT_PERIOD_S)
         )
-    return ParsedLog(frame, LogOptions(power_column=column, period_s=DEFAULT_PERIOD_S))
+    return ParsedLog([frame], LogOptions(power_column=column, period_s=DEFAULT_PERIOD_S))

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.reading import ParsedLog, numbered
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 
@@ -17,4 +17,6 @@ def read(source: Source) -> ParsedLog | None:
         return None
     # A garbled reading stays as a gap: the position of a record is its only time.
     tenths = pd.to_numeric(pd.Series(_RECORD.findall(source.text.replace("\0", ""))), errors="coerce")
-    return ParsedLog(pd.DataFrame({"watts": tenths / 10}), LogOptions(period_s=DEFAULT_PERIOD_S))
+    return ParsedLog(
+        [numbered(pd.DataFrame({"watts": tenths / 10}), "record")], LogOptions(period_s=DEFAULT_PERIOD_S)
+    )
