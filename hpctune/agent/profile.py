@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
-from os.path import commonprefix
 
 from hpctune.control.account import RegionTotals
 from hpctune.model.activity import Activity, ActivityChange
@@ -24,6 +23,8 @@ class NodeProfile:
     def add(self, rank: int, sampled: Sampled) -> None:
         self._regions[rank] = sampled.regions
         self.add_stacks(sampled.stacks)
+        if rank == min(self._regions):
+            self._add_activity(sampled.activity)
 
     def add_stacks(self, stacks: list[tuple[CallPath, float]]) -> None:
         for path, time_s in stacks:
@@ -32,6 +33,10 @@ class NodeProfile:
             self._stacks[path] += time_s
 
     def _add_activity(self, changes: list[ActivityChange]) -> None:
+        if changes:
+            # A lower rank that reports late replaces what another said of the same time.
+            while self._activity and self._activity[-1][0] >= changes[0][0]:
+                self._activity.pop()
         self._activity += changes
         if len(self._activity) > MAX_ACTIVITY_CHANGES:
             self._activity = _without_the_briefest(self._activity)
@@ -68,9 +73,16 @@ def _without_the_briefest(changes: list[ActivityChange]) -> list[ActivityChange]
         if index < len(pairs_s) and pairs_s[index] <= longest_s:
             other = changes[index + 1][1]
             longer = path if durations_s[index] >= durations_s[index + 1] else other
-            path = tuple(commonprefix([path, other])) or longer
+            path = _shared_caller(path, other) or longer
             index += 1
         if not kept or kept[-1][1] != path:
             kept.append((time_s, path))
         index += 1
     return kept
+
+
+def _shared_caller(one: CallPath, other: CallPath) -> CallPath:
+    depth = 0
+    while depth < min(len(one), len(other)) and one[depth] == other[depth]:
+        depth += 1
+    return one[:depth]

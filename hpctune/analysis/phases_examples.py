@@ -8,7 +8,6 @@ import numpy as np
 from hpctune.analysis.phases_reading import read_node
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
-from hpctune.phases.naming.regions import fill_moments
 from hpctune.phases.series import PowerTrace
 from hpctune.phases.training.examples import ExampleSet, Recording
 from hpctune.power_logs.labelled import read_labelled
@@ -47,10 +46,10 @@ def _read_run(folder: Path) -> tuple[list[Recording], bool]:
         Recording(
             plain(folder),
             trace.series,
-            np.array([*trace.region_names, ""], object)[fill_moments(trace.region)],
+            np.array([*trace.sampled.names, ""], object)[trace.sampled.region],
         )
         for trace in traces
-        if trace.region is not None
+        if trace.sampled and trace.sampled.region_count
     ]
     if not recordings:
         raise HpctuneError(f"{folder} lacks power samples or regions, and training needs both: leave it out.")

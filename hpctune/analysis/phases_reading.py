@@ -1,35 +1,44 @@
 """Reads a run folder or a log node by node, and finds its phases."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import numpy as np
 
+from hpctune.analysis.phases_of_runs import label_totals, power_of_parts, sampled_code
 from hpctune.analysis.phases_workers import map_in_workers
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.job import JobPhases, NodePhases
+from hpctune.phases.job import JobPhases, LabelTotal, NodePhases
 from hpctune.phases.model import PhaseModel
-from hpctune.phases.naming.likeness import name_by_likeness
-from hpctune.phases.naming.regions import name_by_region, short_names
+from hpctune.phases.naming.likeness import name_by_likeness, with_edges_of_parts
+from hpctune.phases.naming.regions import SampledCode, join_across_clock_changes, name_by_region
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.segmentation.detectors import DETECTORS
-from hpctune.phases.series import Indices, PowerTrace
+from hpctune.phases.series import Floats, PowerTrace
 from hpctune.phases.table import tabulate
 from hpctune.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import NodeFiles, is_run_folder, open_run
-from hpctune.store.run_folder.series import read_overview, read_total, regions_at
+from hpctune.store.run_folder.series import read_overview, read_total
+
+if TYPE_CHECKING:
+    from hpctune.power_logs.averaging import Averaged
+    from hpctune.power_logs.log import LoggedPower
 
 
 class NodeTrace(NamedTuple):
     node: str
     series: PowerTrace
     simulated: bool = False
-    region: Indices | None = None  # for each sample, an index into the names, or -1
-    region_names: Sequence[str] = ()
-    averaged_s: float = 0.0  # the step, where a long run was averaged down
+    sampled: SampledCode | None = None
+    totals: Sequence[LabelTotal] = ()
+    parts: Sequence[Floats] = ()  # the watts of its packages, DRAM or GPUs, at each sample
+    averaged_s: float = 0.0  # the step, where a long run or log was averaged down
+    averaged_log: "Averaged | None" = None
 
 
 class _Labelled(NamedTuple):
@@ -55,23 +64,39 @@ class Labeller:
             spans, named_by = [], "likeness"
         elif self.model:
             spans, named_by = self.model.label(series, self.options), "model"
+            if trace.sampled:
+                spans = join_across_clock_changes(spans, trace.sampled)
         else:
             detector = self.options.detector or ("wild" if self.method == "paper" else "merge")
             edges = DETECTORS[detector](series.watts)
-            if trace.region is None:
-                spans, named_by = name_by_likeness(series.watts, edges), "likeness"
+            if trace.sampled:
+                spans, named_by = name_by_region(edges, trace.sampled), "regions"
             else:
-                spans, named_by = name_by_region(edges, trace.region, trace.region_names), "regions"
+                parts = trace.parts if detector == "merge" else ()
+                edges = with_edges_of_parts(series.watts, edges, parts)
+                spans, named_by = name_by_likeness(series.watts, edges, parts), "likeness"
         phases = NodePhases.of(trace.node, series, tabulate(trace.node, series, spans))
+        if named_by == "regions":
+            phases = replace(phases, recorded_totals=trace.totals)
+        if log := trace.averaged_log:
+            summary = msgspec.structs.replace(
+                phases.summary,
+                samples=log.samples,
+                missing=log.missing,
+                duration_s=log.last_s,
+                mean_w=log.mean_w,
+            )
+            phases = replace(phases, summary=summary)
         return _Labelled(phases, named_by, trace.simulated, trace.averaged_s)
 
 
 def read_node(node: str, files: NodeFiles, origin_unix_s: float, overview_s: float = 0.0) -> NodeTrace:
-    """A run's node: its total power, and the region at the middle of each sample.
+    """A run's node: its total power, and what ran at the middle of each sample.
 
     Given the run's length as `overview_s`, it keeps only enough detail for a picture.
     """
-    simulated = any(record.simulated for record in files.read_records())
+    records = list(files.read_records())
+    simulated = any(record.simulated for record in records)
     if overview_s:
         power, averaged = read_overview(files, origin_unix_s, overview_s).total, False
     else:
@@ -80,9 +105,29 @@ def read_node(node: str, files: NodeFiles, origin_unix_s: float, overview_s: flo
         return NodeTrace(node, PowerTrace.clean([], []), simulated)
     start_s = power.time_s - power.interval_s
     series = PowerTrace.clean(start_s, power.watts, power.interval_s)
-    region, paths = regions_at(files, origin_unix_s, start_s.min() + series.time_s + series.held_s / 2)
-    named = region if region.max() >= 0 else None
-    return NodeTrace(node, series, simulated, named, short_names(paths), series.period_s * averaged)
+    middle_s = start_s.min() + series.time_s + series.held_s / 2
+    trace = NodeTrace(node, series, simulated, averaged_s=series.period_s if averaged else 0.0)
+    if sampled := sampled_code(files, records, origin_unix_s, middle_s):
+        return trace._replace(
+            sampled=sampled, totals=label_totals(records, series, sampled) if records else ()
+        )
+    return trace._replace(parts=power_of_parts(files, origin_unix_s, middle_s))
+
+
+def _trace_of(log: "LoggedPower") -> NodeTrace:
+    if np.isnan(log.watts).all():  # one dead meter must not cost the others
+        return NodeTrace(log.node, PowerTrace.clean([], []), log.simulated)
+    series = PowerTrace.clean(log.time_s, log.watts, log.averaged.held_s if log.averaged else None)
+    read_s = log.time_s[~np.isnan(log.watts)]
+    parts = [
+        np.interp(read_s, log.time_s[known], watts[known])
+        for watts in log.parts.values()
+        if (known := ~np.isnan(watts)).any()
+    ]
+    averaged_s = series.period_s if log.averaged and log.averaged.samples > len(series) else 0.0
+    return NodeTrace(
+        log.node, series, log.simulated, parts=parts, averaged_s=averaged_s, averaged_log=log.averaged
+    )
 
 
 def find_phases(
@@ -105,13 +150,11 @@ def find_phases(
     else:
         from hpctune.power_logs.log import read_power_logs  # pandas takes half a second
 
-        logs = read_power_logs(path, log_options or LogOptions())
+        # A model must see the power at its own rate.
+        longest_step_s = labeller.model.data.period_s if labeller and labeller.model else math.inf
+        logs = read_power_logs(path, log_options or LogOptions(), longest_step_s)
         notices += [f"{notice.rstrip('.')}." for notice in logs[0].notices]
-        readers, of_series = {}, logs[0].is_series
-        for log in logs:
-            silent = len(logs) > 1 and np.isnan(log.watts).all()  # one dead meter must not cost the others
-            series = PowerTrace.clean([], []) if silent else PowerTrace.clean(log.time_s, log.watts)
-            readers[log.node] = partial(NodeTrace, log.node, series, log.simulated)
+        readers, of_series = {log.node: partial(_trace_of, log) for log in logs}, logs[0].is_series
     if node is not None:
         if node not in readers:
             raise HpctuneError(f"{path} has no node {node!r}: give one such as {next(iter(readers))!r}.")
@@ -139,7 +182,7 @@ def label_nodes(
     if averaged_s := max(result.averaged_s for result in results):
         notices = [
             *notices,
-            f"The run is long, so its power is averaged to a sample every {averaged_s:.3g} s.",
+            f"The trace is long, so its power is averaged to a sample every {averaged_s:.3g} s.",
         ]
     nodes = [result.phases for result in results]
     kinds = {result.named_by for result in results}

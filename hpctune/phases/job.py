@@ -1,11 +1,12 @@
 """The phases of all nodes, seen as one job."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpctune.phases.iteration import Iteration, find_iteration
 from hpctune.phases.series import Floats, PowerTrace
@@ -52,6 +53,14 @@ class NodePhases:
     curve_s: Floats
     curve_w: Floats
     mean_w: float = 0.0  # over time: a run logs its first minute at a higher rate
+    recorded_totals: Sequence[LabelTotal] = ()  # a run's own account, which is finer than its phases
+
+    @property
+    def totals(self) -> list[LabelTotal]:
+        if not self.recorded_totals:
+            return _added_up(LabelTotal(p.label, 1, p.duration_s, p.energy_j) for p in self.phases)
+        counts = Counter(name for phase in self.phases for name in phase.label.split(" + "))
+        return [replace(total, phases=counts[total.label]) for total in self.recorded_totals]
 
     @classmethod
     def of(cls, node: str, series: PowerTrace, phases: list[Phase]) -> "NodePhases":
@@ -94,7 +103,8 @@ class JobPhases:
 
     @property
     def totals(self) -> list[LabelTotal]:
-        return totals(self.phases)
+        """One row for each label, the most energy first."""
+        return _added_up(total for node in self.nodes for total in node.totals)
 
     @property
     def typical(self) -> NodePhases | None:
@@ -127,7 +137,7 @@ class JobPhases:
         if self.named_by != "likeness":  # letters mean something only within one node
             shares: dict[str, Floats] = defaultdict(lambda: np.zeros(len(nodes)))
             for index, node in enumerate(nodes):
-                for total in totals(node.phases):
+                for total in node.totals:
                     shares[total.label][index] = total.time_s / node.phases[-1].end_s
             for label, of_time in shares.items():
                 literal = label.replace("{", "{{").replace("}", "}}")
@@ -136,13 +146,14 @@ class JobPhases:
         return [Outlier(nodes[index].summary.node, found[index][1]) for index in order]
 
 
-def totals(phases: Iterable[Phase]) -> list[LabelTotal]:
-    """One row for each label, the most energy first."""
+def _added_up(totals: Iterable[LabelTotal]) -> list[LabelTotal]:
     by_label = defaultdict(list)
-    for phase in phases:
-        by_label[phase.label].append(phase)
+    for total in totals:
+        by_label[total.label].append(total)
     rows = [
-        LabelTotal(label, len(group), sum(p.duration_s for p in group), sum(p.energy_j for p in group))
+        LabelTotal(
+            label, sum(t.phases for t in group), sum(t.time_s for t in group), sum(t.energy_j for t in group)
+        )
         for label, group in by_label.items()
     ]
     return sorted(rows, key=lambda row: -row.energy_j)

@@ -24,7 +24,7 @@ from hpctune.views.units import joules, share, significant
 COLOURS = ("#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#0072b2", "#d55e00", "#c9bd2a", "#8c6bb1", "#66c2a5")
 GREYS = {IDLE: "#999999", UNKNOWN: "#666666"}
 NAMED_BY = {
-    "regions": "Named from the sampled regions",
+    "regions": "Named from the sampled regions and functions",
     "likeness": "No model: phases that look alike share a letter",
     "model": "Named by the model",
 }
@@ -49,7 +49,8 @@ def as_json(job: JobPhases) -> dict[str, Any]:
 
 
 def label_colours(job: JobPhases) -> dict[str, str]:
-    labels = [total.label for total in job.totals if total.label not in GREYS]
+    names = dict.fromkeys([total.label for total in job.totals] + [phase.label for phase in job.phases])
+    labels = [label for label in names if label not in GREYS]
     return dict(zip(labels, cycle(COLOURS))) | GREYS
 
 
@@ -77,7 +78,7 @@ def print_phases(job: JobPhases, console: Console | None = None, max_rows: int |
                 f"and {len(node.phases) - max_rows:,} more: --all lists them, and --export saves them",
                 style="dim",
             )
-        if len(job.totals) < len(job.phases):
+        if node.recorded_totals or len(job.totals) < len(job.phases):
             console.print()
             console.print(_totals_table(job, colours, max_rows))
         _print_outliers(job, console)

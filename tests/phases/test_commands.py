@@ -6,7 +6,7 @@ import pytest
 
 from hpctune import api
 from hpctune.analysis.phases_examples import read_examples
-from hpctune.phases.naming.regions import name_by_region, short_names
+from hpctune.phases.naming.regions import SampledCode, name_by_region, short_names
 from hpctune.phases.table import Span
 from hpctune.store.run_folder import parts, series
 from tests.support import traces
@@ -57,9 +57,10 @@ def test_a_run_is_named_from_its_regions_even_at_equal_power(cli, tmp_path):
 
 
 def test_regions_that_alternate_faster_than_the_meter_share_a_phase():
-    region = np.array([0, 1] * 10 + [2] * 5 + [-1] + [2] * 4 + [-1] * 6)
-    assert name_by_region(np.array([0, 21, 36]), region, ["b", "a", "c"]) == [
-        Span(0, 20, "a + b", 1), Span(20, 30, "c", 1), Span(30, 36, "unknown"),
+    code = np.array([0, 1] * 10 + [2] * 5 + [3] + [2] * 4 + [3] * 6)
+    sampled = SampledCode(code, ["b", "a", "c", "program"], 3, np.zeros(36, int))
+    assert name_by_region(np.array([0, 21, 36]), sampled) == [
+        Span(0, 20, "a + b", 1), Span(20, 30, "c", 1), Span(30, 36, "program", 1),
     ]  # fmt: skip
 
 
@@ -154,7 +155,7 @@ def test_a_long_run_is_averaged_down_and_keeps_its_phases_and_energy(cli, tmp_pa
     monkeypatch.setattr(series, "MAX_TOTAL_SAMPLES", 60)
     averaged = cli("phases", run, "--json")
     assert (exact["traces"][0]["samples"], exact["notices"]) == (300, [])
-    assert averaged["notices"] == ["The run is long, so its power is averaged to a sample every 0.5 s."]
+    assert averaged["notices"] == ["The trace is long, so its power is averaged to a sample every 0.5 s."]
     assert [pytest.approx(phase) for phase in exact["phases"]] == averaged["phases"]
 
 

@@ -1,11 +1,13 @@
 """Names for segments when there is no model: those that look alike share a letter."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import count, product
 from string import ascii_uppercase
 
 import numpy as np
 
+from hpctune.phases.segmentation.merging import MIN_SEGMENT, segment
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.table import IDLE, Span, join_repeats
 
@@ -20,10 +22,12 @@ IDLE_BAND = 0.08  # of the range. An idle node wanders, as daemons wake and fans
 NEAR_SHARE = 0.15  # segments are neighbours across a dip of up to this share of their length
 START_UP_SAMPLES = 10
 EDGE_SAMPLES = 2  # meters smear a step over a sample or two
+# The power of a part of the node, such as its GPUs, counts where it moves by this share of the total.
+PART_SHARE = 0.04
 
 
 class _Segments:
-    def __init__(self, watts: Floats, edges: Indices) -> None:
+    def __init__(self, watts: Floats, edges: Indices, parts: Sequence[Floats] = ()) -> None:
         self.edges, self.length = edges, np.diff(edges)
         trim = np.minimum(EDGE_SAMPLES, (self.length - 1) // 4)
         cores = [watts[start:end] for start, end in zip(edges[:-1] + trim, edges[1:] - trim, strict=True)]
@@ -38,6 +42,8 @@ class _Segments:
         self._log_ripple = np.log(ripple + floor_w)
         self._variance = 1 / (self.length - 2 * trim)  # of either estimate, in its own scale
         self._low = self.level < self.level.min() + IDLE_BAND * span_w
+        self._parts = [_Segments(part, edges) for part in parts]
+        self._part_w = max(PART_SHARE * float(watts.mean()), 1e-12)
 
     def distance(self, one: int, others: Indices, beside: bool = False) -> Floats:
         """Under 1 is alike. A kernel drifts, so a segment `beside` the others may differ by more."""
@@ -52,7 +58,11 @@ class _Segments:
             (4 if beside else 1) * np.log(RIPPLE_FACTOR), error
         )
         apart: Floats = np.hypot((self.level[others] - self.level[one]) / reach, in_ripple)
-        return np.where(self._low[others] & self._low[one] & (not beside), apart / 4, apart)
+        apart = np.where(self._low[others] & self._low[one] & (not beside), apart / 4, apart)
+        for part in self._parts:
+            part_reach = np.maximum(self._part_w, 2 * (part.spread[others] + part.spread[one]))
+            apart = np.maximum(apart, np.abs(part.level[others] - part.level[one]) / part_reach)
+        return apart
 
     def neighbours(self, one: int) -> list[int]:
         found = []
@@ -67,9 +77,22 @@ class _Segments:
         return found
 
 
-def name_by_likeness(watts: Floats, edges: Indices) -> list[Span]:
+def with_edges_of_parts(watts: Floats, edges: Indices, parts: Sequence[Floats]) -> Indices:
+    """Work that moves from the CPUs to memory or to a GPU may leave the total as it was."""
+    for part in parts:
+        own = segment(part)
+        levels = np.add.reduceat(part, own[:-1]) / np.diff(own)
+        large = own[1:-1][np.abs(np.diff(levels)) > PART_SHARE * watts.mean()]
+        after = np.searchsorted(edges, large)
+        edges = np.union1d(
+            edges, large[np.minimum(large - edges[after - 1], edges[after] - large) >= MIN_SEGMENT]
+        )
+    return edges
+
+
+def name_by_likeness(watts: Floats, edges: Indices, parts: Sequence[Floats] = ()) -> list[Span]:
     """`idle` for the lowest group if it is also steady, then A, B, ... in order of appearance."""
-    segments = _Segments(watts, edges)
+    segments = _Segments(watts, edges, parts)
     level, spread = segments.level, segments.spread
     leader = _without_start_ups(segments, _find_leaders(segments))
 
