@@ -16,6 +16,7 @@ RATE_HZ = 20.0  # a ring holds 16 samples, so `collect` is due twice a second
 class RankProfile(NamedTuple):
     stacks: list[tuple[CallPath, float]]  # CPU time by call path; none from a rank that sleeps
     wait_share: float
+    runs_python: bool  # then its stacks lack the Python functions, which can be read only at the instant
 
 
 class SpotCheck:
@@ -26,20 +27,24 @@ class SpotCheck:
         self._tree = CallTree()
         self._times_s: dict[CallPath, float] = defaultdict(float)
         self._waited_s = 0.0
+        self._runs_python = False
 
     def collect(self) -> None:
         for sample in self._sampler.wait(0, ()):
             if isinstance(sample, Sample):
                 frames, complete = sample.frames, sample.complete
-                if interpreter_module(frames):  # Python's frames could be read only at the instant
+                if interpreter_module(frames):
+                    self._runs_python = True
                     frames, complete = merge(frames, complete, [[]]).frames, True
                 stack = self._tree.locate(frames, complete)
                 self._times_s[stack.calls[-1].path] += sample.weight_s
-                self._waited_s += sample.weight_s * stack.waiting
+                if stack.waiting:
+                    self._waited_s += sample.weight_s
 
     def finish(self) -> RankProfile:
         try:
             self.collect()
         finally:
             self._sampler.close()
-        return RankProfile(list(self._times_s.items()), self._waited_s / (sum(self._times_s.values()) or 1))
+        wait_share = self._waited_s / (sum(self._times_s.values()) or 1)
+        return RankProfile(list(self._times_s.items()), wait_share, self._runs_python)

@@ -1,6 +1,5 @@
 """Observation that moves from follower to follower: for their profile, their waiting, and their likeness."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -58,13 +57,14 @@ class Visits:
         weight = (now_s - self._ended_s) / max(now_s - self._began_s, VISIT_S) / max(len(checks), 1)
         for follower, profile in [(follower, check.finish()) for follower, check in checks.items()]:
             # A visit cannot read Python's frames, so its stacks are not those of the leader.
-            is_native = "python" not in os.path.basename(self._followers.leader_program)
-            stacks = [(path, weight * time_s) for path, time_s in profile.stacks] * is_native
+            stacks = (
+                [] if profile.runs_python else [(path, weight * time_s) for path, time_s in profile.stacks]
+            )
             self._send(messages.Followed(visited=follower.rank, stacks=stacks))
             self._tell_waits(follower, profile, now_s - self._began_s)
-            self._judge(follower, profile, is_native)
+            self._judge(follower, profile)
         pause_s = min(PAUSE_SHARE * (now_s - self._start_s), MAX_PAUSE_S)
-        self._ended_s, self._due_s = now_s, now_s + pause_s * (not self._doubted)
+        self._ended_s, self._due_s = now_s, now_s if self._doubted else now_s + pause_s
 
     def _begin(self, now_s: float) -> None:
         waiting = [follower for follower in self._followers.running if follower.leader != follower.rank]
@@ -90,12 +90,13 @@ class Visits:
             region_s = worked_s + waited_s
             self._send(Waited(follower.rank, region, duration_s * region_s / sampled_s, waited_s / region_s))
 
-    def _judge(self, follower: Follower, profile: RankProfile, is_native: bool) -> None:
+    def _judge(self, follower: Follower, profile: RankProfile) -> None:
         work = [(path[-1], time_s) for path, time_s in profile.stacks if path[-1] != WAIT]
         work_s, is_second_look = sum(time_s for _, time_s in work), follower in self._doubted
         self._doubted.discard(follower)
         is_doubted = profile.wait_share > WAITING_SHARE and not follower.is_placed
-        if is_native and work_s >= MIN_WORK_S and self._observer.functions and follower.odd_since_s is None:
+        can_compare = work_s >= MIN_WORK_S and not profile.runs_python
+        if can_compare and self._observer.functions and follower.odd_since_s is None:
             known = {self._followers.leader_rank: self._observer.functions} | self._functions
             alike = (
                 r for r in known if sum(t for name, t in work if name in known[r]) > ALIKE_SHARE * work_s

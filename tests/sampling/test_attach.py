@@ -1,8 +1,10 @@
 """Sampling a process that runs already, and is nobody's child here."""
 
 import os
+import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -15,7 +17,7 @@ from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Hit, Probe, Sample
 from hpctune.sampling.threads import read_status
-from tests.support.sampled import build, names, usual_sample
+from tests.support.sampled import HeldJob, build, names, usual_sample
 
 pytestmark = pytest.mark.needs("gcc")
 
@@ -88,3 +90,15 @@ def test_a_spot_check_tells_a_rank_that_waits_from_one_that_works(name, wait_sha
     busiest, _ = max(profile.stacks, key=lambda stack: stack[1])
     assert busiest == ("main", "outer", "[wait]" if wait_share else name)
     assert profile.wait_share == pytest.approx(wait_share, abs=0.2)
+
+
+def test_a_visit_knows_an_interpreter_of_any_name(tmp_path):
+    python = shutil.copy(sys.executable, tmp_path / "solver")
+    with HeldJob(
+        [python, "-c", "print(flush=True)\nwhile True: pass"], {"PYTHONHOME": sys.base_prefix}
+    ) as job:
+        job.release()
+        job.hear()
+        check, ticks = SpotCheck(job.pid, Modules()), read_status(job.pid).user_ticks
+        job.until(lambda: read_status(job.pid).user_ticks > ticks + 20)
+        assert check.finish().runs_python
