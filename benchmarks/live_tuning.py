@@ -62,9 +62,11 @@ def own_account(nodes: list[NodeRecord]) -> tuple[float, float, float]:
     return truth.saving, truth.slowdown, overhead
 
 
-def lost_s(meetings: list[Path]) -> float:
-    """How much longer the job took for its ranks' delays, with the time that they waited for each other."""
-    first, second = (np.fromfile(file).reshape(-1, 2) for file in meetings)
+def lost_s(first: np.ndarray, second: np.ndarray) -> float:
+    """How much longer the job took for its ranks' delays, with the time that they waited for each other.
+
+    The arguments are the two ranks' notes from mpi_meetings.c, a row for each start and end of a meeting.
+    """
     assert len(first) == len(second), "the ranks did not make the same MPI calls"
     wall_s, taken_s = np.stack([first, second]).transpose(2, 0, 1)
 
@@ -101,7 +103,10 @@ def run_real_code(home: Path, series: Series) -> tuple[Truth, Result]:
         for region in nodes[0].regions
     ]
     own = JobSummary(nodes).virtual
-    untuned_s = own.time_s - lost_s(sorted(home.glob("meetings-*")))
+    meetings = [np.fromfile(file).reshape(-1, 2) for file in sorted(home.glob("meetings-*"))]
+    noted_s = fmean(notes[-1, 1] for notes in meetings)
+    assert noted_s >= 0.5 * (own.time_s - own.untuned_time_s), "the ranks' notes miss the nodes' delays"
+    untuned_s = own.time_s - lost_s(*meetings)
     untuned_j = untuned_s * (own.untuned_energy_j / own.untuned_time_s + own.unmetered_w)
     truth = Truth(
         saving=100 * (1 - (own.energy_j + own.unmetered_w * own.time_s) / untuned_j),

@@ -14,7 +14,7 @@ enum { TAKEN_S = 3 }; /* its place among the counters of hpctune/simulation/virt
 static const volatile double *find_counters(int rank) {
   char pattern[4096];
   glob_t found;
-  snprintf(pattern, sizeof pattern, "%s/user-*/run-*/*/load-%d", getenv("HPCTUNE_RUN_DIR"), rank);
+  snprintf(pattern, sizeof pattern, "%s/user-*/*/run-*/*/load-%d", getenv("HPCTUNE_RUN_DIR"), rank);
   if (glob(pattern, 0, NULL, &found)) return NULL;
   void *counters = mmap(0, 8 * (TAKEN_S + 1), PROT_READ, MAP_SHARED, open(found.gl_pathv[0], O_RDONLY), 0);
   globfree(&found);

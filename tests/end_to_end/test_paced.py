@@ -2,8 +2,10 @@
 
 import os
 
+import numpy as np
 import pytest
 
+from benchmarks.live_tuning import lost_s
 from tests.support.paced import model
 from tests.support.paced.runs import BOUND_PERCENT, PROGRAMS, TOOLS, ranks_of, run_paced
 
@@ -25,6 +27,15 @@ def test_the_best_saving_spends_the_bound_where_it_pays_most():
     assert (
         min(each_alone) < model.best_saving_percent([computing, streaming], BOUND_PERCENT) < max(each_alone)
     )
+
+
+def test_delays_add_up_only_where_ranks_are_delayed_in_turn():
+    """Two steps of 10 s between three meetings. Each rank is delayed for 1 s."""
+    early = np.array([(0, 0), (0, 0), (11, 1), (11, 1), (21, 1), (21, 1)])
+    assert lost_s(early, early) == 1
+    early_then_waiting = np.array([(0, 0), (0, 0), (11, 1), (11, 1), (21, 1), (22, 1)])
+    waiting_then_late = np.array([(0, 0), (0, 0), (10, 0), (11, 0), (22, 1), (22, 1)])
+    assert lost_s(early_then_waiting, waiting_then_late) == 2
 
 
 def test_clocks_that_hpctune_sets_cost_what_the_model_says(tmp_path):
