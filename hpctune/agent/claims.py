@@ -35,7 +35,7 @@ def leave_claim(roots: Roots, record: NodeRecord) -> None:
     """The epilog collects it."""
     if not record.job_id or record.simulated or not record.account:
         return
-    saving = job_saving([(record.account, record.power_offset_w)])
+    saving = job_saving([(record.account, record.power_offset_w)]) if record.ending == "completed" else None
     has_tuned = record.policy == "static" or any(region.work_unit for region in record.regions)
     claim = Claim(
         program=(record.program or os.path.basename("".join(record.command[:1])))[:MAX_TEXT],
@@ -44,6 +44,9 @@ def leave_claim(roots: Roots, record: NodeRecord) -> None:
         tuned_s=record.account.tuned_s * has_tuned,
         saved_j=saving.saved_j if saving else None,
         slowdown_percent=saving.slowdown.percent if saving else None,
+        bound_percent=None
+        if record.policy in ("monitor", "static", "paper")
+        else record.max_slowdown_percent,
     )
     with (user_dir(roots) / claim_name(record.job_id, record.node)).open("ab") as file:
         file.write(msgspec.json.encode(claim, enc_hook=float) + b"\n")

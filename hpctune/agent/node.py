@@ -15,6 +15,7 @@ from hpctune.agent import setup
 from hpctune.agent.claims import leave_claim, owner_of_job
 from hpctune.agent.costs import OwnCosts
 from hpctune.agent.driver import Driver
+from hpctune.agent.ending import RankEnds
 from hpctune.agent.power_log import PowerLog
 from hpctune.agent.profile import NodeProfile
 from hpctune.agent.recorder import Recorder, in_background
@@ -84,9 +85,11 @@ class NodeRun:
         self._news: list[events.Event] = []
         self._number = self.placement.node_index
         self._program: messages.Program | None = None
-        self._has_policy = self._has_flushed = False
+        self._has_policy = self._has_flushed = self._is_stopping = False
         self._profile, self._costs = NodeProfile(), OwnCosts()
-        self._exit_status: int | None = None
+        self._ends = RankEnds()
+        self._learning_id = learned.new_run_id()
+        self._saving: Future[None] | None = None
         self._virtual = None
         if self.options.virtual_node:
             self._virtual = start_stand_in(
@@ -146,13 +149,15 @@ class NodeRun:
         self._make_policy()
 
     def leave(self, rank: int, exit_status: int | None) -> None:
-        self._left_s, self._exit_status = time.monotonic(), self._exit_status or exit_status
+        self._left_s = time.monotonic()
+        if rank in self._wrapped:  # a follower's own watcher knows no status
+            self._ends.add(exit_status)
         self._news += map(events.RankLeft, (rank, *self._followers.get(rank, ())))
         self._wrapped.discard(rank)
 
     def lose_wrapper(self, rank: int, exit_status: int | None) -> list[str]:
         """Gives the lines that it prints. Slurm may now end the agent with no notice, so tuning ends."""
-        self._exit_status = self._exit_status or exit_status
+        self._ends.add(exit_status)
         self._wrapped.discard(rank)
         self._news.append(events.RankLeft(rank))
         if self._wrapped:
@@ -189,8 +194,16 @@ class NodeRun:
                 self._make_policy()
             case messages.Noticed():
                 self.notify(message.notice)
-            case messages.Stopping() if self.driver.core.holds_knobs:
-                self.release()
+            case messages.FollowersEnded():
+                self._ends.without_status += message.without_status
+                for exit_status in message.exit_statuses:
+                    self._ends.add(exit_status)
+            case messages.Interrupted():
+                self._ends.interrupted = True
+            case messages.Stopping() if not self._is_stopping:
+                self._ends.interrupted = self._is_stopping = True
+                if self.driver.core.holds_knobs:
+                    self.release()
                 self.flush()
             case _ if isinstance(message, events.FromRank):
                 self._news.append(message)
@@ -236,7 +249,7 @@ class NodeRun:
             self.notify(Notice("not-tuning", NEVER_READY))
         self.release()
         record = self._record(time.monotonic())
-        record.finished, record.exit_status = True, self._exit_status
+        record.finished, record.exit_status = True, self._ends.exit_status
         record.runtime_s = self._left_s - self._start_s
         record.virtual = self._virtual.stop() if self._virtual else None
         self._power.meters.close()
@@ -266,22 +279,28 @@ class NodeRun:
                 leave_claim(self._roots, record)
 
     def save_learned(self, final: NodeRecord | None = None) -> Future[None]:
-        """A run counts, with what it saved, once it has ended."""
+        """A run counts, with what it saved, once it has completed."""
         core, program = self.driver.core, self._program
         case = self.driver.export(time.monotonic())
-        if case and final and final.account:
+        if case and final and final.account and final.ending == "completed":
             saving = job_saving([(final.account, final.power_offset_w)])
             saved_j = saving.saved_j[0] if saving and saving.saved_j else 0.0
             case = replace(case, runs=1, saved_j=saved_j * max(1, core.job_report.following))
 
+        earlier = self._saving
+
         def save() -> None:
+            if earlier:  # An earlier save must not land after this one.
+                earlier.exception()
             try:
                 if program and case:
-                    learned.save(program.build_id, self._constant.cpu_model, program.name, case)
+                    key = program.build_id, self._constant.cpu_model
+                    learned.save(*key, program.name, case, self._learning_id, has_ended=final is not None)
             except HpctuneError as error:
                 self.notify(Notice("storage", f"what was learned is not kept for the next run: {error}"))
 
-        return in_background(save)
+        self._saving = in_background(save)
+        return self._saving
 
     def _take_knobs(self) -> HeldKnobs | None:
         if self.options.policy in ("monitor", "per-step"):
@@ -337,9 +356,13 @@ class NodeRun:
             ranks=sorted(self.joined_s),
             observed_ranks=sorted(self._observed),
             runtime_s=now_s - self._start_s,
+            exit_status=self._ends.failure,
+            interrupted=self._ends.interrupted,
+            ranks_without_status=self._ends.without_status,
             domains=list(power.meters.domains),
             energy_j=power.metered_j,
             energy_partial=power.meters.partial,
+            lacks_only_others_gpus=power.meters.lacks_only_others_gpus,
             power_offset_w=power.offset[0],
             power_offset_source=power.offset[1],
             overhead_percent=self._costs.cpu_percent(time.process_time()),

@@ -27,7 +27,7 @@ SETTLED_S = 60.0
 POWER_RATES_HZ = (10.0, 1 / BEAT_S)  # both are before the job has settled, and after
 FLUSHES_S = (5.0, 30.0)  # SIGTERM brings one at once
 SAVE_S = 300.0
-LATECOMER_S = 1.0  # how long a run that has ended waits for ranks that have yet to start
+LATECOMER_S = 1.0  # how long a run that has ended as soon as this waits for ranks that have yet to start
 FIRST_RANK_S = 30.0
 WRITE_LIMIT_S = 20.0
 SUSPENDED_AFTER_S = 2.0  # a wake-up that comes this late
@@ -146,7 +146,9 @@ class Server:
         if self._ranks:
             _dismiss(channel, [])
         all_came = node is None or len(node.joined_s) >= (node.placement.local_size or 1)
-        self._ends_s = time.monotonic() + (0 if all_came else LATECOMER_S)
+        self._ends_s = (
+            time.monotonic() if all_came else min(time.monotonic(), self._start_s + LATECOMER_S) + LATECOMER_S
+        )
 
     def _finish(self, node: NodeRun) -> None:
         record, writes = node.finish()

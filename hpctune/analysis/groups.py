@@ -12,6 +12,7 @@ from msgspec import Struct
 from scipy import stats
 
 from hpctune import __version__
+from hpctune.analysis.comparable import UNSEEN_STATUS
 from hpctune.analysis.repeats import INDEPENDENT, SLURM, Repeat
 from hpctune.model.errors import HpctuneError
 
@@ -55,7 +56,9 @@ def compare_groups(given: list[Repeat], given_baseline: list[Repeat]) -> GroupCo
     runs, baseline = ([repeat for repeat in side if repeat.is_sound] for side in (given, given_baseline))
     both = runs + baseline
     if not (runs and baseline):
-        raise HpctuneError("each side needs a run that finished with status 0 and was not suspended.")
+        raise HpctuneError(
+            "each side needs a run that finished with status 0, and was not stopped or suspended."
+        )
     if len({repeat.job.simulated for repeat in both}) > 1:
         raise HpctuneError("some of these runs are simulated and some are not: compare one kind.")
     if {(r.start_unix_s, r.time_s) for r in runs} & {(r.start_unix_s, r.time_s) for r in baseline}:
@@ -159,7 +162,8 @@ def _cautions(repeats: list[Repeat], left_out: int, meter: str | None, paired: b
         return any(trait(repeat) != trait(repeats[0]) for repeat in repeats)
 
     checks = {
-        f"Left out, as failed, unfinished or suspended: {left_out}.": left_out > 0,
+        f"Left out, as failed, stopped, unfinished or suspended: {left_out}.": left_out > 0,
+        UNSEEN_STATUS: any(repeat.job.ranks_without_status for repeat in repeats),
         "The runs did not take turns, so a drift of the machine may pass for a difference.": not paired,
         "No one meter covers all the runs throughout, so energy is not compared.": meter is None,
         "Slurm's figure is the whole node's only if its energy plugin reads IPMI or Cray's counters.": meter

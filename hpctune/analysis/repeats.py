@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctune.analysis.comparable import lacks_job_energy
 from hpctune.analysis.finding import find_runs
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Estimate
@@ -25,7 +26,7 @@ class Repeat(NamedTuple):
     own_j: float | None  # by the meters that hpctune tunes by, without the offset
     work: dict[str, float]  # by what it is counted in
     claim: Estimate | None
-    is_sound: bool  # it finished, with status 0 and no suspension
+    is_sound: bool  # it completed, with no suspension
     job: JobSummary  # of the run that held the meters
 
 
@@ -44,8 +45,8 @@ def _of_run(run: Run) -> Repeat:
         for domain, name in INDEPENDENT.items()
         if not job.missing.nodes and all(node.domain_energy_j[domain] for node in job.nodes.values())
     }
-    is_sound = job.finished and not (job.exit_status or job.suspended_s)
-    own_j = None if job.energy_partial else job.energy_j
+    is_sound = job.ending == "completed" and not job.suspended_s
+    own_j = None if lacks_job_energy(job) else job.energy_j
     return Repeat(
         job.started_unix_s, job.runtime_s, independent_j, own_j, first.work_done(), job.saved, is_sound, job
     )
@@ -76,7 +77,7 @@ def _of_trial(folder: Path) -> Repeat:
         record.start_unix_s,
         time_s,
         {name: joules for name, joules in found.items() if joules},
-        total_j(None),
+        None if lacks_job_energy(job) else total_j(None),
         {"unit of the job's own": record.work} if record.work else {},
         tuned.saved if tuned else None,
         time_s > 0 and not record.exit_status,

@@ -67,12 +67,21 @@ class Followed(_Message):
     stacks: list[tuple[CallPath, float]] = []  # of the one visited
 
 
+class FollowersEnded(_Message):
+    exit_statuses: list[int | None]  # None for one that vanished early, and so may well have failed
+    without_status: int  # the others, whose status the kernel did not keep
+
+
 class Noticed(_Message):
     notice: Notice
 
 
 class Stopping(_Message):
     """The job got SIGTERM, so SIGKILL may follow at any moment."""
+
+
+class Interrupted(_Message):
+    """The job got SIGINT."""
 
 
 class WrapperLeaves(_Message):
@@ -95,7 +104,8 @@ class Farewell(_Message):
     lines: list[str]
 
 
-FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | Stopping | WrapperLeaves | Goodbye
+_OfTheEnd = FollowersEnded | Stopping | Interrupted | WrapperLeaves | Goodbye
+FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | _OfTheEnd
 FromAgent = ClocksSet | Farewell
 Incoming = TypeVar("Incoming")
 

@@ -17,7 +17,7 @@ ABANDONED_S = 60
 class Rendezvous:
     def __init__(self, placement: Placement) -> None:
         self._home = private_dir(Roots.from_environ())
-        self.folder = self._home / f"run-{short_name(placement.run_id, placement.node)}"
+        self.folder = self._home / f"run-{short_name(placement.run_id, placement.node, placement.out)}"
         self.agent_socket = self.folder / "agent"
         self.tap_socket = self.folder / "tap"
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from hpctune.model.events import RankLeft, RankSeen
 from hpctune.model.notices import Notice
 from hpctune.protocol import messages
-from hpctune.rank.notes import Note, take_notes
+from hpctune.rank.exit_status import ExitStatus
+from hpctune.rank.notes import Note, read_notes
 from hpctune.sampling.marks import has_marks
 from hpctune.sampling.threads import process_tree, read_proc_file, read_status, thread_ids
 
@@ -24,6 +25,7 @@ MAX_PROMOTED = 3
 class Follower:
     note: Note
     pid: int  # of its busiest process, which behind a script is not the first
+    exit_status: ExitStatus
     cpus: frozenset[int] = frozenset()
     leader: int | None = None
     is_placed: bool = False  # by a look at it, and not by what most others do
@@ -72,6 +74,8 @@ class Followers:
         self._marks_s = [now_s + SETTLED_S, now_s + SURVEYS_S / 2]
         self._by_program: dict[str, int | None] = {}  # the leader of each other program
         self._promoted = 0
+        self._admitted: set[Note] = set()
+        self._vanished_s: float | None = None  # when one was first found to have ended unseen
         self._usual: int | None = self.leader_rank
 
     def tend(self, now_s: float) -> None:
@@ -79,6 +83,11 @@ class Followers:
             age_s = now_s - self._start_s
             self._survey_s = now_s + min(max(FIRST_SURVEY_S, age_s / 2), SURVEYS_S)
             newcomers = self.admit()
+            if self._vanished_s is None and any(read_status(each.pid) is None for each in newcomers):
+                self._vanished_s = now_s
+            if self._vanished_s is not None and now_s - self._vanished_s > SETTLED_S:
+                # In a job that goes on, a rank that is gone before the first look has probably failed.
+                self._send(messages.FollowersEnded([None], 0))
             self.drop_ended()
             self.leader_program = program_of(leader_pid := busiest_process(self._leader_pid))
             for follower in list(self.running) if age_s < SURVEYS_S else newcomers:
@@ -91,7 +100,9 @@ class Followers:
             self._send(messages.Followed(queued_s=sum(map(_take_queued_s, self.running))))
 
     def admit(self) -> list[Follower]:
-        newcomers = [Follower(note, note.pid, leader=self._usual) for note in take_notes(self._claim)]
+        notes = [note for note in read_notes(self._claim) if note not in self._admitted]
+        self._admitted.update(notes)
+        newcomers = [Follower(note, note.pid, ExitStatus(note.pid), leader=self._usual) for note in notes]
         if newcomers:
             self._send(messages.Followed([(each.rank, each.note.local_rank) for each in newcomers]))
         self.running += newcomers
@@ -105,9 +116,15 @@ class Followers:
                 self._send(RankSeen(follower.rank, follower.cpus, follower.leader))
 
     def drop_ended(self) -> None:
-        for follower in [follower for follower in self.running if follower.has_ended]:
+        ended = [follower for follower in self.running if follower.has_ended]
+        for follower in ended:
             self.running.remove(follower)
             self._send(RankLeft(follower.rank))
+        if ended:
+            taken = [follower.exit_status.take() for follower in ended]
+            self._send(
+                messages.FollowersEnded([each for each in taken if each is not None], taken.count(None))
+            )
 
     def inspect(self, follower: Follower, now_s: float) -> None:
         """Which process it is by now, and on which CPUs."""

@@ -38,8 +38,13 @@ def recall(blocked: set[int]) -> Origin:
     )
 
 
-def become(command: Sequence[str], origin: Origin) -> NoReturn:
-    """Replace this process by the command, as a shell would have started it."""
+def become(command: Sequence[str], origin: Origin, or_else: Sequence[str] = ()) -> NoReturn:
+    """Replace this process by the command, as a shell would have started it.
+
+    `or_else` is the line that the user wrote, which may fit the kernel's limit where ours does not.
+    """
+    # A write of ours that failed has left one of these pending, and it would kill the program.
+    _ignore_write_signals()
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         wanted = signal.SIG_IGN if number in origin.ignored else signal.SIG_DFL
         if signal.getsignal(number) != wanted:
@@ -49,8 +54,16 @@ def become(command: Sequence[str], origin: Origin) -> NoReturn:
     # libc's, not Python's: it keeps odd variables, and runs a script that has no #! line.
     _libc.execvpe(arguments[0], _c_strings(arguments), _c_strings(origin.environment))
     failure = ctypes.get_errno()
+    if failure == errno.E2BIG and or_else:
+        become(or_else, origin)
+    _ignore_write_signals()  # writing the line must not change the exit status
     say(f"cannot run {command[0]}: {os.strerror(failure)}. Check its path and permissions.")
     os._exit(127 if failure == errno.ENOENT else 126)
+
+
+def _ignore_write_signals() -> None:
+    for number in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def prctl(option: int, value: int) -> None:

@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
 
 from hpctune.model.errors import HpctuneError
 from hpctune.protocol.stderr import describe, say
+from hpctune.rank import notes
 from hpctune.rank import origin as origins
 
 
@@ -27,21 +29,46 @@ def run(arguments: list[str]) -> None:
             # Other ranks may have become their program already, and would wait for this one for ever.
             if command and (locate(os.environ).size or 1) > 1:
                 raise
+            _keep_alone()
             say(str(error))
             sys.exit(2)
         if "help" in flags:
+            _keep_alone()
             signal.pthread_sigmask(signal.SIG_SETMASK, origin.blocked)
             return
         command = find_as_launcher(command)
         if (os.environ.get("HPCTUNE_DISABLE") or "0").lower() not in ("0", "no", "false", "off"):
-            origins.become(command, origin)
+            _become(command, origin)
+        if os.environ.get("_HPCTUNE_SHIMMED"):
+            _pass_shim(command, origin)
         _start(command, flags, origin)
     except Exception as error:
         if not command:
             say(f"{describe(error)}. Put -- before the program to run it untuned.")
             sys.exit(2)
         say(f"{describe(error)}. The job runs untuned.")
-        origins.become(command, origin)
+        _become(command, origin)
+
+
+def _keep_alone() -> None:
+    """This process takes no followers, so the ranks that wait to become such must not."""
+    notes.give_up(os.environ.pop(notes.VARIABLE, ""), os.getpid())
+
+
+def _become(command: list[str], origin: origins.Origin, or_else: Sequence[str] = ()) -> NoReturn:
+    _keep_alone()
+    origins.become(command, origin, or_else)
+
+
+def _pass_shim(command: list[str], origin: origins.Origin) -> None:
+    """Returns only for a launch that is to be wrapped."""
+    from hpctune.rank import shim
+
+    if not shim.is_worth_wrapping(command):
+        _become(command, origin)
+    origin.environment.append(f"{shim.WRAPPED_VARIABLE}=1".encode())
+    for name, value in shim.DEFAULTS.items():
+        os.environ[name] = os.environ.get(name) or value
 
 
 def _start(command: list[str], flags: dict[str, object], origin: origins.Origin) -> NoReturn:
@@ -63,14 +90,20 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
 
             planned, options = plan_step(command, options)
         if launch_line := wrap_ranks(planned, [*own_command(), "run", *as_flags(options), "--"]):
-            origins.become(launch_line, origin)
+            _become(launch_line, origin, or_else=command)
     except UnsafeLineError:
         if options.quiet:
-            origins.become(command, origin)
+            _become(command, origin)
         raise
     if not any(os.path.exists(os.path.join(folder, command[0])) for folder in ("", *os.get_exec_path())):
-        origins.become(command, origin)  # which fails as a shell would, with no run to record
-    supervise(command, options, locate(os.environ), origin)
+        _become(command, origin)  # which fails as a shell would, with no run to record
+    if options.observe == "all" or (options.policy == "paper" and options.observe is None):
+        _keep_alone()
+    elif claim := os.environ.get(notes.VARIABLE):
+        notes.invite(claim)
+        if not options.sets_clocks_at_once:
+            notes.let_start(claim)
+    supervise(command, options, locate(os.environ, options.out), origin)
 
 
 def own_command() -> list[str]:

@@ -39,7 +39,8 @@ class Watch:
         self._rank, self._rendezvous, self._wrapper = rank, rendezvous, _WrapperNews(news)
         self._sampler: Sampler | None = None if isinstance(sampler, str) else sampler
         self._notices = [sampler] if isinstance(sampler, str) else []
-        self._claim = os.environ.get("_HPCTUNE_NOTES", "") * rank.has_wrapper
+        self._claim = os.environ.get(notes.VARIABLE, "") if rank.has_wrapper else ""
+        self._wrapper_pid = os.getppid()
         self._observer: Observer | None = None
         self._followers: Followers | None = None
         self._visits: Visits | None = None
@@ -70,7 +71,7 @@ class Watch:
                 raise HpctuneError(f"the agent on {placement.node} is gone{cause}") from error
         finally:
             self._stop_sampling()
-            notes.give_up(self._claim)
+            notes.give_up(self._claim, self._wrapper_pid)
 
     def _begin(self, started_s: float) -> None:
         pid, command, options, placement, has_wrapper = self._rank
@@ -145,13 +146,16 @@ class Watch:
         self._exchange()
 
     def _exchange(self) -> None:
-        if self._wrapper.says_stopping():
-            self._channel.queue(messages.Stopping())
-        self._channel.flush()
+        self._pass_news()
         for answer in self._channel.receive():
             if isinstance(answer, messages.Farewell):  # this early, it tells of the agent's failure
                 raise ConnectionAbortedError(*answer.lines[:1])
             self._owes_go_ahead = False
+
+    def _pass_news(self) -> None:
+        for message in self._wrapper.read():
+            self._channel.queue(message)
+        self._channel.flush()
 
     def _end(self) -> None:
         status = self._wrapper.exit_status
@@ -162,9 +166,11 @@ class Watch:
                 self._observer.finish()
         self._stop_sampling()
         if followers := self._followers:
-            notes.give_up(self._claim)
-            self._claim = ""  # another run may make the same one
+            notes.stop_inviting(self._claim)
             followers.admit()
+            notes.clear_ended_launches(self._claim)
+            notes.give_up(self._claim, self._wrapper_pid)
+            self._claim = ""  # another run may make the same one
             self._channel.queue(RegionEntered(self._rank.placement.rank, time.monotonic(), None))
             is_task = os.environ.get("SLURM_TASK_PID") == str(os.getppid())
             stay_s = STAY_S["failed" if status != 0 else "srun's task" if is_task else "awaited"]
@@ -181,7 +187,7 @@ class Watch:
         while True:
             followers.drop_ended()
             self._tend_promoted(followers.running)
-            self._channel.flush()
+            self._pass_news()
             waited_s = time.monotonic() - start_s
             if not followers.running or waited_s > limit_s:
                 return not followers.running
@@ -245,12 +251,16 @@ class _WrapperNews:
         self.ended = False
         self.exit_status: int | None = None  # stays None if the wrapper is killed
 
-    def says_stopping(self) -> bool:
+    def read(self) -> list[messages.FromWatcher]:
+        """Notes the program's end, and gives what the agent must hear at once."""
         try:
             words = os.read(self.descriptor, 1 << 16).split()
         except BlockingIOError:
-            return False
-        if words and words[-1].isdigit():
-            self.exit_status = int(words[-1])
+            return []
+        self.exit_status = next((int(word) for word in words if word.isdigit()), self.exit_status)
         self.ended = not words or self.exit_status is not None
-        return b"stopping" in words
+        news: dict[bytes, messages.FromWatcher] = {
+            b"stopping": messages.Stopping(),
+            b"interrupted": messages.Interrupted(),
+        }
+        return [message for word, message in news.items() if word in words]

@@ -10,8 +10,10 @@ from typing import NoReturn
 
 from hpctune.config.run_options import RunOptions
 from hpctune.protocol.stderr import describe, say
+from hpctune.rank import notes
 from hpctune.rank import origin as origins
 from hpctune.rank.children import close_others, fork_helper
+from hpctune.rank.exit_status import as_shell_shows
 from hpctune.rank.group_signals import GroupListener
 from hpctune.rank.origin import Origin
 from hpctune.slurm.placement import Placement
@@ -23,6 +25,7 @@ CLOCKS_HOLD_S = 30.0  # or if the given frequencies are not set by then
 AGENT_END_S = 0.2
 FLUSH_LIMIT_S = 60.0  # for followers, and a slow shared file system; the node is restored before the latter
 FAILED_LIMIT_S = 1.0  # other ranks may be waiting for one that has failed
+_STOP_WORDS: dict[int, bytes] = {signal.SIGTERM: b"stopping\n", signal.SIGINT: b"interrupted\n"}
 
 
 def supervise(command: list[str], options: RunOptions, placement: Placement, origin: Origin) -> NoReturn:
@@ -61,6 +64,7 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
         close_others((tell, *listener.descriptors))
     except Exception as error:
         say(f"cannot watch the job ({describe(error)}). It goes on untuned.")
+        notes.give_up(os.environ.get(notes.VARIABLE, ""), wrapper)
         os.closerange(release, release + 1)
         os.closerange(announce, announce + 1)
     try:
@@ -106,9 +110,16 @@ def _relay_until_exit(job: int, watcher: int | None, listener: GroupListener | N
             with contextlib.suppress(OSError):
                 if not delivered:
                     os.kill(job, number)
-                if number == signal.SIGTERM:
-                    os.set_blocking(tell, False)
-                    os.write(tell, b"stopping\n")
+            _tell_of_signal(number, tell)
+
+
+def _tell_of_signal(number: int, tell: int) -> None:
+    """A program that is told to stop may exit with 0, and has still not done all of its work."""
+    word = _STOP_WORDS.get(number)
+    if word and (number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN):
+        with contextlib.suppress(OSError):
+            os.set_blocking(tell, False)
+            os.write(tell, word)
 
 
 def _wind_up(
@@ -120,12 +131,12 @@ def _wind_up(
         os.waitpid(listener.pid, 0)
     if watcher is None:
         return
-    code = os.waitstatus_to_exitcode(status)
     with contextlib.suppress(OSError):
-        os.write(tell, b"%d\n" % (code if code >= 0 else 128 - code))
+        os.write(tell, b"%d\n" % as_shell_shows(status))
     deadline = time.monotonic() + limit_s
     while not (ended := os.waitpid(watcher, os.WNOHANG))[0] and time.monotonic() < deadline:
-        signal.sigtimedwait({signal.SIGCHLD}, 0.1)
+        if received := signal.sigtimedwait({signal.SIGCHLD, *_STOP_WORDS}, 0.1):
+            _tell_of_signal(received.si_signo, tell)  # the followers got it too
     if not ended[0]:
         os.kill(watcher, signal.SIGKILL)
     if not ended[0] or ended[1]:

@@ -27,16 +27,24 @@ class Placement(NamedTuple):
     job_id: str | None
     run_id: str  # shared by the ranks of one launch, and by no other launch
     node_list: str = ""  # in Slurm's short form
+    out: str = ""  # a digest of the folder that was asked for: ranks that ask for different ones are apart
 
     @property
     def default_folder_name(self) -> str:
-        return "hpctune-" + re.sub(r"-c\w{8}$", "", self.run_id)
+        return "hpctune-" + re.sub(r"-c\w{8}\b", "", self.run_id)
 
 
-def locate(environ: Environ) -> Placement:
+def locate(environ: Environ, out: str | None = None) -> Placement:
     """Call this once, before forking: with no launcher, the process itself names the run."""
     # Under mpirun, Slurm's rank variables describe mpirun's daemon, so Slurm comes last.
-    found = _open_mpi(environ) or _hydra(environ) or _pals(environ) or _srun(environ) or _alone(environ)
+    found = _open_mpi(environ) or _hydra(environ) or _pals(environ) or _srun(environ)
+    if found is None:
+        return _alone(environ)
+    # The start script counts the runs of a rank that is a script. All ranks' second runs belong together.
+    if (turn := _number(environ, "_HPCTUNE_TURN") or 1) > 1:
+        found = found._replace(run_id=f"{found.run_id}-{turn}")
+    if out:
+        found = found._replace(out=_digest(out))
     if found.node_count == 1 or (found.size is not None and found.size == found.local_size):
         return found._replace(node_index=0, node_count=1)
     return found
@@ -78,6 +86,7 @@ def _hydra(environ: Environ) -> Placement | None:
         identity = identity or (_birth(proxy.pid) if size == local_size else proxy.option("--control-port"))
         if _number(own, "SLURM_TASK_PID") == proxy.pid:
             node_index, node_count = _number(own, "SLURM_NODEID"), _number(own, "SLURM_STEP_NUM_NODES")
+            identity = f"{identity} {_step(own)}"  # MPIEXEC_PORT_RANGE gives each launch the same port
     return Placement(
         rank=rank,
         size=size,
@@ -112,7 +121,9 @@ def _srun(environ: Environ) -> Placement | None:
     rank, step = _number(environ, "SLURM_PROCID"), _step(environ)
     size = _number(environ, "SLURM_NTASKS")
     in_batch_script = step is None and ("SLURM_TASK_PID" in environ or environ.get("ENVIRONMENT") == "BATCH")
-    in_interactive_shell = "SLURM_PTY_PORT" in environ and size == 1
+    # Only the first task of `srun --pty` has the terminal, so the others take no part in what is typed there.
+    is_typed = rank == 0 and _number(environ, "SLURM_TASK_PID") != os.getpid()
+    in_interactive_shell = "SLURM_PTY_PORT" in environ and (size == 1 or is_typed)
     if rank is None or _job_id(environ) is None or in_batch_script or in_interactive_shell:
         return None
     node_index = _number(environ, "SLURM_NODEID")
@@ -205,15 +216,15 @@ class _Proxy(NamedTuple):
 
 
 def _hydra_proxy() -> _Proxy | None:
-    for pid in _ancestors():
-        arguments = _read_process(pid, "cmdline").split("\0")
+    for pid in ancestors():
+        arguments = read_process(pid, "cmdline").split("\0")
         if arguments[0].endswith("pmi_proxy"):
-            variables = (entry.partition("=") for entry in _read_process(pid, "environ").split("\0"))
+            variables = (entry.partition("=") for entry in read_process(pid, "environ").split("\0"))
             return _Proxy(pid, arguments, {name: value for name, _, value in variables})
     return None
 
 
-def _ancestors() -> Iterator[int]:
+def ancestors() -> Iterator[int]:
     pid = os.getppid()
     while pid > 1:
         yield pid
@@ -228,10 +239,10 @@ def _birth(pid: int) -> str:
 
 def _status_fields(pid: int) -> list[str]:
     """Fields 3 and up of /proc/PID/stat, which follow a name that may hold anything."""
-    return _read_process(pid, "stat").rpartition(")")[2].split()
+    return read_process(pid, "stat").rpartition(")")[2].split()
 
 
-def _read_process(pid: int, name: str) -> str:
+def read_process(pid: int, name: str) -> str:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return os.fsdecode(file.read())

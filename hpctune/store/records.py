@@ -88,7 +88,8 @@ class NodeRecord(Struct, kw_only=True):
     grid: dict[str, tuple[int, ...]] = {}  # the steps of each axis, as `AXIS_mhz`
     domains: list[Domain] = []
     energy_j: float | None = None  # metered total, without the offset
-    energy_partial: bool = False  # a meter was unreadable or had gaps
+    energy_partial: bool = False  # it lacks a part of the node, or a stretch
+    lacks_only_others_gpus: bool = False  # so it still holds all that the job drew
     power_offset_w: float = 0.0
     power_offset_source: str = "estimated"  # or "given", or "measured"
     overhead_percent: float | None = None  # hpctune's CPU time against the job's
@@ -103,6 +104,10 @@ class NodeRecord(Struct, kw_only=True):
     domain_energy_j: dict[str, float] = {}  # set by the writer: the integral of each power series
     ranks_thinned: int = 0  # set by the writer: ranks that the timeline stopped following
     rows_lost: int = 0  # rows dropped while the folder could not be written
+
+    @property
+    def lacks_job_energy(self) -> bool:
+        return self.energy_partial and not self.lacks_only_others_gpus
 
     @property
     def ending(self) -> Ending:

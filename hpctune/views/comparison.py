@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from hpctune.analysis.comparable import UNSEEN_STATUS, lacks_job_energy
 from hpctune.analysis.job import JobSummary, RegionUse
 from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
@@ -17,11 +18,10 @@ class Comparison:
         self._runs = run_a, run_b
         self._jobs = a, b = JobSummary(run_a.records()), JobSummary(run_b.records())
         self.simulated = a.simulated or b.simulated
-        self._times_match = a.simulated == b.simulated and a.finished and b.finished
+        self._times_match = a.simulated == b.simulated and a.ending == b.ending == "completed"
         self._times_match &= not (a.suspended_s or b.suspended_s)
-        self._energies_match = (
-            self._times_match and a.coverage == b.coverage and not (a.energy_partial or b.energy_partial)
-        )
+        self._lacks_energy = lacks_job_energy(a) or lacks_job_energy(b)
+        self._energies_match = self._times_match and a.coverage == b.coverage and not self._lacks_energy
         self._regions = [{region.path: region for region in job.regions} for job in self._jobs]
         self._axes = (
             list(dict.fromkeys(a.axes + b.axes)) if self._regions[0].keys() & self._regions[1] else []
@@ -56,9 +56,13 @@ class Comparison:
             "A run was suspended, so no change is given.": bool(a.suspended_s or b.suspended_s),
             "The meters cover different things, so energy is not compared.": metered
             and a.coverage != b.coverage,
-            "A run was not metered throughout, so energy is not compared.": a.energy_partial
-            or b.energy_partial,
-            "A run failed, and may have done less work.": bool(a.exit_status or b.exit_status),
+            "A run was not metered throughout, so energy is not compared.": self._lacks_energy,
+            "A run failed, so no change is given.": "failed" in (a.ending, b.ending),
+            "A run was stopped by a signal, so no change is given.": "interrupted" in (a.ending, b.ending),
+            "A run's exit status is unknown, so no change is given.": any(
+                job.finished and job.ending == "unknown" for job in (a, b)
+            ),
+            UNSEEN_STATUS: bool(a.ranks_without_status or b.ranks_without_status),
             "The commands differ.": a.first.command != b.first.command,
             "The processors differ.": a.first.cpu_model != b.first.cpu_model,
             "The numbers of nodes or ranks differ.": (a.node_count, a.rank_count)

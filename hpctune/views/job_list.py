@@ -84,14 +84,14 @@ def _listing(jobs: list[Figures], total: Figures, simulated: bool, tariff: Tarif
         saved = units.watt_hours(total["saved_j"])
         sentences.append(f"Where measured, the savings come to {saved}, unmetered power included.")
     if any(map(_mark, jobs)):
-        sentences.append("* is unfinished, or not metered throughout.")
+        sentences.append("* failed, was stopped, is unfinished, or was not metered throughout.")
     sentences.append("± is the 95% interval, and - is not measured.")
     header = ["Run", "Nodes", "Time", "Energy", "Saved %", "Slower %", "Verdict"]
     return Listing(units.marked("Jobs", simulated), header, rows, " ".join(sentences))
 
 
 def _mark(job: Figures) -> str:
-    return " *" if job["energy_partial"] or not job["finished"] else ""
+    return " *" if job["energy_partial"] or job["ending"] != "completed" else ""
 
 
 def _energy(energy_j: float | None) -> str:

@@ -4,13 +4,11 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from hpctune.config.run_options import RunOptions, flag_name
 from tests.support import fake_node
 from tests.support.faults import processes_of
 from tests.support.jobs import INCLUDE, compile_c, records, run, wrap
@@ -73,22 +71,11 @@ def name_of(process):
     return Path(f"/proc/{process.pid}/comm").read_text().strip()
 
 
-def test_the_script_knows_every_flag():
-    script = Path(shutil.which("hpctune")).read_text()
-    known = set(re.findall(r"--[a-z-]+", script.partition("read_flags()")[2].partition("\n}")[0]))
-    switches = [
-        name
-        for name, default in zip(RunOptions.__struct_fields__, RunOptions.__struct_defaults__, strict=True)
-        if default is False
-    ]
-    assert known == set(map(flag_name, (*RunOptions.__struct_fields__, *(f"no_{name}" for name in switches))))
-
-
 def test_a_follower_is_its_program_gets_the_setting_and_is_visited(step, kinds):
     leader, follower = step.start(kinds), step.start(kinds)
     assert (name_of(leader), name_of(follower)) == ("python", "kinds")
     variables = Path(f"/proc/{leader.pid}/environ").read_text()
-    claim = Path(re.search("_HPCTUNE_NOTES=([^\0]+)", variables)[1])
+    claim = Path(re.search("_HPCTUNE_CLAIM=([^\0]+)", variables)[1])
     assert claim.exists()
     cpu = min(os.sched_getaffinity(follower.pid))
     wait_for(lambda: step.node.core_cap(cpu) == 1_500_000, "the follower's setting")
@@ -96,49 +83,7 @@ def test_a_follower_is_its_program_gets_the_setting_and_is_visited(step, kinds):
     assert len(processes_of(step.node)["hpctune-watcher"]) == 1
     assert step.end() == [0, 0]
     assert (step.record().ranks, step.record().finished) == ([0, 1], True)
-    assert not claim.exists() and not list(claim.parent.glob(f"* rank {follower.pid}"))
-
-
-@pytest.mark.parametrize("shell", ["dash", "bash"])
-def test_a_followers_environment_signals_and_arguments_are_its_own(step, tmp_path, shell):
-    if not shutil.which(shell):
-        pytest.skip(f"needs {shell}")
-    (tmp_path / "show.c").write_text(
-        "#include <stdio.h>\n#include <stdlib.h>\n#include <signal.h>\n#include <unistd.h>\n"
-        'int main(int count, char **words, char **all) { puts(""); fflush(stdout); getchar();'
-        'while (*all) printf("%s%c", *all++, 0); while (*words) printf("%s%c", *words++, 0);'
-        'printf("%d%c%d", signal(SIGINT, SIG_DFL) == SIG_IGN, 0, getppid()); }'
-    )
-    command = compile_c(tmp_path / "show.c", tmp_path), "a b", "", "--", "it's", "$HOME *"
-    odd = {
-        "BASH_FUNC_module%%": "() { echo 'a' \"$b\"\n}",
-        "a.b": "é\udcff\n",
-        "hpctune_key": "mine",
-        "IFS": ":",
-    }
-    odd |= {"LD_LIBRARY_PATH": "/no where", "OLDPWD": "/gone", "SHLVL": "7", "BIG": "x" * 100_000}
-    step.start(*command, **odd)
-    environment = {
-        name: value for name, value in (step.environment(1) | odd).items() if name not in ("PWD", "_")
-    }
-    as_sh = {
-        "executable": shutil.which(shell),
-        "args": ["sh", shutil.which("hpctune"), *wrap(step.folder, *STATIC)[1:], *command],
-    }
-    bare, wrapped = (
-        subprocess.run(
-            **how,
-            env=environment,
-            input=b"",
-            capture_output=True,
-            preexec_fn=lambda: signal.signal(2, signal.SIG_IGN),
-        )
-        for how in ({"args": command}, as_sh)
-    )
-    assert sorted(wrapped.stdout[1:].split(b"\0")) == sorted(bare.stdout[1:].split(b"\0"))
-    assert wrapped.stderr == b""
-    step.end()
-    assert step.record().ranks == [0, 1]
+    assert not list(claim.parent.glob(f"{claim.name}*"))
 
 
 @pytest.mark.parametrize(

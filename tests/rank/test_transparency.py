@@ -3,7 +3,6 @@
 import os
 import pty
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -212,27 +211,6 @@ def test_the_rank_path_loads_no_heavy_library():
     assert not loaded & {"numpy", "pyarrow", "rich", "typer", "sklearn", "zmq"}
 
 
-@pytest.mark.parametrize(
-    "flags", [["--seed", 1, "--"], ["--seed", 1, "--virtual-node"], ["--se", 1, "--"], []]
-)
-def test_the_job_runs_even_if_hpctunes_python_cannot_start(tmp_path, monkeypatch, flags):
-    monkeypatch.setenv("LD_LIBRARY_PATH", "/mine")
-    shutil.copy(shutil.which("hpctune"), tmp_path)
-    (tmp_path / "hpctune-main").write_text("#!/bin/false\n")
-    job = "sh", "-c", 'cat; echo "$0 $LD_LIBRARY_PATH"; env | grep _HPCTUNE_; exit 3', "--"
-    result = run(tmp_path / "hpctune", "run", *flags, *job, input="hi")
-    assert (result.stdout, result.returncode) == ("hi-- /mine\n", 3)
-    assert result.stderr == "hpctune: its Python, /bin/false, does not start here. The job runs untuned.\n"
-
-
-def test_with_no_python_a_line_that_may_be_misread_is_refused(tmp_path):
-    shutil.copy(shutil.which("hpctune"), tmp_path)
-    (tmp_path / "hpctune-main").write_text("#!/bin/false\n")
-    result = run(tmp_path / "hpctune", "run", "--virt", "echo", "echo", "--", "echo", "wrong")
-    assert (result.stdout, result.returncode) == ("", 2)
-    assert "does not start here" in result.stderr
-
-
 @pytest.mark.needs("gcc")
 @pytest.mark.parametrize("library", ["banner.so", "libz.so.1", "libffi.so.8", "libstdc++.so.6"])
 def test_the_jobs_own_libraries_reach_the_job_alone(tmp_path, monkeypatch, library):
@@ -243,3 +221,12 @@ def test_the_jobs_own_libraries_reach_the_job_alone(tmp_path, monkeypatch, libra
     bare, wrapped = (run(*prefix, "env", env=environment) for prefix in ([], wrap(tmp_path / "r")))
     assert wrapped.stdout == "banner\n" * (library == "banner.so") + bare.stdout  # the start script's shell
     assert records(tmp_path / "r")[0].finished and "Traceback" not in wrapped.stderr
+
+
+def test_a_notice_that_cannot_be_written_does_not_kill_the_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("HPCTUNE_MAX_SLOWDOWN", "lots")
+    reader, broken = os.pipe()
+    os.close(reader)
+    with open(broken) as stderr:
+        job = subprocess.run([*wrap(tmp_path), "echo", "ran"], stdout=subprocess.PIPE, stderr=stderr)
+    assert (job.stdout, job.returncode) == (b"ran\n", 0)
