@@ -1,7 +1,6 @@
 """The hooks' part of the ledger. It touches only memory and /run, and leaves every disk to `posting`."""
 
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -23,7 +22,7 @@ def record(
     site: Site,
     hook: str,
     environ: Mapping[str, str],
-    log: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
+    log: Callable[[str], None],
     *,
     restore_failed: bool,
 ) -> None:
