@@ -2,9 +2,9 @@ import typer
 
 
 def prolog() -> None:
-    """For Slurm's Prolog: save the settings and lend the knobs.
+    """For Slurm's Prolog: save the node's clock limits, and let the job set them.
 
-    They are lent only to a job that holds the whole node.
+    Only a job that holds the whole node may do so.
     """
     from hpctune.privileged import run_hook
 

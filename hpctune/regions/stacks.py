@@ -50,7 +50,8 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
     for frame in frames:
         if _GPU_MODULE.match(frame.module) or _GPU_NAME.match(frame.name):
             gpu = next((kind for kind, name in _GPU_CALLS.items() if name.match(frame.name)), "other")
-            kept += [frame] * (gpu in ("sync", "launch"))
+            if gpu in ("sync", "launch"):
+                kept.append(frame)
             break
         if _MPI_MODULE.match(frame.module) or _MPI_NAME.match(frame.name):
             in_mpi, polling = True, bool(_POLLING_NAME.match(frame.name))

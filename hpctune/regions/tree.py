@@ -132,7 +132,8 @@ class CallTree:
         if stack.gpu:
             for call in stack.calls:
                 call.gpu_s += time_s
-                call.gpu_polling_s += time_s * (stack.gpu == "poll")
+                if stack.gpu == "poll":
+                    call.gpu_polling_s += time_s
         if stack.waiting:
             for call in stack.calls:
                 call.wait_s += time_s

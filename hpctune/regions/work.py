@@ -121,7 +121,8 @@ class WorkSearch:
         while pending:
             for callee in pending.pop().callees.values():
                 if callee.gpu_call:  # however little time it takes
-                    found += [callee] * bool(callee.entry and callee.last_sample > since)
+                    if callee.entry and callee.last_sample > since:
+                        found.append(callee)
                 elif callee.working_s > floor_s and not (callee.is_wait or callee.is_region()):
                     pending.append(callee)
                     is_short = callee.outlined or not callee.long

@@ -59,7 +59,8 @@ def heat_maps(job: JobSummary, max_columns: int) -> list[HeatMap]:
 def legend(maps: list[HeatMap]) -> str:
     marks = {square.mark for heat in maps for _, row in heat.rows for square in row if square}
     meanings = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if mark in marks]
-    meanings += ["an arrow points to the setting tried next"] * bool(marks & set(_ARROWS.values()))
+    if marks & set(_ARROWS.values()):
+        meanings.append("an arrow points to the setting tried next")
     return (
         "Rows and columns are clocks in GHz. A number is the node's energy for the same work, where 100 is "
         f"the highest clocks: lower is better. Stronger shading was tried more often; {'; '.join(meanings)}."
@@ -150,7 +151,8 @@ def _caption(
     if not top.fit:
         unsure = sum(0 < cell.visits < MIN_SURE_VISITS for cell in learned.cells)
         parts.append("The numbers are plain means, so the lowest need not be the choice.")
-        parts += [f"{unsure:,} of them rest on one or two measurements."] * (unsure > 1)
+        if unsure > 1:
+            parts.append(f"{unsure:,} of them rest on one or two measurements.")
     if learned.rank is not None and (maps := region.votes.total()) > 1:
         parts.append(f"Rank {learned.rank} is shown; {region.votes[region.chosen]} of {maps} chose the same.")
     if hidden_columns:

@@ -75,17 +75,18 @@ def regions(job: JobSummary) -> Listing:
     whole_j = max(job.energy_j or 0.0, inside_j)
     rows = []
     for region in job.regions[:MAX_ROWS]:
-        energy = [units.joules(region.energy_j), units.share(region.energy_j, whole_j)] * metered
+        energy = [units.joules(region.energy_j), units.share(region.energy_j, whole_j)] if metered else []
         clocks = [units.gigahertz(region.chosen.get(axis)) for axis in axes]
         rows.append([names[region.path], units.duration(job.time_in(region)), *energy, *clocks])
-    header = ["Region", "Time", *["Energy", "Share"] * metered, *(f"{plain(axis)} GHz" for axis in axes)]
+    header = ["Region", "Time", "Energy", "Share"] if metered else ["Region", "Time"]
+    header += [f"{plain(axis)} GHz" for axis in axes]
     caption = _rest(len(job.regions) - MAX_ROWS, "region")
     if metered and rows:
         if (outside_j := whole_j - inside_j) > 0.005 * whole_j:
             rows.append(["(outside regions)", "", units.joules(outside_j), units.share(outside_j, whole_j)])
         caption += f"Covers {plain(job.coverage)}, shared among the ranks by time. "
     if axes:
-        own = "; own is the node's own" * any("own" in row[-len(axes) :] for row in rows)
+        own = "; own is the node's own" if any("own" in row[-len(axes) :] for row in rows) else ""
         caption += f"The clocks are the chosen upper limits{own}.{words.axes_explained(axes)} "
     if idle := [names[region.path][:60] for region in job.regions[:MAX_ROWS] if not region.work_unit]:
         caption += (

@@ -32,7 +32,7 @@ def missing_nodes(job: JobSummary) -> str:
     count, names, _ = job.missing
     if not names:
         return units.counted(count, "node")
-    more = [f"{count - MAX_NAMED_NODES:,} more"] * (count > MAX_NAMED_NODES)
+    more = [f"{count - MAX_NAMED_NODES:,} more"] if count > MAX_NAMED_NODES else []
     return listed([*map(plain, names[:MAX_NAMED_NODES]), *more])
 
 

@@ -36,7 +36,7 @@ def lay_out(sysfs: Path, has_gpus: bool = False) -> None:
             f"{zone}/energy_uj": 0,
             f"{zone}/max_energy_range_uj": ENERGY_RANGE_UJ,
         }
-    for gpu in _GPUS * has_gpus:
+    for gpu in _GPUS if has_gpus else []:
         limits = {"min_freq": 300, "max_freq": GPU_MHZ[-1]}
         values |= {f"{gpu}/{_GPU_CLOCK}/{name}": mhz for name, mhz in limits.items()}
         values[f"{gpu}/{_GPU_COUNTER}"] = 0

@@ -25,7 +25,8 @@ class VirtualNode:
         home = Path(tempfile.mkdtemp(dir=folder))
         self.roots = Roots(home / "sys", home / "dev", home / "run")
         lay_out(self.roots.sysfs, has_gpus)
-        self.cpu_model += " with GPUs" * has_gpus
+        if has_gpus:
+            self.cpu_model += " with GPUs"
         command = [
             sys.executable,
             "-E",
