@@ -82,10 +82,21 @@ class Grouping:
     def results(self) -> Iterator[Any]:
         """Tables that hold each key once between them."""
         if not self._buckets:
-            yield from [self._take_held()] if self._held else ()
+            if self._held:
+                yield self._take_held()
             return
         if self._held:
             self._spill(self._take_held())
+        ready: list[Any] = []  # Small tables are joined, since each costs its reader time or an open file.
+        for table in self._reduced_buckets():
+            ready.append(table)
+            if sum(map(len, ready)) >= MAX_ROWS / 2:
+                yield pa.concat_tables(ready)
+                ready = []
+        if ready:
+            yield pa.concat_tables(ready)
+
+    def _reduced_buckets(self) -> Iterator[Any]:
         for bucket in self._buckets:
             part = Grouping(self._keys, self._functions, self._together, self._depth + 1)
             for table in bucket.take():

@@ -23,7 +23,8 @@ SENTENCES = {"why", "next", "notices", "cautions", "reason", "energy_covers", "m
 # Forecasts are worked out when a file is read, by a method that may improve.
 FORECASTS = {"needs_s"}
 # These depend on the machine, or on a method that may improve: only their keys and kinds are promised.
-SHAPE_ONLY = ("simulate", "doctor", "restore")
+# A default phase model is trained again from its stored traces, and tests/phases checks its labels.
+SHAPE_ONLY = ("simulate", "doctor", "restore", "phases power.csv --model default.npz")
 SITE_KEYS = """[site]
 min_core_mhz = 1000
 min_uncore_mhz = 1000
