@@ -53,7 +53,7 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     ] = "energy"
     restart: Annotated[
         Literal["discard", "continue", "reuse"],
-        _about("MODE", "What to do with the maps of earlier runs: discard, continue or reuse."),
+        _about("MODE", "What to do with the clocks that earlier runs learned: discard, continue or reuse."),
     ] = "continue"
     case: Annotated[
         str | None,

@@ -15,6 +15,7 @@ class Frame(NamedTuple):
     entry: int = 0  # run-time address of the function's first instruction; 0 where none is known
     return_address: int = 0  # where the caller goes on when this call returns; 0 where none is known
     kind: Literal["native", "python", "mark", "process"] = "native"  # "process": all its compiled code
+    is_library: bool = False  # Python code of an installed package, or of the standard library
 
 
 class Sample(NamedTuple):

@@ -1,6 +1,7 @@
 """Walks the frames of a CPython that keeps running meanwhile, so any pointer may be stale."""
 
 import os
+import re
 import struct
 from itertools import pairwise
 from typing import NamedTuple
@@ -28,6 +29,7 @@ _GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # generator, coroutine, asynchronous gen
 _REUSES_OF_NAMES = 10
 _MAX_CONFIRMED = 20_000
 _HIDDEN_FILES = ("<frozen importlib", "<frozen runpy", "<frozen zipimport")
+_LIBRARY_PATH = re.compile(r"^<frozen |/(site|dist)-packages/|/lib(64)?/python3")
 
 
 class CallSite(NamedTuple):
@@ -187,7 +189,9 @@ class Interpreter:
             return None
         if file in ("__init__.py", "__main__.py"):
             file = os.path.join(os.path.basename(folder), file)
-        return CallSite(Frame(file if name == "<module>" else name, file, kind="python"), code)
+        is_library = _LIBRARY_PATH.search(path) is not None
+        shown = file if name == "<module>" else name
+        return CallSite(Frame(shown, file, kind="python", is_library=is_library), code)
 
     def _text(self, address: int) -> str:
         layout = self._layout

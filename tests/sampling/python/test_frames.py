@@ -64,6 +64,8 @@ def test_threads_and_forked_children_have_their_own_stacks(minor):
     samples = samples_of(find_python(minor), TARGET, "threads")
     assert only_path(samples, "in_thread")[0].endswith("_bootstrap")
     assert only_path(samples, "in_child") == ("target.py", "threads", "in_child")
+    files = {(frame.module, frame.is_library) for sample in samples for frame in sample.frames}
+    assert {("threading.py", True), ("target.py", False)} <= files
 
 
 def test_a_version_that_is_not_known_gets_a_notice_and_native_names(monkeypatch):
