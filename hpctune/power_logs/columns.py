@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hpctune.model.errors import HpctuneError
 from hpctune.power_logs.options import TIME_UNITS, LogOptions, unit_named
-from hpctune.power_logs.quantities import Quantity, quantity_of, words
+from hpctune.power_logs.quantities import Quantity, is_no_reading, quantity_of, words
 from hpctune.power_logs.table import Table, listed
 
 # Where several columns could be meant, these names win, in this order.
@@ -13,7 +13,7 @@ PLAIN_TIME = ("t_s", "timestamp", "time_s", "time", "datetime", "t", "ts", "elap
 PLAIN_POWER = ("watts", "power", "power_w", "power_watts", "total_power", "node_power")
 PLAIN_ENERGY = ("joules", "energy", "energy_j")
 NODE = ("node", "nodename", "host", "hostname", "device_id", "instance")
-VALUE = ("value", "reading")
+VALUE = ("value", "reading", "val", "metric_value", "measure_value", "sensor_value")
 
 # Of many columns, those with these words are the likeliest to be wanted, in this order.
 _WIDE_WORDS = ({"total", "node", "system", "psys", "input"}, {"package", "pkg", "socket", "board", "draw"})
@@ -41,20 +41,20 @@ def unit_column(table: Table, name: str) -> str | None:
 
 def part_named(name: str) -> str | None:
     """The part of a node that a column or a series covers: gpu, dram or package."""
-    own = {word.lower() for word in words(re.sub(r"(?<=[A-Z])(?=Watt)", " ", name))}
+    own = {word.lower() for word in words(name)}
     return next((part for part, names in _PART_WORDS.items() if own & names), None)
 
 
-def part_columns(table: Table, reading: ReadingColumns) -> dict[str, str]:
+def part_columns(table: Table, readings: list[str]) -> dict[str, str]:
     """Beside one column of readings, a column of the same quantity for each other part of the node."""
-    if len(reading.names) > 1 or reading.quantity == Quantity.UNKNOWN:
-        return {}
+    quantity = quantity_of(readings[0])
     found: dict[str, str] = {}
-    for name in table.names:
-        part = part_named(name)
-        is_other_part = part and part not in found and part != part_named(reading.names[0])
-        if part and is_other_part and quantity_of(name) == reading.quantity and table.holds_numbers(name):
-            found[part] = name
+    if len(readings) == 1 and quantity > Quantity.UNKNOWN:
+        for name in table.names:
+            part = part_named(name)
+            is_new = part not in found and part != part_named(readings[0])
+            if part and is_new and quantity_of(name) == quantity and table.holds_numbers(name):
+                found[part] = name
     return found
 
 
@@ -77,8 +77,9 @@ def reading_columns(table: Table, options: LogOptions) -> ReadingColumns:
     ):
         if given:
             name = table.require(given, flag)
-            is_general = name == table.find(*VALUE) and quantity_of(name) == Quantity.UNKNOWN
-            return ReadingColumns([name], Quantity.UNKNOWN if is_general else quantity)
+            return ReadingColumns(
+                [name], Quantity.UNKNOWN if quantity_of(name) == Quantity.UNKNOWN else quantity
+            )
     for quantity, plain, flag in (
         (Quantity.POWER, PLAIN_POWER, "--power-column"),
         (Quantity.ENERGY, PLAIN_ENERGY, "--energy-column"),
@@ -103,7 +104,7 @@ def reading_columns(table: Table, options: LogOptions) -> ReadingColumns:
     if options.power_unit or options.energy_unit:
         time = time_column(table, options)
         if unnamed := [name for name in numeric if name != time and quantity_of(name) == Quantity.UNKNOWN]:
-            return ReadingColumns(unnamed, Quantity.POWER if options.power_unit else Quantity.ENERGY)
+            return ReadingColumns(unnamed, Quantity.UNKNOWN)
     raise HpctuneError(
         f"{table.file_name} has no column of numbers that looks like power or energy, only "
         f"{listed(numeric) or 'text'}: name one with --power-column or --energy-column, "
@@ -112,10 +113,13 @@ def reading_columns(table: Table, options: LogOptions) -> ReadingColumns:
 
 
 def _is_told_by_cells(table: Table, name: str, quantity: Quantity) -> bool:
-    if quantity_of(name) != Quantity.UNKNOWN or name == table.find(*VALUE) or table.is_numeric(name):
+    if quantity_of(name) > Quantity.UNKNOWN or is_no_reading(name) or name == table.find(*VALUE):
         return False
-    cell = re.fullmatch(r"[-+]?[\d.,]+\s*([^\W\d]+)", "".join(table.first(name)))
-    return bool(cell and unit_named(cell[1], quantity.units))
+    return (
+        not table.is_numeric(name)
+        and bool(table.suffixes(name, quantity.units))
+        and table.holds_numbers(name)
+    )
 
 
 def _unlikeliness(name: str) -> tuple[int, bool]:

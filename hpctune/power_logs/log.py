@@ -115,9 +115,7 @@ class _Gathered:
         self.simulated = self._is_long = False
         self._columns, self._is_tagged, self._longest_step_s = choice.columns, is_tagged, longest_step_s
         self._node = table.find(*columns.NODE)
-        self._part_columns = columns.part_columns(
-            table, columns.ReadingColumns(choice.columns, choice.quantity)
-        )
+        self._part_columns = columns.part_columns(table, choice.columns)
         # What is assumed or mended in those is not worth a notice: they only help to tell phases apart.
         self._part_samples = Samples(table, options, choice.quantity)
         self._keys: long_tables.SeriesColumns | None = None

@@ -10,10 +10,10 @@ from hpctune.power_logs import columns
 from hpctune.power_logs.columns import ReadingColumns
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.quantities import Quantity, is_no_reading, quantity_of
-from hpctune.power_logs.table import Table, listed
+from hpctune.power_logs.table import Table, folded, listed
 
 METRIC = (
-    "field", "__name__", "metric_id", "metric", "metric_name", "quantity", "variable", "parameter", "sensor",
+    "field", "__name__", "metric_id", "metric", "metric_name", "measure_name", "quantity", "variable", "parameter", "sensor",
     "name", "series",
 )  # fmt: skip
 MAX_METRICS = 10_000
@@ -79,8 +79,6 @@ class RowChoice:
             )
         if self._reading is None:
             raise HpctuneError(f"{self._file_name} has no samples: give a table with rows below its header.")
-        if list(self._read | self._left_out) == ["Current"] and not self._is_tagged:
-            return  # FreeIPMI's word for the present power
         names_quantities = self._left_out or (self._is_tagged and self._read)
         is_no_power = self.quantity == Quantity.OTHER or (
             self.quantity == Quantity.UNKNOWN and names_quantities
@@ -124,6 +122,9 @@ class _Description(NamedTuple):
 def describing_columns(table: Table, value: str) -> tuple[list[str], list[str]]:
     """Columns that are meant to name each row's metric, and any others that name power or energy."""
     meant = [name for name in dict.fromkeys(map(table.find, METRIC)) if name and name != value]
+    sensor = table.find("sensor")
+    if sensor in meant and set(map(folded, table.coded(sensor)[1][:MAX_LISTED])) - {""} == {"current"}:
+        meant.remove(sensor)  # FreeIPMI's word for the present power
     known = {
         value,
         table.find(*columns.NODE),
@@ -131,18 +132,22 @@ def describing_columns(table: Table, value: str) -> tuple[list[str], list[str]]:
         table.find("trace_id", "session_id"),
         *meant,
     }
-    if value != table.find(*columns.VALUE):
+    if quantity_of(value) != Quantity.UNKNOWN:
         return meant, []
-    others = [
-        name
-        for name in table.names[:MAX_COLUMNS_TRIED]
-        if name not in known
-        and table.frame[name].dtype.kind == "O"
-        and not table.holds_numbers(name)
-        and len(distinct := table.coded(name)[1]) <= MAX_METRICS
-        and (name == table.find("measurement") or max(map(quantity_of, distinct)) > Quantity.UNKNOWN)
+
+    def names_quantities(name: str) -> bool:
+        if table.frame[name].dtype.kind != "O" or table.holds_numbers(name):
+            return False
+        found = set(map(quantity_of, table.coded(name)[1][:MAX_METRICS]))
+        if name == table.find("measurement"):
+            return True
+        # Beside a column that is not called `value`, one word such as a partition's name proves too little.
+        is_proved = value == table.find(*columns.VALUE) or found != {Quantity.POWER, Quantity.UNKNOWN}
+        return max(found) > Quantity.UNKNOWN and is_proved
+
+    return meant, [
+        name for name in table.names[:MAX_COLUMNS_TRIED] if name not in known and names_quantities(name)
     ]
-    return meant, others
 
 
 def _metered_rows(table: Table, reading: ReadingColumns) -> _MeteredRows:

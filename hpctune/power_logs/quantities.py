@@ -17,8 +17,10 @@ _OTHER_WORDS = {
     "ma", "va", "kva", "var", "kvar", "pf", "temp", "temperature", "celsius", "degrees", "fahrenheit", "fan",
     "speed", "rpm", "frequency", "freq", "clock", "hz", "hertz", "khz", "mhz", "ghz", "percent", "pct",
     "ratio", "efficiency", "util", "utilization", "utilisation", "humidity", "bytes", "mib", "seconds",
+    "hours", "count", "errors", "redundancy", "mode", "policy", "good",
 }  # fmt: skip
-_OTHER_UNITS = {"V", "A", "C", "°C", "°F", "%"}  # alone, since `power_a` is the power of one phase
+# These count only as a whole name, since `power_a` is the power of one phase.
+_OTHER_SYMBOLS = {"V", "A", "U", "I", "C", "°C", "°F", "%"}
 # NVIDIA's exporter states these units only in its help text.
 _KNOWN_UNITS = {"DCGM_FI_DEV_POWER_USAGE": "W", "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": "mJ"}
 
@@ -38,7 +40,7 @@ class Quantity(IntEnum):
 
 def words(name: str) -> list[str]:
     """`PkgWatt [mW]` is Pkg, Watt, mW."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name))
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z]{2})(?=Watt)", " ", name))
 
 
 def _metric_words(name: str) -> list[str]:
@@ -66,11 +68,11 @@ def is_no_reading(name: str) -> bool:
 def quantity_of(name: str) -> Quantity:
     """A unit decides. Failing that the last noun does, as in `current power` and `power supply current`."""
     own = [word.lower() for word in _metric_words(name)]
-    if name.strip() in _OTHER_UNITS or is_no_reading(name):
+    if name.strip() in _OTHER_SYMBOLS or is_no_reading(name):
         return Quantity.OTHER
     if unit_in(name, ENERGY_UNITS):
         return Quantity.ENERGY
-    if unit_in(name, POWER_UNITS):
+    if unit_in(name, POWER_UNITS) or name.strip() == "P":
         return Quantity.POWER
     for word in reversed(own):
         if word in _POWER_WORDS:

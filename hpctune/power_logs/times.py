@@ -24,7 +24,7 @@ _CLOCK = rf"(?:(\d+)(?:-| days?,? ))?({_TIME_OF_DAY}) ?([AaPp])?(?:[Mm])?"  # da
 # What tools write, and how it reads once respelled. The first value decides which of these apply.
 _RESPELLINGS = (
     (r"^\[(.*)\]$", r"\1"),
-    (r"^(\d{4})[-_.]?(\d\d)[-_.]?(\d\d)[-_T ](\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)s?", r"\1-\2-\3 \4:\5:\6"),
+    (r"^(\d{4})[-_.]?(\d\d)[-_.]?(\d\d)[-_.T ](\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)s?", r"\1-\2-\3 \4:\5:\6"),
     (r"^(20\d\d)([01]\d)([0-3]\d)([0-2]\d)([0-5]\d)([0-5]\d)", r"\1-\2-\3 \4:\5:\6"),
     (r"^(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[_,]?(\d+)|-(\d{3}|\d{6}))(Z?)$", r"\1.\2\3\4"),  # a fraction
     (r"^(\d\d)/([A-Za-z]{3})/(\d{4}):", r"\1 \2 \3 "),  # as web servers do
@@ -60,9 +60,6 @@ def read_seconds(table: Table, name: str, options: LogOptions) -> NDArray[np.flo
         first = _respelled(table.first(name))
         if first.empty or not re.search(r":|\d[-/]\d", first.iloc[0]):
             return _from_numbers(table, name, options.time_unit)
-        if table.is_numeric(name) and (table.numbers(name) % 1 > 0).any():
-            fault = "is a date stored as a number, which has lost its fraction of a second"
-            table.refuse(name, table.frame[name].notna(), fault, "store it as text")
         written = _respelled(table.present(name))
         if re.fullmatch(_CLOCK, written.iloc[0]) and not table.find("date"):
             seconds = _from_times_of_day(table, name, written)
@@ -118,14 +115,17 @@ def _from_numbers(table: Table, name: str, unit: str | None) -> NDArray[np.float
         return values
     for scale in (1.0, 1e-3, 1e-6, 1e-9):
         if _UNIX_YEARS_S[0] < known[len(known) // 2] * scale < _UNIX_YEARS_S[1]:
-            return values * scale
+            return np.where(values == 0, np.nan, values * scale)  # a logger that had no time wrote 0
     could_be_days = _SPREADSHEET_YEARS_D[0] < known[0] < _SPREADSHEET_YEARS_D[1]
-    if (could_be_days and np.median(np.diff(known)) < 0.05) or known[0] > _UNIX_YEARS_S[1]:
-        raise HpctuneError(
-            f"{table.file_name}: the unit of {name!r} is unclear, with times like {known[0]}: "
-            "give --time-unit (d for a spreadsheet's serial dates) or --time-format."
-        )
-    return values
+    if could_be_days and np.median(np.diff(known)) < 0.05:
+        advice = "give --time-unit (d for a spreadsheet's serial dates)"
+    elif known[0] > _UNIX_YEARS_S[1]:
+        advice = "give --time-format if they are dates, such as '%y%m%d%H%M%S.%f', or else --time-unit"
+    else:
+        return values
+    raise HpctuneError(
+        f"{table.file_name}: the unit of {name!r} is unclear, with times like {known[0]}: {advice}."
+    )
 
 
 def _from_times_of_day(table: Table, name: str, written: "pd.Series[str]") -> "pd.Series[float]":

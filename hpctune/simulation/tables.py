@@ -34,7 +34,8 @@ class Workload(NamedTuple):
 def _column(table: Table, path: Path, name: str) -> NDArray[np.float64]:
     """A column of positive numbers, with NaN where it is empty or absent."""
     found = table.find(name)
-    values = table.numbers(found) if found else np.full(len(table), np.nan)
+    unit = {"s": "s", "j": "J", "mhz": "MHz"}[name.rpartition("_")[2]]
+    values = table.numbers(found, [unit]) if found else np.full(len(table), np.nan)
     wrong = (values <= 0) | np.isinf(values)
     if name.endswith("mhz"):
         wrong |= (values < CLOCK_RANGE_MHZ[0]) | (values > CLOCK_RANGE_MHZ[1])

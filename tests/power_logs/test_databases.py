@@ -117,6 +117,9 @@ EXPORTS = {
     "nouns in any order": lines(
         "time,node,metric,value\n", "{iso},{node},power supply current,2", "{iso},{node},current power,{w}"
     ),
+    "symbols": lines(
+        "time,node,quantity,val\n", "{iso},{node},U,{v}", "{iso},{node},P,{w}", "{iso},{node},I,2"
+    ),
     "units in the cells": lines("time,node,value\n", "{iso},{node},{v} V", "{iso},{node},{w} W"),
 }
 
@@ -128,6 +131,13 @@ def test_each_series_of_power_is_read_and_nothing_else(saved, form):
     assert [(log.watts.tolist(), log.time_s[-1]) for log in logs] == [([300] * 4, 45), ([400] * 4, 45)]
     assert "n1" in logs[0].node and "n2" in logs[1].node
     (total,) = read_power_logs(path, LogOptions(sum=True))
+    assert total.watts.tolist() == [700] * 4
+
+
+@pytest.mark.parametrize("options", [{"power_column": "x"}, {"power_unit": "W"}])
+def test_a_column_of_any_name_is_read_by_what_its_rows_say(saved, options):
+    text = lines("time,node,what,x\n", "{iso},{node},Voltage,{v}", "{iso},{node},Power,{w}")
+    (total,) = read_power_logs(saved(text), LogOptions(sum=True, **options))
     assert total.watts.tolist() == [700] * 4
 
 
@@ -160,6 +170,7 @@ def test_any_label_tells_series_apart(saved):
         (lines(FLUX, RANGE + "{v},voltage,power,{node}"), "only 'voltage'"),
         (lines("time,node,quantity,value\n", "{iso},{node},voltage,{v}"), "only 'voltage'"),
         (wide("Time,n1,n2\n", "{iso},300,400"), "give --power-unit if all but the time hold power"),
+        (EXPORTS["Grafana, for Excel"].replace("400 W", "about 400 W", 1), "line 3: 'about 400 W'"),
         (prometheus(), "holds no series"),
         ('{"status": "error", "errorType": "timeout", "error": "too slow"}', "too slow"),
         ('{"data": {"resultType": "vector", "result": []}}', "query_range"),

@@ -24,6 +24,7 @@ def read(tmp_path, text):
     [
         CLEAN.replace("ok", "first\ttry", 1),
         CLEAN.replace("ok", "first; try", 1),
+        CLEAN.replace("2400,3000,10,2200", "2400 MHz,3000,10 s,2200 J"),
         CLEAN + ",Average,2000,2500,11.5,1950\n",
         CLEAN + ",stream Total,8000,10000,46,7800\n,Grand Total,8000,10000,46,7800\n",
         CLEAN + "Summe,,8000,10000,46,7800\n",

@@ -26,6 +26,7 @@ FORMATS: dict[str, Callable[[Source], ParsedLog | None]] = {
     "perf stat": perf_stat.read,
     "turbostat": turbostat.read,
     "LIKWID": likwid.read,
+    "InfluxQL": influxdb.read_table,
     "Intel PCM": intel_pcm.read,
     "EAR": ear.read,
     "CodeCarbon": codecarbon.read,

@@ -49,6 +49,14 @@ def read(source: Source) -> ParsedLog | None:
     return None
 
 
+def read_table(source: Source) -> ParsedLog | None:
+    """InfluxQL's table with its columns in another order, or saved in another format."""
+    table = Table(source.first, source.name)
+    if all(map(table.find, ("name", "tags", "time"))):
+        return ParsedLog(map(_from_influxql, source.frames()), is_tagged=True)
+    return None
+
+
 def _from_flux(frame: pd.DataFrame) -> pd.DataFrame:
     """Without the query's range and the tables' numbers, which tell neither a time nor a series."""
     return frame.drop(
@@ -57,7 +65,7 @@ def _from_flux(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _from_influxql(frame: pd.DataFrame) -> pd.DataFrame:
-    frame = frame.rename(columns={frame.columns[0]: "_measurement"})
+    frame = frame.rename(columns={Table(frame, "").find("name") or frame.columns[0]: "_measurement"})
     frame = frame.rename(columns=lambda name: re.sub(r"^name \(column \d+\)$", "name", name))
     table = Table(frame, "")
     if tags := table.find("tags"):

@@ -3,12 +3,13 @@
 from hpctune.power_logs.formats.reading import ParsedLog
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
+from hpctune.power_logs.table import folded
 
 
 def read(source: Source) -> ParsedLog | None:
     # The system's column comes before any of the same name for a socket.
     column = next(
-        (name for name in source.first.columns if name.lower().startswith("proc energy (joules)")), None
+        (name for name in source.first.columns if folded(name).startswith("proc energy (joules)")), None
     )
     if column is None:
         return None
