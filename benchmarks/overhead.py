@@ -262,16 +262,21 @@ def ranks(counts: list[int], seconds: float) -> None:
 
 
 def follower(count: int = 200) -> None:
+    """Ranks follow only a wrapper with the same launcher and the same command line."""
     slurm = "SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_NNODES=1 SLURM_NTASKS=2"
     job = "sh -c '[ $SLURM_PROCID != 0 ] || read line'"
-    first = f"{slurm} SLURM_PROCID=0 SLURM_LOCALID=0 hpctune run --out f --observe 1 -- {job}"
-    leader, spent_s = start(first, stdin=subprocess.PIPE), []
+    wrapped = "hpctune run --out f --observe 1 --"
+
+    def start_rank(rank: int, tool: str) -> subprocess.Popen:
+        variables = f"{slurm} SLURM_PROCID={rank} SLURM_LOCALID={rank}"
+        return start(f"{variables} exec {tool} {job}", stdin=subprocess.PIPE)
+
+    leader, spent_s = start_rank(0, wrapped), []
     time.sleep(2)
-    for tool in "", "hpctune run --out f --":
+    for tool in "", wrapped:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        start(
-            f"for n in $(seq {count}); do {slurm} SLURM_PROCID=$n SLURM_LOCALID=$n {tool} {job}; done"
-        ).wait()
+        for rank in range(1, count + 1):
+            start_rank(rank, tool).communicate()
         spent_s.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2]))
     leader.communicate()
     show("CPU time to start one unobserved rank", f"{1000 * (spent_s[1] - spent_s[0]) / count:.1f} ms")

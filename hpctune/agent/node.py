@@ -43,6 +43,10 @@ EARLY_END = (
     "use --observe all for ranks that end at different times."
 )
 NEVER_READY = "not tuning: the job ended before hpctune was ready: check the node's load and disks."
+OWN_LAUNCH = (
+    "the program starts srun by itself, so only this node is measured: "
+    "put `hpctune run --` on that launch line instead."
+)
 NO_RIGHTS_NEEDED = " `hpctune run --policy per-step -- srun ...` needs no rights."
 STEP_LIMIT_S = 8.0
 SLOW_START_S = 10.0
@@ -85,7 +89,7 @@ class NodeRun:
         self._news: list[events.Event] = []
         self._number = self.placement.node_index
         self._program: messages.Program | None = None
-        self._has_policy = self._has_flushed = self._is_stopping = False
+        self._has_policy = self._has_flushed = self._is_stopping = self._lacks_nodes = False
         self._profile, self._costs = NodeProfile(), OwnCosts()
         self._ends = RankEnds()
         self._learning_id = learned.new_run_id()
@@ -194,6 +198,9 @@ class NodeRun:
                 self._make_policy()
             case messages.Noticed():
                 self.notify(message.notice)
+            case messages.LaunchesByItself():
+                self._lacks_nodes = True
+                self.notify(Notice("other", OWN_LAUNCH))
             case messages.FollowersEnded():
                 self._ends.without_status += message.without_status
                 for exit_status in message.exit_statuses:
@@ -361,8 +368,8 @@ class NodeRun:
             ranks_without_status=self._ends.without_status,
             domains=list(power.meters.domains),
             energy_j=power.metered_j,
-            energy_partial=power.meters.partial,
-            lacks_only_others_gpus=power.meters.lacks_only_others_gpus,
+            energy_partial=power.meters.partial or self._lacks_nodes,
+            lacks_only_others_gpus=power.meters.lacks_only_others_gpus and not self._lacks_nodes,
             power_offset_w=power.offset[0],
             power_offset_source=power.offset[1],
             overhead_percent=self._costs.cpu_percent(time.process_time()),

@@ -76,6 +76,10 @@ class Noticed(_Message):
     notice: Notice
 
 
+class LaunchesByItself(_Message):
+    """The program starts ranks of its own, which may run on nodes that have no agent."""
+
+
 class Stopping(_Message):
     """The job got SIGTERM, so SIGKILL may follow at any moment."""
 
@@ -105,7 +109,7 @@ class Farewell(_Message):
 
 
 _OfTheEnd = FollowersEnded | Stopping | Interrupted | WrapperLeaves | Goodbye
-FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | _OfTheEnd
+FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | LaunchesByItself | _OfTheEnd
 FromAgent = ClocksSet | Farewell
 Incoming = TypeVar("Incoming")
 

@@ -19,6 +19,7 @@ from hpctune.rank import notes
 from hpctune.rank.children import fork_helper, let_go_of_stderr
 from hpctune.rank.followers import Follower, Followers
 from hpctune.rank.observer import Observer, until_beat_s
+from hpctune.rank.own_launches import OwnLaunches
 from hpctune.rank.visits import Visits
 from hpctune.rank.watcher import DEFAULT_RATE_HZ, WatchedRank, watch_rank
 from hpctune.sampling.sampler import Sampler
@@ -41,6 +42,7 @@ class Watch:
         self._notices = [sampler] if isinstance(sampler, str) else []
         self._claim = os.environ.get(notes.VARIABLE, "") if rank.has_wrapper else ""
         self._wrapper_pid = os.getppid()
+        self._own_launches = OwnLaunches(rank.pid, rank.placement)
         self._observer: Observer | None = None
         self._followers: Followers | None = None
         self._visits: Visits | None = None
@@ -141,6 +143,8 @@ class Watch:
             self._tend_promoted(self._followers.running)
             if self._rank.options.virtual_node and self._observer:
                 self._tap(self._followers.running, self._observer.path)
+        if self._own_launches.finds_first(time.monotonic()):
+            channel.queue(messages.LaunchesByItself())
         while self._notices:
             channel.queue(messages.Noticed(Notice("sampling", self._notices.pop())))
         self._exchange()

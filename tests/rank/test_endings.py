@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -102,3 +103,12 @@ def test_programs_that_one_rank_runs_in_turn_are_runs_of_their_own(tmp_path, ter
         assert [record.rank_count for _, record in found.values()] == [1, 1]
     else:
         assert (found["a"][0], found["b"][0]) == ("hpctune-42.0", "hpctune-42.0-2")
+
+
+def test_energy_is_partial_where_the_program_launches_on_other_nodes_by_itself(tmp_path):
+    script = f"import subprocess; subprocess.run('{shutil.copy('/bin/cat', tmp_path / 'srun')}')"
+    variables = os.environ | {"SLURM_JOB_ID": "42", "SLURM_JOB_NUM_NODES": "2"}
+    command = *wrap(tmp_path / "r", "--quiet", "--virtual-node"), sys.executable, "-c", script
+    with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE):
+        record = record_when(tmp_path / "r", lambda record: record.lacks_job_energy)
+    assert any("starts srun by itself" in line for line in record.notices)

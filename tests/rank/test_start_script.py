@@ -141,7 +141,11 @@ def test_the_job_gets_what_it_would_get_bare(
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
     "variables",
-    [{"OPTIND": ""}, {"OPTIND": "x"}, {"SHELLOPTS": "noexec:onecmd:verbose", "BASHOPTS": "extdebug"}],
+    [
+        {"OPTIND": ""},
+        {"OPTIND": "x", "FUNCNEST": "1"},
+        {"SHELLOPTS": "noexec:onecmd:verbose", "BASHOPTS": "extdebug"},
+    ],
 )
 def test_what_stops_other_shells_before_their_first_line_stops_no_job(scripts, show, route, variables):
     errors = assert_as_if_bare(scripts, "own", route, [], [show], variables)
