@@ -1,6 +1,6 @@
 """Speed and memory of phase recognition, as ratios within one run.
 
-Usage: python benchmarks/phases_speed.py segment|label|scale|day|nodes [--set LABELLED] [--nodes N]
+Usage: python benchmarks/phases_speed.py segment|label|scale|day|rows|nodes [--set LABELLED] [--nodes N]
 
 `label`, `scale` and `day` train on a labelled set, or on generated kernels if none is given.
 """
@@ -118,18 +118,19 @@ def bench_scale(given):
 
 
 def command(*arguments, cores=None):
-    """Seconds, and the peak MiB of the largest process."""
+    """Seconds, CPU seconds, and the peak MiB of the largest process."""
     pin = [] if cores is None else ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     started = time.perf_counter()
     # Through a small parent, since a child's peak starts at what its parent held.
     measure = (
         "import resource, subprocess, sys;"
         "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN);"
+        "print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)"
     )
     line = [sys.executable, "-c", measure, *pin, sys.executable, "-m", "hpctune", *map(str, arguments)]
-    peak_mib = float(subprocess.check_output(line))
-    return f"{time.perf_counter() - started:6.1f} s  {peak_mib:5.0f} MiB"
+    cpu_s, peak_mib = map(float, subprocess.check_output(line).split())
+    return f"{time.perf_counter() - started:6.1f} s  {cpu_s:6.1f} CPU s  {peak_mib:5.0f} MiB"
 
 
 def bench_day(given):
@@ -149,6 +150,18 @@ def bench_day(given):
         print("with model", command("phases", log, "--json", "--model", model))
 
 
+def bench_rows(_):
+    import pyarrow as pa
+    import pyarrow.csv
+
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "long.csv")
+        for rows in 2_500_000, 10_000_000:
+            columns = {"t_s": (np.arange(rows) / 10).round(1), "watts": steps(rows)[0].round(1)}
+            pyarrow.csv.write_csv(pa.table(columns), log)
+            print(f"{rows:10,} rows", command("phases", log, "--json"))
+
+
 def bench_nodes(given):
     with tempfile.TemporaryDirectory() as folder:
         for nodes in given.nodes // 10, given.nodes:
@@ -163,6 +176,7 @@ def main():
         "label": bench_label,
         "scale": bench_scale,
         "day": bench_day,
+        "rows": bench_rows,
         "nodes": bench_nodes,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -13,8 +13,8 @@ from hpctune.power_logs.quantities import Quantity, is_no_reading, quantity_of
 from hpctune.power_logs.table import Table, folded, listed
 
 METRIC = (
-    "field", "__name__", "metric_id", "metric", "metric_name", "measure_name", "quantity", "variable", "parameter", "sensor",
-    "name", "series",
+    "field", "__name__", "metric_id", "metric", "metric_name", "measure_name", "quantity", "variable",
+    "parameter", "sensor", "name", "series",
 )  # fmt: skip
 MAX_METRICS = 10_000
 MAX_COLUMNS_TRIED = 50

@@ -25,7 +25,7 @@ PIECE_CHARS = 1 << 22
 PIECE_ROWS = 200_000
 MAX_LINES_IN_A_CELL = 100
 # A wide table gets larger pieces, since each column of each piece has a fixed cost.
-CHARS_PER_COLUMN, MAX_WIDENING = 16_000, 8
+COLUMNS_A_PIECE, MAX_WIDENING = 250, 8
 
 
 class Source(AbstractContextManager["Source"]):
@@ -135,9 +135,7 @@ class Source(AbstractContextManager["Source"]):
     def _delimited(self, section_header: re.Pattern[str] | None = None) -> Iterator[pd.DataFrame]:
         widest = max(len(re.findall("[,;\t]", line)) for line in self.head.split("\n", 50)[:50])
         reader = DelimitedReader(self.name, section_header)
-        size = min(
-            max(PIECE_CHARS, widest * CHARS_PER_COLUMN * PIECE_CHARS >> 22), MAX_WIDENING * PIECE_CHARS
-        )
+        size = PIECE_CHARS * min(1 + widest // COLUMNS_A_PIECE, MAX_WIDENING)
         for text, is_last in self.texts(size):
             yield reader.read(text, is_last)
 

@@ -10,6 +10,7 @@ from hpctune.sampling.sampler import Sample
 SLICE_S = 0.5  # as often as the meters are read
 SAMPLES_PER_SLICE = 10  # more would cost the job time, and seldom change a name
 MAIN_SHARE = 2 / 3
+MAX_LIBRARY_DEPTH = 4
 PAUSE_SAMPLES = 8  # a thread that misses this many samples, and two slices, was asleep or blocked
 
 
@@ -51,10 +52,15 @@ class ActivityLog:
 
 
 def _path_of(sample: Sample) -> CallPath:
-    """The named calls of a sample, below the name of its program or script."""
+    """The program or script of a sample, and below it the calls that its user would know by name."""
     frames = simplify(sample.frames, sample.complete).frames
-    if python := [frame.name for frame in frames if frame.kind != "native"]:
-        return tuple(python)
+    # Comprehensions and lambdas, as in `f.<locals>.<listcomp>`, count as their function.
+    if named := [frame for frame in frames if frame.kind != "native" and ".<locals>.<" not in frame.name]:
+        own = [frame.name for frame in named if not frame.is_library]
+        if len(own) > 1:
+            return tuple(own)
+        # At a script's top level, or in an installed program, the library that it calls says more.
+        return tuple(frame.name for frame in named[: 2 if own else MAX_LIBRARY_DEPTH])
     program = sample.frames[0].module if sample.complete and sample.frames else CUT_OFF
     names = [frame.name for frame in frames if frame.name != "main" and "+0x" not in frame.name]
     return (program or CUT_OFF, *names)

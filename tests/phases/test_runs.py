@@ -102,6 +102,21 @@ def test_a_thread_is_logged_under_its_program_and_its_main_call():
     ]
 
 
+@pytest.mark.parametrize(
+    ("own", "libraries", "path"),
+    [
+        (["train.py", "evaluate"], ["Module._call_impl", "Linear.forward"], ("train.py", "evaluate")),
+        (["train.py", "load", "load.<locals>.<listcomp>"], [], ("train.py", "load")),
+        (["train.py"], ["torch/__init__.py", "functional.py"], ("train.py", "torch/__init__.py")),
+    ],
+)
+def test_python_is_logged_under_the_users_own_function(own, libraries, path):
+    frames = tuple(Frame(name, kind="python", is_library=name in libraries) for name in own + libraries)
+    log = ActivityLog()
+    log.add(Sample(0, 1, 1, 0.01, frames))
+    assert log.take() == [(0, path)]
+
+
 def test_a_long_activity_keeps_its_long_stretches_in_bounded_space(monkeypatch):
     monkeypatch.setattr(profile, "MAX_ACTIVITY_CHANGES", 20)
     changes = [

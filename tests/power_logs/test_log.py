@@ -57,7 +57,8 @@ SAME_LOG = {
     "many metrics": "t,metric,value\n0,temp,40\n0,power,1100.5\n1,temp,41\n1,power,1200\n2,power,1300\n",
     "counter": "t_s,energy_uj\n0,5e6\n1,1105.5e6\n2,2305.5e6\n3,3605.5e6\n",
     "JSON rows": '[{"t": 0, "watts": 1100.5}, {"watts": "1200", "t": 1}, {"t": 2, "watts": 1300}]',
-    "JSON, compact dates": '{"t": [20240304095959.5, 20240304100000.5, 20240304100001.5], "w": [1100.5, 1200, 1300]}',
+    "JSON, compact dates": '{"t": [20240304095959.5, 20240304100000.5, 20240304100001.5], '
+    '"w": [1100.5, 1200, 1300]}',
     "a time of 0": "time,watts\n1700000000,1100.5\n0,7\n1700000001,1200\n1700000002,1300\n",
     "JSON lines": '{"t": 0, "watts": 1100.5}\n{"t": 1, "watts": 1200}\n{"t": 2, "watts": 1300}\n',
     "JSON columns": '{"t": [0, 1, 2], "watts": [1100.5, 1200, 1300]}',
