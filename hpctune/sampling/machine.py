@@ -16,6 +16,7 @@ class Machine(NamedTuple):
     entry_cfa_offset: int  # what a call instruction pushes
     address_mask: int  # clears the pointer authentication code from a return address
     perf_event_open: int  # system call number
+    sched_setattr: int  # likewise
     perf_register_mask: int
     perf_register_order: tuple[int, ...]  # where a perf sample holds each register
     ptrace_register_order: tuple[int, ...]  # where NT_PRSTATUS holds each register
@@ -32,6 +33,7 @@ X86_64 = Machine(
     entry_cfa_offset=8,
     address_mask=2**64 - 1,
     perf_event_open=298,
+    sched_setattr=314,
     perf_register_mask=0xFF01FF,
     perf_register_order=(0, 3, 2, 1, 4, 5, 6, 7, *range(9, 17), 8),
     ptrace_register_order=(10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16),
@@ -47,6 +49,7 @@ AARCH64 = Machine(
     entry_cfa_offset=0,
     address_mask=2**48 - 1,  # the kernel maps nothing higher unless a program asks for it
     perf_event_open=241,
+    sched_setattr=274,
     perf_register_mask=2**33 - 1,
     perf_register_order=tuple(range(33)),
     ptrace_register_order=tuple(range(33)),

@@ -7,11 +7,12 @@ A thread is attached for one sample at a time, and the kernel lets it go on if t
 import ctypes
 import errno
 import os
+import struct
 import time
 from contextlib import suppress
 
 from hpctune.model.errors import HpctuneError
-from hpctune.sampling.machine import X86_64
+from hpctune.sampling.machine import X86_64, Machine
 from hpctune.sampling.memory import last_error, libc, read_memory
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.proc import ProcSampler
@@ -21,6 +22,8 @@ from hpctune.sampling.threads import JobThread, child_ids, program_name, read_st
 
 STACK_BYTES = 32 << 10
 _REFRESH_S = 10.0
+_TIME_SLICE_NS, _RESET_ON_FORK = 200_000, 1
+_SCHED_ATTRIBUTES = struct.Struct("IIQiIQ16x")  # size, policy, flags, nice, priority, runtime
 _POKE_USER, _DETACH, _GET_REGISTERS, _SEIZE, _INTERRUPT = 6, 17, 0x4204, 0x4206, 0x4207
 _GENERAL_REGISTERS = 1
 _ANY_CHANGE = os.WEXITED | os.WSTOPPED | os.WNOHANG | 0x40000000  # __WALL, for threads
@@ -49,6 +52,7 @@ class PtraceSampler(ProcSampler):
             raise HpctuneError(
                 f"ptrace is not available ({error.strerror}): run without a debugger, or leave out --sampler."
             ) from error
+        _ask_for_short_slices(self._machine)
 
     def close(self) -> None:
         self._release_ended()
@@ -125,6 +129,14 @@ class PtraceSampler(ProcSampler):
                 if tid not in own_children and not os.waitid(os.P_PID, tid, _ANY_CHANGE):
                     continue
             self._ending.remove(tid)
+
+
+def _ask_for_short_slices(machine: Machine) -> None:
+    """On a busy CPU, the scheduler would let the job finish its slice first, which tends to end in a call
+    that reads its CPU time. Samples would crowd there. Kernels before 6.12 ignore the request."""
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
+        fields = os.SCHED_OTHER, _RESET_ON_FORK, os.nice(0), 0, _TIME_SLICE_NS
+        libc.syscall(machine.sched_setattr, 0, _SCHED_ATTRIBUTES.pack(_SCHED_ATTRIBUTES.size, *fields), 0)
 
 
 def _ptrace(request: int, tid: int, address: int = 0, data: int = 0) -> None:
