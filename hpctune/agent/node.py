@@ -121,6 +121,7 @@ class NodeRun:
             **owner_of_job(),
             node=self.placement.node,
             rank_count=self.placement.size,
+            local_rank_count=self.placement.local_size,
             node_list=self.placement.node_list,
             command=hello.command,
             cpu_model=self._virtual.cpu_model if self._virtual else cpu_model(),

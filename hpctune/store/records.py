@@ -69,6 +69,7 @@ class NodeRecord(Struct, kw_only=True):
     node_count: int = 1
     ranks: list[int] = []
     rank_count: int | None = None  # of the whole job
+    local_rank_count: int | None = None  # that the launcher put on this node, in this run or not
     node_list: str = ""  # the job's nodes, in Slurm's short form
     observed_ranks: list[int] | None = None  # those that were sampled at some time; None for all
     command: list[str] = []

@@ -36,10 +36,10 @@ def test_the_job_the_node_the_data_and_the_claim_survive(verdicts, fault):
     assert verdict.landed
 
 
-def test_a_guarded_run_that_is_cancelled_claims_what_it_saved(programs):
+def test_a_guarded_run_that_is_cancelled_claims_no_saving(programs):
     with public_folder() as folder:
         verdict = Trial(folder, programs, "send SIGTERM twice", 0, "tuned", "guarded").run()
-    assert verdict.claimed and verdict.harms == []
+    assert verdict.landed and not verdict.claimed and verdict.harms == []
 
 
 def test_a_trial_sees_a_wrong_saving(programs, monkeypatch):
