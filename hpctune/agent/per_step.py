@@ -126,7 +126,7 @@ def _clock_in_force(knob: Knob, asked_khz: int) -> int | None:
 
 def _node_watts(record: NodeRecord) -> tuple[float | None, str]:
     metered_s = record.runtime_s - (record.account.unmetered_s if record.account else 0.0)
-    if record.energy_j and not record.energy_partial and metered_s > record.runtime_s / 2:
+    if record.energy_j and not record.lacks_job_energy and metered_s > record.runtime_s / 2:
         sources = sorted({domain.source for domain in record.domains if domain.in_total})
         return record.energy_j / metered_s + record.power_offset_w, " and ".join(sources)
     return None, ""

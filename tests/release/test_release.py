@@ -24,7 +24,7 @@ SENTENCES = {"why", "next", "notices", "cautions", "reason", "energy_covers", "m
 FORECASTS = {"needs_s"}
 # These depend on the machine, or on a method that may improve: only their keys and kinds are promised.
 # A default phase model is trained again from its stored traces, and tests/phases checks its labels.
-SHAPE_ONLY = ("simulate", "doctor", "restore", "phases power.csv --model default.npz")
+SHAPE_ONLY = ("simulate", "doctor", "restore", "phases power.csv --model default.npz", "phases runs")
 SITE_KEYS = """[site]
 min_core_mhz = 1000
 min_uncore_mhz = 1000
@@ -99,6 +99,14 @@ def assert_holds(old, new, where, exactly):
 def test_stored_files_print_what_they_printed(release, stored, line):
     printed = as_json(*(word.replace("rugged_1", "rugged 1") for word in line.split()))
     assert_holds(PRINTED[release][line], printed, line, exactly=not line.startswith(SHAPE_ONLY))
+
+
+def test_a_stored_run_is_cut_into_the_same_phases(release, stored):
+    """What was unknown may now have a name, and the sums by label come from the regions' own records."""
+    old, new = PRINTED[release]["phases runs/monitor"], as_json("phases", "runs/monitor")
+    unnamed = {"label", "confidence"}
+    phases = [{k: v for k, v in p.items() if p["confidence"] or k not in unnamed} for p in old["phases"]]
+    assert_holds([phases, old["traces"]], [new["phases"], new["traces"]], "phases", True)
 
 
 def test_stored_runs_show_in_the_terminal_and_on_a_page(stored):
