@@ -94,8 +94,11 @@ def missing_nodes(records: Sequence[NodeRecord], present: Collection[str]) -> Mi
     here = set(map(_short, present))
     absent = [name for short, name in listed.items() if short not in here] if here <= listed.keys() else None
     count = max(0, max(record.node_count for record in records) - len(present))
-    if ranks and not count:
-        count = math.ceil(ranks * len(present) / max(len(seen), 1))
+    # A rank with no record may have run on a node that has one, as in a task farm.
+    placed = max(len(seen), sum({record.node: record.local_rank_count or 0 for record in records}.values()))
+    elsewhere = len(seen) + ranks - placed
+    if elsewhere > 0 and not count:
+        count = math.ceil(elsewhere * len(present) / max(placed, 1))
         count = count if absent is None else min(count, len(absent))
     return MissingNodes(count, absent if absent and len(absent) == count else [], ranks)
 

@@ -2,7 +2,7 @@ import typer
 
 
 def prolog() -> None:
-    """For Slurm's Prolog: save the node's clock limits, and let the job set them.
+    """For Slurm's Prolog: save the clocks, and let the job set them.
 
     Only a job that holds the whole node may do so.
     """

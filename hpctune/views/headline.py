@@ -188,7 +188,9 @@ def shortfalls(job: JobSummary) -> list[str]:
             + (" A missing node counts as saving nothing." if job.saved else "")
         )
     elif job.missing.ranks:
-        found.append(f"{units.counted(job.missing.ranks, 'rank')} did not run under hpctune.")
+        found.append(
+            f"{units.counted(job.missing.ranks, 'rank')} ran without hpctune, or with another --out."
+        )
     if job.suspended_s:
         found.append(
             f"The job was suspended for {units.duration(job.suspended_s)}, "

@@ -123,3 +123,8 @@ def test_the_tree_keeps_all_energy_and_shows_every_region(stacks, data):
     assert root.energy_j == pytest.approx(1000)
     assert sum(share for _, share in call_tree.self_shares(job)) == pytest.approx(1)
     assert {"".join(line.call.region.path) for line in call_tree.outline(root) if line.call.region} == paths
+
+
+def test_ranks_with_no_record_on_a_node_that_has_one_are_no_missing_nodes():
+    job = JobSummary([record(ranks=[2], rank_count=4, local_rank_count=4)])
+    assert (job.missing.nodes, job.missing.ranks) == (0, 3)
