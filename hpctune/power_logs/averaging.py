@@ -42,7 +42,10 @@ class _Bins(NamedTuple):
         if (self.number[1:] < self.number[:-1]).any():
             order = np.argsort(self.number, kind="stable")
             bins = _Bins(self.number[order], self.first_s[order], self.held_s[order], self.energy_j[order])
-        first = np.flatnonzero(np.append(True, bins.number[1:] != bins.number[:-1]))
+        is_new = np.append(True, bins.number[1:] != bins.number[:-1])
+        if is_new.all():
+            return bins
+        first = np.flatnonzero(is_new)
         return _Bins(
             bins.number[first],
             np.minimum.reduceat(bins.first_s, first),
@@ -91,7 +94,9 @@ class SeriesBuffer:
         for time_s, watts, _ in self._take_power():
             read = ~np.isnan(watts)
             self._totals.missing += len(read) - int(read.sum())
-            if read.any():
+            if len(read) and read.all():  # with no copy
+                self._add_to_bins(time_s, watts)
+            elif read.any():
                 self._add_to_bins(time_s[read], watts[read])
 
     def halve(self) -> None:

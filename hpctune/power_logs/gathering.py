@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pyarrow as pa
 
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.series import Floats
@@ -74,6 +75,7 @@ class GatheredSeries:
             self._make_room()
 
     def _make_room(self) -> None:
+        pa.default_memory_pool().release_unused()  # Arrow keeps tens of megabytes from the pieces before
         buffers = list(self._buffers.values())
         with_parts = self._max_samples * (len(self._columns) + len(self._part_columns)) // len(self._columns)
         make_room(buffers, with_parts, self._longest_step_s)

@@ -1,5 +1,6 @@
 """From a table's rows to series of watts on a rising time axis."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,11 +13,13 @@ from hpctune.phases.series import Floats, Indices
 from hpctune.power_logs import columns, glitches
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.quantities import Quantity
+from hpctune.power_logs.summer_time import SummerTime
 from hpctune.power_logs.table import Table, listed
 from hpctune.power_logs.times import read_seconds
 from hpctune.power_logs.units import read_scaled
 
 PLAUSIBLE_W = (0.1, 5e6)  # from a sleeping board to a machine room
+_ENDS_WITH_NO_ZONE = re.compile(r"(?:^|[ T])\d\d?:[\d:.,]+(?: ?[AP]M)?$")
 
 
 class Rows(NamedTuple):
@@ -63,6 +66,8 @@ class Samples:
         self._glitch_count = 0
         self._last_timed: tuple[pd.DataFrame, float] | None = None
         self.time_column = columns.time_column(table, options)
+        first_time = "".join(table.first(self.time_column)) if self.time_column else ""
+        self._summer_time = SummerTime() if _ENDS_WITH_NO_ZONE.search(first_time) else None
         if self.time_column is None and options.period_s is None:
             raise HpctuneError(
                 f"{table.file_name} has no column that looks like a time, only {listed(table.names)}: "
@@ -79,6 +84,8 @@ class Samples:
                 f"{listed(self._unitless, 3)} names no unit, and is read as {unit}; "
                 f"{self._unit_flag} changes that",
             )
+        if self._summer_time and self._summer_time.changes:
+            notices.append("The clock jumps by an hour on a Sunday night, which is taken for summer time")
         if self._glitches:
             notices.append(glitches.notice(self._glitch_count, self._glitches))
         return notices + [f"{what}: {count}" for what, count in self._mended.items() if count]
@@ -98,7 +105,7 @@ class Samples:
             time_s = time_s[1:] + (row_s - time_s[0])
         if len(timed := np.flatnonzero(~np.isnan(time_s))):
             self._last_timed = frame.iloc[timed[-1:]], time_s[timed[-1]]
-        return time_s
+        return self._summer_time.undone(time_s) if self._summer_time else time_s
 
     def readings(self, table: Table, name: str) -> Floats:
         units = (Quantity.ENERGY if self.is_energy else Quantity.POWER).units

@@ -1,8 +1,11 @@
 """Exports of time-series databases. Each holds 300 W of node n1 and 400 W of n2, among other quantities."""
 
+import contextlib
 import json
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from hpctune.model.errors import HpctuneError
 from hpctune.power_logs.log import read_power_logs
@@ -190,3 +193,13 @@ def test_columns_named_after_addresses_are_power_once_the_unit_is_given(saved):
         saved(wide("Time,10.0.0.1:9290,10.0.0.2:9290\n", "{iso},300,400")), LogOptions(power_unit="W")
     )
     assert [(log.node, log.watts[0]) for log in logs] == [("10.0.0.1:9290", 300), ("10.0.0.2:9290", 400)]
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.sampled_from(list(EXPORTS.values())), st.integers(0, 500), st.integers(0, 30), st.text('09,;="e \n{[#')
+)
+def test_a_damaged_export_never_gives_a_traceback(saved, export, start, length, damage):
+    with contextlib.suppress(HpctuneError):
+        logs = read_power_logs(saved(export[:start] + damage + export[start + length :]))
+        assert all(len(log.time_s) == len(log.watts) > 0 for log in logs)

@@ -83,6 +83,25 @@ def test_a_log_in_pieces_gives_what_it_gives_whole_and_keeps_its_energy_when_ave
         assert one.watts @ one.averaged.held_s == pytest.approx(every.watts.sum())
 
 
+@pytest.mark.parametrize("start", ["2024-03-30 23:30", "2024-10-26 23:30"])
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_a_change_of_summer_time_is_undone_in_dates_with_no_zone(saved, shrink, start, in_turn):
+    times = pd.date_range(start, periods=200, freq="min", tz="UTC").tz_convert("Europe/Berlin")
+    rows = sorted(((node, time) for node in "ab" for time in times), key=lambda row: row[in_turn])
+    path = saved(
+        "time,node,watts\n" + "".join(f"{time:%Y-%m-%d %H:%M:%S},{node},100\n" for node, time in rows)
+    )
+    shrink()
+    logs = read_power_logs(path)
+    assert [each.time_s.tolist() for each in logs] == [list(range(0, 12_000, 60))] * 2
+    assert "summer time" in logs[0].notices[0]
+
+
+def test_an_hour_with_no_rows_on_a_weekday_stays_a_gap(read):
+    times = ["01:58", "01:59", "03:00", "03:01"]
+    assert read("time,watts\n" + "".join(f"2024-03-28 {time}:00,5\n" for time in times)).time_s[-1] == 3780
+
+
 def test_parquet_is_read_in_pieces_too(tmp_path, shrink):
     folder = write_run(tmp_path, nodes=2, turns=1) / "power"
     whole = described(read_power_logs(folder))
