@@ -9,7 +9,10 @@ import sys
 
 import pytest
 
+from hpctune.protocol.messages import FollowersEnded
+from hpctune.rank import notes
 from hpctune.rank.exit_status import ExitStatus
+from hpctune.rank.followers import Followers
 from hpctune.store.records import job_ending
 from tests.support.jobs import records, run, wrap
 from tests.support.slurm import wait_for
@@ -112,3 +115,24 @@ def test_energy_is_partial_where_the_program_launches_on_other_nodes_by_itself(t
     with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE):
         record = record_when(tmp_path / "r", lambda record: record.lacks_job_energy)
     assert any("starts srun by itself" in line for line in record.notices)
+
+
+def test_a_follower_that_is_gone_at_the_first_look_leaves_the_end_of_a_long_job_unknown(tmp_path):
+    with subprocess.Popen("true") as gone:
+        notes.invite(claim := str(tmp_path / "claim"))
+        (tmp_path / f"claim.notes/{gone.pid} 1 1").touch()
+    sent = []
+    followers = Followers(claim, (0, os.getpid()), sent.append, lambda follower: False, 0.0)
+    followers.tend(0.0)
+    assert FollowersEnded([], 1) in sent and FollowersEnded([None], 0) not in sent
+    followers.tend(5.0)
+    assert FollowersEnded([None], 0) in sent
+
+
+def test_only_the_folders_of_launches_that_have_ended_are_cleared(tmp_path):
+    with subprocess.Popen("true") as gone:
+        for launcher in gone.pid, os.getpid():
+            (tmp_path / f"{launcher}-1/claim.notes").mkdir(parents=True)
+            os.utime(tmp_path / f"{launcher}-1", (0, 0))
+    notes.clear_ended_launches(str(tmp_path / "own/claim"))
+    assert os.listdir(tmp_path) == [f"{os.getpid()}-1"]
