@@ -21,6 +21,8 @@ MAX_COLUMNS_TRIED = 50
 MAX_LISTED = 100
 # These name the column of values, and so say nothing of what it holds.
 _EMPTY_NAMES = {"", "value", "gauge", "counter", "mean", "last"}
+# FreeIPMI's words for the present power, which is no current in amperes, and for its statistics.
+_FREEIPMI_SENSORS = {"", "current", "minimum", "maximum", "average"}
 
 
 class RowChoice:
@@ -123,8 +125,8 @@ def describing_columns(table: Table, value: str) -> tuple[list[str], list[str]]:
     """Columns that are meant to name each row's metric, and any others that name power or energy."""
     meant = [name for name in dict.fromkeys(map(table.find, METRIC)) if name and name != value]
     sensor = table.find("sensor")
-    if sensor in meant and set(map(folded, table.coded(sensor)[1][:MAX_LISTED])) - {""} == {"current"}:
-        meant.remove(sensor)  # FreeIPMI's word for the present power
+    if sensor in meant and set(map(folded, table.coded(sensor)[1][:MAX_LISTED])) <= _FREEIPMI_SENSORS:
+        meant.remove(sensor)
     known = {
         value,
         table.find(*columns.NODE),

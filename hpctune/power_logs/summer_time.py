@@ -40,4 +40,4 @@ class SummerTime:
             self._shift_s = self._shift_s - jump_s if changes else 0.0
             self.changes += int(changes)
             shifts_s[timed[leap] :] = self._shift_s
-        return time_s + shifts_s
+        return np.asarray(time_s + shifts_s)

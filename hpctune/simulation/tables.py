@@ -17,6 +17,7 @@ AXES = ("core", "uncore", "gpu")
 MAX_SURFACES = 1000
 MAX_CLOCKS = 256  # on one axis of one surface
 MAX_RATIO = 100.0  # between a surface's times, or its energies
+MAX_VALUE = 1e30
 CLOCK_RANGE_MHZ = (50, 50_000)
 # What spreadsheets and people call a row that sums up others, perhaps with a workload's name beside it.
 _SUMMARY = (
@@ -36,11 +37,11 @@ def _column(table: Table, path: Path, name: str) -> NDArray[np.float64]:
     found = table.find(name)
     unit = {"s": "s", "j": "J", "mhz": "MHz"}[name.rpartition("_")[2]]
     values = table.numbers(found, [unit]) if found else np.full(len(table), np.nan)
-    wrong = (values <= 0) | np.isinf(values)
+    wrong = (values <= 0) | (values > MAX_VALUE)
     if name.endswith("mhz"):
         wrong |= (values < CLOCK_RANGE_MHZ[0]) | (values > CLOCK_RANGE_MHZ[1])
     if wrong.any():
-        advice = "give clocks in MHz" if name.endswith("mhz") else "it must be above zero"
+        advice = "give clocks in MHz" if name.endswith("mhz") else "it must be above zero, and finite"
         place = f"data row {wrong.argmax() + 1} ({table.line_word} {table.lines[int(wrong.argmax())]})"
         raise HpctuneError(f"{path} has {name} {values[wrong][0]:g} in {place}: {advice}.")
     return values
