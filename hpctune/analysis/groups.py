@@ -12,7 +12,7 @@ from msgspec import Struct
 from scipy import stats
 
 from hpctune import __version__
-from hpctune.analysis.comparable import UNSEEN_STATUS
+from hpctune.analysis.comparable import STOPPED_EARLY, UNSEEN_STATUS, may_have_stopped_early
 from hpctune.analysis.repeats import INDEPENDENT, SLURM, Repeat
 from hpctune.model.errors import HpctuneError
 
@@ -59,6 +59,8 @@ def compare_groups(given: list[Repeat], given_baseline: list[Repeat]) -> GroupCo
         raise HpctuneError(
             "each side needs a run that finished with status 0, and was not stopped or suspended."
         )
+    if any(may_have_stopped_early(repeat.job, (other.job for other in both)) for repeat in both):
+        raise HpctuneError(STOPPED_EARLY)
     if len({repeat.job.simulated for repeat in both}) > 1:
         raise HpctuneError("some of these runs are simulated and some are not: compare one kind.")
     if {(r.start_unix_s, r.time_s) for r in runs} & {(r.start_unix_s, r.time_s) for r in baseline}:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from hpctune.analysis.comparable import UNSEEN_STATUS, lacks_job_energy
+from hpctune.analysis.comparable import STOPPED_EARLY, UNSEEN_STATUS, lacks_job_energy, may_have_stopped_early
 from hpctune.analysis.job import JobSummary, RegionUse
 from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
@@ -19,7 +19,8 @@ class Comparison:
         self._jobs = a, b = JobSummary(run_a.records()), JobSummary(run_b.records())
         self.simulated = a.simulated or b.simulated
         self._times_match = a.simulated == b.simulated and a.ending == b.ending == "completed"
-        self._times_match &= not (a.suspended_s or b.suspended_s)
+        self._stopped_early = may_have_stopped_early(a, [b]) or may_have_stopped_early(b, [a])
+        self._times_match &= not (a.suspended_s or b.suspended_s or self._stopped_early)
         self._lacks_energy = lacks_job_energy(a) or lacks_job_energy(b)
         self._energies_match = self._times_match and a.coverage == b.coverage and not self._lacks_energy
         self._regions = [{region.path: region for region in job.regions} for job in self._jobs]
@@ -62,7 +63,8 @@ class Comparison:
             "A run's exit status is unknown, so no change is given.": any(
                 job.finished and job.ending == "unknown" for job in (a, b)
             ),
-            UNSEEN_STATUS: bool(a.ranks_without_status or b.ranks_without_status),
+            STOPPED_EARLY: self._stopped_early,
+            UNSEEN_STATUS: self._times_match and bool(a.ranks_without_status or b.ranks_without_status),
             "The commands differ.": a.first.command != b.first.command,
             "The processors differ.": a.first.cpu_model != b.first.cpu_model,
             "The numbers of nodes or ranks differ.": (a.node_count, a.rank_count)

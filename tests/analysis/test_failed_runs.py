@@ -16,11 +16,11 @@ from tests.support.runs import STARTED_UNIX_S, write_node
 def compared(tmp_path):
     """A run of two nodes that completed, and one of a third of its length whose second node ended so."""
 
-    def write(**ending):
+    def write(turns=1, **ending):
         for rank, node in enumerate(("n1", "n2")):
             write_node(tmp_path / "good", node, turns=3, ranks=(rank,))
             fields = {"started_unix_s": STARTED_UNIX_S + 100} | (ending if rank else {})
-            write_node(tmp_path / "short", node, turns=1, ranks=(rank,), **fields)
+            write_node(tmp_path / "short", node, turns=turns, ranks=(rank,), **fields)
         return tmp_path / "good", tmp_path / "short"
 
     return write
@@ -41,8 +41,15 @@ def test_no_view_gives_a_change_or_a_saving(compared, ending, word):
 
 
 def test_statuses_that_were_not_seen_are_named_beside_the_change(compared):
-    good, short = compared(ranks_without_status=3)
+    good, short = compared(turns=3, ranks_without_status=3)
     pair = Comparison(open_run(good), open_run(short))
     groups = compare_groups(find_repeats([str(short)]), find_repeats([str(good)]))
-    assert pair.changes["energy_percent"] == pytest.approx(-200 / 3)
+    assert pair.changes["energy_percent"] == pytest.approx(0)
     assert all("exit status of some ranks" in " ".join(view.cautions) for view in (pair, groups))
+
+
+def test_a_far_shorter_run_whose_statuses_were_not_seen_is_not_compared(compared):
+    good, short = compared(ranks_without_status=3)
+    assert set(Comparison(open_run(good), open_run(short)).changes.values()) == {None}
+    with pytest.raises(HpctuneError, match="may have failed"):
+        compare_groups(find_repeats([str(short)]), find_repeats([str(good)]))
