@@ -1,6 +1,9 @@
 """What `hpctune run` costs a job, beside bare runs and py-spy, in alternation.
 
-Usage: python benchmarks/overhead.py [ranks] [follower] [noise] [lammps] [python] [delay] [switch] [endurance]
+Usage: python benchmarks/overhead.py [PART...]
+
+The parts are ranks, follower, noise, lammps, python, delay and switch, and if named, endurance and
+interruptions. The last rewrites interruptions.json, which the simulation of many nodes replays.
 
 The node is a tree of plain files whose counters move, so the tuner decides and writes as it would on
 hardware, while the program's speed stays its own.
@@ -10,6 +13,7 @@ import argparse
 import contextlib
 import ctypes
 import json
+import math
 import os
 import re
 import resource
@@ -28,14 +32,19 @@ from scipy import stats
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from hpctune.hardware.roots import cpu_model
+from hpctune.model.plan import SLOT_S
 from hpctune.store.records import NodeRecord
 from tests.support import fake_node
 from tests.support.jobs import MELT, records
 from tests.support.slurm import MPI_ENVIRONMENT
 
+LIBC = ctypes.CDLL(None)
 PR_SET_CHILD_SUBREAPER = 36
+INTERRUPTIONS = Path(__file__).resolve().with_name("interruptions.json")
 GCC = "gcc", "-O2", "-falign-functions=64"  # calls beside a tight loop cannot be counted, and so not tuned
 METER_TICK_S = 0.1  # the thread that moves the counters takes time from the job too
+RECORDING_GRID_S = 30.0  # A settled node's beats and flushes repeat with this period.
 CORES = len(os.sched_getaffinity(0))
 NUMPY_PROGRAM = """
 import time, numpy
@@ -99,9 +108,11 @@ def helpers() -> dict[int, str]:
 
 
 def cpu_s(pid: int) -> float:
-    return (
-        sum(int(task.read_text().split()[0]) for task in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
-    )
+    """The process's CPU clock also counts its threads that have ended, which /proc no longer lists."""
+    clock = ctypes.c_int()
+    if error := LIBC.clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def wake_ups(pid: int) -> int:
@@ -207,9 +218,9 @@ def delay(rounds: int) -> None:
 def switch(node: fake_node.FakeNode) -> None:
     """The program prints the time just before it changes region. A thread waits for the knob's write."""
     subprocess.run(["gcc", "-O2", "-xc", "-", "-o", "two"], input=TWO_REGIONS, text=True, check=True)
-    libc, written_s = ctypes.CDLL(None), []
-    watch = libc.inotify_init()
-    libc.inotify_add_watch(watch, bytes(node.path(f"{fake_node.UNCORE}/package_00_die_00/max_freq_khz")), 2)
+    written_s = []
+    watch = LIBC.inotify_init()
+    LIBC.inotify_add_watch(watch, bytes(node.path(f"{fake_node.UNCORE}/package_00_die_00/max_freq_khz")), 2)
 
     def listen() -> None:
         while os.read(watch, 4096):
@@ -234,15 +245,19 @@ def switch(node: fake_node.FakeNode) -> None:
     )
 
 
-def ranks(counts: list[int], seconds: float) -> None:
+def start_ranks(count: int, seconds: float) -> subprocess.Popen:
     """More ranks than cores, so all but the first, which is observed, are mostly asleep."""
     subprocess.run([*GCC, "-xc", "-", "-o", "rank"], input=SLEEPY_RANK, text=True, check=True)
     limits = "ulimit -n 1024 -l 8192; " + ("setpriv --bounding-set -ipc_lock" if os.geteuid() == 0 else "")
+    slurm = f"SLURM_JOB_ID={count} SLURM_STEP_ID=0 SLURM_NNODES=1 SLURM_NTASKS={count}"
+    rank = f"{slurm} SLURM_PROCID=$n SLURM_LOCALID=$n hpctune run --out r{count} -- ./rank {seconds}"
+    return start(f"{limits} bash -c 'for n in $(seq 0 {count - 1}); do {rank} & sleep 0.02; done; wait'")
+
+
+def ranks(counts: list[int], age_s: float, seconds: float) -> None:
     for count in counts:
-        slurm = f"SLURM_JOB_ID={count} SLURM_STEP_ID=0 SLURM_NNODES=1 SLURM_NTASKS={count}"
-        rank = f"{slurm} SLURM_PROCID=$n SLURM_LOCALID=$n hpctune run --out r{count} -- ./rank {seconds + 70}"
-        job = start(f"{limits} bash -c 'for n in $(seq 0 {count - 1}); do {rank} & sleep 0.02; done; wait'")
-        time.sleep(60)
+        job = start_ranks(count, age_s + seconds + 10)
+        time.sleep(age_s)
         processes = helpers()
         first = {pid: (cpu_s(pid), wake_ups(pid)) for pid in processes}
         memory_mb = sum(map(pss_mb, processes))
@@ -255,10 +270,45 @@ def ranks(counts: list[int], seconds: float) -> None:
         (record,) = records(Path(f"r{count}"))
         show(f"{len(record.ranks)} ranks, {len(record.observed_ranks)} sampled", tuning_of(record))
         show("  memory (PSS)", f"{memory_mb:.0f} MB")
-        show("  CPU time in the first minute", f"{sum(spent_s for spent_s, _ in first.values()):.2f} s")
+        show(
+            f"  CPU time in the first {age_s:.0f} s", f"{sum(spent_s for spent_s, _ in first.values()):.2f} s"
+        )
         parts = ", ".join(f"{name} {share:.2f}" for name, share in shares.items() if share > 0.005)
         show("  from then on", f"{sum(shares.values()):.2f}% of a core ({parts}), {wakes_hz:.0f} wake-ups/s")
         tree_cpu_s()
+
+
+def interruptions(age_s: float, seconds: float) -> None:
+    """Records the CPU time that all of hpctune takes in each slot of a settled, tuned job.
+
+    That is the most that a rank can be kept waiting by it. Unlike the waits in `noise`, it leaves out the
+    machine's other load. Each slot is centred on a multiple of SLOT_S, where beats and switches fall.
+    """
+    seconds = RECORDING_GRID_S * math.ceil(seconds / RECORDING_GRID_S)
+    first_unix_s = RECORDING_GRID_S * math.ceil((time.time() + age_s + 2) / RECORDING_GRID_S)
+    job = start_ranks(2, first_unix_s - time.time() + seconds + 5)
+    time.sleep(age_s)
+    processes = helpers()
+    totals_s = []
+    for slot in range(round(seconds / SLOT_S) + 1):
+        time.sleep(max(0.0, first_unix_s + (slot - 0.5) * SLOT_S - time.time()))
+        totals_s.append(sum(map(cpu_s, processes)))
+    job.communicate()
+    lengths_ms = np.round(1000 * np.diff(totals_s), 2)
+    recording = {
+        "cpu_model": cpu_model(),
+        "age_s": age_s,
+        "seconds": seconds,
+        "interruptions": [[round(slot * SLOT_S, 1), ms] for slot, ms in enumerate(lengths_ms) if ms],
+    }
+    show(f"A job after its first {age_s:.0f} s", tuning_of(*records(Path("r2"))))
+    INTERRUPTIONS.write_text(json.dumps(recording) + "\n")
+    lengths_ms = lengths_ms[lengths_ms > 0]
+    show("  hpctune's share of a core", f"{lengths_ms.sum() / seconds / 10:.2f}%")
+    show(
+        f"  {len(lengths_ms) / seconds:.1f} slots a second are interrupted",
+        f"median {np.median(lengths_ms):.2f} ms, longest {lengths_ms.max():.2f} ms",
+    )
 
 
 def follower(count: int = 200) -> None:
@@ -356,11 +406,14 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 32, 128, 256])
+    parser.add_argument(
+        "--age", type=float, default=60, help="from which a job counts as settled, in seconds"
+    )
     parser.add_argument("--seconds", type=float, default=60, help="of a settled job")
     parser.add_argument("--steps", type=int, default=12000, help="of LAMMPS")
     parser.add_argument("--minutes", type=float, default=60, help="of the endurance run")
     options = parser.parse_args()
-    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         node = fake_node.small(Path(folder, "node"), cpus=max(*options.ranks, os.cpu_count()))
         os.environ |= (
@@ -368,7 +421,8 @@ def main() -> None:
         )
         parts = {
             "switch": lambda: switch(node),
-            "ranks": lambda: ranks(options.ranks, options.seconds),
+            "ranks": lambda: ranks(options.ranks, options.age, options.seconds),
+            "interruptions": lambda: interruptions(options.age, options.seconds),
             "follower": follower,
             "noise": lambda: noise(options.rounds, options.seconds),
             "lammps": lambda: lammps(options.rounds, options.steps),
