@@ -16,7 +16,7 @@ from hpctune.agent.closing import Summarise, closing_lines
 from hpctune.agent.node import NodeRun, StartStandIn
 from hpctune.agent.recorder import in_background
 from hpctune.model.notices import Notice
-from hpctune.model.plan import BEAT_S, SLOT_S
+from hpctune.model.plan import BEAT_S, SLOT_S, beat_s
 from hpctune.protocol import messages
 from hpctune.protocol.messages import Channel, FromWatcher
 from hpctune.protocol.rendezvous import Rendezvous
@@ -24,13 +24,14 @@ from hpctune.protocol.stderr import describe
 
 EARLY_S = 0.025
 SETTLED_S = 60.0
-POWER_RATES_HZ = (10.0, 1 / BEAT_S)  # both are before the job has settled, and after
-FLUSHES_S = (5.0, 30.0)  # SIGTERM brings one at once
+FIRST_POWER_RATE_HZ, SETTLED_POWER_RATE_HZ = 10.0, 2.0
+TUNED_POWER_RATE_HZ = 1.0  # The meters are also read at every switch.
+FIRST_FLUSH_PERIOD_S, SETTLED_FLUSH_PERIOD_S = 5.0, 30.0  # SIGTERM brings one at once
 SAVE_S = 300.0
 LATECOMER_S = 1.0  # how long a run that has ended as soon as this waits for ranks that have yet to start
 FIRST_RANK_S = 30.0
 WRITE_LIMIT_S = 20.0
-SUSPENDED_AFTER_S = 2.0  # a wake-up that comes this late
+SUSPENDED_AFTER_S = 1.5  # a wake-up that comes this late
 
 
 class Server:
@@ -47,7 +48,7 @@ class Server:
         self._node: NodeRun | None = None
         self._start_s = self._awake_s = self._saved_s = 0.0
         self._beat_s = self._sample_s = self._flush_s = 0.0  # when each is next due
-        self._pid = self._stopped_beats = 0
+        self._pid = self._times_seen_stopped = 0
 
     def run(self) -> None:
         try:
@@ -77,31 +78,37 @@ class Server:
             else:
                 self._hear(key.data)
         if self._node:
-            self._act(self._node, time.monotonic())
+            self._act(self._node, due_s, time.monotonic())
 
-    def _act(self, node: NodeRun, now_s: float) -> None:
+    def _act(self, node: NodeRun, due_s: float, now_s: float) -> None:
+        age_s = now_s - self._start_s
         # A lone watcher's batch comes just before the beat, and then one wake-up serves for both.
-        soon_s, beat_s = now_s + EARLY_S * (len(self._ranks) == 1), None
+        soon_s = now_s + EARLY_S if len(self._ranks) == 1 else now_s
+        due_beat_s = None
         if soon_s >= self._beat_s:
-            self._beat_s = _aligned_s(node, soon_s, BEAT_S)
-            beat_s = self._beat_s - BEAT_S
-            self._stopped_beats = (self._stopped_beats + 1) * _is_stopped(self._pid)
+            due_beat_s = max(self._beat_s, _aligned_s(node, soon_s, BEAT_S) - BEAT_S)
+            self._beat_s = _aligned_s(node, soon_s, beat_s(age_s))
+        rate_hz = _power_rate_hz(node, age_s)
+        are_samples_sparse = rate_hz * BEAT_S <= 1
+        sampled_s = soon_s if are_samples_sparse else now_s
+        is_sample_due = sampled_s >= self._sample_s
+        if due_beat_s or (is_sample_due and are_samples_sparse):
+            self._times_seen_stopped = self._times_seen_stopped + 1 if _is_stopped(self._pid) else 0
         # Slurm stops the agent with the job. Ctrl-Z stops the job alone.
-        if now_s - self._awake_s > SUSPENDED_AFTER_S or self._stopped_beats > 1:
+        if now_s - max(due_s, self._awake_s) > SUSPENDED_AFTER_S or self._times_seen_stopped > 1:
             node.suspend(self._awake_s)
-        self._awake_s, is_settled = now_s, now_s - self._start_s > SETTLED_S
-        rate_hz = node.options.power_rate or POWER_RATES_HZ[is_settled]
-        sampled_s = soon_s if beat_s and rate_hz * BEAT_S <= 1 else now_s
-        if sampled_s >= self._sample_s:
+        self._awake_s = now_s
+        if is_sample_due:
             self._sample_s = _aligned_s(node, sampled_s, 1 / rate_hz)
             node.sample_power()
-        node.settle(beat_s)
+        node.settle(due_beat_s)
         if self._held and not node.driver.is_starting:
             node.driver.settle(now_s)
         while self._held and not node.driver.is_starting:
             _send(self._held.pop(), messages.ClocksSet())
-        if beat_s and beat_s + SLOT_S > self._flush_s:
-            self._flush_s = _aligned_s(node, beat_s + SLOT_S, FLUSHES_S[is_settled])
+        if due_beat_s and due_beat_s + SLOT_S > self._flush_s:
+            period_s = SETTLED_FLUSH_PERIOD_S if age_s > SETTLED_S else FIRST_FLUSH_PERIOD_S
+            self._flush_s = _aligned_s(node, due_beat_s + SLOT_S, period_s)
             node.flush()
             if now_s - self._saved_s > SAVE_S:
                 self._saved_s = now_s
@@ -131,7 +138,7 @@ class Server:
         node = self._node = NodeRun(hello, self._rendezvous, self._start_stand_in)
         now_s = self._start_s = self._awake_s = self._saved_s = time.monotonic()
         self._pid, self._beat_s = hello.pid, _aligned_s(node, now_s, BEAT_S)
-        self._sample_s = _aligned_s(node, now_s, 1 / (hello.options.power_rate or POWER_RATES_HZ[0]))
+        self._sample_s = _aligned_s(node, now_s, 1 / _power_rate_hz(node, 0.0))
         self._flush_s = self._beat_s + BEAT_S
         return node
 
@@ -172,6 +179,14 @@ class Server:
         if is_silent:  # but never about a node that is left changed
             lines = [line for kind, line in node.notices if kind == "restore"]
         _dismiss(self._last, lines)
+
+
+def _power_rate_hz(node: NodeRun, age_s: float) -> float:
+    if node.options.power_rate:
+        return node.options.power_rate
+    if age_s < SETTLED_S:
+        return FIRST_POWER_RATE_HZ
+    return TUNED_POWER_RATE_HZ if node.driver.core.holds_knobs else SETTLED_POWER_RATE_HZ
 
 
 def _aligned_s(node: NodeRun, now_s: float, period_s: float) -> float:

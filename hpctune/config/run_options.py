@@ -86,7 +86,7 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     ] = None
     power_rate: Annotated[
         Annotated[float, Meta(ge=0.1, le=100)] | None,
-        _about("HZ", "Power samples a second in the log. By default 10 in the first minute, then 2."),
+        _about("HZ", "Power samples a second in the log. By default 10 for a minute, then 2, or 1 if tuned."),
     ] = None
     power_offset: Annotated[
         Annotated[float, Meta(ge=0, le=100_000)] | None,

@@ -20,6 +20,17 @@ def depth_of(place: int) -> int:
     return 0 if place <= 0 else 1 + depth_of(parent_of(place))
 
 
+def beat_s(age_s: float) -> float:
+    """The time between a node's decisions. An older job has less to decide, and is interrupted less often.
+
+    Beats fall on multiples of this by the wall clock. Each period divides the next, so nodes that differ
+    a little in age still wake together.
+    """
+    if age_s < 60:
+        return BEAT_S
+    return 2 * BEAT_S if age_s < 300 else 4 * BEAT_S
+
+
 class Step(NamedTuple):
     """A region runs on `arm`, a numbered setting, from `start_s` until its next step."""
 

@@ -34,9 +34,9 @@ NAMING_S = 0.3
 UNMEASURED_S = 3.0  # of a region's own time, before its lack of a measure is explained
 
 
-def until_beat_s(unix_s: float) -> float:
+def until_beat_s(unix_s: float, period_s: float = BEAT_S) -> float:
     """By the wall clock, so that the watchers of all nodes take their CPUs at the same instant."""
-    return BEAT_S - (unix_s + BEFORE_BEAT_S) % BEAT_S
+    return period_s - (unix_s + BEFORE_BEAT_S) % period_s
 
 
 class Observer:
@@ -82,9 +82,10 @@ class Observer:
         position = self._rank.tracker.position
         return position.calls[-1].path if position else ()
 
-    def look(self, wake_fds: Sequence[int]) -> None:
+    def look(self, wake_fds: Sequence[int], period_s: float = BEAT_S) -> None:
+        """`period_s` is the time between beats, for which a settled rank may be left alone."""
         rank, tracker = self._rank, self._rank.tracker
-        self._feed(self._wait(wake_fds))
+        self._feed(self._wait(wake_fds, period_s))
         now_s = time.monotonic()
         if rank.lead:
             pid, tid = rank.lead
@@ -117,10 +118,12 @@ class Observer:
         self._feed(self._checks.notices(now_s, self._rate_hz))
         self._report(now_s)
 
-    def _wait(self, wake_fds: Sequence[int]) -> list[Event]:
+    def _wait(self, wake_fds: Sequence[int], period_s: float) -> list[Event]:
         tracker = self._rank.tracker
-        longest_s = min(until_beat_s(time.time()), 0.1 if self._lowest_rate_hz else BEAT_S)
         is_polled = self._has_progress or tracker.reads_instructions
+        if is_polled or not tracker.is_settled:  # Polled work has one window for each look.
+            period_s = BEAT_S
+        longest_s = min(until_beat_s(time.time(), period_s), 0.1 if self._lowest_rate_hz else period_s)
         if is_polled or not (tracker.is_settled and self._sampler.is_prompt and tracker.position):
             return self._sampler.wait(min(tracker.timeout_s(), longest_s), wake_fds)
         # Each sample wakes the watcher anyway, so it needs no timer to notice another region.

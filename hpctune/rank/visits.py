@@ -40,6 +40,11 @@ class Visits:
         self._start_s = self._began_s = self._ended_s = self._collected_s = now_s
         self._due_s = now_s + FIRST_VISIT_S
 
+    @property
+    def is_under_way(self) -> bool:
+        """Then `tend` is due twice a second, or samples are lost."""
+        return bool(self._checks)
+
     def tend(self, now_s: float) -> None:
         if not self._checks:
             if now_s >= self._due_s:

@@ -10,6 +10,7 @@ import msgspec
 from hpctune.model.errors import HpctuneError
 from hpctune.model.events import RegionEntered
 from hpctune.model.notices import Notice
+from hpctune.model.plan import BEAT_S, beat_s
 from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import describe, say
@@ -52,7 +53,7 @@ class Watch:
     def run(self, started_s: float, release: int | None) -> None:
         """With `release`, the program has yet to start, and does so when that is closed."""
         placement = self._rank.placement
-        self._owes_go_ahead = release is not None
+        self._started_s, self._owes_go_ahead = started_s, release is not None
         try:
             try:
                 self._channel = link.connect(self._rendezvous)
@@ -127,11 +128,13 @@ class Watch:
 
     def _turn(self) -> None:
         channel, wake_fds = self._channel, (self._wrapper.descriptor, self._channel.fileno())
+        is_visiting = self._visits is not None and self._visits.is_under_way
+        period_s = BEAT_S if is_visiting else beat_s(time.monotonic() - self._started_s)
         try:
             if self._observer:
-                self._observer.look(wake_fds)
+                self._observer.look(wake_fds, period_s)
             else:
-                _pause(wake_fds, 0 if self._notices else until_beat_s(time.time()))
+                _pause(wake_fds, 0 if self._notices else until_beat_s(time.time(), period_s))
             if self._visits:
                 self._visits.tend(time.monotonic())
         except Exception as error:

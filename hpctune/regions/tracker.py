@@ -6,7 +6,7 @@ Samples discover regions. Probes, of which there are only a few, time them and c
 from math import inf
 from typing import NamedTuple
 
-from hpctune.model.plan import BEAT_S
+from hpctune.model.plan import BEAT_S, beat_s
 from hpctune.regions.counting import CallCounter
 from hpctune.regions.hot_lines import HotLines
 from hpctune.regions.instructions import NEGLIGIBLE_WAIT_SHARE
@@ -22,6 +22,7 @@ from hpctune.sampling.sampler import CounterReading, Hit, Probe, Sample
 MIN_REGION_TIME_S = 0.5  # a start-up phase that is over by then is not worth a learner
 SEARCH_LOOK_S = 0.1
 SHORTEST_LOOK_S = 0.04
+LONGEST_LOOK_S = beat_s(inf)
 SETTLED_REVIEW_S = 10.0
 MAX_BRIEF_VISITS = 8  # in a row, before a region is taken to have turned short
 STALLED_COUNTER_S = 5.0
@@ -213,7 +214,9 @@ class RegionTracker:
         region = self._active.region if self._active else None
         if region and region.counter and region.counter.extra.is_searching:
             return SEARCH_LOOK_S
-        return BEAT_S if self.is_settled or (region and region.measure) else SEARCH_LOOK_S
+        if self.is_settled:
+            return LONGEST_LOOK_S
+        return BEAT_S if region and region.measure else SEARCH_LOOK_S
 
     def _is_sparse(self, sample: Sample) -> bool:
         """Samples that far apart would make every call look long."""
@@ -269,7 +272,7 @@ class RegionTracker:
                 taken = [active.return_address, counter.counted.address, *(c.entry for c in self.regions)]
                 if counter.extra.probe and not counter.extra.probe.place(region.hot_lines, taken):
                     counter.extra.reject()
-                return counter.probes(round(2 * self._max_hit_rate_hz * BEAT_S))
+                return counter.probes(round(2 * self._max_hit_rate_hz * LONGEST_LOOK_S))
             self._drop_counter(active, counter)
         elif trial := region.search.trial:
             if trial.place(region.hot_lines, [active.return_address]):
