@@ -15,9 +15,9 @@ from hpctune.hardware.holding import AxisError, HeldKnobs
 from hpctune.hardware.restoring import repair
 from hpctune.hardware.roots import Roots
 from hpctune.model import events
-from hpctune.model.account import NodeAccount
+from hpctune.model.account import NodeAccount, offset_range_w
 from hpctune.model.errors import HpctuneError
-from hpctune.model.notices import Notice, Notify
+from hpctune.model.notices import Notice, Notify, clock_lost
 from hpctune.model.outcome import Outcome
 from hpctune.model.plan import Message
 from hpctune.model.settings import Grid
@@ -36,16 +36,10 @@ def _stopped(error: Exception) -> Notice:
 
 
 class Driver:
-    def __init__(
-        self, knobs: HeldKnobs | None, power: PowerLog, start_s: float, wall_offset_s: float, notify: Notify
-    ) -> None:
+    def __init__(self, knobs: HeldKnobs | None, power: PowerLog, start_s: float, notify: Notify) -> None:
         self.grid = knobs.grid if knobs else Grid()
         self.core = NodeControl(
-            self.grid,
-            knobs.groups if knobs else {},
-            start_s,
-            meter_lag_s=power.meters.lag_s,
-            wall_offset_s=wall_offset_s,
+            self.grid, knobs.groups if knobs else {}, start_s, meter_lag_s=power.meters.lag_s
         )
         self.peers: Peers | None = None
         self._coming: Future[tuple[Policy, Peers | None]] | None = None
@@ -81,9 +75,11 @@ class Driver:
             for event in (*news, *self._from_peers(beat_s is not None)):
                 self.core.handle(event, now_s)
             if beat_s is not None:
-                self._check_knobs(now_s)
+                self._carry_out(now_s)  # A switch that is due must not wait for the planning.
                 self.core.handle(events.Beat(), beat_s)
             self._carry_out(now_s)
+            if beat_s is not None:
+                self._check_knobs(now_s)
         except Exception as error:
             self._drop_policy(now_s, error)
 
@@ -103,12 +99,14 @@ class Driver:
             self._drop_policy(now_s, error)
             account, outcome = self.core.results(now_s)
         if self._stuck_s:
-            outcome = replace(outcome, saving=None, slowdown=None, remark="a setting could not be taken back")
-        return replace(account, stuck_s=self._stuck_s), outcome
+            outcome = replace(outcome, remark="a setting could not be taken back")
+        offset_w, source = self._power.offset
+        guess_w = offset_range_w(offset_w) if source == "estimated" else None
+        return replace(account, stuck_s=self._stuck_s, offset_range_w=guess_w), outcome
 
     def export(self, now_s: float) -> Case | None:
         try:
-            return self.core.export(now_s)
+            return self.core.policy.export()
         except Exception as error:
             self._drop_policy(now_s, error)
             return None
@@ -136,8 +134,7 @@ class Driver:
         return rows
 
     def _drop_policy(self, now_s: float, error: Exception) -> None:
-        """What a policy that has failed believes is not reported either."""
-        self.core.policy = Policy()
+        self.core.use(Policy())
         self._notify(_stopped(error))
         self.stop(now_s)
 
@@ -154,7 +151,8 @@ class Driver:
             if self.peers.problem:
                 self._notify(Notice("network", self.peers.problem))
         if self._waiting and (self.peers is None or self.peers.numbers):
-            self.core.policy, self._waiting = self._waiting, None
+            self.core.use(self._waiting)
+            self._waiting = None
         return news
 
     def _check_knobs(self, now_s: float) -> None:
@@ -165,18 +163,22 @@ class Driver:
                 self._knobs.check()
             except AxisError as error:
                 self._lose(error, now_s)
+                self._carry_out(now_s)
             except HpctuneError as error:
                 self.core.handle(events.Stop(_stopped(error), now_s - self._obeyed_s), now_s)
+                self._carry_out(now_s)
             if self._knobs and not self._knobs.may_be_overruled:
                 self._obeyed_s = now_s
 
     def _carry_out(self, now_s: float) -> None:
         refusals: dict[str, AxisError] = {}
+        began_s, written_s = time.monotonic(), now_s
         for command in self.core.commands(now_s):
             match command:
                 case events.SetKnob() if self._knobs and command.axis not in refusals:
                     try:
                         self._knobs.set(*command)
+                        written_s = now_s + time.monotonic() - began_s
                     except AxisError as error:
                         refusals[error.axis] = error
                 case events.Restore():
@@ -187,6 +189,7 @@ class Driver:
                     self.peers.send(command)
                 case Notice():
                     self._notify(command)
+        self.core.switched_at(now_s, written_s)
         self.next_switch_s = self.core.next_switch_s(now_s)
         for refusal in refusals.values():
             self._lose(refusal, now_s)
@@ -199,7 +202,7 @@ class Driver:
             self.core.handle(events.Stop(_stopped(error), unsure_s), now_s)
             return
         self._knobs.drop(error.axis)
-        self._notify(Notice("knobs", f"the {error.axis} clock is no longer tuned: {describe(error)}."))
+        self._notify(clock_lost(error.axis, describe(error)))
         self.core.handle(events.AxisLost(error.axis, unsure_s), now_s)
         self.grid, self._waiting = self._knobs.grid, None
         self.start(self._make_policy, lambda: peers)

@@ -108,7 +108,7 @@ class NodeRun:
             line = f"HPCTUNE_SYSFS_ROOT is set, so power comes from {roots.sysfs}, not from /sys."
             self.notify(Notice("other", line))
         self._power.sample(time.monotonic())
-        self.driver = Driver(self._take_knobs(), self._power, self._start_s, self.wall_offset_s, self.notify)
+        self.driver = Driver(self._take_knobs(), self._power, self._start_s, self.notify)
         self._recorder, self._is_central = (
             Recorder(self.folder, self.notify, hello.is_central),
             hello.is_central,
@@ -374,7 +374,7 @@ class NodeRun:
             power_offset_w=power.offset[0],
             power_offset_source=power.offset[1],
             overhead_percent=self._costs.cpu_percent(time.process_time()),
-            regions=self._profile.regions(core.account.regions, running, power.metered_j is not None),
+            regions=self._profile.regions(core.totals.regions, running, power.metered_j is not None),
             stacks=self._profile.stacks(),
             activity=self._profile.activity(self._start_s),
             outcome=outcome,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from itertools import pairwise
 
-from hpctune.control.account import RegionTotals
+from hpctune.control.totals import RegionTotals
 from hpctune.model.activity import Activity, ActivityChange
 from hpctune.model.settings import CallPath
 from hpctune.protocol.messages import Sampled

@@ -1,6 +1,10 @@
 """From the user's options to the knobs that a run holds, and the policy that moves them."""
 
+import math
+import os
 import random
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from hpctune.config.run_options import RunOptions
@@ -54,6 +58,13 @@ def _measurable(roots: Roots, axes: list[str], meters: Meters, notify: Notify) -
     return [axis for axis in axes if axis not in unseen]
 
 
+def time_left_s(environ: Mapping[str, str]) -> float:
+    """Until Slurm ends the job. It tells from version 23.02 on."""
+    end = environ.get("SLURM_JOB_END_TIME", "")
+    left_s = int(end) - time.time() if end.isdecimal() and len(end) < 12 else 0.0
+    return left_s if left_s > 0 else math.inf
+
+
 def policy_for(
     options: RunOptions, grid: Grid, leads: bool, program: Program | None, cpu_model: str, notify: Notify
 ) -> Policy:
@@ -80,5 +91,6 @@ def policy_for(
         if options.tuning_model
         else {},
         case=options.case,
+        time_limit_s=time_left_s(os.environ),
     )
     return make_policy(choices, grid, leads, stored)

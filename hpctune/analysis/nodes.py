@@ -77,6 +77,7 @@ class NodeUse:
             unmetered_s=sum(share * account.unmetered_s for account, share in accounts),
             suspended_s=sum(share * account.suspended_s for account, share in accounts),
             stuck_s=sum(account.stuck_s for account, _ in accounts),
+            offset_range_w=accounts[-1][0].offset_range_w,
         )
 
 

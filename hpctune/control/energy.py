@@ -1,11 +1,9 @@
 """The node's metered energy over the last minutes."""
 
-from bisect import bisect_left, bisect_right
-from itertools import pairwise
+from bisect import bisect_left
 
 MEMORY_S = 120.0
 DEAD_AFTER_S = 2.0
-MIN_LAGS = 3.0  # in a span whose power is told. A shorter one is mostly the luck of the meter's ticks
 
 
 class EnergyHistory:
@@ -45,16 +43,12 @@ class EnergyHistory:
         part = (time_s - times_s[after - 1]) / (times_s[after] - times_s[after - 1])
         return totals_j[after - 1] + part * (totals_j[after] - totals_j[after - 1])
 
-    def sources(self, start_s: float, end_s: float) -> list[tuple[float, float, float]]:
-        """The intervals between readings that `watts` draws on, each with its weight."""
-        times_s = self._times_s
-        end_s = min(end_s, times_s[-1])
-        around = times_s[bisect_right(times_s, start_s) - 1 : bisect_left(times_s, end_s) + 1]
-        return [(a, b, (min(b, end_s) - max(a, start_s)) / (end_s - start_s)) for a, b in pairwise(around)]
+    def joules(self, start_s: float, end_s: float) -> float:
+        return self.at_j(end_s) - self.at_j(start_s)
 
     def watts(self, start_s: float, end_s: float) -> float | None:
         """None if the meters missed some of that time."""
         end_s = min(end_s, self._times_s[-1])
-        if start_s < max(self._times_s[0], self._gap_end_s) or end_s - start_s <= MIN_LAGS * self.lag_s:
+        if start_s < max(self._times_s[0], self._gap_end_s) or end_s <= start_s:
             return None
-        return (self.at_j(end_s) - self.at_j(start_s)) / (end_s - start_s) or None
+        return self.joules(start_s, end_s) / (end_s - start_s)

@@ -2,59 +2,76 @@
 
 import math
 from collections import Counter
+from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
-from hpctune.control.account import EnergyAccount
 from hpctune.control.arbiter import Arbiter, KnobGroups
-from hpctune.control.energy import MIN_LAGS, EnergyHistory
+from hpctune.control.energy import EnergyHistory
 from hpctune.control.overhead import Overhead
 from hpctune.control.pooling import Pool
 from hpctune.control.ranks import RankState, Switch
 from hpctune.control.slack import Slack
+from hpctune.control.totals import NodeTotals
 from hpctune.model import events
-from hpctune.model.account import NodeAccount, job_saving
+from hpctune.model.account import Entry, NodeAccount
 from hpctune.model.events import Command, Event, Restore, TimelineRow
 from hpctune.model.outcome import Outcome
-from hpctune.model.plan import Down, Message, Report
-from hpctune.model.settings import OWN_SETTING, Grid, Setting
-from hpctune.policies.policy import JobState, Measurement, Policy
-from hpctune.store.learned_records import Case
+from hpctune.model.plan import Down, JobState, Message, Observation, PowerSpan, Report, beat_s
+from hpctune.model.settings import OWN_SETTING, Grid, Setting, WorstCase
+from hpctune.policies.policy import Measurement, Policy
+from hpctune.policies.tuner import Tuner
 
-PROMPT_METER_S = 0.02
+if TYPE_CHECKING:
+    from hpctune.control.account.job import Account
+    from hpctune.control.rounds import Rounds
+
 SIDE_BY_SIDE_SHARE = 0.25  # of the beats, with observed ranks in different regions
+MIN_METER_LAGS = 3.0  # The power of a shorter span is mostly the luck of the meter's ticks.
+LOSS_REPORT_S = 5.0
 
 
 class NodeControl:
     """`grid` has the axes whose knobs are held. `number` is 0 on the first node, and rises with rank."""
 
     def __init__(
-        self,
-        grid: Grid,
-        groups: KnobGroups,
-        start_s: float,
-        *,
-        meter_lag_s: float = 0.0,
-        number: int = 0,
-        wall_offset_s: float = 0.0,
+        self, grid: Grid, groups: KnobGroups, start_s: float, *, meter_lag_s: float = 0.0, number: int = 0
     ) -> None:
         self.policy = Policy()
         self.holds_knobs = bool(grid.axes)
         self.ranks: dict[int, RankState] = {}
         self.offset_w = 0.0
         self.job_report = Report()
-        self._grid, self._start_s, self._leads = grid, start_s, number == 0
+        self._grid, self._start_s, self._number = grid, start_s, number
         self._energy = EnergyHistory(start_s, meter_lag_s)
-        self.account = EnergyAccount(start_s, self._energy)
+        self.totals = NodeTotals(start_s, self._energy)
+        self._account: Account | None = None
+        self._rounds: Rounds | None = None  # while a tuner is the policy
         self._arbiter, self._slack = Arbiter(grid, groups), Slack(grid)
-        self._earlier_s = 0.0  # lost under an earlier policy
-        self._overhead, self._pool = Overhead(start_s), Pool(number, wall_offset_s)
+        self._overhead, self._pool = Overhead(start_s), Pool(number)
         self._observed: list[RankState] = []
         self._cpus: dict[int | None, frozenset[int]] = {}  # of each leader and its followers
         self._commands: list[Command] = []
         self._is_tuning = self._is_unsettled = False
-        self._tuning_since_s = self._counted_s = start_s
+        self._tuning_since_s = self._counted_s = self._reported_s = start_s
+        self._unsure_s = self._surely_lost_s = 0.0
         self._beats = self._side_by_side_beats = 0
+
+    def use(self, policy: Policy) -> None:
+        """A tuner never reaches the knobs by itself: its wishes pass through the account."""
+        self.policy, self._rounds, self._is_unsettled = policy, None, True
+        if isinstance(policy, Tuner):
+            # These import numpy, which the other policies do without.
+            from hpctune.control.account.job import Account
+            from hpctune.control.planner import Planner
+            from hpctune.control.rounds import Rounds
+
+            self._account = self._account or Account(policy.max_slowdown_percent)
+            planner = Planner(policy, self._account, self._grid) if self._number == 0 else None
+            self._rounds = Rounds(self._account, self._grid, self._energy.lag_s, planner)
+
+    @property
+    def is_ready(self) -> bool:
+        """To be given the knobs. A node other than the first needs a plan for that."""
+        return self._rounds.is_ready if self._rounds else self.policy.is_ready
 
     def handle(self, event: Event, now_s: float) -> None:
         match event:
@@ -64,28 +81,30 @@ class NodeControl:
             case events.Window() if event.rank in self.ranks:
                 self._measure(event, self.ranks[event.rank])
             case events.RegionEntered() if event.rank in self.ranks:
-                self._enter(self.ranks[event.rank], event, now_s)
+                self._enter(self.ranks[event.rank], event)
             case events.Beat():
                 self._beat(now_s)
             case Message():
                 self._pool.receive(event, now_s)
-            case events.Waited() if self.policy.is_bounded:
-                self._is_unsettled |= self._slack.add(
-                    event.rank, event.region, event.duration_s, event.wait_share
-                )
+            case events.Waited() if self._rounds:
+                if self._slack.add(event.rank, event.region, event.duration_s, event.wait_share):
+                    self._is_unsettled = True
+                    if region := self._rounds.account.regions.get(event.region):
+                        region.forget_power()
             case events.RankSeen() | events.RankLeft():
                 self._change_ranks(event, now_s)
             case events.Interrupted():
                 self._overhead.add(event, now_s, self._pool.node_count)
             case events.NodesFound():
                 self._pool.place(event.numbers, event.own)
-                self._leads = self._leads if event.own is None else event.own == 0
+                self._number = self._number if event.own is None else event.own
             case events.Suspended():
                 self._leave_out(event.since_s, now_s)
             case events.AxisLost():
                 self._lose(event, now_s)
             case events.Stop() if self.holds_knobs:
-                self.holds_knobs, self.account.unsure_s = False, event.unsure_s
+                self.holds_knobs = False
+                self._unsure_s += event.unsure_s
                 self._commands += filter(None, [event.notice])
                 self._commands.append(Restore())
                 self._is_unsettled = True
@@ -93,8 +112,9 @@ class NodeControl:
     def commands(self, now_s: float) -> list[Command]:
         """Call this after each batch of events, and at `next_switch_s`."""
         self._count_tuned_time(now_s)
+        asker = self._rounds or self.policy
         for rank in self._observed:
-            asked = self.policy.request(rank.number, rank.region, now_s) if self._is_tuning else OWN_SETTING
+            asked = asker.request(rank.number, rank.region, now_s) if self._is_tuning else OWN_SETTING
             self._is_unsettled |= asked != rank.asked
             rank.asked = asked
         if self._is_unsettled:
@@ -102,43 +122,55 @@ class NodeControl:
         commands, self._commands = self._commands, []
         return commands
 
+    def switched_at(self, asked_s: float, made_s: float) -> None:
+        """The writes that `commands` gave at `asked_s` were not done until `made_s`."""
+        for rank in self._observed:
+            if rank.switches and rank.switches[-1].since_s == asked_s:
+                rank.switches[-1] = rank.switches[-1]._replace(since_s=made_s)
+
     def next_switch_s(self, now_s: float) -> float:
-        if not self._is_tuning:
+        if not (self._is_tuning and self._rounds):
             return math.inf
-        times_s = [self.policy.next_switch_s(rank.region, now_s) for rank in self._observed]
-        if self._energy.lag_s > PROMPT_METER_S:  # it must be read once it has caught up with an entry
-            times_s += [rank.power_from_s for rank in self._observed if rank.power_from_s > now_s]
-        return min(times_s, default=math.inf)
+        return min(
+            (self._rounds.next_wake_s(rank.number, now_s) for rank in self._observed), default=math.inf
+        )
 
     def results(self, now_s: float) -> tuple[NodeAccount, Outcome]:
         self._count_tuned_time(now_s)
         self._book(now_s)
-        account = self.account.close(now_s, self.policy.entries(), self._overhead.total_s)
-        outcome = self.policy.outcome(self._state(now_s))
-        if saving := job_saving([(account, self.offset_w)]):
-            outcome = replace(outcome, saving=saving.energy, slowdown=saving.slowdown)
-        return account, outcome
+        if self._rounds and not self.holds_knobs:
+            self._rounds.finish()
+        spent = [Entry(path, each.time_s, each.energy_j) for path, each in self.totals.regions.items()]
+        unsure_share = self._unsure_s / max(self._unsure_s, self.totals.tuned_s, 1e-9)
+        entries = self._account.entries(spent, unsure_share) if self._account else []
+        return self.totals.close(now_s, entries, self._overhead.total_s), self._outcome()
 
-    def export(self, now_s: float) -> Case | None:
-        return self.policy.export(self._state(now_s))
+    def _outcome(self) -> Outcome:
+        if self._rounds and self._number != 0:
+            return Outcome(remark="" if self.totals.tuned_s else "no plan came from the first node")
+        return self.policy.outcome(self.offset_w)
 
     def _lose(self, event: events.AxisLost, now_s: float) -> None:
         self._count_tuned_time(now_s)
         self._book(now_s)
-        entries = self.policy.entries()
-        self._earlier_s += max(0.0, sum(entry.lost_s for entry in entries))
-        self.account.keep(entries, event.unsure_s)
+        self._unsure_s += event.unsure_s
+        for region in self._account.regions.values() if self._account else ():
+            region.start_phase(now_s)
         self._grid = Grid(tuple(axis for axis in self._grid.axes if axis.name != event.axis))
         self._arbiter.narrow(self._grid)
-        for rank in self.ranks.values():  # the next policy knows none of these settings
+        for rank in self.ranks.values():  # The next policy knows none of these settings.
             rank.switches.clear()
-        self.policy, self._slack, self._is_unsettled = Policy(), Slack(self._grid), True
+        self._slack = Slack(self._grid)
+        self.use(Policy())
 
     def _count_tuned_time(self, now_s: float) -> None:
         """Tuning rests while it cannot be measured, or the other nodes cannot be followed."""
-        self.account.tuned_s += (now_s - self._counted_s) * self._is_tuning
-        self._counted_s, policy = now_s, self.policy
-        may_tune = self.holds_knobs and policy.is_ready and not (policy.needs_meter and self._energy.is_dead)
+        if self._is_tuning:
+            self.totals.tuned_s += now_s - self._counted_s
+        self._counted_s = now_s
+        may_tune = (
+            self.holds_knobs and self.is_ready and not (self.policy.needs_meter and self._energy.is_dead)
+        )
         if may_tune and not self._is_tuning:
             self._tuning_since_s = now_s
         self._is_tuning = may_tune
@@ -147,7 +179,7 @@ class NodeControl:
         self._book(now_s)
         rank = self.ranks.get(event.rank)
         if rank and rank.region is not None and getattr(event, "leader", None) != rank.number:
-            self._enter(rank, events.RegionEntered(rank.number, now_s, None), now_s)
+            self._enter(rank, events.RegionEntered(rank.number, now_s, None))
         if isinstance(event, events.RankLeft):
             self.ranks.pop(event.rank, None)
         elif rank:
@@ -160,102 +192,137 @@ class NodeControl:
             rank.share = followers[rank.number] / len(self.ranks)
         self._cpus, self._is_unsettled = {}, True
 
-    def _enter(self, rank: RankState, event: events.RegionEntered, now_s: float) -> None:
-        self.account.book(rank, event.time_s, self.policy)
+    def _enter(self, rank: RankState, event: events.RegionEntered) -> None:
+        self._book_rank(rank, event.time_s)
+        self.totals.move_back(rank, event.region, event.time_s)
+        rank.entered_s = event.time_s
         # What the meters show just after the entry is still the power from before it.
         rank.region, rank.power_from_s = event.region, event.time_s + self._energy.lag_s
         applied = rank.switches[-1].applied if rank.switches else self._grid.top
         self._commands.append(TimelineRow(event.time_s - self._start_s, rank.number, rank.region, applied))
         self._is_unsettled |= self._slack.has_lowered
-        if self._is_tuning and event.region is not None:
-            self.policy.enter(rank.number, event.region, self._state(now_s))
+        if self._rounds:
+            self._rounds.enter(rank.number, event.region, event.time_s)
 
     def _measure(self, window: events.Window, rank: RankState) -> None:
-        self.account.count(window)
+        self.totals.count(window)
         start_s, end_s = window.start_s, window.end_s
-        if not (self._is_tuning and self._tuning_since_s <= start_s < end_s and 0 < window.work < math.inf):
+        is_sound = 0 < window.work < math.inf and 0 <= window.extra_calls < math.inf
+        if not (self._is_tuning and self._tuning_since_s <= start_s < end_s < math.inf and is_sound):
             return
-        late_s, lag_s = self._grid.switch_s, self._energy.lag_s
-        # A slow meter needs several short windows for one figure.
-        from_s = max(rank.power_from_s, start_s - 2 * MIN_LAGS * lag_s) if lag_s else start_s
-        if watts := self._energy.watts(from_s, end_s):
-            rank.power_from_s = max(rank.power_from_s, end_s)
-        measurement = Measurement(
-            window,
-            shares=rank.shares(start_s - late_s, end_s - late_s),
-            applied_shares=rank.shares(start_s, end_s, applied=True) if not self.policy.is_bounded else {},
-            watts=watts,
-            power_shares=self._power_shares(rank, from_s, end_s) if watts else {},
-            offset_w=self.offset_w,
-        )
-        self.policy.observe(measurement)
-        if (self.policy.is_bounded and OWN_SETTING not in measurement.shares) or not self._slack.has_lowered:
+        if self._rounds is None:
+            self._tell_policy(window, rank)
+            return
+        observation = self._observation(window, rank, self._rounds)
+        self._rounds.observe(observation)
+        if all(setting for setting, _ in observation.time_shares) or not self._slack.has_lowered:
             self.handle(events.Waited(rank.number, window.region, end_s - start_s, window.wait_share), end_s)
 
-    def _power_shares(self, rank: RankState, start_s: float, end_s: float) -> dict[Setting, float]:
-        """The meters are read at each switch. Power that moves later is spread up to the next reading."""
-        late_s = self._grid.switch_s + self._energy.lag_s / 2
-        if self._grid.switch_s + self._energy.lag_s <= PROMPT_METER_S:
-            return rank.shares(start_s - late_s, end_s - late_s)
-        shares: dict[Setting, float] = {}
-        for since_s, until_s, weight in self._energy.sources(start_s, end_s):
-            for setting, share in rank.shares(since_s - late_s, until_s - late_s).items():
-                shares[setting] = shares.get(setting, 0.0) + weight * share
-        return {setting: round(share, 9) for setting, share in shares.items()}  # so that equal rows are equal
+    def _tell_policy(self, window: events.Window, rank: RankState) -> None:
+        # A slow meter needs several short windows for one figure.
+        shortest_s, watts = MIN_METER_LAGS * self._energy.lag_s, None
+        from_s = max(rank.power_from_s, window.start_s - 2 * shortest_s) if shortest_s else window.start_s
+        if window.end_s - from_s > shortest_s and (watts := self._energy.watts(from_s, window.end_s)):
+            rank.power_from_s = max(rank.power_from_s, window.end_s)
+        applied = rank.shares(window.start_s, window.end_s, applied=True)
+        self.policy.observe(Measurement(window, applied, watts, self.offset_w))
+
+    def _observation(self, window: events.Window, rank: RankState, rounds: "Rounds") -> Observation:
+        start_s, end_s = window.start_s, window.end_s
+        power, until_s = [], end_s
+        for switch, seconds in rank.spans(start_s, end_s):
+            since_s = rounds.metered_from_s(until_s - seconds)
+            if (watts := self._energy.watts(since_s, until_s)) is not None:
+                power.append(PowerSpan(since_s, until_s, switch.asked, watts))
+            until_s -= seconds
+        late_s = self._grid.switch_s
+        return Observation(
+            window.region,
+            self._source(rank),
+            window.unit,
+            start_s,
+            end_s,
+            window.work,
+            window.extra_calls,
+            list(rank.shares(start_s - late_s, end_s - late_s).items()),
+            power,
+            rank.worst_loss_s(start_s, end_s) / (end_s - start_s),
+        )
+
+    def _source(self, rank: RankState) -> str:
+        return f"{self._number} {rank.number}"
 
     def _beat(self, now_s: float) -> None:
         # A region's entry is heard of a little after it happened, so the latest time is not booked yet.
         self._book(now_s - 0.2)
         self._beats += 1
-        self._side_by_side_beats += len({rank.region for rank in self._observed} - {None}) > 1
-        policy, pool = self.policy, self._pool
-        if not policy.is_bounded:
+        if len({rank.region for rank in self._observed} - {None}) > 1:
+            self._side_by_side_beats += 1
+        rounds, pool = self._rounds, self._pool
+        if rounds is None:
             return
-        if not self._leads:
+        # Other nodes may be a little older, and so have the longer beat already.
+        pool.beat_s = beat_s(now_s - self._start_s + 5)
+        if self._number != 0:
             in_touch = pool.latest if pool.is_in_touch(now_s) else None
-            policy.follow(in_touch.plan if in_touch else None, pool.plan_offset_s)
+            rounds.follow(in_touch.plan if in_touch else None, pool.plan_offset_s, self._state(now_s))
             self._slack.job_busiest = dict(in_touch.busiest if in_touch else ())
-        own = policy.report(self._state(now_s))
-        own.trials = [replace(trial, end_s=trial.end_s - pool.plan_offset_s) for trial in own.trials]
-        own.following, own.overhead_s, own.busiest = (
-            int(self._is_tuning),
-            self._overhead.total_s,
-            self._slack.busiest(),
-        )
-        report = self.job_report = pool.gather(own, now_s)
-        if self._leads:
+        report = self.job_report = pool.gather(self._own_report(rounds, now_s), now_s)
+        if self._number == 0:
             self._slack.job_busiest = dict(report.busiest)
-            plan = policy.lead(report, self._state(now_s))
+            plan = rounds.lead(report.observations, self._state(now_s))
             # A first node that has stopped measuring cannot keep the bound for the others.
-            if plan and self._is_tuning:
-                pool.latest = Down(pool.wall_offset_s, plan, report.busiest)
+            if self._is_tuning:
+                pool.latest = Down(plan, report.busiest)
         else:
             self._commands += pool.pass_up(report, now_s)
         self._commands += pool.pass_down()
 
+    def _own_report(self, rounds: "Rounds", now_s: float) -> Report:
+        if self._number != 0 and now_s - self._reported_s > LOSS_REPORT_S:
+            self._reported_s, self._surely_lost_s = now_s, rounds.account.surely_lost_s()
+        return Report(
+            following=int(self._is_tuning),
+            overhead_s=self._overhead.total_s,
+            surely_lost_s=self._surely_lost_s,
+            lowest_scale=self._slack.lowest_scale,
+            busiest=self._slack.busiest(),
+            observations=[each.moved(-self._pool.plan_offset_s) for each in rounds.take_unsent()],
+        )
+
     def _state(self, now_s: float) -> JobState:
-        side_by_side = self._side_by_side_beats > SIDE_BY_SIDE_SHARE * self._beats + 4
         return JobState(
             now_s=now_s,
-            elapsed_s=self.account.elapsed_s(now_s),
-            mean_w=self.account.mean_w(now_s),
+            elapsed_s=self.totals.elapsed_s(now_s),
             offset_w=self.offset_w,
-            overhead_s=max(self._overhead.total_s, self.job_report.overhead_s) + self._earlier_s,
+            overhead_s=max(self._overhead.total_s, self.job_report.overhead_s),
             overhead_share=self._overhead.recent_share,
-            blur_s=self._grid.switch_s + self._energy.lag_s,
             lead_s=self._pool.lead_s,
-            following_share=max(1, self.job_report.following) / self._pool.node_count,
-            side_by_side=side_by_side,
-            lowers_waiting_ranks=self._slack.has_lowered
-            or any(
-                share > 1.3 * dict(self._slack.busiest()).get(path, 1)
-                for path, share in self.job_report.busiest
-            ),
+            surely_lost_s=self.job_report.surely_lost_s,
+            worst_case=self._worst_case,
+            side_by_side=self._side_by_side_beats > SIDE_BY_SIDE_SHARE * self._beats + 4,
         )
+
+    @property
+    def _worst_case(self) -> WorstCase:
+        core_scale = min(self._slack.lowest_scale, self.job_report.lowest_scale)
+        return WorstCase(core_scale, self._account.boost if self._account else 1.0)
 
     def _book(self, until_s: float) -> None:
         for rank in self._observed:
-            self.account.book(rank, until_s, self.policy)
+            self._book_rank(rank, until_s)
+
+    def _book_rank(self, rank: RankState, until_s: float) -> None:
+        """Charge an observed rank's region with the time since the last call."""
+        since_s = rank.booked_s
+        if until_s <= since_s:
+            return
+        rank.booked_s = until_s
+        if rank.region is not None:
+            self.totals.book(rank.region, rank.share, since_s, until_s)
+            if self._account:
+                worst_s = rank.worst_loss_s(since_s, until_s)
+                self._account.spend(self._source(rank), rank.region, until_s - since_s, worst_s)
 
     def _leave_out(self, since_s: float, now_s: float) -> None:
         since_s = max(since_s, self._counted_s)
@@ -263,7 +330,7 @@ class NodeControl:
         self._book(since_s)
         for rank in self._observed:
             rank.booked_s = now_s
-        self.account.leave_out(since_s, now_s)
+        self.totals.leave_out(since_s, now_s)
         self._counted_s = self._tuning_since_s = now_s
 
     def _settle(self, now_s: float) -> None:
@@ -273,8 +340,9 @@ class NodeControl:
         for rank in self._observed:
             applied = self._arbiter.applied(rank.cpus) if self.holds_knobs else OWN_SETTING
             before = rank.switches[-1] if rank.switches else None
-            if before is None or (before.asked, before.applied) != (rank.asked, applied):
-                rank.switches.append(Switch(now_s, rank.asked, applied))
+            switch = Switch(now_s, rank.asked, applied, self._worst_case.loss(self._grid, rank.asked))
+            if before is None or before[1:] != switch[1:]:
+                rank.switches.append(switch)
             if before is None or before.applied != applied:
                 self._commands.append(TimelineRow(now_s - self._start_s, rank.number, rank.region, applied))
 

@@ -11,6 +11,7 @@ class Switch(NamedTuple):
     since_s: float
     asked: Setting  # by the policy
     applied: Setting  # what the hardware held, which ranks that share a clock can make higher
+    worst_loss: float  # the largest share of the time that the lowest clock on the node can cost
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class RankState:
     booked_s: float  # how far its time is entered in the account
     share: float = 0.0  # of the node that it stands for, with those that follow it
     region: CallPath | None = None
+    entered_s: float = 0.0  # when it came into its region, or left the last
     power_from_s: float = 0.0  # the next window's power counts from here
     asked: Setting = OWN_SETTING
     switches: deque[Switch] = field(default_factory=lambda: deque(maxlen=256))
@@ -46,3 +48,6 @@ class RankState:
             setting = switch.applied if applied else switch.asked
             shares[setting] = shares.get(setting, 0.0) + seconds / (end_s - start_s)
         return shares
+
+    def worst_loss_s(self, start_s: float, end_s: float) -> float:
+        return sum(switch.worst_loss * seconds for switch, seconds in self.spans(start_s, end_s))

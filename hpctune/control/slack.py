@@ -8,9 +8,9 @@ from hpctune.model.settings import CallPath, Grid, Setting
 
 JUDGING_S = 1.5  # behind each judgement; wait shares come from sparse samples
 START_BELOW = 0.65  # all three are a rank's working time against the busiest rank's
-AIM = 0.8
-STOP_ABOVE = 0.93
-MIN_SCALE = 0.2
+AIM = 0.87
+DEAD_BAND = 0.07  # around the aim, in which the clock is left as it is
+STOP_ABOVE = 0.98
 
 
 @dataclass(slots=True)
@@ -30,7 +30,9 @@ class Slack:
         self._loads: defaultdict[CallPath, defaultdict[int, _Load]] = defaultdict(lambda: defaultdict(_Load))
         self._own_busiest: dict[CallPath, float] = {}
         self.job_busiest: dict[CallPath, float] = {}
+        self._min_scale = min((axis.steps_mhz[0] / axis.steps_mhz[-1] for axis in self._axes), default=1.0)
         self.has_lowered = False
+        self.lowest_scale = 1.0
 
     def add(self, rank: int, region: CallPath, duration_s: float, wait_share: float) -> bool:
         """True if the rank's clock is to change."""
@@ -43,13 +45,15 @@ class Slack:
         self._own_busiest[region] = max(other.busy_share for other in self._loads[region].values())
         busiest = max(self._own_busiest[region], self.job_busiest.get(region, 0.0))
         before, relative = load.scale, load.busy_share / busiest if busiest else 1.0
+        is_eased = load.scale < 1 or (relative < START_BELOW and load.had_slack)
         if relative > STOP_ABOVE:
             load.scale = 1.0
-        elif load.scale < 1 or (relative < START_BELOW and load.had_slack):
+        elif is_eased and abs(relative / AIM - 1) > DEAD_BAND:
             # Work stretches at most in proportion to the clock, so this step cannot pass the aim.
-            load.scale = min(1.0, max(MIN_SCALE, load.scale * relative / AIM))
+            load.scale = min(1.0, max(self._min_scale, load.scale * relative / AIM))
         load.had_slack = relative < START_BELOW  # once is not enough: the busiest rank's figure may be stale
         self.has_lowered |= load.scale < 1
+        self.lowest_scale = min(each.scale for loads in self._loads.values() for each in loads.values())
         return load.scale != before
 
     def busiest(self) -> list[tuple[CallPath, float]]:

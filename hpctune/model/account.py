@@ -16,9 +16,11 @@ INTERVAL_SIGMAS = 2.0
 MAX_MARGIN_PERCENT = 10.0  # a wider interval says nothing
 MAX_STUCK_SHARE = 0.01  # of a node's time
 MAX_UNMETERED_SHARE = 0.1  # of the node-seconds; less is filled in at the mean power
+GUESS_SHORTFALL_W = 200.0
 OVERHEAD_DOUBT = 0.25  # of the overhead, which rests in part on the usual cost of an interrupt
 # Comparisons of neighbours in time miss what acts over longer, as that a cooler chip leaks less.
 SLOW_EFFECTS_DOUBT = 0.03  # of the saving
+COOLING_GAIN = 0.06  # of the power saved, by which the true saving may be higher
 
 
 class Estimate(Struct, frozen=True):
@@ -39,6 +41,9 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     saved_j: float = 0.0  # and `joules + saved_j`
     sigma_s: float = 0.0  # the standard error of `lost_s`
     sigma_j: float = 0.0  # that of `saved_j`, apart from what `sigma_s` brings with it
+    unmeasured_s: float = (
+        0.0  # Time that was not measured may put `lost_s` off by this much more, either way.
+    )
 
 
 class NodeAccount(Struct, frozen=True):
@@ -51,6 +56,7 @@ class NodeAccount(Struct, frozen=True):
     unmetered_s: float = 0.0  # whose joules the entries lack
     suspended_s: float = 0.0
     stuck_s: float = 0.0  # at a setting that could not be taken back, and was compared with nothing
+    offset_range_w: tuple[float, float] | None = None  # in which the power offset lies, where it is a guess
 
     @property
     def seconds(self) -> float:
@@ -72,11 +78,39 @@ class _NodeTotals(NamedTuple):
     saved_j: float
     sigma_s: float
     sigma_j: float
+    unmeasured_s: float
     guessed_j: float
+    cooling_j: float  # what the lower power saved, before the longer time took some back
+
+    @property
+    def margin_s(self) -> float:
+        return INTERVAL_SIGMAS * self.sigma_s + self.unmeasured_s
 
 
 def job_saving(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int = 0) -> Saving | None:
     """From each node's account and power offset. None if nothing was compared, or too little to tell."""
+    saving = _saving_at(accounts, missing_nodes)
+    if not (saving and saving.energy and saving.saved_j and any(each.offset_range_w for each, _ in accounts)):
+        return saving
+    # Where the offset is a guess, the interval must hold for the lowest and the highest that is likely.
+    percents, joules = [saving.energy.low, saving.energy.high], list(saving.saved_j)
+    for end in (0, 1):
+        shifted = [(each, each.offset_range_w[end] if each.offset_range_w else w) for each, w in accounts]
+        other = _saving_at(shifted, missing_nodes)
+        if not (other and other.energy and other.saved_j):
+            return Saving(None, saving.slowdown, None)
+        percents += other.energy.low, other.energy.high
+        joules += other.saved_j
+    energy = Estimate(saving.energy.percent, min(percents), max(percents))
+    return Saving(energy, saving.slowdown, (saving.saved_j[0], min(joules), max(joules)))
+
+
+def offset_range_w(guess_w: float) -> tuple[float, float]:
+    """Fans, supplies and network cards draw from half to nearly three times what is guessed for them."""
+    return guess_w / 2, guess_w + max(GUESS_SHORTFALL_W, guess_w / 2)
+
+
+def _saving_at(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int) -> Saving | None:
     accounts = [(account, offset_w) for account, offset_w in accounts if account.seconds > 0]
     compared = [account for account, _ in accounts if account.compared]
     metered_s = sum(account.seconds - account.unmetered_s for account, _ in accounts)
@@ -100,6 +134,7 @@ def job_saving(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
     # A job's nodes wait for each other, so their errors are alike and do not average out.
     margin_j = INTERVAL_SIGMAS * math.hypot(sum(node.sigma_j for node in nodes), SLOW_EFFECTS_DOUBT * saved_j)
     margin_j += abs(saved_j) * sum(node.guessed_j for node in nodes) / spent_j
+    margin_j += sum(node.unmeasured_s * (node.joules + node.saved_j) / node.seconds for node in nodes)
     # For the same reason a node that was not tuned may have lost as much time as the tuned ones.
     job_loss = max(0.0, 1 - 1 / (1 + slowdown.high / 100))
     waited_j = absent_j * job_loss + sum(
@@ -107,7 +142,8 @@ def job_saving(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
         for node, (account, _) in zip(nodes, accounts, strict=True)
         if not _led(account, longest_s)
     )
-    joules = saved_j, saved_j - margin_j - waited_j, saved_j + margin_j
+    cooling_j = COOLING_GAIN * max(0.0, sum(node.cooling_j for node in nodes))
+    joules = saved_j, saved_j - margin_j - waited_j, saved_j + margin_j + cooling_j
     if spent_j + joules[1] <= 0 or 100 * margin_j / spent_j > MAX_MARGIN_PERCENT:
         return Saving(None, slowdown, None)
     return Saving(Estimate(*(round(100 * j / (spent_j + j), 3) for j in joules)), slowdown, joules)
@@ -133,15 +169,17 @@ def _totals(account: NodeAccount, offset_w: float, mean_w: float) -> _NodeTotals
         saved_j=sum(entry.saved_j for entry in entries) - offset_w * tuning_s - watts * account.overhead_s,
         sigma_s=math.hypot(overhead_sigma_s, *(entry.sigma_s for entry in entries)),
         sigma_j=math.hypot(watts * overhead_sigma_s, *time_sigmas_j, *(entry.sigma_j for entry in entries)),
+        unmeasured_s=sum(entry.unmeasured_s for entry in entries),
         guessed_j=guessed_j,
+        cooling_j=sum(entry.saved_j + watts * entry.lost_s for entry in entries),
     )
 
 
 def _slowdown(nodes: list[_NodeTotals]) -> Estimate:
     """The middle node's, since the worst of many is mostly the unluckiest; unless one is surely worse."""
-    loss, sigma = median_low((node.lost_s / node.seconds, node.sigma_s / node.seconds) for node in nodes)
-    worst = max(nodes, key=lambda node: (node.lost_s - 2 * INTERVAL_SIGMAS * node.sigma_s) / node.seconds)
-    if (worst.lost_s - 2 * INTERVAL_SIGMAS * worst.sigma_s) / worst.seconds > loss:
-        loss, sigma = worst.lost_s / worst.seconds, worst.sigma_s / worst.seconds
-    losses = (min(0.99, loss + side * INTERVAL_SIGMAS * sigma) for side in (0, -1, 1))
+    loss, margin = median_low((node.lost_s / node.seconds, node.margin_s / node.seconds) for node in nodes)
+    worst = max(nodes, key=lambda node: (node.lost_s - 2 * node.margin_s) / node.seconds)
+    if (worst.lost_s - 2 * worst.margin_s) / worst.seconds > loss:
+        loss, margin = worst.lost_s / worst.seconds, worst.margin_s / worst.seconds
+    losses = (min(0.99, loss + side * margin) for side in (0, -1, 1))
     return Estimate(*(round(100 * loss / (1 - loss), 3) for loss in losses))

@@ -34,25 +34,12 @@ class RegionMap(Struct, frozen=True):
     trail: list[Setting] = []  # the settings tried, in order; only the first few hundred
 
 
-class Forecast(Struct, frozen=True):
-    """What the learned settings would save of the whole job's energy, in percent. Modelled, not measured."""
-
-    within_bound: float  # with nothing left to learn, and before overhead
-    within_wider_bound: float  # of WIDER_BOUND_PERCENT
-    with_no_bound: float
-    tunable_share: float  # of the energy: in regions that have a measure of work
-
-
-WIDER_BOUND_PERCENT = 10.0
-
-
 class Outcome(Struct, frozen=True):
     maps: list[RegionMap] = []
-    saving: Estimate | None = None  # of this node; in format 1, of `nodes_pooled` nodes
+    saving: Estimate | None = None  # Only format 1 has these three, in place of an account.
     slowdown: Estimate | None = None
     nodes_pooled: int = 1
     remark: str = ""  # why nothing was measured or saved, where the policy knows
-    forecast: Forecast | None = None
     case: str = ""  # under which what was learned is kept
     started_from: str = ""  # the case whose evidence the run began with
     earlier_runs: int = 0  # of this case

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from hpctune.model.settings import CallPath
+from hpctune.model.settings import OWN_SETTING, CallPath, Setting, WorstCase
 
 BEAT_S = 0.5  # between a node's decisions and messages. Beats fall on the same instants on all nodes
-SLOT_S = 0.1  # a planned switch falls on a multiple of this
+SLOT_S = 0.1  # Slots are multiples of this, so a meter that ticks is always read equally late.
 FAN_OUT = 16
 MAX_REPORTED_WINDOWS = 64
 
@@ -31,17 +32,58 @@ def beat_s(age_s: float) -> float:
     return 2 * BEAT_S if age_s < 300 else 4 * BEAT_S
 
 
-class Step(NamedTuple):
-    """A region runs on `arm`, a numbered setting, from `start_s` until its next step."""
+class JobState(NamedTuple):
+    """What a round is planned from."""
+
+    now_s: float
+    elapsed_s: float  # without suspensions
+    offset_w: float
+    overhead_s: float
+    overhead_share: float  # of the recent time
+    lead_s: float  # how far ahead a switch must be planned, for all nodes to make it together
+    surely_lost_s: float  # on the node that has lost most
+    worst_case: WorstCase
+    side_by_side: bool  # Ranks run different regions at once.
+
+
+class RegionSettings(Struct, frozen=True, array_like=True):
+    """What one region runs at during a round."""
+
+    path: CallPath
+    base: Setting
+    trials: list[Setting]  # one for each of the round's trial slots
+    phase_since_s: float  # when the region last changed its nature
+    needs_windows: bool = False  # The first node does not run this region, so another must measure it.
+
+
+class Round(Struct, frozen=True, array_like=True):
+    """A row of equal time slots. Each region runs at its base setting in all but a few of them.
+
+    After the last slot, the base settings hold until the next round starts.
+    """
 
     start_s: float
-    arm: int
+    slot_s: float
+    slot_count: int
+    reference_slots: list[int]  # in which every rank runs at the node's own setting
+    trial_slots: list[int]
+    regions: list[RegionSettings]
 
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.slot_count * self.slot_s
 
-class RegionPlan(Struct, frozen=True, array_like=True):
-    path: CallPath
-    steps: list[Step]
-    needs_windows: bool  # the first node does not run this region itself
+    @property
+    def probe_slots(self) -> list[int]:
+        """The slots that differ from the base."""
+        return self.trial_slots + self.reference_slots
+
+    def setting_in(self, slot: int, region: RegionSettings) -> Setting:
+        if slot in self.reference_slots:
+            return OWN_SETTING
+        if slot in self.trial_slots:
+            return region.trials[self.trial_slots.index(slot)]
+        return region.base
 
 
 class Plan(Struct, frozen=True, array_like=True):
@@ -49,49 +91,71 @@ class Plan(Struct, frozen=True, array_like=True):
 
     written_s: float
     grid_checksum: int
-    regions: list[RegionPlan]
+    rounds: list[Round]  # the latest two
 
 
-class Trial(Struct, frozen=True, array_like=True):
-    """One window, as the comparisons take it. Shares are of its time, by arm."""
+class PowerSpan(NamedTuple):
+    """A part of a window in which the meters showed one setting."""
+
+    start_s: float
+    end_s: float
+    setting: Setting
+    watts: float  # of the whole node
+
+
+class Observation(Struct, frozen=True, array_like=True):
+    """A window, with what the node did meanwhile."""
 
     region: CallPath
-    source: str  # windows of one source count the same work, and only they can be compared
+    source: str  # Only windows of one source count the same work, and can be compared.
+    unit: str
+    start_s: float
     end_s: float
-    duration_s: float
-    log_time: float  # per unit of work
-    time_shares: dict[int, float]
-    log_power: float | None
-    power_shares: dict[int, float]
+    work: float
+    extra_calls: float
+    time_shares: list[tuple[Setting, float]]  # the share of the window that ran at each setting
+    power: list[PowerSpan]
+    worst_loss: float  # the largest share of the window that those settings can have cost
+
+    @property
+    def seconds(self) -> float:
+        return self.end_s - self.start_s
+
+    @property
+    def worst_s(self) -> float:
+        return self.worst_loss * self.seconds
+
+    def moved(self, by_s: float) -> "Observation":
+        power = [span._replace(start_s=span.start_s + by_s, end_s=span.end_s + by_s) for span in self.power]
+        return replace(self, start_s=self.start_s + by_s, end_s=self.end_s + by_s, power=power)
 
 
 class Report(Struct, array_like=True):
     """The state of a node and those below it. Its size does not depend on how many they are."""
 
-    nodes: int = 1
-    following: int = 0  # of those, how many apply the plan
-    saved_j: float = 0.0
+    following: int = 0  # how many of them apply the plan
     overhead_s: float = 0.0  # on the node where it is highest
     surely_lost_s: float = 0.0  # likewise
+    lowest_scale: float = 1.0  # of a waiting rank's core clock, against the one in the plan
     busiest: list[tuple[CallPath, float]] = []  # by region, the largest share of its time that a rank works
-    trials: list[Trial] = []  # new ones, of regions that the first node lacks
+    observations: list[Observation] = []  # new ones, of regions that the first node lacks
 
     def add(self, other: "Report") -> None:
-        self.nodes += other.nodes
         self.following += other.following
-        self.saved_j += other.saved_j
         self.overhead_s = max(self.overhead_s, other.overhead_s)
         self.surely_lost_s = max(self.surely_lost_s, other.surely_lost_s)
+        self.lowest_scale = min(self.lowest_scale, other.lowest_scale)
         self.busiest = list(dict(sorted(self.busiest + other.busiest)).items())
-        covered = {trial.region for trial in self.trials}
-        news = [trial for trial in other.trials if trial.region not in covered]
-        self.trials = (self.trials + news)[:MAX_REPORTED_WINDOWS]
+        covered = {each.region for each in self.observations}
+        news = [each for each in other.observations if each.region not in covered]
+        self.observations = (self.observations + news)[:MAX_REPORTED_WINDOWS]
 
 
 class Down(Struct, frozen=True, array_like=True, tag=True):
-    wall_offset_s: float  # added to the plan's times, gives Unix time
     plan: Plan
     busiest: list[tuple[CallPath, float]]  # over the whole job
+    plan_offset_s: float = 0.0  # Added to the plan's times, this gives the sender's.
+    upward_s: float = 0.0  # the least time by which the addressee's messages have seemed to arrive later
 
 
 class Up(Struct, frozen=True, array_like=True, tag=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # Function names from the outermost caller inwards. It names a region across ranks and runs.
 CallPath = tuple[str, ...]
@@ -95,3 +95,22 @@ class Grid:
         return {f"{name}_mhz": () for name in FIRST_AXES} | {
             f"{axis.name}_mhz": axis.steps_mhz for axis in self.axes
         }
+
+
+class WorstCase(NamedTuple):
+    """A clock at f instead of f₀ stretches a program's time by f₀/f at most, whatever the program does."""
+
+    core_scale: float = 1.0  # of the lowest core clock that a waiting rank gets, against the one asked for
+    boost: float = 1.0  # how much faster the node's own setting has proved to be than its top steps say
+
+    def loss(self, grid: Grid, setting: Setting) -> float:
+        """The largest share of the time at this setting that can be extra."""
+        if not setting:
+            return 0.0
+        ratios = [1.0]
+        for axis in grid.axes:
+            mhz = setting.get(axis.name, axis.steps_mhz[-1]) * (
+                self.core_scale if axis.scope == "cpu" else 1.0
+            )
+            ratios.append(max(mhz, axis.steps_mhz[0]) / axis.steps_mhz[-1])
+        return 1 - min(ratios) / self.boost if min(ratios) < 1 else 0.0

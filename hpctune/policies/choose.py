@@ -15,9 +15,9 @@ def make_policy(options: PolicyOptions, grid: Grid, leads: bool, stored: list[Ca
         stored = []
     match options.name:
         case "guarded":
-            from hpctune.policies.guarded.policy import GuardedPolicy  # only this one needs numpy
+            from hpctune.policies.guarded.tuner import GuardedTuner  # Only this one needs numpy.
 
-            return GuardedPolicy(options, grid, leads, stored)
+            return GuardedTuner(options, grid, stored)
         case "paper":
             return PaperPolicy(options, grid, leads, stored)
         case "static":

@@ -1,5 +1,6 @@
 """What a policy is told when it is made."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -27,6 +28,7 @@ class PolicyOptions:
     fixed: Setting = OWN_SETTING  # `static`, wherever the model says nothing
     tuning_model: Mapping[CallPath, Setting] = field(default_factory=dict)
     case: str | None = None
+    time_limit_s: float = math.inf  # from the start of the run
 
     def __post_init__(self) -> None:
         if self.objective not in OBJECTIVES:

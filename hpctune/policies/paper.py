@@ -8,7 +8,7 @@ from hpctune.model.events import VISIT
 from hpctune.model.outcome import Cell, Outcome, RegionMap
 from hpctune.model.settings import FIRST_AXES, OWN_SETTING, CallPath, Grid, Setting
 from hpctune.policies.options import PolicyOptions
-from hpctune.policies.policy import JobState, Measurement, Policy
+from hpctune.policies.policy import Measurement, Policy
 from hpctune.policies.q_learner import QLearner
 from hpctune.store.learned_records import Case, QMap, case_for
 
@@ -103,14 +103,14 @@ class PaperPolicy(Policy):
             if len(walk.trail) < TRAIL_LENGTH:
                 walk.trail.append(state)
 
-    def outcome(self, state: JobState) -> Outcome:
+    def outcome(self, offset_w: float) -> Outcome:
         maps = [
-            RegionMap(path, rank, walk.chosen(), walk.cells(state.offset_w), list(walk.trail))
+            RegionMap(path, rank, walk.chosen(), walk.cells(offset_w), list(walk.trail))
             for (rank, path), walk in self._walks.items()
         ]
         return Outcome(maps, case=self._case.name, earlier_runs=self._case.runs)
 
-    def export(self, state: JobState) -> Case | None:
+    def export(self) -> Case | None:
         q_maps = [
             QMap(path, self._local_rank(rank), walk.learner.wanted, walk.chosen(), walk.learner.export())
             for (rank, path), walk in self._walks.items()

@@ -3,7 +3,7 @@
 from hpctune.model.outcome import Outcome, RegionMap
 from hpctune.model.settings import CallPath, Grid, Setting
 from hpctune.policies.options import PolicyOptions
-from hpctune.policies.policy import JobState, Policy
+from hpctune.policies.policy import Policy
 from hpctune.store.learned_records import Case, case_for
 
 
@@ -25,5 +25,5 @@ class StaticPolicy(Policy):
             return self.elsewhere
         return self._applied.setdefault(region, self._model.get(region, self.elsewhere))
 
-    def outcome(self, state: JobState) -> Outcome:
+    def outcome(self, offset_w: float) -> Outcome:
         return Outcome([RegionMap(path, None, setting) for path, setting in self._applied.items()])

@@ -3,26 +3,31 @@
 import heapq
 import math
 import random
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 
 from hpctune.control.energy import EnergyHistory
 from hpctune.control.node import NodeControl
 from hpctune.model import events
-from hpctune.model.plan import Message, Up, parent_of
+from hpctune.model.plan import Message, parent_of
 from hpctune.model.settings import Grid, Setting
-from hpctune.policies.choose import make_policy
 from hpctune.policies.options import PolicyOptions
+from hpctune.policies.policy import Policy
 from hpctune.simulation.scenario import Conditions, FaultKind
 from hpctune.store.learned_records import Case
 
 MAX_LATENESS_S = 1.0
+HOP_S = (0.0002, 0.002)  # the least and the most that a message usually takes
+
+MakePolicy = Callable[[PolicyOptions, Grid, bool, list[Case]], Policy]
 
 
 class ModelledNode:
     """Rank N of a node runs on its CPU N, which has a clock of its own. The other axes have one knob each."""
 
-    def __init__(self, number: int, grid: Grid, conditions: Conditions) -> None:
+    def __init__(self, number: int, grid: Grid, conditions: Conditions, ahead_s: float = 0.0) -> None:
+        self.ahead_s = ahead_s  # of its clock, against the true time
         self.number, self._conditions = number, conditions
         self.faults: set[FaultKind] = {f.kind for f in conditions.faults if f.node == number} & {
             "late",
@@ -33,7 +38,7 @@ class ModelledNode:
         self.grid, cpus = grid, [frozenset({cpu}) for cpu in range(conditions.ranks_per_node)]
         groups = {axis.name: cpus if axis.scope == "cpu" else [frozenset[int]()] for axis in grid.axes}
         lag_s = conditions.meter_lag_s + conditions.meter_tick_s
-        self.control = NodeControl(grid, groups, 0.0, meter_lag_s=lag_s, number=number)
+        self.control = NodeControl(grid, groups, ahead_s, meter_lag_s=lag_s, number=number)
         self.energy_j = self.watts = 0.0
         self.inbox: list[tuple[float, int, Message]] = []
         self.unsent: list[events.Event] = []  # windows that wait for the next beat
@@ -56,12 +61,13 @@ class ModelledNode:
     def tell(self, news: list[events.Event], now_s: float) -> list[Message]:
         """As the agent does: read the meter, hand the news over, and carry out the commands."""
         shown_j = None if "meter" in self.faults else self._shown_j(now_s)
-        if news or now_s >= self._wake_s or not self._writes:  # a clock that follows late wakes nobody
-            self.control.handle(events.MeterRead(shown_j, 0.0), now_s)
+        own_s = now_s + self.ahead_s
+        if news or now_s >= self._wake_s or not self._writes:  # A clock that follows late wakes nobody.
+            self.control.handle(events.MeterRead(shown_j, 0.0), own_s)
         for event in news:
-            self.control.handle(event, now_s)
+            self.control.handle(event, own_s)
         messages = []
-        for command in self.control.commands(now_s):
+        for command in self.control.commands(own_s):
             match command:
                 case events.SetKnob():
                     self._writes.append((now_s + self.grid.switch_s, command))
@@ -72,7 +78,7 @@ class ModelledNode:
         while self._writes and self._writes[0][0] <= now_s + 1e-9:
             axis, group, self._mhz[axis, group] = self._writes.pop(0)[1]
             self._settings = {}
-        self._wake_s = self.control.next_switch_s(now_s)
+        self._wake_s = self.control.next_switch_s(own_s) - self.ahead_s
         self.next_switch_s = min(self._wake_s, self._writes[0][0] if self._writes else math.inf)
         return messages
 
@@ -86,11 +92,17 @@ class ModelledNode:
 
 class Cluster:
     def __init__(
-        self, options: PolicyOptions, grid: Grid, conditions: Conditions, stored: list[Case]
+        self, options: PolicyOptions, grid: Grid, conditions: Conditions, stored: list[Case], make: MakePolicy
     ) -> None:
+        self._make_policy = make
         self._options, self._conditions, self._stored = options, conditions, stored
         self._chance, self._serial = random.Random(conditions.seed), count()
-        self.nodes = [ModelledNode(number, grid, conditions) for number in self._chosen_numbers()]
+        self.nodes = [
+            ModelledNode(
+                number, grid, conditions, self._chance.gauss(0, conditions.clock_spread_s) if number else 0.0
+            )
+            for number in self._chosen_numbers()
+        ]
         self.by_number = {node.number: node for node in self.nodes}
         for node in self.nodes:
             node.control.handle(events.NodesFound(list(range(conditions.nodes))), 0.0)
@@ -99,7 +111,7 @@ class Cluster:
 
     def start_policy(self, node: ModelledNode) -> None:
         options = replace(self._options, seed=self._options.seed + node.number)
-        node.control.policy = make_policy(options, node.grid, node.number == 0, self._stored)
+        node.control.use(self._make_policy(options, node.grid, node.number == 0, self._stored))
 
     def _chosen_numbers(self) -> list[int]:
         """The nodes that run the control core: whole branches of the tree, so that messages go as far."""
@@ -113,8 +125,9 @@ class Cluster:
         return sorted(chosen) if agents < nodes else list(range(nodes))
 
     def beat(self, now_s: float, news: list[events.Event]) -> None:
-        for node in self.nodes:
-            heard, node.unsent = [*node.unsent, *news], []
+        """`news` has one event for each node."""
+        for node, event in zip(self.nodes, news, strict=True):
+            heard, node.unsent = [*node.unsent, event], []
             while node.inbox and node.inbox[0][0] < now_s:
                 heard.append(heapq.heappop(node.inbox)[2])
             for message in node.tell([*heard, events.Beat()], now_s):
@@ -128,9 +141,8 @@ class Cluster:
         )
         if luck < loss or receiver is None or "lost" in sender.faults | receiver.faults:
             return
-        if receiver.number == 0 and isinstance(message.body, Up):  # each node speaks for those that copy it
-            report, copies = message.body.report, (self._conditions.nodes - 1) / (len(self.nodes) - 1)
-            report.nodes, report.following = round(report.nodes * copies), round(report.following * copies)
+        arrives_s = now_s + self._chance.uniform(*HOP_S)
         if luck < 2 * loss:
-            now_s += self._chance.uniform(0, MAX_LATENESS_S)
-        heapq.heappush(receiver.inbox, (now_s, next(self._serial), Message(sender.number, message.body)))
+            arrives_s += self._chance.uniform(0, MAX_LATENESS_S)
+        stamped = Message(sender.number, message.body, now_s + sender.ahead_s, arrives_s + receiver.ahead_s)
+        heapq.heappush(receiver.inbox, (arrives_s, next(self._serial), stamped))

@@ -9,14 +9,15 @@ from msgspec.structs import replace
 from hpctune.model import events
 from hpctune.model.account import NodeAccount, Saving, job_saving
 from hpctune.model.outcome import Outcome
-from hpctune.model.plan import BEAT_S
+from hpctune.model.plan import BEAT_S, beat_s
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
+from hpctune.policies.choose import make_policy
 from hpctune.policies.options import PolicyOptions
-from hpctune.simulation.cluster import Cluster, ModelledNode
+from hpctune.simulation.cluster import Cluster, MakePolicy, ModelledNode
 from hpctune.simulation.luck import Luck
 from hpctune.simulation.scenario import Conditions, Fault, ModelledRegion
 from hpctune.simulation.surfaces import Surface
-from hpctune.store.learned import merged
+from hpctune.store.learned_merging import merged
 from hpctune.store.learned_records import Case
 
 NOTICED_AFTER_S = 5.0  # that the knobs are overruled
@@ -42,6 +43,7 @@ class Result:
     outcome: Outcome  # of the first node
     learned: list[Case]
     seconds_at: dict[int, dict[Setting, float]]  # for each rank of the first node
+    switches: int  # of its first rank
 
 
 @dataclass(slots=True)
@@ -56,6 +58,7 @@ class _Rank:
     setting: Setting = OWN_SETTING
     time: float = 1.0
     busy_s: float = 0.0
+    switches: int = 0
     seconds_at: dict[Setting, float] = field(default_factory=dict)
 
 
@@ -66,9 +69,10 @@ class _Simulation:
         options: PolicyOptions,
         conditions: Conditions,
         stored: list[Case],
+        make: MakePolicy,
     ) -> None:
         self._conditions = conditions
-        self.cluster = Cluster(options, regions[0].surfaces[0].grid, conditions, stored)
+        self.cluster = Cluster(options, regions[0].surfaces[0].grid, conditions, stored, make)
         self._luck = Luck(conditions, len(self.cluster.nodes))
         self._slowed = 1 / (1 - conditions.overhead - self._luck.interrupted_share())
         programs, cpus = max(len(region.surfaces) for region in regions), range(conditions.ranks_per_node)
@@ -78,10 +82,10 @@ class _Simulation:
             leaders = [rank.number if rank.is_observed else rank.number % programs for rank in ranks]
             node.tell([events.RankSeen(cpu, frozenset({cpu}), leaders[cpu]) for cpu in cpus], 0.0)
         self.now_s = self.untuned_s = self.untuned_j = self.idle_s = 0.0
-        self._beat_s, self._start_up_s, self._told_start_up_s = BEAT_S, conditions.start_up_s, 0.0
-        self._heat = (
-            self._untuned_heat
-        ) = -0.5  # power against that of a warm node at its own setting, less one
+        self._beat_s = self._beat_period_s = BEAT_S
+        self._start_up_s, self._told_start_up_s, self._interrupted_s = conditions.start_up_s, 0.0, 0.0
+        # Heat is the power against that of a warm node at its own setting, less one.
+        self._heat = self._untuned_heat = -0.5
         self._stops: list[tuple[float, ModelledNode]] = []
         self._units = 1
 
@@ -97,12 +101,14 @@ class _Simulation:
             self.now_s, self._beat_s = self.now_s + SUSPENSION_S, self._beat_s + SUSPENSION_S
             self.idle_s += SUSPENSION_S
             for each in self.cluster.nodes:
-                each.tell([events.Suspended(self.now_s - SUSPENSION_S)], self.now_s)
+                each.tell([events.Suspended(self.now_s - SUSPENSION_S + each.ahead_s)], self.now_s)
         else:
             node.faults.add(fault.kind)
-            self._stops += [(self.now_s + NOTICED_AFTER_S, node)] * (fault.kind == "overruled")
+            if fault.kind == "overruled":
+                self._stops.append((self.now_s + NOTICED_AFTER_S, node))
 
-    def visit(self, name: str, region: ModelledRegion, progress: float) -> None:
+    def visit(self, region: ModelledRegion, progress: float) -> None:
+        name = region.name
         length = self._luck.visit_length(region.length_spread)
         is_found = self.now_s >= self._conditions.found_after_s
         for node, ranks in zip(self.cluster.nodes, self.ranks, strict=True):
@@ -111,8 +117,8 @@ class _Simulation:
                 kind = rank.number % len(region.surfaces)
                 path = ("main", name if len(region.surfaces) == 1 else f"{name}-{kind}") if is_found else ()
                 if rank.is_observed and path and (path != rank.path or region.window_s is None):
-                    news.append(events.RegionEntered(rank.number, self.now_s, path))
-                rank.path, rank.surface = path, region.surfaces[kind]
+                    news.append(events.RegionEntered(rank.number, self.now_s + node.ahead_s, path))
+                rank.path = path
             if news:
                 news, node.unsent = [*node.unsent, *news], []
                 node.tell(news, self.now_s)
@@ -123,10 +129,34 @@ class _Simulation:
 
     def _window(self, region: ModelledRegion, window_s: float, unit: str, progress: float) -> None:
         time_luck, power_luck = self._luck.next_window(window_s, progress)
+        surfaces, episodes = region.surfaces, region.episodes
+        if episodes and self.untuned_s / episodes.period_s % 1 >= 1 - episodes.share:
+            surfaces, window_s = (episodes.surface,), window_s * episodes.pace
+        start_s, extras_s = self.now_s, self._luck.extra_steps(region.extra)
+        for rank in (rank for ranks in self.ranks for rank in ranks):
+            rank.busy_s = 0.0
+        moved = int(self.untuned_s / region.loads_move_s) % len(region.loads)
+        self._work(surfaces, window_s, region.loads[moved:] + region.loads[:moved], time_luck, power_luck)
+        if region.extra and extras_s:
+            self._work((region.extra.surface,), sum(extras_s), (1.0,), time_luck, power_luck)
+        is_counted = region.extra and region.extra.is_counted
+        self._report(unit, start_s, len(extras_s) if is_counted else self._luck.recorded_extra_calls)
+
+    def _work(
+        self,
+        surfaces: Sequence[Surface],
+        seconds: float,
+        loads: Sequence[float],
+        time_luck: list[list[float]],
+        power_luck: list[float],
+    ) -> None:
         for node, ranks, luck in zip(self.cluster.nodes, self.ranks, time_luck, strict=True):
             for rank in ranks:
-                load = region.loads[(node.number * len(ranks) + rank.number) % len(region.loads)]
-                rank.left_s, rank.busy_s = window_s * load * luck[rank.number], 0.0
+                load = loads[(node.number * len(ranks) + rank.number) % len(loads)]
+                rank.left_s, rank.surface = (
+                    seconds * load * luck[rank.number],
+                    surfaces[rank.number % len(surfaces)],
+                )
         untuned_s = max(rank.left_s for ranks in self.ranks for rank in ranks)
         own_w = _mean(
             [rank.surface.points[rank.surface.grid.top][1] for rank in self.ranks[0] if rank.surface]
@@ -141,15 +171,18 @@ class _Simulation:
         duration_s = self.now_s - start_s
         drawn = (self.cluster.nodes[0].energy_j - start_j) / duration_s / own_w / power_luck[0]
         self._heat += (drawn - 1 - self._heat) * -math.expm1(-duration_s / COOLING_S)
+
+    def _report(self, unit: str, start_s: float, extra_calls: int) -> None:
+        """As the watchers do, for the next beat."""
+        duration_s, unit = self.now_s - start_s, unit if self._units == 1 else f"other {unit}"
         for node, ranks in zip(self.cluster.nodes, self.ranks, strict=True):
             visited = int(self.now_s / VISITING_S) % len(ranks)
+            span_s = start_s + node.ahead_s, self.now_s + node.ahead_s
             for rank in ranks if ranks[0].path else ():
-                waited, own_unit = 1 - rank.busy_s / duration_s, unit + "s" * (self._units > 1)
+                waited = 1 - rank.busy_s / duration_s
                 if rank.is_observed:
                     node.unsent.append(
-                        events.Window(
-                            rank.number, rank.path, own_unit, start_s, self.now_s, self._units, waited
-                        )
+                        events.Window(rank.number, rank.path, unit, *span_s, self._units, waited, extra_calls)
                     )
                 elif rank.number == visited:
                     node.unsent.append(events.Waited(rank.number, rank.path, duration_s, waited))
@@ -158,11 +191,10 @@ class _Simulation:
         """Until the slowest rank has done its work."""
         nodes, heat = self.cluster.nodes, 1 + self._conditions.warming * self._heat
         start_up_s = min(self._start_up_s, untuned_s / 2)
-        self._start_up_s, self._told_start_up_s = (
-            self._start_up_s - start_up_s,
-            self._told_start_up_s + start_up_s,
-        )
-        slowed = self._slowed + start_up_s / untuned_s
+        self._start_up_s -= start_up_s
+        self._told_start_up_s += start_up_s
+        slowed = self._slowed + (start_up_s + self._interrupted_s) / untuned_s
+        self._interrupted_s = 0.0
         while True:
             for node, ranks, luck in zip(nodes, self.ranks, power_luck, strict=True):
                 node.watts = luck * heat * _mean([self._take_setting(node, rank, slowed) for rank in ranks])
@@ -172,7 +204,7 @@ class _Simulation:
             for node, ranks in zip(nodes, self.ranks, strict=True):
                 node.energy_j += (
                     node.watts * passed_s
-                )  # a waiting rank spins, and draws as much as a working one
+                )  # A waiting rank spins, and draws as much as the others.
                 for rank in ranks:
                     rank.busy_s += min(passed_s, rank.left_s * rank.time)
                     rank.left_s = max(0.0, rank.left_s - passed_s / rank.time)
@@ -180,7 +212,7 @@ class _Simulation:
             if until_s == self._beat_s:
                 self._beat()
             for node in nodes:
-                if node.next_switch_s <= self.now_s or until_s == end_s:
+                if node.next_switch_s <= self.now_s:
                     node.tell([], self.now_s)
             if until_s == end_s:
                 return
@@ -190,18 +222,22 @@ class _Simulation:
         assert rank.surface
         granted = rank.surface.granted(node.setting(rank.number))
         time, watts = rank.surface.points[granted]
-        if granted != rank.setting and rank.left_s and rank.setting:
-            rank.left_s += self._conditions.switch_s / time
+        if granted != rank.setting and rank.setting:
+            rank.switches += 1
+            rank.left_s += self._conditions.switch_s / time if rank.left_s else 0.0
         rank.setting, rank.time = granted, time * slowed
         return watts
 
     def _beat(self) -> None:
-        conditions, self._beat_s = self._conditions, self._beat_s + BEAT_S
+        conditions, passed_s = self._conditions, self._beat_period_s
+        self._beat_period_s = beat_s(self.now_s)
+        self._beat_s += self._beat_period_s
         each_s = _mean(conditions.interrupts_s)
-        in_step_s, self._told_start_up_s = BEAT_S * conditions.overhead + self._told_start_up_s, 0.0
-        self.cluster.beat(
-            self.now_s, [events.Interrupted(in_step_s, BEAT_S * conditions.interrupts_hz * each_s, each_s)]
-        )
+        in_step_s, self._told_start_up_s = passed_s * conditions.overhead + self._told_start_up_s, 0.0
+        *own_s, longest_s = self._luck.beat_interrupts_s(len(self.cluster.nodes))
+        self._interrupted_s += longest_s
+        at_random_s = passed_s * conditions.interrupts_hz * each_s
+        self.cluster.beat(self.now_s, [events.Interrupted(in_step_s + s, at_random_s, each_s) for s in own_s])
         while self._stops and self._stops[0][0] <= self.now_s:
             self._stops.pop(0)[1].tell([events.Stop(unsure_s=NOTICED_AFTER_S + 1)], self.now_s)
 
@@ -211,22 +247,22 @@ def run_job(
     options: PolicyOptions,
     conditions: Conditions,
     stored: Sequence[Case] = (),
+    make: MakePolicy = make_policy,
 ) -> Result:
     """All regions must share one grid. `stored` is what an earlier run has `learned`."""
-    job, slowdowns = _Simulation(regions, options, conditions, list(stored)), []
+    job, slowdowns = _Simulation(regions, options, conditions, list(stored), make), []
     for turn in range(conditions.turns):
         for fault in conditions.faults:
             if turn == int(fault.at * conditions.turns):
                 job.strike(fault)
         for region in regions:
-            now = region.changes_to if region.changes_to and 2 * turn >= conditions.turns else region
-            job.visit(region.name, now, turn / conditions.turns)
+            job.visit(region, turn / conditions.turns)
         slowdowns.append(100 * ((job.now_s - job.idle_s) / job.untuned_s - 1))
     nodes = job.cluster.nodes
     for node in nodes:
-        node.tell(node.unsent, job.now_s)
-    accounts, outcomes = zip(*(node.control.results(job.now_s) for node in nodes), strict=True)
-    case = nodes[0].control.export(job.now_s)
+        node.tell([*node.unsent, events.Stop()], job.now_s)
+    accounts, outcomes = zip(*(node.control.results(job.now_s + node.ahead_s) for node in nodes), strict=True)
+    case = nodes[0].control.policy.export()
     return Result(
         saving_percent=100 * (1 - sum(node.energy_j for node in nodes) / job.untuned_j),
         slowdown_percent=slowdowns[-1],
@@ -237,4 +273,5 @@ def run_job(
         outcome=outcomes[0],
         learned=merged(list(stored), replace(case, runs=1)) if case else list(stored),
         seconds_at={rank.number: rank.seconds_at for rank in job.ranks[0]},
+        switches=job.ranks[0][0].switches,
     )

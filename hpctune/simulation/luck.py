@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hpctune.control.overhead import STEP_S
-from hpctune.simulation.scenario import Conditions
+from hpctune.simulation.scenario import Conditions, ExtraSteps
 
 DRIFT_S = 50.0
 JUMP_S = 8.0
@@ -21,12 +21,34 @@ class Luck:
         self._speed = chance.normal(0, conditions.node_speed_spread * differ, (*self._shape[:2], 1))
         self._power = chance.normal(0, conditions.node_power_spread * differ, agent_count)
         self._drift = chance.normal(0, conditions.drift, 2)
-        self._level = 0.0
+        self._level = self._time_s = 0.0
+        # The number of beats depends on the policy, so they must not use up the job's own luck.
+        self._beat_chance = np.random.default_rng([conditions.seed, 1])
+        self._beat_interrupts_s = sorted(conditions.beat_interrupts_s) or [0.0]
         self._recorded = np.log([*conditions.recorded, *conditions.recorded[::-1]] or [1.0])
+        self._extra_calls = [*conditions.recorded_extra_calls, *conditions.recorded_extra_calls[::-1]]
         self._place = int(chance.integers(len(self._recorded)))
 
     def visit_length(self, spread: float) -> float:
         return math.exp(self._chance.normal(-(spread**2) / 2, spread)) if spread else 1.0
+
+    @property
+    def recorded_extra_calls(self) -> int:
+        """Of the latest window."""
+        return self._extra_calls[self._place] if self._extra_calls else 0
+
+    def extra_steps(self, extra: ExtraSteps | None) -> list[float]:
+        """The lengths of those in the next window."""
+        count = self._chance.poisson(extra.per_window) if extra else 0
+        return [extra.seconds * self.visit_length(extra.spread) for _ in range(count) if extra]
+
+    def beat_interrupts_s(self, count: int) -> list[float]:
+        """Of that many nodes, and last the longest on any node of the job."""
+        lengths_s = self._beat_interrupts_s
+        own = self._beat_chance.random(count)
+        others = self._beat_chance.random() ** (1 / max(1e-9, self._conditions.nodes - count))
+        places = (np.append(own, max(own.max(), others)) * len(lengths_s)).astype(int)
+        return [lengths_s[min(place, len(lengths_s) - 1)] for place in places]
 
     def next_window(self, window_s: float, progress: float) -> tuple[list[list[float]], list[float]]:
         """Factors on time, by agent and rank, and on power, by agent."""
@@ -36,12 +58,14 @@ class Luck:
             self._drift = kept * self._drift + chance.normal(0, conditions.drift * math.sqrt(1 - kept**2), 2)
         if conditions.jump and chance.random() < window_s / JUMP_S:
             self._level = math.log1p(chance.uniform(0, conditions.jump))
+        self._time_s += window_s
         self._place = (self._place + 1) % len(self._recorded)
         common = (
             self._drift[0]
             + self._level
             + self._recorded[self._place]
             + math.log1p(conditions.growth * progress)
+            + math.log1p(conditions.wave * math.sin(math.tau * self._time_s / conditions.wave_s))
         )
         log_time = (self._speed + chance.normal(common, conditions.noise, self._shape)).max(axis=0)
         if chance.random() < conditions.outlier_chance:

@@ -20,7 +20,12 @@ class _Cost(NamedTuple):
 
 
 def _cost(regions: Sequence[ModelledRegion], setting: Setting) -> _Cost:
-    points = [(region.visit_s, *region.surfaces[0].points[setting]) for region in regions]
+    points = []
+    for region in regions:
+        points.append((region.visit_s, *region.surfaces[0].points[setting]))
+        if extra := region.extra:
+            windows = region.visit_s / (region.window_s or region.visit_s)
+            points.append((windows * extra.per_window * extra.seconds, *extra.surface.points[setting]))
     time_s = sum(visit_s * time for visit_s, time, _ in points)
     return _Cost(
         time_s, sum(visit_s * time * watts for visit_s, time, watts in points), (setting,) * len(regions)

@@ -1,5 +1,6 @@
 """What is simulated: a job, the conditions it runs in, and what goes wrong."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -7,18 +8,39 @@ from hpctune.simulation.surfaces import Surface
 
 
 @dataclass(frozen=True)
+class ExtraSteps:
+    """Work that only some steps do, such as a rebuild or an output. It may be of another nature."""
+
+    surface: Surface
+    per_window: float  # on average; they come at random
+    seconds: float
+    spread: float = 0.0  # of the logarithm of each one's length
+    is_counted: bool = False  # It is a function of its own, whose calls the watcher counts.
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """For the last `share` of every period, the loop has another nature, under the same call stack."""
+
+    surface: Surface
+    period_s: float
+    share: float = 0.5
+    pace: float = 1.0  # how much longer its steps then are
+
+
+@dataclass(frozen=True)
 class ModelledRegion:
     """One turn of the job's loop visits each region once. All ranks wait for the slowest."""
 
     name: str
-    surfaces: tuple[Surface, ...]  # with several, a node's ranks take them in turn, each as its own region
+    surfaces: tuple[Surface, ...]  # With several, a node's ranks take them in turn, each as its own region.
     visit_s: float = 0.5
     window_s: float | None = None  # of the counted windows that a visit is cut into; None if it is one window
-    length_spread: float = (
-        0.0  # of the logarithm of a visit's work, as in a solver that runs until it converges
-    )
+    length_spread: float = 0.0  # of the logarithm of a visit's work, as in a solver that iterates
     loads: tuple[float, ...] = (1.0,)  # the ranks' shares of the time, taken in turn
-    changes_to: "ModelledRegion | None" = None  # how the region behaves in the second half of the run
+    loads_move_s: float = math.inf  # After this time each load passes to the next rank.
+    extra: ExtraSteps | None = None
+    episodes: Episodes | None = None
 
 
 FaultKind = Literal[
@@ -52,7 +74,10 @@ class Conditions:
     drift: float = 0.0  # of the whole job's speed, and half of it in power; it turns over in 50 s
     jump: float = 0.0  # about every 8 s, the job's speed jumps to anything up to this much slower
     growth: float = 0.0  # how much dearer a step is at the end of the run than at its start
+    wave: float = 0.0  # the height of a periodic swing in the cost of a step
+    wave_s: float = 10.0
     recorded: tuple[float, ...] = ()  # the times of a real code's windows against their median, replayed
+    recorded_extra_calls: tuple[int, ...] = ()  # that each of those windows held
     switch_s: float = 0.0  # lost whenever a rank's clocks change
     meter_tick_s: float = 0.0  # between the meter's updates
     meter_lag_s: float = 0.0
@@ -62,6 +87,8 @@ class Conditions:
     overhead: float = 0.0  # and its share of the time from then on, at instants that all nodes share
     interrupts_hz: float = 0.0  # further interruptions of each node, at random
     interrupts_s: tuple[float, ...] = (20e-6,)  # their lengths, as measured
+    beat_interrupts_s: tuple[float, ...] = ()  # Each node loses one of these at each beat, as measured.
+    clock_spread_s: float = 0.2  # between the nodes' clocks
     node_speed_spread: float = 0.01
     node_power_spread: float = 0.04
     message_loss: float = 0.01  # the chance of a message being lost, and again of it being up to 1 s late

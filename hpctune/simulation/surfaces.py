@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -42,6 +42,7 @@ class Surface:
         return self._granted[asked]
 
 
+@lru_cache(32)
 def dense_surface(memory_share: float) -> Surface:
     """The virtual node, with its unmetered power."""
     return Surface(

@@ -16,7 +16,7 @@ from hpctune.hardware.meters.meter import Meter, Reading, Scope
 from hpctune.model import events
 from hpctune.model.account import job_saving
 from hpctune.model.errors import HpctuneError
-from hpctune.policies.policy import Policy
+from hpctune.policies.static import StaticPolicy
 from hpctune.protocol.messages import Costs
 from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.reader import open_run
@@ -32,8 +32,8 @@ def drive(node, options, notices):
     """A driver with one rank in a region, as the agent makes it."""
     meters = open_meters(node.roots, notices.append)
     held = setup.knobs_for(options, node.roots, meters, None, notices.append)
-    driver = Driver(held, PowerLog(meters, 0.0, 0.0), 0.0, 0.0, notices.append)
-    driver.core.policy = setup.policy_for(options, held.grid, True, None, "", notices.append)
+    driver = Driver(held, PowerLog(meters, 0.0, 0.0), 0.0, notices.append)
+    driver.core.use(setup.policy_for(options, held.grid, True, None, "", notices.append))
     driver.tell([events.RankSeen(0, frozenset({0}), 0), events.RegionEntered(0, 0.01, REGION)], 0.01)
     return driver
 
@@ -94,12 +94,12 @@ def test_an_axis_that_fails_is_dropped_and_the_other_is_learned_anew(tmp_path, m
     assert node.state() == before
 
 
-def test_a_policy_that_fails_costs_only_the_tuning_and_its_claim(tmp_path, monkeypatch):
+def test_a_policy_that_fails_costs_only_the_tuning(tmp_path, monkeypatch):
     node, notices = fake_node.small(tmp_path), []
     before = node.state()
     driver = drive(node, RunOptions(policy="static", core_mhz=1500), notices)
     assert node.core_cap(0) == 1500000
-    monkeypatch.setattr(Policy, "spend", lambda self, *_: 1 / (type(self) is Policy))
+    monkeypatch.setattr(StaticPolicy, "request", lambda *_: 1 / 0)
     driver.tell([], 1.0, 1.0)
     assert [notice.kind for notice in notices] == ["stopped"]
     assert node.state() == before

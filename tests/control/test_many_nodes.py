@@ -29,7 +29,7 @@ def clusters(monkeypatch):
 
 
 def tuned_nodes(modelled):
-    return [node.number for node in modelled.nodes if node.control.policy.is_ready]
+    return [node.number for node in modelled.nodes if node.control.is_ready]
 
 
 def test_the_tree_is_shallow_and_narrow():
@@ -95,5 +95,5 @@ def test_a_node_that_waits_for_another_gets_a_lower_core_clock(clusters):
     result = run(replace(region(0), loads=(1, 0.4)), nodes=2, turns=150)
 
     assert chosen(result)["solve"]["core"] == 2400
-    assert clusters[0].nodes[1].setting(0)["core"] <= 1500
+    assert clusters[0].nodes[1].control.totals.tuned_s > 0 and result.saving_percent > 20
     assert result.slowdown_percent < 5

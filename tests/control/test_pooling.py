@@ -1,27 +1,37 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from hpctune.agent.serving import EARLY_S
-from hpctune.control.pooling import Pool
-from hpctune.model.plan import BEAT_S, Down, Message, Plan
-
-LEADER_WALL_S, OWN_WALL_S = 1000.0, 700.0
-
-
-def plan_error_s(ages_s, clock_ahead_s=0.0):
-    """How late a second node follows plans that it reads at these true ages."""
-    pool = Pool(1, OWN_WALL_S + clock_ahead_s)
-    pool.place([0, 1])
-    for beat, age_s in enumerate(ages_s):
-        down = Down(LEADER_WALL_S, Plan(beat * BEAT_S, 0, []), [])
-        pool.receive(Message(0, down), down.plan.written_s + age_s + LEADER_WALL_S - OWN_WALL_S)
-    return pool.plan_offset_s - (LEADER_WALL_S - OWN_WALL_S)
+from hpctune.control.pooling import MAX_ROUND_TRIP_S, Pool
+from hpctune.model.plan import BEAT_S, Down, Message, Plan, Report
 
 
-@pytest.mark.parametrize("ages_s", [[BEAT_S] * 3, [0.001] * 3, [BEAT_S, -EARLY_S, BEAT_S]])
-def test_nodes_whose_clocks_agree_switch_together_though_agents_wake_before_the_beat(ages_s):
-    assert plan_error_s(ages_s) == pytest.approx(0, abs=1e-6)
+def follower_after(ahead_s, ways_s):
+    """A second node whose clock is that far ahead, after round trips that took these times up and down."""
+    leader, follower = Pool(0), Pool(1)
+    for pool in leader, follower:
+        pool.place([0, 1])
+    for beat, (up_s, down_s) in enumerate(ways_s):
+        now_s = beat * BEAT_S
+        (up,) = follower.pass_up(Report(), now_s + ahead_s)
+        leader.receive(Message(1, up.body, now_s + ahead_s, now_s + up_s), now_s + BEAT_S)
+        leader.latest = Down(Plan(now_s, 0, []), [])
+        (down,) = leader.pass_down()
+        follower.receive(Message(0, down.body, now_s, now_s + down_s + ahead_s), now_s + BEAT_S + ahead_s)
+    return follower
 
 
-@pytest.mark.parametrize("clock_ahead_s", [-3600, -2, 2, 3600])
-def test_a_node_with_a_wrong_clock_takes_its_time_from_the_plans(clock_ahead_s):
-    assert plan_error_s([2 * BEAT_S, BEAT_S], clock_ahead_s) == pytest.approx(0, abs=1e-6)
+@pytest.mark.parametrize("ahead_s", [-3600, -0.2, 0, 0.02, 0.2, 3600])
+def test_the_offset_between_clocks_is_measured_though_most_messages_are_late(ahead_s):
+    follower = follower_after(ahead_s, [(0.4, 0.001), (0.001, 0.3), (0.2, 0.2)])
+
+    assert follower.plan_offset_s == pytest.approx(ahead_s, abs=1e-6)
+
+
+@given(
+    st.floats(-1e4, 1e4), st.lists(st.tuples(st.floats(0, 0.05), st.floats(0, 0.05)), min_size=1, max_size=9)
+)
+def test_a_node_follows_no_plan_unless_it_knows_the_offset_closely(ahead_s, ways_s):
+    follower = follower_after(ahead_s, ways_s)
+
+    assert follower.latest is None or abs(follower.plan_offset_s - ahead_s) <= MAX_ROUND_TRIP_S / 2 + 1e-9

@@ -24,7 +24,7 @@ def test_static_applies_the_model_and_else_the_fixed_clocks_on_the_grid():
 
     assert static.request(0, A, 0) == Setting(core=1200, uncore=1800)
     assert static.request(0, B, 0) == static.request(0, None, 0) == Setting(core=2000, uncore=3000)
-    assert [(m.path, m.chosen["core"]) for m in static.outcome(None).maps] == [(A, 1200), (B, 2000)]
+    assert [(m.path, m.chosen["core"]) for m in static.outcome(0.0).maps] == [(A, 1200), (B, 2000)]
 
 
 def test_static_with_nothing_given_applies_the_stored_choices():

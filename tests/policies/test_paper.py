@@ -105,4 +105,4 @@ def test_restart_modes(restart, resumes, remembers):
 
 
 def test_only_the_first_node_exports():
-    assert make_policy(PolicyOptions("paper"), GRID, False, []).export(None) is None
+    assert make_policy(PolicyOptions("paper"), GRID, False, []).export() is None

@@ -5,6 +5,7 @@ from functools import cache
 from typing import get_args
 
 from hpctune.model import events
+from hpctune.model.account import job_saving
 from hpctune.model.settings import Axis, Grid, Setting
 from hpctune.policies.choose import make_policy
 from hpctune.policies.options import PolicyOptions
@@ -27,7 +28,8 @@ class DrivenNode(ModelledNode):
 
     def __init__(self, grid, surface=None, ranks=1, stored=(), **options):
         super().__init__(0, grid, Conditions(ranks_per_node=ranks))
-        self.policy = self.control.policy = make_policy(PolicyOptions(**options), grid, True, list(stored))
+        self.policy = make_policy(PolicyOptions(**options), grid, True, list(stored))
+        self.control.use(self.policy)
         self.surface, self.now_s, self.ranks = surface or coarse(0), 0.0, range(ranks)
         self.tell([events.RankSeen(rank, frozenset({rank}), rank) for rank in self.ranks], 0.0)
 
@@ -51,8 +53,11 @@ class DrivenNode(ModelledNode):
     def results(self):
         return self.control.results(self.now_s)
 
+    def saving(self):
+        return job_saving([(self.results()[0], 0.0)])
+
     def export(self):
-        return self.control.export(self.now_s)
+        return self.policy.export()
 
 
 @cache
@@ -84,7 +89,7 @@ def chosen(result):
 
 
 def troubled_job(seed):
-    """The regions and conditions of a job of about half a minute, in which one to three things go wrong."""
+    """The regions and conditions of a job of about 45 s, in which one to three things go wrong."""
     chance = random.Random(seed)
     kinds = chance.sample(get_args(FaultKind), chance.choice([1, 1, 2, 3]))
     needs_others = bool({"lost", "late", "unlike"} & set(kinds))
@@ -93,7 +98,7 @@ def troubled_job(seed):
     window_s = chance.choice([None, None, 0.25])
     regions = [region(share, f"part {share}", window_s=window_s) for share in shares]
     return regions, Conditions(
-        turns=chance.randint(40, 90) // len(regions),
+        turns=chance.randint(60, 120) // len(regions),
         nodes=nodes,
         noise=chance.choice([0.005, 0.02, 0.04]),
         outlier_chance=chance.choice([0, 0.03]),

@@ -1,13 +1,12 @@
 """The choices open to the learner, numbered. An arm is a setting, or the reference."""
 
 import math
-import zlib
 from dataclasses import replace
 
 import numpy as np
 
-from hpctune.model.settings import OWN_SETTING, Grid, Setting
-from hpctune.policies.guarded.evidence import Ints
+from hpctune.model.settings import OWN_SETTING, Grid, Setting, WorstCase
+from hpctune.policies.guarded.evidence import Floats, Ints
 
 REFERENCE = 0  # the node's own setting, on every rank
 TOP = 1  # the same clocks for this region, while waiting ranks or other regions run lower
@@ -33,11 +32,10 @@ class Arms:
     def __init__(self, grid: Grid) -> None:
         self.grid = _thinned(grid)
         self.settings = [OWN_SETTING, *reversed(self.grid.settings())]
-        self.checksum = zlib.crc32(repr(self.settings).encode())
         self.numbers = {setting: arm for arm, setting in enumerate(self.settings)}
         # Arms of one kind agree on the axes that all ranks share. The reference is a kind of its own.
         self.kinds = self._grouped([axis.name for axis in grid.axes if axis.scope != "cpu"])
-        self.own_clocks = self._grouped([axis.name for axis in grid.axes if axis.scope == "cpu"])
+        self._worst_losses: dict[WorstCase, Floats] = {}
 
     def _grouped(self, names: list[str]) -> Ints:
         groups: dict[tuple[int, ...] | None, int] = {}
@@ -47,5 +45,16 @@ class Arms:
     def __len__(self) -> int:
         return len(self.settings)
 
-    def shares(self, by_setting: dict[Setting, float]) -> dict[int, float]:
-        return {self.numbers[setting]: share for setting, share in by_setting.items()}
+    def worst_losses(self, case: WorstCase) -> Floats:
+        if case not in self._worst_losses:
+            self._worst_losses = {
+                case: np.array([case.loss(self.grid, setting) for setting in self.settings])
+            }
+        return self._worst_losses[case]
+
+    def with_shared_clocks(self, setting: Setting | None, arm: int) -> Setting:
+        """The setting's own core clock, with the arm's value on the clocks that all ranks share."""
+        own = {
+            axis.name: (setting or self.grid.top)[axis.name] for axis in self.grid.axes if axis.scope == "cpu"
+        }
+        return Setting({**self.settings[arm], **own})

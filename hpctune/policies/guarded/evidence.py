@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 
-UNKNOWN_SIGMA = 0.3  # of an effect that nothing was measured about
 FREE_SIGMA = 10.0  # so wide that it says nothing, and only keeps a matrix invertible
 
 
@@ -22,6 +21,13 @@ class Evidence:
     arms: Ints = field(default_factory=lambda: np.zeros(0, np.intp))  # ascending
     precision: Floats = field(default_factory=lambda: np.zeros((0, 0)))
     pull: Floats = field(default_factory=lambda: np.zeros(0))
+
+    @classmethod
+    def of_difference(cls, arm: int, other: int, difference: float, variance: float) -> "Evidence":
+        """From one measurement of an arm's effect less another's."""
+        arms = np.array(sorted({arm, other} - {0}), np.intp)
+        signs = np.where(arms == arm, 1.0, -1.0)
+        return cls(arms, np.outer(signs, signs) / variance, signs * difference / variance)
 
     def __add__(self, other: "Evidence") -> "Evidence":
         if not len(self.arms) or not len(other.arms):
@@ -45,20 +51,10 @@ class Evidence:
         )
         return Evidence(self.arms, both[:, :-1], both[:, -1])
 
-    def alone(self) -> tuple[Floats, Floats]:
-        """The effects and their covariance from measurement alone, with no shape assumed."""
-        # The reference is as unknown as any arm. Else each arm tried would pull all effects towards zero.
-        vague = (np.eye(len(self.arms)) - 1 / (len(self.arms) + 1)) / UNKNOWN_SIGMA**2
-        precision: Floats = self.precision + vague
-        covariance = np.linalg.inv(precision).astype(float, copy=False)
-        return covariance @ self.pull, covariance
-
-    def sigmas_from(self, other: "Evidence") -> float:
-        """How far the two are apart, on the arm where they differ most."""
-        if not len(self.arms) or not len(other.arms):
-            return 0.0
-        (own, own_doubt), (others, others_doubt) = (self + other * 0).alone(), (other + self * 0).alone()
-        return float((abs(own - others) / np.sqrt((own_doubt + others_doubt).diagonal())).max())
+    def alone(self) -> dict[int, float]:
+        """The effects by measurement alone, with no shape assumed."""
+        effects = np.linalg.solve(self.precision + np.eye(len(self.arms)) / FREE_SIGMA**2, self.pull)
+        return dict(zip(self.arms.tolist(), effects.tolist(), strict=True))
 
     def only(self, kept: NDArray[np.bool_]) -> "Evidence":
         """What it says about some of its arms, whatever the effects of the others."""

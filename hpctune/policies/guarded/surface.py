@@ -74,7 +74,6 @@ class Belief:
         self._gain = unmixing[roughness] @ precision @ self._reach
         bent = prior.surfaces[:, kept] + self._reach.T @ (unmixing[roughness] @ pulls[:, kept])
         self.mean: Floats = bent.mean(axis=1)
-        self.highest: Floats = bent.max(axis=1)
         self._scatter = (bent - self.mean[:, None]) / np.sqrt(KEPT_SURFACES)
         self.variance: Floats = np.maximum(
             self._kernel.diagonal() - (self._reach * self._gain).sum(axis=0) + (self._scatter**2).sum(axis=1),
@@ -88,6 +87,14 @@ class Belief:
         scattered = self._scatter @ (weights @ self._scatter)
         covariance: Floats = weights[used] @ self._kernel[used] - explained + scattered
         return covariance
+
+    def covariance_against(self, base: int, arm: int) -> Floats:
+        """Of each arm's difference from the base, with this arm's."""
+        weights = np.zeros(len(self.mean))
+        weights[[arm, base]] = 1, -1
+        covariance = self.covariance_with(weights)
+        against: Floats = covariance - covariance[base]
+        return against
 
     def variance_against(self, arm: int) -> Floats:
         """The variance of each arm's difference from this one."""

@@ -6,10 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpctune.model import events
-from hpctune.model.settings import Setting
-from hpctune.policies.guarded import learner
 from hpctune.simulation.oracle import best_per_region
-from hpctune.simulation.scenario import ModelledRegion
+from hpctune.simulation.scenario import Episodes, ExtraSteps, ModelledRegion
 from hpctune.simulation.surfaces import rugged_surface
 from tests.support.tuning import SOLVE, TOP, DrivenNode, chosen, coarse, core_only, favourite, region, run
 
@@ -110,19 +108,33 @@ def test_the_interval_holds_the_true_saving():
 
 @pytest.mark.parametrize(("before", "after"), [(1, 0), (0, 1)])
 def test_it_relearns_when_a_region_changes(before, after):
-    result = run(region(before, changes_to=region(after)), turns=400)
+    result = run(region(before, episodes=Episodes(coarse(after), period_s=200, share=0.7)), turns=400)
 
     assert (chosen(result)["solve"]["core"] == 2400) == (after == 0)
     assert result.slowdown_percent < 5 and result.saving_percent > 13
 
 
-def test_a_long_job_keeps_its_account_across_periods(monkeypatch):
-    monkeypatch.setattr(learner, "PERIOD_S", 50)
-    result = run(region(1), turns=450)
+def test_a_phase_that_recurs_is_known_by_its_power_and_not_learned_again():
+    loop = region(1, visit_s=1, window_s=0.1, episodes=Episodes(coarse(0), period_s=60))
+    result = run(loop, turns=180, noise=0.01)
 
-    assert result.saving_percent > 15 and result.slowdown_percent < 5
-    assert len(result.accounts[0].entries) > 4
-    assert result.reported.energy.percent == pytest.approx(result.saving_percent, abs=2)
+    (case,) = result.learned
+    assert sorted(memory.chosen["core"] == 2400 for memory in case.memories) == [False, True]
+    assert result.slowdown_percent < 5 and result.saving_percent > 10
+
+
+def test_rebuilds_stop_being_noise_once_their_calls_are_counted():
+    def saving(is_counted):
+        loop = region(0.7, visit_s=1, window_s=0.1, extra=ExtraSteps(coarse(0.3), 0.4, 0.02, 0, is_counted))
+        return run(loop, turns=120, noise=0.01).saving_percent
+
+    assert saving(True) > max(6, 1.3 * saving(False))
+
+
+def test_no_trial_is_made_that_the_time_limit_leaves_no_time_to_repay():
+    result = run(region(1), turns=40, options={"time_limit_s": 0.1})
+
+    assert list(result.seconds_at[0]) == [TOP]
 
 
 def test_regions_of_ten_milliseconds_are_tuned_within_the_bound():
@@ -185,7 +197,7 @@ def test_inputs_are_kept_apart_and_each_finds_its_own_case_again():
     other = run(region(0, visit_s=0.9), turns=60, stored=first.learned)
     again = run(region(1), turns=20, stored=other.learned, seed=1)
 
-    assert (other.outcome.case, other.outcome.started_from) == ("input 2", "input 1")
+    assert (other.outcome.case, other.outcome.started_from) == ("input 2", "")
     assert (again.outcome.case, again.outcome.earlier_runs) == ("input 1", 1)
 
 
@@ -235,10 +247,12 @@ def test_outside_regions_and_without_windows_ranks_run_at_the_default():
     node.visit(60)
 
     assert node.results()[1].maps[0].chosen["uncore"] <= 1500
-    assert node.policy.request(1, None, node.now_s) == Setting()
-    assert node.policy.request(2, ("main", "new"), node.now_s) == Setting()
+    for elsewhere in None, ("main", "new"):
+        node.tell([events.RegionEntered(0, node.now_s, elsewhere)], node.now_s)
+        assert node.setting(0) == TOP
+    node.visit(3)
     node.wait(7)
-    assert node.setting(0) in (Setting(), TOP)
+    assert node.setting(0) == TOP
 
 
 def test_a_new_unit_of_work_is_not_taken_for_a_slowdown():
@@ -247,9 +261,9 @@ def test_a_new_unit_of_work_is_not_taken_for_a_slowdown():
     recounted.visit(40)
     recounted.visit(40, unit="call of step", work=0.01)
 
-    expected, found = (node.results()[1] for node in (steady, recounted))
+    expected, found = (node.saving() for node in (steady, recounted))
     assert found.slowdown.percent < 5
-    assert found.saving.percent == pytest.approx(expected.saving.percent, abs=2)
+    assert found.energy.percent == pytest.approx(expected.energy.percent, abs=2)
 
 
 @settings(max_examples=25)
@@ -263,5 +277,6 @@ def test_absurd_windows_never_stop_it(oddities):
         node.tell([window], node.now_s)
     node.visit(3)
 
-    saving = node.results()[1].saving
-    assert saving is None or math.isfinite(saving.low + saving.high)
+    assert all(
+        math.isfinite(entry.lost_s + entry.saved_j + entry.sigma_s) for entry in node.results()[0].entries
+    )

@@ -1,0 +1,174 @@
+"""A region's windows, each set against the usual pace, and the shifts in that pace and in power."""
+
+import math
+from collections import deque
+from statistics import median
+from typing import Literal, NamedTuple
+
+from hpctune.model.plan import Observation
+from hpctune.model.settings import Setting
+
+PACE_WINDOWS = 7  # The usual pace is the median of this many.
+# Comparisons see a window's pace only up to a multiple of the usual. A low cap gives less noise, and leaves
+# more to be charged at the worst case. Each of them gives a true bound.
+CAPS = (1.08, 1.16, 1.35, 2.0)
+LONG = 3.0  # times the usual pace. Such a window is left out of comparisons.
+FORGETTING = 0.995  # for each window, in the cost of an extra call
+SHIFT_S = 1.0  # A shift must last about this long, and three windows.
+MIN_PACE_SHIFT, MIN_POWER_SHIFT = 0.08, 0.03
+SHIFT_DEVIATIONS = 4.0  # A shift must also be this many times the typical difference between two stretches.
+
+
+class PacedWindow(NamedTuple):
+    observation: Observation
+    pace: float  # seconds per unit of work, had it held the average number of extra calls
+    usual_pace: float  # of the windows before it
+    is_base: bool
+
+    @property
+    def is_long(self) -> bool:
+        """Such a window outlasts a slot, so no comparison can tell how much it was slowed."""
+        return self.pace > LONG * self.usual_pace
+
+
+class Shift(NamedTuple):
+    kind: Literal["pace", "power"]
+    since_s: float
+
+
+class ExtraCalls:
+    """The cost of a function that only some steps call, by regression between neighbouring windows.
+
+    The cost is a share of a plain step's, so that it still holds when the node's speed changes.
+    """
+
+    def __init__(self) -> None:
+        self._last = 0.0, 0.0
+        self._count = self._mean = self._products = self._squares = 0.0
+
+    @property
+    def _cost(self) -> float:
+        return max(0.0, self._products / self._squares) if self._squares else 0.0
+
+    def evened(self, pace: float, calls: float) -> float:
+        """`calls` are per unit of work."""
+        return pace * (1 + self._cost * self._mean) / (1 + self._cost * calls)
+
+    def add(self, pace: float, calls: float) -> None:
+        last_pace, last_calls = self._last
+        if self._count and calls != last_calls:
+            plain_pace = (pace + last_pace) / (2 + self._cost * (calls + last_calls))
+            self._products = (
+                FORGETTING * self._products + (calls - last_calls) * (pace - last_pace) / plain_pace
+            )
+            self._squares = FORGETTING * self._squares + (calls - last_calls) ** 2
+        self._count = FORGETTING * self._count + 1
+        self._mean += (calls - self._mean) / self._count
+        self._last = pace, calls
+
+
+class ShiftDetector:
+    """Compares the median of the latest values with that of the values before them."""
+
+    def __init__(self, kind: Literal["pace", "power"], min_shift: float) -> None:
+        self._kind, self._min_shift = kind, min_shift
+        self._values: deque[tuple[float, float]] = deque(maxlen=128)  # each with its start
+        self._squares = self._count = 0.0
+
+    def add(self, start_s: float, value: float) -> None:
+        if value > 0:
+            self._values.append((start_s, math.log(value)))
+
+    def clear(self) -> None:
+        self._values.clear()
+
+    def shift(self, length: int) -> Shift | None:
+        if len(self._values) < 2 * length:
+            return None
+        values = [value for _, value in self._values]
+        before, latest = median(values[-3 * length : -length]), sorted(values[-length:])
+        # Three quarters of the latest values must have moved.
+        deviation = max(0.0, latest[length // 4] - before, before - latest[-1 - length // 4])
+        least = max(self._min_shift, SHIFT_DEVIATIONS * math.sqrt(self._squares / (self._count + 1)))
+        self._squares = 0.99 * self._squares + min(abs(median(latest) - before), least) ** 2
+        self._count = 0.99 * self._count + 1
+        return Shift(self._kind, self._values[-length][0]) if deviation > least else None
+
+
+class WindowLog:
+    """Of one source of windows."""
+
+    def __init__(self, first: Observation) -> None:
+        self.source, self.unit = first.source, first.unit
+        self.windows: list[PacedWindow] = []  # those that no round has measured yet
+        self.heard_s = first.end_s
+        self._lengths_s: deque[float] = deque(maxlen=PACE_WINDOWS)
+        self._gaps_s: deque[float] = deque(maxlen=PACE_WINDOWS)
+        self._paces: deque[float] = deque(maxlen=PACE_WINDOWS)
+        self._extra_calls = ExtraCalls()
+        self._pace_shifts, self._power_shifts = (
+            ShiftDetector("pace", MIN_PACE_SHIFT),
+            ShiftDetector("power", MIN_POWER_SHIFT),
+        )
+        self._base: Setting | None = None
+        self._base_effect_w = 0.0
+        self._has_news = False
+
+    @property
+    def window_s(self) -> float:
+        return median(self._lengths_s)
+
+    @property
+    def cycle_s(self) -> float:
+        """The usual time from one window to the next."""
+        return max(self.window_s, median(self._gaps_s or [0.0]))
+
+    def add(self, observation: Observation, base: Setting, base_effect_w: float | None) -> PacedWindow:
+        """`base_effect_w` is the power at the base less that at the node's own setting, if that is known."""
+        if self._lengths_s:
+            self._gaps_s.append(observation.end_s - self.heard_s)
+        self._lengths_s.append(observation.seconds)
+        self.heard_s = observation.end_s
+        raw_pace, calls = observation.seconds / observation.work, observation.extra_calls / observation.work
+        pace = self._extra_calls.evened(raw_pace, calls)
+        is_base = dict(observation.time_shares).get(base, 0.0) > 0.9
+        window = PacedWindow(observation, pace, median(self._paces or [pace]), is_base)
+        self.windows.append(window)
+        if base != self._base:
+            self._base = base
+            self._pace_shifts.clear()
+            self._base_effect_w = base_effect_w or 0.0
+            if base_effect_w is None:
+                self._power_shifts.clear()
+        if is_base:
+            self._extra_calls.add(raw_pace, calls)
+            self._paces.append(pace)
+            self._pace_shifts.add(observation.start_s, pace)
+            self._has_news = True
+            if not window.is_long and len(observation.power) == 1:
+                self._power_shifts.add(observation.start_s, observation.power[0].watts - self._base_effect_w)
+        return window
+
+    def take_windows(self, planned: set[Setting]) -> list[PacedWindow]:
+        """Those that ran at a round's own settings, and not at those of the round before."""
+        windows, self.windows = self.windows, []
+        return [
+            window
+            for window in windows
+            if all(setting in planned or share < 0.1 for setting, share in window.observation.time_shares)
+        ]
+
+    def shift(self) -> Shift | None:
+        """Whether the region has lately changed, although its setting has not."""
+        if not self._has_news:
+            return None
+        self._has_news = False
+        length = min(40, max(3, round(SHIFT_S / self.window_s)))
+        shift = self._power_shifts.shift(length) or self._pace_shifts.shift(length)
+        if shift:
+            self._pace_shifts.clear()
+        return shift
+
+    def forget_shifts(self) -> None:
+        self._pace_shifts.clear()
+        self._power_shifts.clear()

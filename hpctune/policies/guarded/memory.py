@@ -1,0 +1,66 @@
+"""Evidence from earlier runs. It tells the tuner where to look, and never reaches the account."""
+
+import numpy as np
+
+from hpctune.model.settings import CallPath
+from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
+from hpctune.policies.guarded.evidence import Evidence
+from hpctune.policies.guarded.phase import Phase
+from hpctune.store.learned_merging import input_distance
+from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
+
+MAX_STORED_ARMS = 48
+RUN_TO_RUN_SIGMA = 0.003  # of an effect, so that no earlier run has the last word
+
+
+def nearest_memory(
+    cases: list[Case], path: CallPath, phase: Phase
+) -> tuple[Case, RegionMemory, float] | None:
+    """With its distance, which is up to 1 for what seems the same input."""
+    found = [
+        (case, memory, input_distance(memory, phase.unit, phase.reference))
+        for case in cases
+        for memory in case.memories
+        if memory.path == path
+    ]
+    return min(found, key=lambda each: (each[2], -each[0].used_unix_s), default=None)
+
+
+def recall(memory: RegionMemory, arms: Arms) -> tuple[Evidence, Evidence]:
+    """Settings that this node lacks are left out."""
+    numbers = np.array([arms.numbers.get(setting, REFERENCE) for setting in memory.settings], np.intp)
+    order = numbers.argsort()
+
+    def restored(stored: StoredEvidence) -> Evidence:
+        precision = np.array(stored.precision).reshape(len(order), len(order))[np.ix_(order, order)]
+        # Neither rounding nor a damaged file may leave the precision negative.
+        strengths, shapes = np.linalg.eigh(precision)
+        precision = shapes * np.maximum(strengths, 0) @ shapes.T
+        evidence = Evidence(numbers[order], precision, np.array(stored.pull)[order])
+        evidence = evidence.only(evidence.arms != REFERENCE)
+        return evidence.blurred(np.full(len(evidence.arms), RUN_TO_RUN_SIGMA**2))
+
+    return restored(memory.time), restored(memory.power)
+
+
+def remember(path: CallPath, phase: Phase, arms: Arms, chosen: int) -> RegionMemory:
+    """This run's own evidence. The store adds it to that of other runs."""
+    time, power = phase.own
+    kept = np.zeros(len(time.arms), bool)
+    kept[np.argsort(-time.precision.diagonal())[:MAX_STORED_ARMS]] = True
+
+    def stored(evidence: Evidence) -> StoredEvidence:
+        evidence = evidence.only(kept)
+        return StoredEvidence(evidence.precision.round(2).ravel().tolist(), evidence.pull.round(3).tolist())
+
+    return RegionMemory(
+        path,
+        arms.settings[max(chosen, TOP)],
+        phase.reference,
+        phase.unit,
+        [arms.settings[arm] for arm in time.arms[kept]],
+        stored(time),
+        stored(power),
+        seconds=phase.seconds,
+        supersedes=phase.was_surprised,
+    )

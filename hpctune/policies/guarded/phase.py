@@ -1,0 +1,114 @@
+"""What the tuner believes about one phase of one region, and which settings it favours."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpctune.policies.guarded.arms import REFERENCE, Arms
+from hpctune.policies.guarded.evidence import Evidence, Floats
+from hpctune.policies.guarded.surface import Belief, priors
+from hpctune.policies.tuner import RoundResult
+
+SURPRISE_SIGMAS = 4.0
+SURPRISES_TO_FORGET = 2  # in a row. They show that older evidence no longer holds.
+KEPT_AFTER_SURPRISE = 0.05  # the weight that it then keeps
+FREEDOM = 3.0  # degrees, of the noise in a comparison
+MIN_SIGMA = 0.002  # of a comparison, so that none is final
+TRAIL_LENGTH = 300
+
+
+class Phase:
+    """Pairs are of time per unit of work and of metered power."""
+
+    def __init__(self, arms: Arms, unit: str, reference: tuple[float, float]) -> None:
+        self._arms, self.unit = arms, unit
+        self.reference = reference  # logarithms of the pace and the watts at the node's own setting
+        self.recalled = Evidence(), Evidence()  # from earlier runs
+        self.own = Evidence(), Evidence()
+        self.noise = 0.0, 0.0  # the variance of one comparison
+        self.was_surprised = False
+        self.seconds = 0.0
+        self._surprises = 0
+        self.comparisons: Counter[int] = Counter()  # by arm
+        self.top_differs = False
+        self.trail: list[int] = []
+        self._beliefs: dict[bool, tuple[Belief, Belief]] = {}
+
+    def beliefs(self, top_differs: bool) -> tuple[Belief, Belief]:
+        """`top_differs` if the top setting is not the node's own, since other ranks run lower beside it."""
+        self.top_differs = top_differs
+        if top_differs not in self._beliefs:
+            pairs = zip(priors(self._arms.grid, top_differs), self.recalled, self.own, strict=True)
+            time, power = (Belief(prior, recalled + own) for prior, recalled, own in pairs)
+            self._beliefs = {top_differs: (time, power)}
+        return self._beliefs[top_differs]
+
+    def learn(self, result: RoundResult) -> None:
+        self.noise = result.time_variance + MIN_SIGMA**2, result.power_variance + MIN_SIGMA**2
+        base = self._arms.numbers[result.base]
+        pairs = [(self._arms.numbers[each.setting], each) for each in result.comparisons]
+        if not pairs:
+            return
+        belief = self.beliefs(self.top_differs)[0]
+        variances = belief.variance_against(base) + self.noise[0]
+        misses = {
+            arm: (each.time - belief.mean[arm] + belief.mean[base]) ** 2 / variances[arm]
+            for arm, each in pairs
+        }
+        self._forget_if_surprised(base, misses)
+        for arm, each in pairs:
+            # As under Student's t, a comparison that is far from the belief counts for less.
+            time_variance = self.noise[0] * (FREEDOM + misses[arm]) / (FREEDOM + 1) / each.slots
+            self.own = (
+                self.own[0] + Evidence.of_difference(arm, base, each.time, time_variance),
+                self.own[1] + Evidence.of_difference(arm, base, each.power, self.noise[1] / each.slots),
+            )
+            self.comparisons.update((arm, base))
+            if len(self.trail) < TRAIL_LENGTH and arm != REFERENCE:
+                self.trail.append(arm)
+        self._beliefs = {}
+
+    def _forget_if_surprised(self, base: int, misses: dict[int, float]) -> None:
+        """Only settings that were tried before can surprise: a new one may lie beyond a cliff."""
+        tried = {REFERENCE, *self.recalled[0].arms.tolist(), *self.own[0].arms.tolist()}
+        for arm, miss in misses.items():
+            if REFERENCE in (arm, base) and {arm, base} <= tried:
+                self._surprises = self._surprises + 1 if miss > SURPRISE_SIGMAS**2 else 0
+        if self._surprises >= SURPRISES_TO_FORGET:
+            self._surprises, self.was_surprised = 0, True
+            self.recalled = Evidence(), Evidence()
+            self.own = self.own[0] * KEPT_AFTER_SURPRISE, self.own[1] * KEPT_AFTER_SURPRISE
+
+
+@dataclass(frozen=True)
+class Prospects:
+    """For each arm of a phase, against the node's own setting."""
+
+    phase: Phase
+    time_belief: Belief
+    power_belief: Belief
+    watts: float  # at the node's own setting, with the offset
+    metered_share: float  # of those watts
+    time: Floats
+    objective: Floats  # energy, or energy times a power of the time
+    loss: Floats  # the share of the time on the arm that the account will charge
+
+    def scores(self, price: float) -> Floats:
+        """The objective plus priced time, in watts. Lower is better."""
+        return self.watts * self.objective + price * self.loss / (1 - self.loss)
+
+
+def prospects(
+    phase: Phase, top_differs: bool, offset_w: float, time_exponent: int, unmeasured_loss: Floats
+) -> Prospects:
+    time_belief, power_belief = phase.beliefs(top_differs)
+    metered_w = math.exp(phase.reference[1])
+    watts = metered_w + offset_w
+    # What the account has not measured, it charges in full. Energy is expected to suffer half of that.
+    time = np.exp(time_belief.mean + unmeasured_loss / 2)
+    power = (metered_w * np.exp(power_belief.mean) + offset_w) / watts
+    loss = np.minimum(0.95, -np.expm1(-time_belief.mean) + unmeasured_loss)
+    objective = power * time ** (1 + time_exponent)
+    return Prospects(phase, time_belief, power_belief, watts, metered_w / watts, time, objective, loss)

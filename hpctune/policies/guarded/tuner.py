@@ -1,0 +1,260 @@
+"""`guarded`'s tuner: it looks for the settings that save most within the time that the account allows."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+
+import numpy as np
+
+from hpctune.model.outcome import Outcome
+from hpctune.model.settings import OWN_SETTING, CallPath, Grid
+from hpctune.policies.guarded import memory
+from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
+from hpctune.policies.guarded.evidence import Floats
+from hpctune.policies.guarded.phase import Phase, Prospects, prospects
+from hpctune.policies.guarded.summary import region_map
+from hpctune.policies.guarded.surface import priors
+from hpctune.policies.guarded.trials import worthwhile_trials
+from hpctune.policies.options import OBJECTIVES, PolicyOptions
+from hpctune.policies.tuner import Outlook, RoundResult, Settings, Tuner
+from hpctune.store.learned_records import Case
+
+# The share of the node's energy that a setting must save for each share of time that it adds.
+PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
+LASTING_SHARE = 0.6  # of the bound. To be allowed less is a passing debt, which should not decide the trials.
+MIN_PRICE = 0.3
+MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
+SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
+MAX_PHASES = 8  # of one region
+FIRST_SLOTS_LEFT = 200  # A job is expected to go on for this many slots, and as long again as it has run.
+
+Choice = dict[CallPath, int]  # an arm for each region
+
+
+class GuardedTuner(Tuner):
+    def __init__(self, options: PolicyOptions, grid: Grid, stored: list[Case]) -> None:
+        super().__init__(options.max_slowdown_percent, options.seed)
+        self._options, self._arms, self._stored = options, Arms(grid), stored
+        self._phases: dict[CallPath, list[Phase]] = {}
+        self._current: dict[CallPath, Phase] = {}
+        self._case = next((case for case in stored if case.name == options.case), None)
+        self._has_looked_for_case = bool(options.case)
+        self._prospects: dict[CallPath, Prospects] = {}  # These three are of the latest outlook.
+        self._price = 0.0
+        self._outlook: Outlook | None = None
+        self._turn = 0
+        priors(self._arms.grid, False)  # They are built now, before any region waits for an answer.
+
+    def learn(self, region: CallPath, result: RoundResult) -> None:
+        if region not in self._current:
+            if result.base:  # A phase is known by its power at the node's own setting.
+                return
+            self._current[region] = self._recognise(region, result)
+        phase = self._current[region]
+        phase.learn(result)
+        phase.seconds += result.seconds
+
+    def leave_phase(self, region: CallPath) -> None:
+        self._current.pop(region, None)
+
+    def _recognise(self, region: CallPath, result: RoundResult) -> Phase:
+        """An earlier phase of this run with the same power, or a new one with what earlier runs learned."""
+        phase = Phase(self._arms, result.unit, (math.log(result.pace), math.log(result.watts)))
+        known = self._phases.setdefault(region, [])
+        nearest = min(known, key=lambda each: abs(each.reference[1] - phase.reference[1]), default=None)
+        if nearest and abs(nearest.reference[1] - phase.reference[1]) <= SAME_PHASE_POWER:
+            return nearest
+        if len(known) == MAX_PHASES:
+            known.remove(min(known, key=lambda each: each.seconds))
+        known.append(phase)
+        if not self._has_looked_for_case:
+            found = memory.nearest_memory([case for case in self._stored if not case.is_named], region, phase)
+            self._has_looked_for_case = found is not None
+            self._case = found[0] if found and found[2] <= 1 else None
+        found = memory.nearest_memory([self._case] if self._case else self._stored, region, phase)
+        if found and (found[2] <= 1 or (found[0].name == self._options.case and len(known) == 1)):
+            phase.recalled = memory.recall(found[1], self._arms)
+        return phase
+
+    def bases(self, outlook: Outlook) -> Iterator[Settings]:
+        """All regions buy time at one price: the lowest at which they keep within the allowed loss."""
+        self._outlook, self._prospects = outlook, self._assess(outlook)
+        costs = self._costs(outlook, measured_only=True)
+        choices: list[tuple[float, Choice]] = []
+        for price in PRICES:
+            choice = self._cheapest(costs, price, outlook)
+            if not choices or choice != choices[-1][1]:
+                choices.append((price, choice))
+        losses = [self._loss(choice, outlook) for _, choice in choices]
+        first = next((n for n, loss in enumerate(losses) if loss <= outlook.allowed_loss), len(choices) - 1)
+        self._price = choices[first][0]
+        # That choice leaves time over. Once enough is saved up, a round at the next bolder one spends it.
+        if first and losses[first - 1] <= outlook.bold_loss:
+            first -= 1
+        return (self._settings(choice) for _, choice in choices[first:])
+
+    def reference_cost(self, base: Settings) -> float:
+        assert self._outlook
+        price_w, forgone_w = max(self._price, MIN_PRICE) * self._mean_w(), 0.0
+        for path, each in self._prospects.items():
+            scores = each.scores(price_w)
+            share = max(shares.get(path, 0.0) for shares in self._outlook.shares)
+            forgone_w += share * (scores[REFERENCE] - scores[self._arms.numbers[base.get(path, OWN_SETTING)]])
+        return float(max(0.0, forgone_w) / price_w) if price_w else 0.0
+
+    def trials(self, outlook: Outlook, base: Settings, count: int, max_loss: float) -> list[Settings]:
+        arms = self._arms
+        affordable = arms.worst_losses(outlook.worst_case) <= max_loss
+        affordable[REFERENCE] = False
+        affordable[TOP] &= self._top_differs(outlook)
+        price = self._lasting_price(outlook) * self._mean_w()
+        wanted = {
+            path: worthwhile_trials(
+                each,
+                [REFERENCE, *(arms.numbers[s] for s in outlook.regions[path].measured)],
+                price,
+                affordable,
+                self._slots_left(each.phase, outlook),
+                count,
+            )
+            for path, each in self._prospects.items()
+            if outlook.regions[path].is_running
+        }
+        if outlook.are_coupled:
+            return self._in_turns(wanted, base, count)
+        longest = max(map(len, wanted.values()), default=0)
+        return [
+            self._settings({p: each[n] for p, each in wanted.items() if n < len(each)})
+            for n in range(longest)
+        ]
+
+    def _in_turns(self, wanted: dict[CallPath, list[int]], base: Settings, count: int) -> list[Settings]:
+        """Coupled regions try one at a time, to show which slows the job. Shared clocks move together."""
+        self._turn += 1
+        paths = list(wanted)
+        queue = sorted(
+            (place, (number - self._turn) % len(paths), path, arm)
+            for number, path in enumerate(paths)
+            for place, arm in enumerate(wanted[path])
+        )
+        return [
+            {other: self._arms.with_shared_clocks(base.get(other), arm) for other in paths}
+            | {path: self._arms.settings[arm]}
+            for _, _, path, arm in queue[:count]
+        ]
+
+    def _assess(self, outlook: Outlook) -> dict[CallPath, Prospects]:
+        worst_losses, exponent = (
+            self._arms.worst_losses(outlook.worst_case),
+            OBJECTIVES[self._options.objective],
+        )
+        return {
+            path: prospects(
+                phase,
+                self._top_differs(outlook),
+                outlook.offset_w,
+                exponent,
+                outlook.regions[path].unmeasured_loss(worst_losses),
+            )
+            for path, phase in self._current.items()
+        }
+
+    def _top_differs(self, outlook: Outlook) -> bool:
+        return outlook.are_coupled or outlook.worst_case.core_scale < 1
+
+    def _mean_w(self) -> float:
+        return float(np.mean([each.watts for each in self._prospects.values()])) if self._prospects else 0.0
+
+    def _costs(self, outlook: Outlook, *, measured_only: bool) -> dict[CallPath, Floats]:
+        """What each arm must earn to be chosen; infinite for one that the account has not measured."""
+        costs = {}
+        for path, each in self._prospects.items():
+            cost = np.full(len(self._arms), np.inf if measured_only else MIN_GAIN * each.watts)
+            cost[[self._arms.numbers[setting] for setting in outlook.regions[path].measured]] = (
+                MIN_GAIN * each.watts
+            )
+            cost[REFERENCE] = 0.0
+            costs[path] = cost
+        return costs
+
+    def _cheapest(self, costs: dict[CallPath, Floats], price: float, outlook: Outlook) -> Choice:
+        mean_w = self._mean_w()
+        scores = {path: each.scores(price * mean_w) + costs[path] for path, each in self._prospects.items()}
+        coupled = [path for path in scores if outlook.are_coupled and outlook.regions[path].is_running]
+        if coupled:
+            kinds = self._arms.kinds
+            by_kind = np.full((len(coupled), kinds.max() + 1), np.inf)
+            for row, path in zip(by_kind, coupled, strict=True):
+                np.minimum.at(row, kinds, scores[path])
+            for path in coupled:
+                scores[path][kinds != by_kind.sum(axis=0).argmin()] = np.inf
+        return {path: int(each.argmin()) for path, each in scores.items()}
+
+    def _loss(self, choice: Choice, outlook: Outlook) -> float:
+        return max(
+            sum(
+                shares.get(path, 0.0) * float(self._prospects[path].loss[arm]) for path, arm in choice.items()
+            )
+            for shares in outlook.shares
+        )
+
+    def _lasting_price(self, outlook: Outlook) -> float:
+        """The price of time once every setting that seems good has been tried."""
+        costs = self._costs(outlook, measured_only=False)
+        allowed = max(outlook.allowed_loss, LASTING_SHARE * self.max_slowdown_percent / 100)
+        place = bisect_left(
+            PRICES, True, key=lambda p: self._loss(self._cheapest(costs, p, outlook), outlook) <= allowed
+        )
+        return PRICES[min(place, len(PRICES) - 1)]
+
+    def _slots_left(self, phase: Phase, outlook: Outlook) -> float:
+        """For which what a trial teaches may serve. An earlier run, or Slurm's time limit, says more."""
+        left_s = FIRST_SLOTS_LEFT * outlook.slot_s + outlook.elapsed_s
+        if self._case and self._case.runtime_s > outlook.elapsed_s:
+            left_s = max(left_s, self._case.runtime_s - outlook.elapsed_s)
+        return max(0.0, min(left_s, self._options.time_limit_s - outlook.elapsed_s)) / outlook.slot_s
+
+    def _settings(self, choice: Choice) -> Settings:
+        return {path: self._arms.settings[arm] for path, arm in choice.items()}
+
+    def _final_choices(self) -> dict[Phase, int]:
+        """For each phase, a tried setting. Together they keep the bound by the tuner's own estimate."""
+        if self._outlook is None:
+            return {}
+        outlook = self._outlook._replace(allowed_loss=1 - 1 / (1 + self.max_slowdown_percent / 100))
+        next(self.bases(outlook), None)
+        price, choices = self._price * self._mean_w(), {}
+        for phase in (phase for phases in self._phases.values() for phase in phases if phase.comparisons):
+            each = next((each for each in self._prospects.values() if each.phase is phase), None)
+            each = each or prospects(
+                phase, phase.top_differs, outlook.offset_w, OBJECTIVES[self._options.objective], np.zeros(1)
+            )
+            scores = each.scores(price) + MIN_GAIN * each.watts * (np.arange(len(self._arms)) != REFERENCE)
+            choices[phase] = min({REFERENCE, *phase.comparisons}, key=lambda arm: scores[arm])
+        return choices
+
+    def _case_name(self) -> str:
+        taken = {case.name for case in self._stored}
+        fresh = (name for number in range(1, len(taken) + 2) if (name := f"input {number}") not in taken)
+        return self._options.case or (self._case.name if self._case else next(fresh))
+
+    def outcome(self, offset_w: float) -> Outcome:
+        choices, maps = self._final_choices(), []
+        for path, phases in self._phases.items():
+            phase = max(phases, key=lambda each: each.seconds)
+            if phase in choices:
+                fitted = prospects(phase, phase.top_differs, offset_w, 0, np.zeros(1))
+                maps.append(region_map(path, fitted, self._arms, choices[phase], offset_w))
+        earlier = self._case or Case("")
+        return Outcome(maps, case=self._case_name(), started_from=earlier.name, earlier_runs=earlier.runs)
+
+    def export(self) -> Case | None:
+        choices = self._final_choices()
+        memories = [
+            memory.remember(path, phase, self._arms, choices[phase])
+            for path, phases in self._phases.items()
+            for phase in phases
+            if phase in choices
+        ]
+        runtime_s = self._outlook.elapsed_s if self._outlook else 0.0
+        return Case(self._case_name(), bool(self._options.case), memories=memories, runtime_s=runtime_s)

@@ -1,0 +1,101 @@
+"""The account keeps the bound, whatever the program does and whatever the tuner asks for."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpctune.model.settings import OWN_SETTING
+from hpctune.policies.options import PolicyOptions
+from hpctune.policies.tuner import Tuner
+from hpctune.simulation.programs import KINDS, draw_program, run_program
+from hpctune.simulation.scenario import ExtraSteps, ModelledRegion
+from tests.support.tuning import coarse, core_only, region, run
+
+
+class WrongTuner(Tuner):
+    """It asks for the lowest clocks, or for any, and wants no reference."""
+
+    def __init__(self, options, grid, is_erratic):
+        super().__init__(options.max_slowdown_percent, options.seed)
+        self._settings = grid.settings() if is_erratic else grid.settings()[:1]
+        self._chance = random.Random(options.seed)
+
+    def _wish(self, outlook):
+        return dict.fromkeys(outlook.regions, self._chance.choice(self._settings))
+
+    def bases(self, outlook):
+        return iter([self._wish(outlook)])
+
+    def trials(self, outlook, base, count, max_loss):
+        return [self._wish(outlook) for _ in range(count)]
+
+    def reference_cost(self, base):
+        return 1e6
+
+
+def holds(estimate, truth):
+    return estimate.low <= truth <= estimate.high
+
+
+@pytest.mark.parametrize("is_erratic", [False, True], ids=["lowest clocks", "any clocks"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tuner_that_is_wrong_on_purpose_cannot_break_the_bound(kind, is_erratic):
+    def make(options, grid, leads, stored):
+        return WrongTuner(options, grid, is_erratic)
+
+    result = run_program(draw_program(kind, 0, seconds=60), PolicyOptions(), make)
+
+    assert len(result.seconds_at[0].keys() - {OWN_SETTING}) > 1, "it never got its way"
+    assert result.slowdown_percent < 5
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(list(KINDS)), st.integers(0, 10**6), st.sampled_from([3, 5, 10]))
+def test_no_program_of_the_wide_family_passes_the_bound_by_a_point(kind, seed, bound):
+    result = run_program(draw_program(kind, seed), PolicyOptions(max_slowdown_percent=bound))
+
+    assert result.slowdown_percent < bound + 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_long_steps_of_another_nature_are_charged_and_the_rest_is_still_tuned(seed):
+    loop = region(1, visit_s=1, window_s=0.1, extra=ExtraSteps(coarse(0), per_window=0.058, seconds=0.4))
+    result = run(loop, turns=130, noise=0.01, seed=seed)
+
+    assert result.slowdown_percent < 5 and result.saving_percent > 4
+    assert holds(result.reported.slowdown, result.slowdown_percent)
+    assert holds(result.reported.energy, result.saving_percent)
+
+
+def test_what_an_earlier_run_saw_does_not_spend_this_runs_bound():
+    earlier = run(region(0.8), options={"case": "same"}).learned
+    results = [
+        run(region(0.6), options={"case": "same"}, stored=earlier, noise=0.06, seed=n) for n in range(4)
+    ]
+
+    assert max(result.slowdown_percent for result in results) < 5
+
+
+def test_nodes_whose_clocks_differ_still_switch_together():
+    loop = region(0.7, visit_s=1, window_s=0.1)
+    result = run(loop, nodes=2, turns=120, noise=0.01, clock_spread_s=0.3)
+
+    assert result.slowdown_percent < 5 and result.saving_percent > 5
+    assert holds(result.reported.slowdown, result.slowdown_percent)
+
+
+def test_a_top_step_that_hides_turbo_is_found_out():
+    surface = core_only(
+        {2250: (1, 500), 2000: (1.37, 300)}
+    )  # The clocks differ by an eighth, the times by more.
+    results = [run(ModelledRegion("solve", (surface,)), seed=seed) for seed in range(3)]
+
+    assert all(result.slowdown_percent < 5 and result.saving_percent > 1 for result in results)
+
+
+def test_a_settled_job_is_seldom_switched():
+    short, long = (run(region(0.7, visit_s=5, window_s=0.5), turns=turns, noise=0.01) for turns in (120, 720))
+
+    assert (long.switches - short.switches) / (long.seconds - short.seconds) < 0.15  # a second
