@@ -13,7 +13,7 @@ OVERDRAFT_SHARE = 0.2  # of the bound, by which the worst case of a round's tria
 AIM_SIGMAS = 3.0  # The tuner aims a little below the bound, so that it is seldom overruled.
 # A new phase is noticed late, so this much time at the worst case is held in reserve,
 REACTION_S = 2.0
-RESERVE_SHARE = 0.3  # up to this share of the bound.
+RESERVE_SHARE = 0.3  # up to this share of the budget.
 
 
 class Budget:
@@ -33,7 +33,7 @@ class Budget:
         return max(allowed_s - overhead_s, START_SHARE * allowed_s) - self._elsewhere_s
 
     def _reserve_s(self, worst_loss: float) -> float:
-        most_s = RESERVE_SHARE * self._account.max_loss * self._state.elapsed_s
+        most_s = RESERVE_SHARE * max(0.0, self._earned_s(0.0))
         return min(most_s, (REACTION_S + self._state.lead_s) * worst_loss)
 
     def spare_s(self, base: Settings, seconds: float) -> float:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from hpctune.control.account.job import Account
 from hpctune.control.account.region import BOUND_SIGMAS
@@ -12,11 +12,11 @@ from hpctune.model.settings import OWN_SETTING, CallPath, Grid
 from hpctune.policies.tuner import Outlook, RegionOutlook, Settings, Tuner
 
 MIN_SLOTS = 6
-AGE_SHARE = 0.15  # A round lasts this share of the time for which the present phases have run,
+AGE_SHARE = 0.12  # A round lasts this share of the time for which the present phases have run,
 MAX_ROUND_S = 120.0  # up to this.
+MAX_WISHES = 8  # for a base, of which the first that the job can afford is taken
 MAX_TRIALS = 12  # in a round
 MIN_SPACING = 5  # slots for each reference
-REFERENCE_WORTH = 1.0
 SPENDING_SHARE = 0.7  # Spare time or debt is spread over this share of the time so far.
 MIN_ALLOWED = 0.25  # of the bound. The first of the time buys most, so debt is not paid off with all of it.
 AUDIT_SHARE = 0.02  # During a round, the budget is checked whenever the job has grown by this share.
@@ -27,6 +27,7 @@ class Planner:
         self.tuner, self._account, self._grid = tuner, account, grid
         self._chance = random.Random(tuner.seed)
         self._worst_loss = 0.0  # of the latest base that was tuned
+        self._had_reference = False
         self._audited_s = self._spare_s = 0.0
 
     def is_overspending(self, state: JobState) -> bool:
@@ -46,14 +47,23 @@ class Planner:
         wanted = max(MIN_SLOTS, 0 if is_check else int(min(AGE_SHARE * age_slots, MAX_ROUND_S / slot_s)))
 
         outlook = self._outlook(state, budget, slot_s, wanted, running)
-        base, slot_count = self._affordable_base(budget, outlook, wanted)
-        trials = self._affordable_trials(budget, outlook, base, slot_count)
+        wishes = list(islice(self.tuner.bases(outlook), MAX_WISHES))
+        base, slot_count = self._affordable_base(budget, wishes, slot_s, wanted)
+        # A job that cannot yet afford a base that it wants saves up for it, and spends nothing on trials.
+        is_saving_up = not any(base.values()) and any(any(wish.values()) for wish in wishes)
+        trials = [] if is_saving_up else self._affordable_trials(budget, outlook, base, slot_count)
         references = []
         if any(base.values()):
             self._worst_loss = budget.worst_loss(base)
-            references = self._draw_references(slot_count, self._spacing(base, shares, age_slots))
-        elif slot_count == MIN_SLOTS:  # The base is the reference, so the round can end with its trials.
-            slot_count = len(trials) + 3 if trials else 2
+            spacing = self._spacing(base, shares, age_slots)
+            # Where references are needed so seldom, every other round can do without.
+            if is_check or not self._had_reference or spacing < 2 * slot_count:
+                references = self._draw_references(slot_count, spacing)
+        elif trials:  # The base is the reference, so the round can end with its trials.
+            slot_count = min(slot_count, 2 * len(trials) + 2)
+        elif age_slots < MIN_SLOTS:  # The tuner needs only the power of a new phase.
+            slot_count = 2
+        self._had_reference = bool(references)
         free = [slot for slot in range(1, slot_count - 1) if slot not in references]
         settings = [
             RegionSettings(
@@ -88,12 +98,14 @@ class Planner:
             are_coupled=state.side_by_side,
         )
 
-    def _affordable_base(self, budget: Budget, outlook: Outlook, wanted: int) -> tuple[Settings, int]:
+    def _affordable_base(
+        self, budget: Budget, wishes: list[Settings], slot_s: float, wanted: int
+    ) -> tuple[Settings, int]:
         """The first wish that the job can afford for the whole round, a third of it or a ninth."""
         shorter = max(MIN_SLOTS, wanted // 3)
-        for base in self.tuner.bases(outlook):
+        for base in wishes:
             for slot_count in dict.fromkeys((wanted, shorter, max(MIN_SLOTS, wanted // 9))):
-                if budget.room_s(base, slot_count * outlook.slot_s) >= 0:
+                if budget.room_s(base, slot_count * slot_s) >= 0:
                     return base, slot_count
         return {}, shorter
 
@@ -114,7 +126,7 @@ class Planner:
         """It balances the saving that references forgo against the doubt that is held back without them."""
         noise = math.hypot(*(share * self._account.regions[path].noise for path, share in shares.items()))
         margin = BOUND_SIGMAS * max(1e-4, noise * math.sqrt(self._account.correlation))
-        cost = REFERENCE_WORTH * self.tuner.reference_cost(base)
+        cost = self.tuner.reference_cost(base)
         return max(MIN_SPACING, math.pow(2 * cost * math.sqrt(2 * age_slots) / margin, 2 / 3))
 
     def _draw_references(self, slot_count: int, spacing: float) -> list[int]:

@@ -11,7 +11,7 @@ import msgspec
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import CallPath, Setting
 from hpctune.store import codec, learned_folder
-from hpctune.store.learned_merging import merged as merged
+from hpctune.store.learned_merging import merged
 from hpctune.store.learned_reading import read_versioned
 from hpctune.store.learned_records import Case, LearnedFile, TuningModel
 from hpctune.store.whole import cannot_write, write_whole

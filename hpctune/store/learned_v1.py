@@ -16,7 +16,6 @@ from hpctune.store.learned_records import (
 )
 
 LogRatio = Annotated[float, Meta(gt=-20, lt=20)]
-SWITCHES = 100  # it did not count them, and took any stored map for a settled one
 
 
 class _MemoryV1(Struct):
@@ -43,9 +42,7 @@ class LearnedFileV1(Struct, kw_only=True):
 
     def upgraded(self) -> LearnedFile:
         memories = list(map(_upgraded, self.learned.memories))
-        case = Case(
-            "input 1", False, memories, self.learned.q_maps, SWITCHES, runs=1, used_unix_s=self.saved_unix_s
-        )
+        case = Case("input 1", False, memories, self.learned.q_maps, runs=1, used_unix_s=self.saved_unix_s)
         return LearnedFile(
             build_id=self.build_id,
             cpu_model=self.cpu_model,

@@ -95,5 +95,8 @@ def test_a_node_that_waits_for_another_gets_a_lower_core_clock(clusters):
     result = run(replace(region(0), loads=(1, 0.4)), nodes=2, turns=150)
 
     assert chosen(result)["solve"]["core"] == 2400
-    assert clusters[0].nodes[1].control.totals.tuned_s > 0 and result.saving_percent > 20
+    assert (
+        clusters[0].nodes[1].control.totals.tuned_s > 0
+        and result.saving_percent > run(region(0), nodes=2, turns=150).saving_percent + 2
+    )
     assert result.slowdown_percent < 5

@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 from hpctune.policies.guarded.evidence import Floats
 from hpctune.policies.guarded.phase import Prospects
 
-FUTURE_SHARE = 1.0
 SWITCH_COST = 0.004  # of a slot's energy, which a trial must promise beyond its own cost
 ROUGH_WEIGHT = 2.0  # of the chance that the surface is rougher than it has seemed
 
@@ -43,10 +42,9 @@ def worthwhile_trials(
     while len(chosen) < count:
         gain = np.zeros(len(scores))
         for weight, each in ((1.0, variance), (ROUGH_WEIGHT * time.rough_chance, variance + if_rough)):
-            # One noisy trial settles only a part of the doubt.
-            gain += weight * expected_improvement(shortfall + promised, each) * each / (each + noise)
-        gain += np.maximum(-shortfall - promised, 0) * noise / (variance + noise)
-        worth = np.where(allowed, FUTURE_SHARE * slots_left * gain - shortfall - SWITCH_COST, -np.inf)
+            # One noisy trial moves the belief by only a part of its doubt.
+            gain += weight * expected_improvement(shortfall + promised, each**2 / (each + noise))
+        worth = np.where(allowed, slots_left * gain - shortfall - SWITCH_COST, -np.inf)
         arm = int(worth.argmax())
         if worth[arm] <= 0:
             break

@@ -22,7 +22,7 @@ from hpctune.store.learned_records import Case
 # The share of the node's energy that a setting must save for each share of time that it adds.
 PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
 LASTING_SHARE = 0.6  # of the bound. To be allowed less is a passing debt, which should not decide the trials.
-MIN_PRICE = 0.3
+MIN_PRICE = 0.3  # for references, which are worth something even with time to spare: they measure the saving
 MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
 SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
 MAX_PHASES = 8  # of one region
