@@ -1,165 +1,219 @@
-"""Accuracy of phase recognition on labelled sets, one JSON line for each figure.
+"""Accuracy of phase recognition, with every set scored by constants that were chosen on the other sets.
 
-Usage: python benchmarks/phases_accuracy.py PART FILE... [options]
+Usage: python benchmarks/phases_accuracy.py FOLDER [--only KIND...] [--without-network]
 
-  joined    the paper's protocol; then the same models on kernels half and twice as long, stretched or tiled
-  split     the same protocol with whole configurations held out (--hold-out)
-  sessions  continuous recordings, whole ones held out
-  unknown   each label left out of training in turn (or --rounds groups of labels)
-  grouping  continuous recordings with no model: the adjusted Rand index of each one's letters
-  alike     each label's level and ripple in the traces whose ids start with --prefix; --plot draws them
-
-`joined`, `split` and `sessions` give the same figures as `hpctune evaluate` with the same options.
+FOLDER holds the labelled sets that docs/benchmarks/phases.md lists. The last line gives the constants that
+all sets together choose, which belong in hpctune/phases/recognition/judging.py.
 """
 
 import argparse
-import json
+import itertools
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
-from matplotlib.figure import Figure
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score
+from threadpoolctl import threadpool_limits
 
 from hpctune.analysis.phases_examples import read_examples
 from hpctune.phases.evaluation.scoring import ScoreSums
-from hpctune.phases.evaluation.trials import LengthBaseline, make_folds, run_trials
+from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.naming.likeness import name_by_likeness
-from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
+from hpctune.phases.options import Protocol, TrainOptions
+from hpctune.phases.recognition.judging import Constants, Tiles
+from hpctune.phases.recognition.transitions import TransitionFinder
 from hpctune.phases.segmentation.merging import segment
 from hpctune.phases.training.examples import sample_labels
 from hpctune.power_logs.options import LogOptions
 
-SIDE_TRIALS = 50  # for each variant
-ALWAYS_NAMED = LabelOptions(unknown=False)
-RESIZED = {"half": (0.5, False), "twice": (2, False), "cropped": (0.5, True), "tiled": (2, True)}
+
+class Split(NamedTuple):
+    kind: str
+    name: str
+    protocol: Protocol
+
+    @property
+    def source(self):
+        """A set and its continuous recordings share their runs, so they are left out together."""
+        return self.name.removesuffix("-sessions")
 
 
-def percent(share):
-    return None if share is None else round(100 * share, 1)
+TRIALS = 300
+FOLDS = {"g5k-npb": 5, "spec2017-rapl": 5, "odroid-parsec": 10, "clbg-rapl": 10, "npb-powercap": 5}
+CONFIGURATIONS = {"odroid-parsec": "1,4", "clbg-rapl": "recording", "npb-powercap": "3"}
+SPLITS = [
+    *(Split("repeats", name, Protocol(TRIALS, folds=folds)) for name, folds in FOLDS.items()),
+    *(
+        Split("configurations", name, Protocol(TRIALS, folds=3, hold_out=key))
+        for name, key in CONFIGURATIONS.items()
+    ),
+    *(Split("new kernels", name, Protocol(TRIALS, folds=5)) for name in FOLDS),
+    Split("recordings", "g5k-npb-sessions", Protocol(folds=3)),
+    Split("recordings", "odroid-parsec-sessions", Protocol(folds=4)),
+]
+WEIGHTS = [Constants(*values) for values in itertools.product((0.0, 0.5), (0.0, 1.0, 2.0))]
+LIMITS = np.arange(0.02, 5, 0.02).round(2).tolist()
+# The most accuracy that each sign of `unknown` may cost on any split that chooses. Together they stay under a
+# point. The second is strict, because a new configuration also moves a kernel far from its runs.
+MAX_COSTS = (0.006, 0.001)
+# Each model is taken out by giving every interval the same score from it.
+WITHOUT = {
+    "no whole-run trees": lambda scores: scores._replace(whole=0 * scores.whole + 1 / scores.whole.shape[1]),
+    "no naming trees": lambda scores: scores._replace(name=0 * scores.name),
+    "no nearest runs": lambda scores: scores._replace(repeat=0 * scores.repeat),
+}
 
 
-def summary(tally):
-    score = tally.score()
+class Trial(NamedTuple):
+    recogniser: object
+    labels: list
+    fold: int
+    scores: object
+    truth: list
+
+
+class Answers(NamedTuple):
+    """The tiles of all trials of a split. Each has its share of the known kernels' samples."""
+
+    tiles: list[Tiles]
+    right: np.ndarray
+    known: np.ndarray
+
+
+def protocol_of(split, labels):
+    if split.kind != "new kernels":
+        return split.protocol
+    return replace(split.protocol, leave_out=tuple(labels[::3]))
+
+
+def score_trials(split, data):
+    """The models' scores for every candidate. No constant has had a say yet."""
+    folds = make_folds(data, protocol_of(split, data.labels))
+    trials = []
+    for index, fold in enumerate(folds[:1] if split.kind == "new kernels" else folds):
+        model = PhaseModel.fit(fold.training, TrainOptions())
+        for trace in map(join, fold.trials):
+            scores = model.recogniser.score(trace.watts)
+            trials.append(Trial(model.recogniser, model.labels, index, scores, trace.spans))
+    return trials
+
+
+def answer(trials, constants, left_out, change=lambda scores: scores):
+    all_tiles, shares = [], []
+    for trial in trials:
+        tiles = trial.recogniser.tile(change(trial.scores), constants)
+        truth = sample_labels(trial.truth)
+        is_known = ~np.isin(truth, left_out)
+        is_right = np.repeat(np.array(trial.labels, object)[tiles.kernel], np.diff(tiles.edges)) == truth
+        all_tiles.append(tiles)
+        shares.append(
+            np.add.reduceat([is_right, is_known], tiles.edges[:-1], axis=1, dtype=float) / is_known.sum()
+        )
+    return Answers(all_tiles, *np.hstack(shares) / len(trials))
+
+
+def choose(answers):
+    """The constants that these splits like best. `answers` is by split, and then by weights."""
+    named = [by_weights for split, by_weights in answers.items() if split.kind != "new kernels"]
+    repeats = [by_weights for split, by_weights in answers.items() if split.kind == "repeats"]
+
+    def best(candidates, splits):
+        return max(candidates, key=lambda weights: sum(each[weights].right.sum() for each in splits))
+
+    # The support of repeats is meant for traces of repeats, so those choose it.
+    whole_weight = best(WEIGHTS, named).whole_weight
+    weights = best([each for each in WEIGHTS if each.whole_weight == whole_weight], repeats)
+    chosen = [by_weights[weights] for by_weights in answers.values()]
+
+    evidence = np.vstack([tiles.evidence for each in named for tiles in each[weights].tiles])
+    right, known = (
+        np.concatenate([getattr(each[weights], key) for each in named]) for key in ("right", "known")
+    )
+    fit = LogisticRegression(C=1e4).fit(
+        np.vstack([evidence, evidence]), np.repeat([1, 0], len(right)), np.append(right, known - right)
+    )
+    confidence = tuple(np.append(fit.coef_, fit.intercept_).round(2).tolist())
+
+    signs = [np.hstack([tiles.signs_of_unknown() for tiles in each.tiles]) for each in chosen]
+
+    def cost(sign, limit):
+        return max(each.right @ (own[sign] > limit) for each, own in zip(chosen, signs, strict=True))
+
+    limits = tuple(
+        next(limit for limit in LIMITS if cost(sign, limit) <= most) for sign, most in enumerate(MAX_COSTS)
+    )
+    return weights._replace(confidence_weights=confidence, unknown_limits=limits)
+
+
+def summarise(trials, answers, constants, split, left_out):
+    sums = {unknown: ScoreSums() for unknown in (True, False)}
+    for trial, tiles in zip(trials, answers.tiles, strict=True):
+        for unknown, tally in sums.items():
+            spans = tiles.spans(trial.labels, constants, unknown)
+            tally.add(trial.fold, trial.truth, spans, tiles.edges, split.kind != "recordings", left_out)
+    score = sums[True].score()
     return {
-        "accuracy": percent(score.accuracy),
-        "error": percent(score.accuracy_error),
-        "trials": score.trials,
-        "unknown": percent(score.called_unknown),
-        "calibration": percent(score.calibration_error),
-        "confused": [[each.truth, each.answer, percent(each.share)] for each in score.confusions[:4]],
-        "precision_recall": [
-            [percent(points.precision), percent(points.recall)] for points in score.change_points
-        ],
+        "right": score.accuracy,
+        "standard error": score.accuracy_error,
+        "with --no-unknown": sums[False].score().accuracy,
+        "gap in confidence": score.calibration_error,
+        "new called unknown": score.left_out_called_unknown,
     }
 
 
-def cross_validate(data, training, protocol, variants):
-    """`variants` maps a name to (stretch, tile); they reuse each fold's model."""
-    main, named, others = ScoreSums(), ScoreSums(), {name: ScoreSums() for name in variants}
-    by_length, trainable = [], []
-    folds = make_folds(data, protocol)
-    for index, fold in enumerate(folds):
-        model, baseline = PhaseModel.fit(fold.training, training), LengthBaseline(fold.training)
-        for trial in run_trials(model, fold, index, protocol, LabelOptions(), main):
-            by_length.append(baseline.accuracy(trial, ()))
-            trainable.append(np.isin(sample_labels(trial.kernels), model.labels).mean())
-        if training.method == "default":
-            list(run_trials(model, fold, index, protocol, ALWAYS_NAMED, named))
-        fewer = replace(fold, trials=fold.trials[: -(-SIDE_TRIALS // len(folds))])
-        for name, (stretch, tile) in variants.items():
-            resized = replace(protocol, stretch=stretch, tile=tile)
-            list(run_trials(model, fewer, index, resized, LabelOptions(), others[name]))
-    figures = summary(main) | {
-        "length_only": percent(np.mean(by_length)),
-        "in_training": percent(np.mean(trainable)),
+def report(trials, left_out):
+    answers = {
+        split: {weights: answer(trials[split], weights, left_out[split]) for weights in WEIGHTS}
+        for split in trials
     }
-    others |= {"always_named": named} if training.method == "default" else {}
-    return figures | {name: percent(tally.score().accuracy) for name, tally in others.items()}
+    for source in dict.fromkeys(split.source for split in trials):
+        constants = choose({split: each for split, each in answers.items() if split.source != source})
+        print(f"{source}, by the other sets' {constants}")
+        for split in (split for split in trials if split.source == source):
+            own = answers[split][Constants(*constants[:2])]
+            figures = summarise(trials[split], own, constants, split, left_out[split])
+            if split.kind in ("repeats", "configurations"):
+                for name, change in WITHOUT.items():
+                    figures[name] = answer(trials[split], constants, (), change).right.sum()
+            listed = ", ".join(f"{name} {share:.1%}" for name, share in figures.items() if share is not None)
+            print(f"  {split.kind}: {listed}", flush=True)
+    print(f"All sets choose {choose(answers)}")
 
 
-def grouping(data):
-    indices = [
+def letters_without_a_model(data):
+    """The mean adjusted Rand index between each recording's letters and its labels."""
+    return np.mean([
         adjusted_rand_score(sample_labels(spans), sample_labels(name_by_likeness(watts, segment(watts))))
         for _, watts, spans, _ in data.examples
-    ]
-    low, high = np.quantile(indices, [0.1, 0.9]).round(2).tolist()
-    return {"adjusted_rand": round(float(np.mean(indices)), 2), "tenth": low, "ninth_tenth": high}
+    ])  # fmt: skip
 
 
-def alike(data, prefix, plot):
-    examples = [example for example in data.examples if example.name.startswith(prefix)]
-    labels = sorted({example.spans[0].label for example in examples})
-    figure = Figure(figsize=(10, 1.5 * len(labels)), layout="constrained")
-    figures = {}
-    for label, axes in zip(
-        labels, figure.subplots(len(labels), sharex=True, sharey=True, squeeze=False)[:, 0], strict=True
-    ):
-        traces = [example.watts for example in examples if example.spans[0].label == label]
-        for watts in traces:
-            axes.plot(watts, linewidth=0.6)
-        axes.set(title=label, ylabel="W")
-        levels, ripples, lengths = zip(
-            *((np.median(w), np.abs(np.diff(w)).mean(), len(w)) for w in traces), strict=True
-        )
-        figures[label] = {
-            name: np.round([min(values), max(values)], 2).tolist()
-            for name, values in (("median_w", levels), ("step_w", ripples), ("samples", lengths))
-        }
-    if plot:
-        figure.savefig(plot)
-    return figures
-
-
-def unknown(data, training, protocol, rounds):
-    """Known kernels' loss is against the same model and traces with `unknown` turned off."""
-    rounds = rounds or len(data.labels)
-    found, lost = {}, []
-    for turn in range(rounds):
-        left_out = tuple(data.labels[turn::rounds])
-        this = replace(protocol, leave_out=left_out, seed=protocol.seed + turn)
-        fold = make_folds(data, this)[0]
-        model, flagged, named = PhaseModel.fit(fold.training, training), ScoreSums(), ScoreSums()
-        list(run_trials(model, fold, 0, this, LabelOptions(), flagged))
-        list(run_trials(model, fold, 0, this, ALWAYS_NAMED, named))
-        found[" ".join(left_out)] = percent(flagged.score().left_out_called_unknown)
-        lost.append((flagged.score().accuracy, named.score().accuracy))
-    with_unknown, without = map(percent, np.mean(lost, axis=0))
-    mean = round(float(np.mean(list(found.values()))), 1)
-    return {"left_out_unknown": mean, "known": with_unknown, "known_if_off": without, "each": found}
+def no_network(rows, *_):
+    """In place of the network: one that finds every boundary unlikely."""
+    return TransitionFinder(np.zeros((rows.shape[1], 1)), np.zeros(1), np.zeros(1), -np.inf)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["joined", "split", "sessions", "unknown", "grouping", "alike"])
-    parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--method", default="default")
-    parser.add_argument("--hold-out", default="trace")
-    parser.add_argument("--trials", type=int, default=Protocol.trials)
-    parser.add_argument("--folds", type=int, default=Protocol.folds)
-    parser.add_argument("--rounds", type=int)
-    parser.add_argument("--prefix", default="")
-    parser.add_argument("--plot", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", help="kinds of split, such as configurations")
+    parser.add_argument("--without-network", action="store_true")
     given = parser.parse_args()
-    training = TrainOptions(given.method, seed=given.seed)
-    protocol = Protocol(trials=given.trials, folds=given.folds, hold_out=given.hold_out, seed=given.seed)
-    variants = RESIZED if given.part == "joined" else {}
-    for path in given.files:
-        data = read_examples([path], LogOptions(), print)
-        if given.part == "unknown":
-            figures = unknown(data, training, protocol, given.rounds)
-        elif given.part == "alike":
-            figures = alike(data, given.prefix, given.plot)
-        elif given.part == "grouping":
-            figures = grouping(data)
-        else:
-            figures = cross_validate(data, training, protocol, variants)
-        print(
-            json.dumps({"part": given.part, "set": path.stem, "method": given.method} | figures), flush=True
-        )
+    if given.without_network:
+        mock.patch.object(TransitionFinder, "train", no_network).start()
+    trials, left_out = {}, {}
+    for split in (split for split in SPLITS if split.kind in (given.only or [split.kind])):
+        data = read_examples([given.folder / f"{split.name}.parquet"], LogOptions(), print)
+        trials[split], left_out[split] = score_trials(split, data), protocol_of(split, data.labels).leave_out
+        if split.kind == "recordings":
+            print(f"{split.name} with no model: adjusted Rand index {letters_without_a_model(data):.2f}")
+    report(trials, left_out)
 
 
 if __name__ == "__main__":
-    main()
+    with threadpool_limits(1):
+        main()

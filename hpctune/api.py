@@ -134,8 +134,8 @@ def train(*sources: _Path, method: str = "default", seed: int = 0, log: LogOptio
 def evaluate(
     *sources: _Path,
     method: str = "default",
-    trials: int = Protocol.trials,
-    folds: int = Protocol.folds,
+    trials: int | None = Protocol.trials,
+    folds: int | None = Protocol.folds,
     hold_out: str = Protocol.hold_out,
     leave_out: Sequence[str] = (),
     seed: int = 0,

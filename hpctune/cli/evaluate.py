@@ -15,12 +15,17 @@ from hpctune.protocol.stderr import say
 def evaluate(
     labelled: shared.Labelled,
     method: shared.Method = TrainOptions.method,
-    trials: Annotated[int, Option(metavar="N", help="Joined traces to score.")] = Protocol.trials,
+    trials: Annotated[
+        int | None,
+        Option(metavar="N", help="Joined traces to score; by default one for each trace, up to 300."),
+    ] = Protocol.trials,
     join: Annotated[int, Option(metavar="N", help="Traces in each trial.")] = Protocol.join,
     folds: Annotated[
-        int,
+        int | None,
         Option(
-            metavar="N", help="Models, each tested on traces it has not seen; 0 trains one for every trial."
+            metavar="N",
+            help="Models, each tested on traces it has not seen; by default 10, or 5 for a small set. "
+            "0 trains one for every trial.",
         ),
     ] = Protocol.folds,
     hold_out: Annotated[

@@ -7,7 +7,6 @@ from threadpoolctl import threadpool_limits
 
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.paper.recogniser import PaperRecogniser
-from hpctune.phases.recognition.format_1 import Format1Recogniser
 from hpctune.phases.recognition.recogniser import Recogniser
 from hpctune.phases.series import Floats, Indices, PowerTrace
 from hpctune.phases.table import Span
@@ -23,7 +22,7 @@ class PhaseModel:
     options: TrainOptions
     data: ExampleSet
     labels: list[str]
-    recogniser: Recogniser | Format1Recogniser | PaperRecogniser
+    recogniser: Recogniser | PaperRecogniser
 
     @classmethod
     def train(cls, data: ExampleSet, options: TrainOptions) -> "PhaseModel":

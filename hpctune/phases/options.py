@@ -46,9 +46,9 @@ class LabelOptions:
 class Protocol:
     """How an evaluation holds traces out and tests them."""
 
-    trials: int = 300
+    trials: int | None = None  # None suits the number of traces, as does None for the folds
     join: int = 5
-    folds: int = 10  # 0 trains a model for each trial, as the paper does
+    folds: int | None = None  # 0 trains a model for each trial, as the paper does
     hold_out: str = "trace"
     leave_out: tuple[str, ...] = ()
     stretch: float = 1.0
@@ -61,9 +61,9 @@ class Protocol:
             ("--join", self.join, 1, 1000),
             ("--stretch", self.stretch, 0.01, 100),
         ):
-            if not low <= value <= high:
+            if value is not None and not low <= value <= high:
                 raise HpctuneError(f"{flag} must be from {low} to {high}.")
-        if self.folds < 0 or self.folds == 1:
+        if self.folds is not None and (self.folds < 0 or self.folds == 1):
             raise HpctuneError("--folds must be 2 or more, or 0 to train a model for every trial.")
         if not re.fullmatch(r"trace|recording|[1-9]\d?(,[1-9]\d?)*", self.hold_out):
             raise HpctuneError(

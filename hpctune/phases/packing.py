@@ -8,13 +8,10 @@ import numpy as np
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.paper.recogniser import PaperRecogniser
-from hpctune.phases.recognition.format_1 import Format1Recogniser
 from hpctune.phases.recognition.recogniser import Recogniser
 from hpctune.phases.table import Span
 from hpctune.phases.training.examples import Example, ExampleSet
 from hpctune.store.phase_model import VERSION, Arrays, Header, StoredTrace
-
-_STORED_NAMES = {"transitions": "joints", "nearest_runs": "lookalikes"}  # the format keeps the first names
 
 
 def pack(model: PhaseModel) -> tuple[Header, Arrays]:
@@ -43,13 +40,15 @@ def unpack(header: Header, arrays: Arrays) -> PhaseModel:
         if not all(array.dtype.kind in "if" and np.isfinite(array).all() for array in arrays.values()):
             raise ValueError("an array holds something other than finite numbers")
         data = ExampleSet(_examples(header, arrays["watts"].astype(float)), header.period_s, header.simulated)
-        default = Format1Recogniser if header.version == 1 else Recogniser
-        recogniser = _assemble(PaperRecogniser if header.method == "paper" else default, arrays, "")
-        model = PhaseModel(
-            TrainOptions(header.method, header.dft_samples, header.seed), data, data.labels, recogniser
-        )
-        if not (header.period_s > 0 and recogniser.is_sound(len(model.labels))):
+        options = TrainOptions(header.method, header.dft_samples, header.seed)
+        if not (header.period_s > 0 and data.labels):
+            raise ValueError("the traces have no period or no label")
+        if header.method == "default" and header.version < VERSION:
+            return PhaseModel.fit(data, options)  # Its trees read features that are no longer computed.
+        recogniser = _assemble(PaperRecogniser if header.method == "paper" else Recogniser, arrays, "")
+        if not recogniser.is_sound(len(data.labels)):
             raise ValueError("a tree or a size is out of range")
+        model = PhaseModel(options, data, data.labels, recogniser)
         model.label_regular(data.examples[0].watts[:50], LabelOptions())  # shows up arrays of the wrong shape
     except (LookupError, TypeError) as error:
         raise ValueError("an array is missing or has the wrong shape") from error
@@ -73,7 +72,7 @@ def _examples(header: Header, watts: np.ndarray) -> list[Example]:
 def _flatten(value: Any, prefix: str) -> Arrays:
     arrays: Arrays = {}
     for field in fields(value):
-        name, member = prefix + _STORED_NAMES.get(field.name, field.name), getattr(value, field.name)
+        name, member = prefix + field.name, getattr(value, field.name)
         arrays |= _flatten(member, name + ".") if is_dataclass(member) else {name: np.asarray(member)}
     return arrays
 
@@ -84,6 +83,4 @@ def _assemble(kind: Any, arrays: Arrays, prefix: str) -> Any:
             return _assemble(of_type, arrays, name + ".")
         return of_type(arrays[name].item()) if of_type in (int, float) else arrays[name]
 
-    return kind(
-        *(member(prefix + _STORED_NAMES.get(field.name, field.name), field.type) for field in fields(kind))
-    )
+    return kind(*(member(prefix + field.name, field.type) for field in fields(kind)))

@@ -1,14 +1,12 @@
 """From labelled stretches of samples to phases with times and energies."""
 
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
-from hpctune.phases.series import Floats, Indices, PowerTrace
+from hpctune.phases.series import PowerTrace
 
 UNKNOWN = "unknown"
 IDLE = "idle"
@@ -22,17 +20,6 @@ class Span(NamedTuple):
     label: str
     confidence: float | None = None
     guess: str | None = None  # the nearest kernel, where the label is `unknown`
-
-
-def named_spans(
-    edges: Indices, names: Sequence[str], confidence: Floats, unknown: NDArray[np.bool_]
-) -> list[Span]:
-    return [
-        Span(start, end, UNKNOWN, guess=names[i])
-        if unknown[i]
-        else Span(start, end, names[i], float(confidence[i]))
-        for i, (start, end) in enumerate(pairwise(edges.tolist()))
-    ]
 
 
 class Phase(Struct, frozen=True):

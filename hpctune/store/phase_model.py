@@ -13,7 +13,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.store import codec
 from hpctune.store.whole import replacing
 
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1 << 30  # unpacked; the largest model of the public sets takes 15 MB
 
 Arrays = dict[str, NDArray[Any]]

@@ -6,8 +6,8 @@ from scipy.optimize import approx_fprime
 
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
-from hpctune.phases.recognition import tiling
-from hpctune.phases.recognition.features import FEATURES, LENGTH, TEXTURE, TraceSums
+from hpctune.phases.recognition import recogniser
+from hpctune.phases.recognition.features import FEATURES, INNER, LENGTH, InnerFeatures, TraceFeatures
 from hpctune.phases.recognition.nearest_runs import NearestRuns, _Odds
 from hpctune.phases.series import PowerTrace
 from hpctune.phases.table import tabulate
@@ -38,9 +38,9 @@ def test_unseen_kernels_with_no_pause_between_them(model):
 
 
 def test_a_kernel_left_out_of_training_is_unknown(model):
-    watts, edges = traces.joined(["wave", "ramp", "flat"])
+    watts, edges = traces.joined(["flat", "ramp", "wave"])
     phases = label(model, watts)
-    assert_phases(phases, ["wave", "unknown", "flat"], edges[:-1])
+    assert_phases(phases, ["flat", "unknown", "wave"], edges[:-1])
     assert phases[1].confidence is None and phases[1].guess in model.labels
     assert "unknown" not in [phase.label for phase in label(model, watts, unknown=False)]
 
@@ -119,28 +119,32 @@ def test_a_slower_meter_gets_a_model_at_its_rate(model):
 
 
 def test_a_long_trace_goes_block_by_block_with_no_seams(model, monkeypatch):
-    monkeypatch.setattr(tiling, "BLOCK_SAMPLES", 700)
+    monkeypatch.setattr(recogniser, "BLOCK_SAMPLES", 700)
     watts, edges = traces.joined(ORDER * 6)
     assert_phases(label(model, watts, unknown=False), ORDER * 6, edges[:-1], 3)
 
 
 @pytest.mark.parametrize("watts", [[100.0], [100.0] * 2, [100.0] * 9, [0.0] * 500, [150.0] * 500])
 def test_a_short_or_constant_trace_is_one_phase(model, watts):
-    profile = TraceSums(np.array(watts), 0.02, model.recogniser.transitions)
-    rows = profile.describe(np.array([0, 0]), np.array([1, len(watts)]))
+    trace = TraceFeatures(np.array(watts), 0.02, np.ones(len(watts) + 1), model.recogniser.transitions)
+    rows = trace.describe(np.array([0, 0]), np.array([1, len(watts)]))
     assert rows.shape == (2, FEATURES) and np.isfinite(rows).all()
     assert [(phase.label, phase.end_s) for phase in label(model, watts)] == [("unknown", len(watts))]
 
 
-def test_features_inside_an_interval_ignore_the_rest_of_the_trace(model):
-    watts, edges = traces.joined(ORDER)
-    alone = TraceSums(watts[edges[2] : edges[3]], 0.02, model.recogniser.transitions)
-    start, end = edges[2:3], edges[3:4]
-    within = TraceSums(watts, 0.02, model.recogniser.transitions).describe(start, end)
-    assert within[:, : LENGTH + 1] == pytest.approx(
-        alone.describe(start * 0, end - start)[:, : LENGTH + 1], abs=1e-3
-    )
-    assert alone.describe(start * 0, end - start, TEXTURE).shape == (1, TEXTURE)
+@given(st.integers(0, 280), st.integers(20, 120))
+def test_features_inside_an_interval_ignore_the_rest_of_the_trace(start, length):
+    watts = traces.joined(ORDER, samples=80)[0]
+    alone = InnerFeatures(watts[start : start + length], 0.02).describe(np.array([0]), np.array([length]))
+    within = InnerFeatures(watts, 0.02).describe(np.array([start]), np.array([start + length]))
+    assert alone.shape == (1, INNER) and within == pytest.approx(alone, abs=1e-3)
+
+
+def test_a_known_kernel_at_another_size_among_repeats_keeps_its_name(model):
+    random = np.random.default_rng(2)
+    sizes = {"step": None, "wave": 100, "flat": None}
+    watts = np.concatenate([traces.kernel(name, random, samples) for name, samples in sizes.items()])
+    assert [phase.label for phase in label(model, watts)] == list(sizes)
 
 
 def test_the_nearest_runs_gradient_is_the_slope_of_their_odds():

@@ -60,6 +60,12 @@ def test_no_trial_shares_a_group_with_its_training(hold_out, folds, seed):
             assert trained.isdisjoint(group_of(example, hold_out) for example in known)
 
 
+@pytest.mark.parametrize(("repeats", "trials", "folds"), [(15, 60, 5), (25, 100, 10), (100, 300, 10)])
+def test_the_default_trials_and_folds_suit_the_number_of_traces(repeats, trials, folds):
+    made = make_folds(traces.example_set(repeats), Protocol())
+    assert (sum(len(fold.trials) for fold in made), len(made)) == (trials, folds)
+
+
 def test_a_trial_joins_five_different_traces_of_one_machine():
     data = ExampleSet([example._replace(machine=str(i % 2)) for i, example in enumerate(DATA.examples)], 1.0)
     for fold in make_folds(data, Protocol(trials=20, folds=0)):

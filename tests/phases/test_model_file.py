@@ -13,7 +13,7 @@ from hpctune.views.phases_files import load_model
 from tests.support import traces
 
 FORMATS = Path(__file__).parents[1] / "formats"
-SAMPLE = FORMATS / "phase-model-2-default.npz"
+SAMPLE = FORMATS / "phase-model-3-default.npz"
 
 
 def test_a_saved_model_gives_the_same_answer(model, model_file):
@@ -24,14 +24,28 @@ def test_a_saved_model_gives_the_same_answer(model, model_file):
     )
 
 
-@pytest.mark.parametrize("sample", ["1-default", "1-paper", "2-default"])
-def test_each_format_opens_labels_and_is_saved_as_itself(sample, tmp_path):
+@pytest.mark.parametrize("sample", ["1-default", "1-paper", "2-default", "3-default"])
+def test_each_format_opens_labels_and_keeps_its_traces(sample, tmp_path):
     api.load_model(FORMATS / f"phase-model-{sample}.npz").save(tmp_path / "m")
-    assert phase_model.read(tmp_path / "m")[0].version == int(sample[0])
+    (old_header, old), (header, new) = map(
+        phase_model.read, [FORMATS / f"phase-model-{sample}.npz", tmp_path / "m"]
+    )
+    assert header.version == (1 if "paper" in sample else phase_model.VERSION)
+    assert header.traces == old_header.traces and np.array_equal(new["watts"], old["watts"])
     model = api.load_model(tmp_path / "m")
     phases = api.phases(traces.joined(["flat", "step", "flat"])[0], model=model, unknown=False)
     assert model.labels == ["flat", "step"]
     assert phases.to_frame()["label"].tolist() == ["flat", "step", "flat"]
+
+
+@pytest.mark.parametrize("release", ["fdb671b", "9f9fd2e"])
+def test_a_model_of_an_earlier_release_finds_the_phases_that_it_found(release):
+    folder = FORMATS.with_name("release") / release
+    printed = json.loads((folder / "printed.json").read_text())["phases power.csv --model default.npz"]
+    found = api.phases(folder / "power.csv", model=api.load_model(folder / "default.npz")).to_dict()
+    assert [phase["label"] for phase in found["phases"]] == [phase["label"] for phase in printed["phases"]]
+    for new, old in zip(found["phases"], printed["phases"], strict=True):
+        assert new["start_s"] == pytest.approx(old["start_s"], abs=2)
 
 
 def test_using_a_model_needs_no_scikit_learn():
@@ -57,8 +71,9 @@ def newer(arrays):
         (lambda arrays: {"watts": np.array([{}], object)}, "damaged"),
         (lambda arrays: {"watts": arrays["watts"][:70]}, "damaged"),
         (lambda arrays: {"wholes.children": arrays["wholes.children"][::-1]}, "damaged"),
-        (lambda arrays: {"joints.hidden": arrays["joints.hidden"][:3]}, "damaged"),
-        (lambda arrays: {"judge.known": arrays["judge.known"] * np.nan}, "damaged"),
+        (lambda arrays: {"transitions.hidden": arrays["transitions.hidden"][:3]}, "damaged"),
+        (lambda arrays: {"nearest_runs.runs": arrays["nearest_runs.runs"] * np.nan}, "damaged"),
+        (lambda arrays: {"nearest_runs.kernel": arrays["nearest_runs.kernel"] * 0}, "damaged"),
         (lambda arrays: {"held_out": arrays["held_out"][0]}, "damaged"),
         (lambda arrays: {"longest": np.array(0)}, "damaged"),
     ],

@@ -98,7 +98,7 @@ def test_a_stored_forest_walks_as_scikit_learn_does():
     random = np.random.default_rng(0)
     rows, unseen = random.normal(size=(2, 600, 5)).astype(np.float32)
     grown = RandomForestClassifier(60, random_state=0).fit(rows, random.integers(0, 3, 600))
-    forest = Forest.from_sklearn([grown])
+    forest = Forest.from_sklearn(grown)
     assert (forest.leaves(unseen).T - forest.roots == grown.apply(unseen)).all()
     assert forest.tally(forest.leaves(unseen), 3) == pytest.approx(grown.predict_proba(unseen))
 

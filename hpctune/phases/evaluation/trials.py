@@ -16,6 +16,9 @@ from hpctune.phases.table import Span
 from hpctune.phases.training.distortions import crop_or_tile, stretch
 from hpctune.phases.training.examples import Example, ExampleSet
 
+MAX_DEFAULT_TRIALS = 300  # as in the paper
+MIN_TRACES_FOR_TEN_FOLDS = 100
+
 
 class Evaluation(Struct, frozen=True):
     score: Score
@@ -54,7 +57,17 @@ def is_continuous(data: ExampleSet) -> bool:
     return any(len(example.kernels) > 1 for example in data.examples)
 
 
+def trials_and_folds(data: ExampleSet, protocol: Protocol) -> tuple[int, int]:
+    """A small set gets fewer of both by default: more would join the same few traces again and again."""
+    traces = len(data.examples)
+    folds = 10 if traces >= MIN_TRACES_FOR_TEN_FOLDS or is_continuous(data) else 5
+    return protocol.trials or min(
+        traces, MAX_DEFAULT_TRIALS
+    ), folds if protocol.folds is None else protocol.folds
+
+
 def make_folds(data: ExampleSet, protocol: Protocol) -> list[Fold]:
+    trial_count, fold_count = trials_and_folds(data, protocol)
     random = np.random.default_rng(protocol.seed)
     if missing := sorted(set(protocol.leave_out) - set(data.labels)):
         raise HpctuneError(f"no trace is labelled {missing[0]!r}: give one such as {data.labels[0]!r}.")
@@ -68,16 +81,14 @@ def make_folds(data: ExampleSet, protocol: Protocol) -> list[Fold]:
             f"{len(known)} traces in {len(keys)} groups are too few to hold out {joined} "
             "and train on the rest: give more traces, or a lower --join."
         )
-    if protocol.folds or continuous:
-        count = min(protocol.folds or len(keys), len(keys), len(known) // joined)
+    if fold_count or continuous:
+        count = min(fold_count or len(keys), len(keys), len(known) // joined)
         fold = (random.permutation(len(keys)) % count)[group]
         held = [np.flatnonzero(fold == index) for index in range(count)]
     else:  # a model for each trial
-        held = [_draw(known, np.arange(len(known)), joined, random) for _ in range(protocol.trials)]
+        held = [_draw(known, np.arange(len(known)), joined, random) for _ in range(trial_count)]
     # Each trace is equally likely to be tested, however the groups fall.
-    ends = np.rint(np.cumsum([len(test) for test in held]) / sum(map(len, held)) * protocol.trials).astype(
-        int
-    )
+    ends = np.rint(np.cumsum([len(test) for test in held]) / sum(map(len, held)) * trial_count).astype(int)
     folds = []
     for test, trials in zip(held, np.diff(ends, prepend=0), strict=True):
         if continuous:
@@ -163,6 +174,8 @@ def evaluate(
 ) -> Evaluation:
     labelling.check_fits(training.method)
     data = PhaseModel.thinned(data, training)
+    trial_count, fold_count = trials_and_folds(data, protocol)
+    protocol = replace(protocol, trials=trial_count, folds=fold_count)
     folds = make_folds(data, protocol)
     total = sum(len(fold.trials) for fold in folds)
     tally, by_length = ScoreSums(), []

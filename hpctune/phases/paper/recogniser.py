@@ -42,7 +42,7 @@ class PaperRecogniser:
         rows = _describe([watts for watts, _ in pieces], options.dft_samples)
         kernel = np.searchsorted(labels, [label for _, label in pieces]).astype(np.int16)
         forest = Forest.from_sklearn(
-            [RandomForestClassifier(TREES, random_state=options.seed).fit(rows, kernel)]
+            RandomForestClassifier(TREES, random_state=options.seed).fit(rows, kernel)
         )
         return cls(forest, forest.leaves(rows), kernel, options.dft_samples)
 

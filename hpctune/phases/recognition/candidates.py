@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctune.phases.recognition.features import TraceSums
+from hpctune.phases.recognition.features import TraceFeatures
 from hpctune.phases.series import Floats, Indices
 
 MIN_STRENGTH = 8.0
@@ -15,8 +15,8 @@ NUDGE, FAR_TRANSITIONS, FAR_ENDS = 2, 24, 6
 class Candidates:
     """Intervals of one trace between `shortest` and `longest`, as arrays of starts and ends."""
 
-    def __init__(self, profile: TraceSums, shortest: int, longest: int) -> None:
-        self._strength, self._log_odds = profile.strength, profile.transition_log_odds
+    def __init__(self, trace: TraceFeatures, shortest: int, longest: int) -> None:
+        self._strength, self._log_odds = trace.strength, trace.log_odds
         self._shortest, self._longest = shortest, longest
         self._base = len(self._strength)  # an interval's code is start × base + end
         self._offered = np.empty(0, dtype=np.intp)

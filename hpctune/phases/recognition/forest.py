@@ -1,13 +1,12 @@
 """A forest as plain arrays. scikit-learn grows the trees; storing and using them needs only numpy."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.phases.series import Floats, Indices
+from hpctune.phases.series import Floats
 
 Features = NDArray[np.float32]
 WALKS_AT_ONCE = 1 << 15  # keeps the working arrays in cache
@@ -25,25 +24,25 @@ class Forest:
     vote: NDArray[np.int16]  # the class that a leaf stands for
 
     @classmethod
-    def from_sklearn(cls, ensembles: Sequence[Any]) -> "Forest":
-        """The trees of fitted ensembles whose classes are small integers."""
-        trees = [(tree.tree_, ensemble.classes_) for ensemble in ensembles for tree in ensemble.estimators_]
-        roots = np.cumsum([0] + [tree.node_count for tree, _ in trees[:-1]])
+    def from_sklearn(cls, ensemble: Any) -> "Forest":
+        """The trees of a fitted ensemble whose classes are small integers."""
+        trees = [tree.tree_ for tree in ensemble.estimators_]
+        roots = np.cumsum([0] + [tree.node_count for tree in trees[:-1]])
         children = []
-        for (tree, _), root in zip(trees, roots, strict=True):
+        for tree, root in zip(trees, roots, strict=True):
             pairs = np.column_stack([tree.children_left, tree.children_right])
             children.append(root + np.where(pairs < 0, np.arange(tree.node_count)[:, None], pairs))
-        exact = np.concatenate([tree.threshold for tree, _ in trees])
+        exact = np.concatenate([tree.threshold for tree in trees])
         threshold = exact.astype(np.float32)
         return cls(
             roots.astype(np.int32),
-            np.concatenate([np.maximum(tree.feature, 0) for tree, _ in trees]).astype(np.int16),
+            np.concatenate([np.maximum(tree.feature, 0) for tree in trees]).astype(np.int16),
             # Rounding down sends every float32 the way that the exact threshold would.
             np.where(threshold > exact, np.nextafter(threshold, np.float32(-np.inf)), threshold),
             np.concatenate(children).astype(np.int32),
-            np.concatenate([classes[tree.value[:, 0].argmax(axis=1)] for tree, classes in trees]).astype(
-                np.int16
-            ),
+            ensemble.classes_.astype(np.int16)[
+                np.concatenate([tree.value[:, 0].argmax(axis=1) for tree in trees])
+            ],
         )
 
     def is_sound(self, features: int, classes: int) -> bool:
@@ -64,9 +63,9 @@ class Forest:
             ((values >= 0) & (values < limit)).all() for values, limit in limits
         )
 
-    def leaves(self, rows: Features, trees: Indices | slice = slice(None)) -> NDArray[np.int32]:
-        """The leaf that each row reaches in each tree: (trees, rows)."""
-        roots = self.roots[trees]
+    def leaves(self, rows: Features, trees: int | None = None) -> NDArray[np.int32]:
+        """The leaf that each row reaches in each tree, or in the first `trees`: (trees, rows)."""
+        roots = self.roots[:trees]
         flat, children = np.ascontiguousarray(rows).ravel(), self.children.ravel()
         reached = np.repeat(roots, len(rows))
         for first in range(0, len(reached), WALKS_AT_ONCE):
@@ -87,3 +86,6 @@ class Forest:
         cells = self.vote[leaves] + np.arange(rows) * classes
         shares: Floats = np.bincount(cells.ravel(), minlength=rows * classes).reshape(rows, classes) / trees
         return shares
+
+    def votes(self, rows: Features, classes: int, trees: int | None = None) -> Floats:
+        return self.tally(self.leaves(rows, trees), classes)

@@ -2,7 +2,7 @@
 
 Each training run votes for its kernel with the odds
 
-    exp(setting · c) × (1 + (a × difference in log length)²)^-α × (1 + Σ w × difference²)^-β
+    exp(boundary features · c) × (1 + (a × difference in log length)²)^-α × (1 + Σ w × difference²)^-β
 
 against odds of 1 for "none of them". Training sets a, w, c, α and β by maximum likelihood, with
 each run itself left out. Length so counts for much where runs repeat exactly, and for
@@ -14,12 +14,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from hpctune.phases.recognition.features import LENGTH, SETTING
+from hpctune.phases.recognition.features import INNER, LENGTH, TEXTURE
 from hpctune.phases.recognition.forest import Features
 from hpctune.phases.series import Floats, Indices
 
-ITERATIONS = 40
+ITERATIONS = 30
 HOPELESS = 0.003  # added to each likelihood, so that a run with none like it cannot steer the fit
+COMPARED_RUNS = 100  # of each kernel, for its tolerance
+LONE_RUN_TOLERANCE = 0.25  # in standard deviations, for a kernel with one run
 MAX_LOG_ODDS = 25.0
 PAIRS_AT_ONCE = 1 << 16  # keeps the working arrays in cache
 
@@ -28,21 +30,20 @@ PAIRS_AT_ONCE = 1 << 16  # keeps the working arrays in cache
 class NearestRuns:
     runs: Features  # standardised
     kernel: NDArray[np.int16]
+    tolerance: Features  # (kernels, inner features): how far a run is from its closest repeat
     centre: Features
     spread: Features
-    parameters: (
-        Floats  # log w for each column up to the setting, c for each after it, a constant, log α, log β
-    )
+    parameters: Floats  # log w for each inner column, c for each other, a constant, log α, log β
 
     @classmethod
     def untrained(cls, runs: Features, kernel: Indices, rows: Features) -> "NearestRuns":
         centre, spread = rows.mean(axis=0), rows.std(axis=0) + np.float32(1e-6)
-        parameters = np.concatenate(
-            [np.full(SETTING, -2.5), np.zeros(len(centre) - SETTING), [3.0, 0.0, 1.6]]
-        )
+        parameters = np.concatenate([np.full(INNER, -2.5), np.zeros(len(centre) - INNER), [3.0, 0.0, 1.6]])
         parameters[[0, LENGTH]] = 2.0, 5.0
-        standard = (runs[:, :SETTING] - centre[:SETTING]) / spread[:SETTING]
-        return cls(standard, kernel.astype(np.int16), centre, spread, parameters)
+        standard = (runs[:, :INNER] - centre[:INNER]) / spread[:INNER]
+        return cls(
+            standard, kernel.astype(np.int16), _tolerance(standard, kernel), centre, spread, parameters
+        )
 
     def chances(self, rows: Features, kernels: int, hidden: NDArray[np.bool_] | None = None) -> Floats:
         """The chance that each row repeats a run of each kernel: (rows, kernels)."""
@@ -57,6 +58,19 @@ class NearestRuns:
         chances: Floats = by_kernel / (1 + by_kernel.sum(axis=1, keepdims=True))
         return chances
 
+    def distances(self, rows: Features, kernel: Indices) -> tuple[Floats, Floats]:
+        """Two distances from each row to the nearest run of its kernel.
+
+        The first is against how much that kernel's repeats differ. The second, in level and texture alone,
+        is against how much all intervals differ.
+        """
+        from_repeats, in_texture = np.zeros((2, len(rows)))
+        for index, row in enumerate((rows - self.centre) / self.spread):
+            gaps = self.runs[self.kernel == kernel[index]] - row[:INNER]
+            from_repeats[index] = np.log1p((gaps / self.tolerance[kernel[index]]) ** 2).mean(axis=1).min()
+            in_texture[index] = np.log1p(gaps[:, :TEXTURE] ** 2).mean(axis=1).min()
+        return from_repeats, in_texture
+
     def fitted(self, rows: Features, kernel: Indices, hidden: NDArray[np.bool_]) -> "NearestRuns":
         """`kernel` is negative for a row that is no whole kernel. `hidden` is (rows, runs)."""
         from scipy.optimize import minimize
@@ -65,8 +79,8 @@ class NearestRuns:
         visible, same = (~hidden).astype(np.float32), (kernel[:, None] == self.kernel).astype(np.float32)
 
         def loss(parameters: Floats) -> tuple[float, Floats]:
-            excess = parameters[:SETTING] + 3  # a weak prior keeps the weights of useless features small
-            value, gradient = 1e-4 * excess @ excess, np.pad(2e-4 * excess, (0, len(parameters) - SETTING))
+            excess = parameters[:INNER] + 3  # a weak prior keeps the weights of useless features small
+            value, gradient = 1e-4 * excess @ excess, np.pad(2e-4 * excess, (0, len(parameters) - INNER))
             for part in self._parts(len(rows)):
                 terms = _Odds(self.runs, standard[part], parameters)
                 odds = terms.odds * visible[part]
@@ -80,7 +94,7 @@ class NearestRuns:
                 )
             return float(value), gradient
 
-        bounds = [(-9, 11)] * SETTING + [(-20, 20)] * (len(self.centre) - SETTING + 1) + [(-3, 3)] * 2
+        bounds = [(-9, 11)] * INNER + [(-20, 20)] * (len(self.centre) - INNER + 1) + [(-3, 3)] * 2
         options = {"maxiter": ITERATIONS, "maxfun": ITERATIONS}
         best = minimize(loss, self.parameters, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
         return replace(self, parameters=best.x)
@@ -90,13 +104,25 @@ class NearestRuns:
         return [slice(first, first + step) for first in range(0, rows, step)]
 
 
+def _tolerance(runs: Features, kernel: Indices) -> Features:
+    gaps = np.full((kernel.max() + 1, INNER), LONE_RUN_TOLERANCE, np.float32)
+    for code in np.flatnonzero(np.bincount(kernel) > 1):
+        own = runs[kernel == code][:COMPARED_RUNS]
+        pairs = np.abs(own[:, None] - own)
+        closest = np.where(np.eye(len(own)), np.inf, pairs.mean(axis=2)).argmin(axis=1)
+        gaps[code] = pairs[np.arange(len(own)), closest].mean(axis=0)
+    # A kernel's few runs may agree by chance, so the other kernels have a say.
+    tolerance: Features = gaps + 0.3 * np.median(gaps, axis=0) + 0.003
+    return tolerance
+
+
 class _Odds:
     """The odds of each row against each run, and what their gradient needs."""
 
     def __init__(self, runs: Features, rows: Features, parameters: Floats) -> None:
         single = parameters.astype(np.float32)
-        self._runs, self._rows, self._setting = runs, rows[:, :SETTING], rows[:, SETTING:]
-        self._weights, self._exponents = np.exp(single[:SETTING]), np.exp(single[-2:])
+        self._runs, self._rows, self._boundaries = runs, rows[:, :INNER], rows[:, INNER:]
+        self._weights, self._exponents = np.exp(single[:INNER]), np.exp(single[-2:])
         length_weight, self._weights[LENGTH] = self._weights[LENGTH], 0
         self._in_length = 1 + length_weight * (rows[:, LENGTH, None] - runs[:, LENGTH]) ** 2
         self._in_rest = (self._rows * (-2 * self._weights)) @ runs.T
@@ -104,7 +130,7 @@ class _Odds:
         self._in_rest += (self._rows**2 @ self._weights)[:, None]
         np.maximum(self._in_rest, 1, out=self._in_rest)
         self._logs = np.log(self._in_length), np.log(self._in_rest)
-        log_odds = (self._setting @ single[SETTING:-3] + single[-3])[:, None] - self._exponents[
+        log_odds = (self._boundaries @ single[INNER:-3] + single[-3])[:, None] - self._exponents[
             0
         ] * self._logs[0]
         log_odds -= self._exponents[1] * self._logs[1]
@@ -120,4 +146,6 @@ class _Odds:
         by_weight[LENGTH] = -self._exponents[0] * np.vdot(by_log_odds, 1 - 1 / self._in_length)
         by_row = by_log_odds.sum(axis=1)
         by_exponent = -self._exponents * [np.vdot(by_log_odds, logs) for logs in self._logs]
-        return np.concatenate([by_weight, by_row @ self._setting, [by_row.sum()], by_exponent]).astype(float)
+        return np.concatenate([by_weight, by_row @ self._boundaries, [by_row.sum()], by_exponent]).astype(
+            float
+        )

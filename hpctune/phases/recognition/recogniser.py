@@ -1,84 +1,142 @@
-"""The default method at work: it weighs shape against repetition, and gathers the evidence on each tile."""
+"""The default method: tile a trace with the intervals that look most like whole runs of known kernels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from hpctune.phases.options import LabelOptions
-from hpctune.phases.recognition.features import FEATURES
-from hpctune.phases.recognition.forest import Forest
-from hpctune.phases.recognition.judging import Clues, Judge
-from hpctune.phases.recognition.novelty import Novelty
-from hpctune.phases.recognition.tiling import IntervalScores, Opinions, Tiler
+from hpctune.phases.recognition.candidates import Candidates, longest_path
+from hpctune.phases.recognition.features import FEATURES, INNER, SLOPES, TraceFeatures, with_length_at_level
+from hpctune.phases.recognition.forest import Features, Forest
+from hpctune.phases.recognition.judging import CONSTANTS, Constants, Tiles
+from hpctune.phases.recognition.nearest_runs import NearestRuns
+from hpctune.phases.recognition.transitions import TransitionFinder
+from hpctune.phases.segmentation.merging import GaussianCost, rank_boundaries
 from hpctune.phases.series import Floats, Indices
-from hpctune.phases.table import Span, named_spans
+from hpctune.phases.table import Span
 
-TEXTURE_WEIGHT = 0.2  # so texture decides only where no whole kernel fits
-SURE_REPEAT_WEIGHT = 3.0  # in a first tiling, which only all but certain repeats can sway
-REPEAT_WEIGHT = 12.0  # in a trace that is all repeats; it falls with the cube of their share
-REPEAT_NOVELTY = (0.6, 1.0)  # nearly all repeats lie under the first, and none over the second
+# Longer traces go block by block, which bounds the memory. Every candidate has a score for every kernel.
+BLOCK_SAMPLES, BLOCK_SCORES = 30_000, 1_000_000
+SCREENING_TREES = 8  # a candidate that all of these reject is scored no further
+REFINEMENTS = 2
+UNTESTED_ACCURACY = 0.75  # what is assumed of a model whose kernels have one run each
+PHASE_COST = 0.03  # of the usual length of a run; it keeps slivers out
+LEAST_WHOLE = 0.03  # where no whole run fits, as in a long idle stretch, the name alone still decides
+
+
+class Scores(NamedTuple):
+    """What the models make of some intervals. The last three are (intervals, kernels)."""
+
+    start: Indices
+    end: Indices
+    rows: Features
+    whole: Floats  # the share of trees that take it for a whole run of that kernel
+    name: Floats  # the share of trees that name that kernel, given that it is a whole run
+    repeat: Floats  # the chance that it repeats a training run of that kernel
+
+    @classmethod
+    def stack(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
-class Recogniser(Tiler):
-    names: Forest  # which kernel an interval is, given that it is a whole one
-    novelty: Novelty
-    judge: Judge
-    held_out: Indices  # samples by (as logged or distorted, kernel, answer); the last answer is `unknown`
+class Recogniser:
+    transitions: TransitionFinder
+    wholes: Forest  # which kernel an interval is a whole run of; the last class is "none"
+    names: Forest
+    nearest_runs: NearestRuns
+    held_out: Floats  # counts by (as logged or distorted, kernel, answer), from a test of the naming trees
+    kernels: int
+    tiny_w: float
+    shortest: int
+    usual: int
+    longest: int
 
     def is_sound(self, kernels: int) -> bool:
-        counted = self.held_out.shape == (2, kernels, kernels + 1)
-        return counted and super().is_sound(kernels) and self.names.is_sound(FEATURES, kernels)
+        return (
+            self.kernels == kernels
+            and min(self.shortest, self.usual, self.longest, self.tiny_w) > 0
+            and np.array_equal(np.unique(self.nearest_runs.kernel), np.arange(kernels))
+            and self.nearest_runs.tolerance.shape == (kernels, INNER)
+            and self.held_out.shape == (2, kernels, kernels)
+            and self.wholes.is_sound(FEATURES, kernels + 1)
+            and self.names.is_sound(FEATURES + len(SLOPES), kernels)
+        )
 
     def label(
         self, watts: Floats, labels: Sequence[str], options: LabelOptions
     ) -> tuple[list[Span], Indices]:
         """The phases, and the boundaries between the tiles that they are made of."""
-        tiles = self.tile(watts)
-        evidence = Clues(*tiles.evidence.T)
-        unknown = self.judge.is_unknown(evidence) & options.unknown
-        edges = np.append(0, tiles.end)
-        names = [labels[kernel] for kernel in tiles.kernel]
-        return named_spans(edges, names, self.judge.confidence(evidence), unknown), edges
+        block = max(min(BLOCK_SAMPLES, BLOCK_SCORES // self.kernels), 3 * self.longest)
+        spans: list[Span] = []
+        done = 0
+        while done < len(watts):
+            tiles = self.tile(self.score(watts[done : done + block]), CONSTANTS)
+            found = tiles.spans(labels, CONSTANTS, options.unknown)
+            # The block's end may have cut a kernel, so that part is done again.
+            if done + block < len(watts):
+                found = [span for span in found if span.start < block - self.longest]
+            spans += [span._replace(start=done + span.start, end=done + span.end) for span in found]
+            done = spans[-1].end
+        return spans, np.array([0, *(span.end for span in spans)])
 
-    def _score(self, opinions: Opinions) -> IntervalScores:
-        """Each interval as the kernel whose shape it has and, if that is another, as the one it repeats."""
-        start, end, rows, passed, votes, repeats, texture = opinions
-        whole = votes.sum(axis=1, keepdims=True)
-        shape = votes + TEXTURE_WEIGHT * texture
-        shape[passed] += whole[passed] * self.names.tally(self.names.leaves(rows[passed]), self.kernels)
-        by_shape, by_repeat = shape.argmax(axis=1), repeats.argmax(axis=1)
-        second = np.flatnonzero(passed & (by_shape != by_repeat))
-        row, kernel = np.append(np.arange(len(start)), second), np.append(by_shape, by_repeat[second])
-        evidence = np.column_stack([shape[row, kernel], repeats[row, kernel], whole[row, 0]])
-        return IntervalScores(start[row], end[row], kernel, evidence)
+    def score(self, watts: Floats) -> Scores:
+        """The first candidates, and in further rounds those around the best tiling so far."""
+        strength = rank_boundaries(GaussianCost(watts), len(watts))
+        trace = TraceFeatures(watts, self.tiny_w, strength, self.transitions)
+        candidates = Candidates(trace, self.shortest, self.longest)
+        scores = self._score_intervals(trace, *candidates.first())
+        for _ in range(REFINEMENTS):
+            chosen, _ = self._best_tiling(scores, 0, 0)
+            more = self._score_intervals(trace, *candidates.around(np.append(0, scores.end[chosen])))
+            scores = Scores.stack([scores, more])
+        return scores
 
-    def _choose(self, scores: IntervalScores) -> IntervalScores:
-        """Level and length count as far as the trace as a whole turns out to repeat training runs.
-
-        Otherwise any piece of a long kernel that happens to match a short one's run would win.
-        """
-        shape, repeat, whole = scores.evidence.T
-        tiles = scores.best_tiling(shape + SURE_REPEAT_WEIGHT * np.sqrt(whole) * repeat**8)
-        repeated = np.average(tiles.evidence[:, 1], weights=np.sqrt(tiles.end - tiles.start))
-        return scores.best_tiling(shape + REPEAT_WEIGHT * repeated**3 * np.sqrt(whole) * repeat)
-
-    def _examine(self, tiles: IntervalScores, opinions: Opinions) -> IntervalScores:
-        own = np.arange(len(tiles.kernel)), tiles.kernel
-        names = self.names.tally(self.names.leaves(opinions.rows), self.kernels)
-        novelty = self.novelty.of(opinions.rows, tiles.kernel)
-        # Where kernels are easy to tell apart, the nearest runs learn to overlook most of the texture.
-        repeat = opinions.repeats[own] * np.interp(novelty, REPEAT_NOVELTY, (1, 0))
-        # What the other tiles say of the trace. With none, it is an even chance.
-        weight = np.sqrt(tiles.end - tiles.start)
-        prior = 0.1 * weight.mean()
-        others = (weight @ repeat - weight * repeat + prior / 2) / (weight.sum() - weight + prior)
-        evidence = Clues(
-            name=1 - (1 - names[own]) * self.kernels / max(self.kernels - 1, 1),
-            whole=opinions.votes[own],
-            repeat=repeat,
-            others_repeat=others,
-            novelty=novelty,
+    def tile(self, scores: Scores, constants: Constants) -> Tiles:
+        """The best tiling, with the evidence on each tile."""
+        # Some runs meet with no visible step, so a repeat may count as a whole run whatever the trees say.
+        # That is safe only in a trace of repeats: elsewhere, a piece of a long kernel may match a short run.
+        chosen, kernel = self._best_tiling(scores, 0, 0)
+        lengths = np.diff(scores.end[chosen], prepend=0)
+        repeated = np.average(scores.repeat[chosen, kernel], weights=np.sqrt(lengths))
+        support = constants.repeat_support * repeated
+        chosen, kernel = self._best_tiling(scores, constants.whole_weight, support)
+        from_repeats, in_texture = self.nearest_runs.distances(scores.rows[chosen], kernel)
+        right, tested = np.trace(self.held_out[0]), self.held_out[0].sum()
+        return Tiles(
+            edges=np.append(0, scores.end[chosen]),
+            kernel=kernel,
+            whole=scores.whole[chosen, kernel],
+            name=scores.name[chosen, kernel],
+            repeat=scores.repeat[chosen, kernel],
+            distance_from_repeats=from_repeats,
+            distance_in_texture=in_texture,
+            held_out_accuracy=right / tested if tested else UNTESTED_ACCURACY,
         )
-        return tiles._replace(evidence=np.column_stack(evidence))
+
+    def _best_tiling(
+        self, scores: Scores, whole_weight: float, repeat_support: float
+    ) -> tuple[Indices, Indices]:
+        """The intervals of the greatest summed length × score, and their kernels."""
+        is_whole = (scores.whole + repeat_support * scores.repeat).sum(axis=1, keepdims=True) + LEAST_WHOLE
+        score = is_whole * (scores.name + scores.repeat) + whole_weight * scores.whole
+        length = scores.end - scores.start
+        # An interval under the shortest is offered only so that some tiling exists, so it costs more.
+        cost = np.where(length < self.shortest, self.shortest, PHASE_COST * self.usual)
+        weight = length * score.max(axis=1) - cost
+        chosen = longest_path(scores.start, scores.end, weight)
+        return chosen, score[chosen].argmax(axis=1)
+
+    def _score_intervals(self, trace: TraceFeatures, start: Indices, end: Indices) -> Scores:
+        rows = trace.describe(start, end)
+        for_names = with_length_at_level(rows)
+        whole = self.wholes.votes(rows, self.kernels + 1, SCREENING_TREES)[:, :-1]
+        passed = whole.any(axis=1)
+        name, repeat = np.zeros_like(whole), np.zeros_like(whole)
+        name[~passed] = self.names.votes(for_names[~passed], self.kernels, SCREENING_TREES)
+        whole[passed] = self.wholes.votes(rows[passed], self.kernels + 1)[:, :-1]
+        name[passed] = self.names.votes(for_names[passed], self.kernels)
+        repeat[passed] = self.nearest_runs.chances(rows[passed], self.kernels)
+        return Scores(start, end, rows, whole, name, repeat)

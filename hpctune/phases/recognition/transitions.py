@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hpctune.phases.recognition.forest import Features
 from hpctune.phases.segmentation.merging import prefix
@@ -61,7 +62,7 @@ class TransitionFinder:
     output_bias: float
 
     @classmethod
-    def train(cls, rows: Features, is_transition: Indices, seed: int) -> "TransitionFinder":
+    def train(cls, rows: Features, is_transition: NDArray[np.bool_], seed: int) -> "TransitionFinder":
         from sklearn.neural_network import MLPClassifier
 
         centre, spread = rows.mean(axis=0), np.maximum(rows.std(axis=0), 0.3)

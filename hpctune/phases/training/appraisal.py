@@ -9,7 +9,7 @@ from msgspec import Struct
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.recognition.recogniser import Recogniser
 from hpctune.phases.table import IDLE
-from hpctune.phases.training.augmentation import REPEAT_LENGTH_OCTAVES, REPEAT_LEVEL_OCTAVES
+from hpctune.phases.training.runs import REPEAT_LENGTH_OCTAVES, REPEAT_LEVEL_OCTAVES
 
 ENOUGH_RUNS = 3
 MISTAKEN_SHARE = 0.3
@@ -17,7 +17,7 @@ LISTED = 4
 
 
 class HeldOut(Struct, frozen=True):
-    """The share of samples named right in runs that were held out, together with their close repeats."""
+    """The share of samples named right in whole runs, each held out together with its close repeats."""
 
     accuracy: float
     distorted_accuracy: float  # of copies at other lengths and levels
@@ -31,10 +31,10 @@ class Appraisal(Struct, frozen=True):
 def appraise(model: PhaseModel) -> Appraisal:
     notices = _thin_data(model)
     recogniser = model.recogniser
-    if not (isinstance(recogniser, Recogniser) and recogniser.held_out.any()):
+    if not (isinstance(recogniser, Recogniser) and recogniser.held_out.any(axis=(1, 2)).all()):
         return Appraisal(None, notices)
     logged = recogniser.held_out[0]
-    shares = logged[:, :-1] / np.maximum(logged.sum(axis=1, keepdims=True), 1) * (1 - np.eye(len(logged)))
+    shares = logged / np.maximum(logged.sum(axis=1, keepdims=True), 1) * (1 - np.eye(len(logged)))
     mistaken = [
         f"{model.labels[kernel]} for {model.labels[shares[kernel].argmax()]}"
         for kernel in np.argsort(-shares.max(axis=1))
