@@ -24,7 +24,7 @@ from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.naming.likeness import name_by_likeness
 from hpctune.phases.options import Protocol, TrainOptions
-from hpctune.phases.recognition.judging import Constants, Tiles
+from hpctune.phases.recognition.judging import ScoreConstants, Tiles
 from hpctune.phases.recognition.transitions import TransitionFinder
 from hpctune.phases.segmentation.merging import segment
 from hpctune.phases.training.examples import sample_labels
@@ -55,7 +55,7 @@ SPLITS = [
     Split("recordings", "g5k-npb-sessions", Protocol(folds=3)),
     Split("recordings", "odroid-parsec-sessions", Protocol(folds=4)),
 ]
-WEIGHTS = [Constants(*values) for values in itertools.product((0.0, 0.5), (0.0, 1.0, 2.0))]
+WEIGHTS = [ScoreConstants(*values) for values in itertools.product((0.0, 0.5), (0.0, 1.0, 2.0))]
 LIMITS = np.arange(0.02, 5, 0.02).round(2).tolist()
 # The most accuracy that each sign of `unknown` may cost on any split that chooses. Together they stay under a
 # point. The second is strict, because a new configuration also moves a kernel far from its runs.
@@ -174,7 +174,7 @@ def report(trials, left_out):
         constants = choose({split: each for split, each in answers.items() if split.source != source})
         print(f"{source}, by the other sets' {constants}")
         for split in (split for split in trials if split.source == source):
-            own = answers[split][Constants(*constants[:2])]
+            own = answers[split][ScoreConstants(*constants[:2])]
             figures = summarise(trials[split], own, constants, split, left_out[split])
             if split.kind in ("repeats", "configurations"):
                 for name, change in WITHOUT.items():

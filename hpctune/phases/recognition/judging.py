@@ -10,7 +10,7 @@ from hpctune.phases.series import Floats, Indices
 from hpctune.phases.table import UNKNOWN, Span
 
 
-class Constants(NamedTuple):
+class ScoreConstants(NamedTuple):
     """What `benchmarks/phases_accuracy.py` chooses."""
 
     whole_weight: float  # of the whole-run trees' own choice of kernel
@@ -19,7 +19,7 @@ class Constants(NamedTuple):
     unknown_limits: tuple[float, ...] = ()  # one for each sign of an unknown kernel
 
 
-CONSTANTS = Constants(0.5, 1.0, (4.98, 3.92, -1.91), (0.66, 0.46))
+CONSTANTS = ScoreConstants(0.5, 1.0, (4.98, 3.92, -1.91), (0.66, 0.46))
 
 
 class Tiles(NamedTuple):
@@ -56,7 +56,7 @@ class Tiles(NamedTuple):
         odd_one_out = self.others_repeat * self.distance_from_repeats * misfit
         return np.array([odd_one_out, self.distance_in_texture * (1 - self.whole)])
 
-    def spans(self, labels: Sequence[str], constants: Constants, allow_unknown: bool) -> list[Span]:
+    def spans(self, labels: Sequence[str], constants: ScoreConstants, allow_unknown: bool) -> list[Span]:
         *weights, bias = constants.confidence_weights
         confidence = 1 / (1 + np.exp(-self.evidence @ weights - bias))
         is_over_limit = np.array(constants.unknown_limits) < self.signs_of_unknown().T

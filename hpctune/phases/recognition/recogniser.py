@@ -10,7 +10,7 @@ from hpctune.phases.options import LabelOptions
 from hpctune.phases.recognition.candidates import Candidates, longest_path
 from hpctune.phases.recognition.features import FEATURES, INNER, SLOPES, TraceFeatures, with_length_at_level
 from hpctune.phases.recognition.forest import Features, Forest
-from hpctune.phases.recognition.judging import CONSTANTS, Constants, Tiles
+from hpctune.phases.recognition.judging import CONSTANTS, ScoreConstants, Tiles
 from hpctune.phases.recognition.nearest_runs import NearestRuns
 from hpctune.phases.recognition.transitions import TransitionFinder
 from hpctune.phases.segmentation.merging import GaussianCost, rank_boundaries
@@ -94,7 +94,7 @@ class Recogniser:
             scores = Scores.stack([scores, more])
         return scores
 
-    def tile(self, scores: Scores, constants: Constants) -> Tiles:
+    def tile(self, scores: Scores, constants: ScoreConstants) -> Tiles:
         """The best tiling, with the evidence on each tile."""
         # Some runs meet with no visible step, so a repeat may count as a whole run whatever the trees say.
         # That is safe only in a trace of repeats: elsewhere, a piece of a long kernel may match a short run.
