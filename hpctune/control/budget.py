@@ -4,7 +4,7 @@ import math
 
 from hpctune.control.account.job import Account
 from hpctune.control.account.region import BOUND_SIGMAS, Loss
-from hpctune.model.plan import JobState
+from hpctune.model.plan import JobState, beat_s
 from hpctune.model.settings import Grid
 from hpctune.policies.tuner import Settings
 
@@ -19,6 +19,8 @@ RESERVE_SHARE = 0.3  # up to this share of the budget.
 class Budget:
     def __init__(self, account: Account, grid: Grid, state: JobState) -> None:
         self._account, self._grid, self._state = account, grid, state
+        # A base goes on after its round, until the next has been planned and has reached every node.
+        self.tail_s = beat_s(state.elapsed_s) + state.lead_s
         self.shares = account.recent_shares()
         self._losses = account.losses()
         own_s = max(loss.upper_s(BOUND_SIGMAS) for loss in self._losses)

@@ -81,8 +81,8 @@ class Planner:
     def _outlook(
         self, state: JobState, budget: Budget, slot_s: float, slot_count: int, running: set[CallPath]
     ) -> Outlook:
-        two_rounds_s = 2 * slot_count * slot_s
-        even_loss = budget.even_loss(max(SPENDING_SHARE * state.elapsed_s, two_rounds_s), self._worst_loss)
+        round_s = slot_count * slot_s
+        even_loss = budget.even_loss(max(SPENDING_SHARE * state.elapsed_s, 2 * round_s), self._worst_loss)
         return Outlook(
             {
                 path: RegionOutlook(path in running, region.measured_settings, region.unmeasured_loss)
@@ -90,7 +90,7 @@ class Planner:
             },
             budget.shares,
             allowed_loss=max(MIN_ALLOWED * self._account.max_loss, even_loss),
-            bold_loss=budget.even_loss(two_rounds_s, self._worst_loss),
+            bold_loss=budget.even_loss(round_s, self._worst_loss),
             elapsed_s=state.elapsed_s,
             slot_s=slot_s,
             offset_w=state.offset_w,
@@ -105,7 +105,7 @@ class Planner:
         shorter = max(MIN_SLOTS, wanted // 3)
         for base in wishes:
             for slot_count in dict.fromkeys((wanted, shorter, max(MIN_SLOTS, wanted // 9))):
-                if budget.room_s(base, slot_count * slot_s) >= 0:
+                if budget.room_s(base, slot_count * slot_s + budget.tail_s) >= 0:
                     return base, slot_count
         return {}, shorter
 
@@ -113,7 +113,7 @@ class Planner:
         self, budget: Budget, outlook: Outlook, base: Settings, slots: int
     ) -> list[Settings]:
         """A trial must be affordable at its worst case."""
-        left = budget.room_for_trials_s(base, slots * outlook.slot_s) / outlook.slot_s
+        left = budget.room_for_trials_s(base, slots * outlook.slot_s + budget.tail_s) / outlook.slot_s
         most = min(MAX_TRIALS, slots // 3 if any(base.values()) else slots - 3)
         trials = []
         for trial in self.tuner.trials(outlook, base, most, left)[:most]:

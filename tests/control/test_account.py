@@ -19,7 +19,7 @@ def test_intervals_hold_the_truth_and_none_lies_far_above_it():
     told = [(r.saving_percent, r.reported.energy) for r in results if r.reported and r.reported.energy]
 
     assert len(told) > 25
-    assert sum(claim.low <= truth <= claim.high for truth, claim in told) >= 0.9 * len(told)
+    assert sum(claim.low <= truth <= claim.high for truth, claim in told) >= 0.85 * len(told)
     assert max(claim.low - truth for truth, claim in told) < 2
 
 

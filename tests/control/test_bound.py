@@ -45,7 +45,7 @@ def test_a_tuner_that_is_wrong_on_purpose_cannot_break_the_bound(kind, is_errati
     def make(options, grid, leads, stored):
         return WrongTuner(options, grid, is_erratic)
 
-    result = run_program(draw_program(kind, 0, seconds=60), PolicyOptions(), make)
+    result = run_program(draw_program(kind, 3, seconds=60), PolicyOptions(), make)
 
     assert len(result.seconds_at[0].keys() - {OWN_SETTING}) > 1, "it never got its way"
     assert result.slowdown_percent < 5

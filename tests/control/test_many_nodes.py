@@ -1,11 +1,11 @@
 from dataclasses import replace
 
-import msgspec
 import pytest
 
 from hpctune.model.plan import FAN_OUT, depth_of, parent_of
 from hpctune.simulation import cluster, job
 from hpctune.simulation.scenario import Fault
+from hpctune.store import codec
 from tests.support.tuning import chosen, region, run
 
 
@@ -59,7 +59,7 @@ def test_the_leader_handles_no_more_messages_or_bytes_in_a_larger_job(clusters):
     for nodes in (20, 80):
         run(region(1), nodes=nodes, agents=nodes, turns=24, message_loss=0)
         own = [message for sender, message in clusters[-1].messages if 0 in (sender, message.node)]
-        loads.append((len(own), sum(len(msgspec.msgpack.encode(message.body)) for message in own)))
+        loads.append((len(own), sum(len(codec.encode(message.body)) for message in own)))
 
     assert loads[1][0] < 1.2 * loads[0][0] and loads[1][1] < 1.5 * loads[0][1]
 

@@ -205,7 +205,7 @@ class RegionAccount:
             return None
         scale = spent.seconds / self.seconds  # The windows are one rank's, and the entry is the node's.
         lost_s = min(0.9 * spent.seconds, scale * (loss.measured_s + loss.unmeasured_s / 2))
-        power_scale = scale / min(1.0, max(0.1, self._unmeasured.window_seconds / self.seconds))
+        power_scale = scale / max(0.5, self._unmeasured.coverage)
         untuned_w = (spent.joules - power_scale * float(power.effect[0])) / spent.seconds
         sigma_j = power_scale * math.sqrt(correlation * power.squared_weights * self._power.variance[0])
         return Entry(

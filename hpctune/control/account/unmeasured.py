@@ -15,8 +15,8 @@ class Unmeasured:
 
     def __init__(self) -> None:
         self.seconds = self.worst_s = 0.0  # of all the region's time
-        self.window_seconds = 0.0
-        self._covered_worst_s = self._open_window_s = self._open_worst_s = 0.0
+        self._windows_s = 0.0
+        self._windows_worst_s = self._withdrawn_s = self._open_worst_s = 0.0
         self._over_cap_s = [0.0] * len(CAPS)
         self._recent: deque[tuple[float, float, float]] = deque(maxlen=RECENT_WINDOWS)
 
@@ -28,37 +28,43 @@ class Unmeasured:
         each = window.observation
         paced_s, usual_s = window.pace * each.work, window.usual_pace * each.work
         if window.is_long:
-            self._recent.append((self.window_seconds, paced_s, 0.0))
+            self._recent.append((self._windows_s, paced_s, 0.0))
             # Untuned, it might have been short enough to count, and would then have counted up to the cap.
             might_count = paced_s - each.worst_s <= LONG * usual_s
             for index, cap in enumerate(CAPS):
                 self._over_cap_s[index] += each.worst_s + ((cap - 1) * usual_s if might_count else 0.0)
         elif paced_s > CAPS[0] * usual_s:
             if window.is_base:
-                self._recent.append((self.window_seconds, paced_s, usual_s))
+                self._recent.append((self._windows_s, paced_s, usual_s))
             for index, cap in enumerate(CAPS):
                 self._over_cap_s[index] += min(each.worst_s, max(0.0, paced_s - cap * usual_s))
-        self.window_seconds += each.seconds
-        self._covered_worst_s += each.worst_s
-        self._open_window_s, self._open_worst_s = usual_s, each.worst_loss * usual_s
+        self._windows_s += each.seconds
+        self._windows_worst_s += each.worst_s
+        self._open_worst_s = each.worst_loss * usual_s if each.worst_loss else self._open_worst_s
 
     def withdraw(self, window: PacedWindow) -> None:
         """The window turns out to be of a phase that nothing has measured."""
-        self._covered_worst_s -= window.observation.worst_s
+        self._withdrawn_s += window.observation.worst_s
+
+    @property
+    def coverage(self) -> float:
+        """The share of the tuned time that lies in windows."""
+        seen_s = self._windows_worst_s + self._open_worst_s
+        return min(1.0, seen_s / self.worst_s) if seen_s and self.worst_s else 1.0
 
     def charge_s(self, cap_index: int) -> float:
         """The window that is still open is not held against the region."""
-        uncovered_s = max(0.0, self.worst_s - self._covered_worst_s - self._open_worst_s)
-        return self._over_cap_s[cap_index] + uncovered_s
+        uncovered_s = max(0.0, self.worst_s - self._windows_worst_s - self._open_worst_s)
+        return self._over_cap_s[cap_index] + uncovered_s + self._withdrawn_s
 
     def foreseen_loss(self, cap_index: int, worst_losses: Floats) -> Floats:
         """The share of the time that would be charged at settings with these worst cases."""
-        uncovered = max(0.0, 1 - (self.window_seconds + self._open_window_s) / max(self.seconds, 1e-9))
+        uncovered = 1 - self.coverage
         if not self._recent:
             return uncovered * worst_losses
         starts_s, paced_s, usual_s = np.array(self._recent).T
         over_cap_s = np.maximum(paced_s - CAPS[cap_index] * usual_s, 0)
         charged_s = np.minimum(over_cap_s[:, None], paced_s[:, None] * worst_losses).sum(axis=0)
         since_s = starts_s[0] if len(self._recent) == RECENT_WINDOWS else 0.0
-        losses: Floats = uncovered * worst_losses + charged_s / (self.window_seconds - since_s)
+        losses: Floats = uncovered * worst_losses + charged_s / (self._windows_s - since_s)
         return losses
