@@ -206,7 +206,7 @@ class NodeRun:
                 self._ends.without_status += message.without_status
                 for exit_status in message.exit_statuses:
                     self._ends.add(exit_status)
-            case messages.Interrupted():
+            case messages.Cancelled():
                 self._ends.interrupted = True
             case messages.Stopping() if not self._is_stopping:
                 self._ends.interrupted = self._is_stopping = True

@@ -27,7 +27,6 @@ class Planner:
         self.tuner, self._account, self._grid = tuner, account, grid
         self._chance = random.Random(tuner.seed)
         self._worst_loss = 0.0  # of the latest base that was tuned
-        self._had_reference = False
         self._audited_s = self._spare_s = 0.0
 
     def is_overspending(self, state: JobState) -> bool:
@@ -55,15 +54,11 @@ class Planner:
         references = []
         if any(base.values()):
             self._worst_loss = budget.worst_loss(base)
-            spacing = self._spacing(base, shares, age_slots)
-            # Where references are needed so seldom, every other round can do without.
-            if is_check or not self._had_reference or spacing < 2 * slot_count:
-                references = self._draw_references(slot_count, spacing)
+            references = self._draw_references(slot_count, self._spacing(base, shares, age_slots))
         elif trials:  # The base is the reference, so the round can end with its trials.
             slot_count = min(slot_count, 2 * len(trials) + 2)
         elif age_slots < MIN_SLOTS:  # The tuner needs only the power of a new phase.
             slot_count = 2
-        self._had_reference = bool(references)
         free = [slot for slot in range(1, slot_count - 1) if slot not in references]
         settings = [
             RegionSettings(

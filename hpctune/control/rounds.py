@@ -62,7 +62,7 @@ class Rounds:
         self._visits: dict[int, tuple[CallPath, Setting]] = {}  # by rank: the setting that its visit keeps
         self._unsent: list[Observation] = []
         self._own_regions: set[CallPath] = set()  # that this node runs
-        self._heard_s = self._aged_s = 0.0
+        self._heard_s, self._aged_s = -math.inf, 0.0
         self._side_by_side, self._core_scale = False, 1.0
 
     def _round_at(self, time_s: float) -> _LocalRound | None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Settings = dict[CallPath, Setting]
 
 
-class Comparison(NamedTuple):
+class SettingComparison(NamedTuple):
     """A setting against the round's base, as logarithms of ratios."""
 
     setting: Setting
@@ -29,7 +29,7 @@ class RoundResult(NamedTuple):
     seconds: float
     pace: float  # seconds per unit of work at the base
     watts: float  # as metered, at the base
-    comparisons: list[Comparison]
+    comparisons: list[SettingComparison]
     time_variance: float  # of one comparison
     power_variance: float
 

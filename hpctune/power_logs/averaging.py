@@ -22,7 +22,7 @@ class Averaged(NamedTuple):
     last_s: float
 
 
-class Series(NamedTuple):
+class AveragedSeries(NamedTuple):
     time_s: Floats
     watts: Floats
     averaged: Averaged | None = None
@@ -104,10 +104,12 @@ class SeriesBuffer:
             self._bins = self._bins._replace(number=self._bins.number >> 1).merged()
             self._halvings += 1
 
-    def finish(self) -> Series:
+    def finish(self) -> AveragedSeries:
         if self._bins is None:
             parts = self._take_power()
-            return Series(*Rows.joined(parts)[:2]) if parts else Series(np.empty(0), np.empty(0))
+            return (
+                AveragedSeries(*Rows.joined(parts)[:2]) if parts else AveragedSeries(np.empty(0), np.empty(0))
+            )
         self.fill_bins()
         (_, first_s, held_s, energy_j), totals = self._bins, self._totals
         # Rows that came out of order were each held until the next one of their own piece.
@@ -115,7 +117,7 @@ class SeriesBuffer:
         averaged = Averaged(
             until_next_s, totals.samples, totals.missing, totals.sum_w / totals.samples, totals.last_s
         )
-        return Series(first_s, energy_j / held_s, averaged)
+        return AveragedSeries(first_s, energy_j / held_s, averaged)
 
     def _take_power(self) -> list[Rows]:
         if not self._waiting:

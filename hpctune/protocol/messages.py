@@ -84,7 +84,7 @@ class Stopping(_Message):
     """The job got SIGTERM, so SIGKILL may follow at any moment."""
 
 
-class Interrupted(_Message):
+class Cancelled(_Message):
     """The job got SIGINT."""
 
 
@@ -108,7 +108,7 @@ class Farewell(_Message):
     lines: list[str]
 
 
-_OfTheEnd = FollowersEnded | Stopping | Interrupted | WrapperLeaves | Goodbye
+_OfTheEnd = FollowersEnded | Stopping | Cancelled | WrapperLeaves | Goodbye
 FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | LaunchesByItself | _OfTheEnd
 FromAgent = ClocksSet | Farewell
 Incoming = TypeVar("Incoming")

@@ -268,6 +268,6 @@ class _WrapperNews:
         self.ended = not words or self.exit_status is not None
         news: dict[bytes, messages.FromWatcher] = {
             b"stopping": messages.Stopping(),
-            b"interrupted": messages.Interrupted(),
+            b"interrupted": messages.Cancelled(),
         }
         return [message for word, message in news.items() if word in words]

@@ -26,13 +26,13 @@ LIVE = Conditions(
 
 
 @dataclass(frozen=True)
-class Program:
+class ModelledProgram:
     regions: list[ModelledRegion]
     conditions: Conditions = LIVE
     earlier: list[ModelledRegion] | None = None  # a run before it, whose stored evidence it starts from
 
 
-def draw_program(kind: str, seed: int, seconds: float | None = None) -> Program:
+def draw_program(kind: str, seed: int, seconds: float | None = None) -> ModelledProgram:
     """Unless its length is given, it ends at any time from half a minute to three."""
     chance = random.Random(f"{kind} {seed}")
     program = KINDS[kind](chance)
@@ -69,39 +69,41 @@ def _opposites(chance: random.Random) -> tuple[Surface, Surface]:
 _QUIET = replace(LIVE, noise=0.0)
 
 
-def _regions(chance: random.Random) -> Program:
+def _regions(chance: random.Random) -> ModelledProgram:
     window_s, spread = chance.choice([None, WINDOW_S]), chance.choice([0, 0, 0.1, 0.3])
     regions = [
         ModelledRegion(f"part {n}", (_surface(chance),), _between(chance, 0.15, 1), window_s, spread)
         for n in range(chance.randint(1, 4))
     ]
-    return Program(regions, _QUIET)
+    return ModelledProgram(regions, _QUIET)
 
 
-def _long_steps(chance: random.Random) -> Program:
+def _long_steps(chance: random.Random) -> ModelledProgram:
     usual, other = _opposites(chance)
     seconds, share = _between(chance, 0.15, 2), _between(chance, 0.03, 0.6)
     extra = ExtraSteps(other, share * WINDOW_S / seconds, seconds, chance.choice([0, 0.1, 0.7]))
-    return Program([replace(_loop(usual), extra=extra)], _QUIET)
+    return ModelledProgram([replace(_loop(usual), extra=extra)], _QUIET)
 
 
-def _rebuilds(chance: random.Random) -> Program:
+def _rebuilds(chance: random.Random) -> ModelledProgram:
     usual, other = _opposites(chance)
     extra = ExtraSteps(
         other, _between(chance, 0.05, 1), _between(chance, 0.01, 0.08), 0.05, chance.random() < 0.5
     )
-    return Program([replace(_loop(usual), extra=extra)], replace(_QUIET, growth=chance.uniform(0, 0.5)))
+    return ModelledProgram(
+        [replace(_loop(usual), extra=extra)], replace(_QUIET, growth=chance.uniform(0, 0.5))
+    )
 
 
-def _changing(chance: random.Random) -> Program:
+def _changing(chance: random.Random) -> ModelledProgram:
     usual, other = _opposites(chance)
     episodes = Episodes(
         other, _between(chance, 2, 150), chance.uniform(0.05, 0.6), chance.choice([1, 1, 0.7, 1.5])
     )
-    return Program([replace(_loop(usual), episodes=episodes)], _QUIET)
+    return ModelledProgram([replace(_loop(usual), episodes=episodes)], _QUIET)
 
 
-def _changing_unseen(chance: random.Random) -> Program:
+def _changing_unseen(chance: random.Random) -> ModelledProgram:
     """Power does not show the change."""
     program = _changing(chance)
     (loop,) = program.regions
@@ -111,12 +113,12 @@ def _changing_unseen(chance: random.Random) -> Program:
     return replace(program, regions=[replace(loop, episodes=replace(loop.episodes, surface=hidden))])
 
 
-def _periodic(chance: random.Random) -> Program:
+def _periodic(chance: random.Random) -> ModelledProgram:
     conditions = replace(_QUIET, wave=_between(chance, 0.03, 0.5), wave_s=_between(chance, 0.3, 30))
-    return Program([_loop(_surface(chance))], conditions)
+    return ModelledProgram([_loop(_surface(chance))], conditions)
 
 
-def _drifting(chance: random.Random) -> Program:
+def _drifting(chance: random.Random) -> ModelledProgram:
     conditions = replace(
         _QUIET,
         growth=chance.uniform(-0.3, 1),
@@ -124,20 +126,20 @@ def _drifting(chance: random.Random) -> Program:
         jump=chance.choice([0, 0.15, 0.4]),
         outlier_chance=chance.choice([0, 0.03, 0.1]),
     )
-    return Program([_loop(_surface(chance))], conditions)
+    return ModelledProgram([_loop(_surface(chance))], conditions)
 
 
-def _waiting(chance: random.Random) -> Program:
+def _waiting(chance: random.Random) -> ModelledProgram:
     loads, move_s = (1.0, chance.uniform(0.3, 0.9)), _between(chance, 0.2, 100)
     conditions = replace(_QUIET, nodes=2) if chance.random() < 0.3 else replace(_QUIET, ranks_per_node=2)
     loop = replace(_loop(_surface(chance)), loads=loads, loads_move_s=move_s)
-    return Program([loop], conditions)
+    return ModelledProgram([loop], conditions)
 
 
-def _erratic(chance: random.Random) -> Program:
+def _erratic(chance: random.Random) -> ModelledProgram:
     """Cliffs and ripples, or settings whose effects are unrelated to their neighbours'."""
     if chance.random() < 0.5:
-        return Program([_loop(rugged_surface(chance.randrange(1000)))], _QUIET)
+        return ModelledProgram([_loop(rugged_surface(chance.randrange(1000)))], _QUIET)
     points = {
         Setting(core=mhz): (
             (2400 / mhz) ** chance.random() ** 2,
@@ -145,26 +147,26 @@ def _erratic(chance: random.Random) -> Program:
         )
         for mhz in range(1200, 2401, 100)
     }
-    return Program([_loop(Surface(points))], _QUIET)
+    return ModelledProgram([_loop(Surface(points))], _QUIET)
 
 
-def _clocks_apart(chance: random.Random) -> Program:
+def _clocks_apart(chance: random.Random) -> ModelledProgram:
     conditions = replace(
         _QUIET, nodes=chance.choice([2, 3]), clock_spread_s=chance.choice([0.05, 0.2, 1, 3600])
     )
-    return Program([_loop(_surface(chance, 0.4, 1))], conditions)
+    return ModelledProgram([_loop(_surface(chance, 0.4, 1))], conditions)
 
 
-def _second_run(chance: random.Random) -> Program:
+def _second_run(chance: random.Random) -> ModelledProgram:
     """The first run had another input, whose pace and power may look the same."""
     share = chance.choice([0.6, 0.8, 1.0])
     now = dense_surface(round(share - chance.choice([0.1, 0.2, 0.5]), 1))
-    return Program(
+    return ModelledProgram(
         [_loop(now)], replace(_QUIET, noise=chance.choice([0, 0.06])), [_loop(dense_surface(share))]
     )
 
 
-KINDS: dict[str, Callable[[random.Random], Program]] = {
+KINDS: dict[str, Callable[[random.Random], ModelledProgram]] = {
     "several regions": _regions,
     "rare long steps": _long_steps,
     "frequent rebuilds": _rebuilds,
@@ -179,7 +181,7 @@ KINDS: dict[str, Callable[[random.Random], Program]] = {
 }
 
 
-def run_program(program: Program, options: PolicyOptions, make: MakePolicy = make_policy) -> Result:
+def run_program(program: ModelledProgram, options: PolicyOptions, make: MakePolicy = make_policy) -> Result:
     conditions, stored = program.conditions, []
     if program.earlier:
         first = replace(conditions, seed=conditions.seed + 2**32, noise=0.01, turns=40)

@@ -23,7 +23,7 @@ class Timing(NamedTuple):
     clock_delay_s: float
 
 
-class Series(NamedTuple):
+class WindowSeries(NamedTuple):
     """One quantity, for each window of a region."""
 
     values: Floats  # a row for each window, and a column for each variant of the quantity
@@ -46,7 +46,7 @@ def slot_shares(round_: Round, starts_s: Floats, ends_s: Floats) -> Floats:
     return np.diff(passed, axis=1)
 
 
-def contrasts(series: Series, probes: dict[int, Setting], base: Setting) -> Contrasts | None:
+def contrasts(series: WindowSeries, probes: dict[int, Setting], base: Setting) -> Contrasts | None:
     """`probes` has the setting of each slot that is not a base slot. None if no base slot was seen."""
     weights = series.slot_shares * series.weights[:, None]
     totals = weights.sum(axis=0)
@@ -93,7 +93,7 @@ def contrasts(series: Series, probes: dict[int, Setting], base: Setting) -> Cont
     return Contrasts(level, dict(zip(settings, effects.astype(float), strict=True)), counts, placebos)
 
 
-def time_series(windows: list[PacedWindow], usual_pace: float, round_: Round, timing: Timing) -> Series:
+def time_series(windows: list[PacedWindow], usual_pace: float, round_: Round, timing: Timing) -> WindowSeries:
     """The pace against the usual, with a column for each cap."""
     paces = np.array([window.pace for window in windows])
     limits = np.outer([window.usual_pace for window in windows], CAPS)
@@ -101,7 +101,7 @@ def time_series(windows: list[PacedWindow], usual_pace: float, round_: Round, ti
     lengths_s = (
         INSTANT_S if timing.holds_visits else np.array([window.observation.seconds for window in windows])
     )
-    return Series(
+    return WindowSeries(
         np.minimum(paces[:, None], limits) / usual_pace,
         np.array([0.0 if window.is_long else window.observation.work for window in windows]),
         slot_shares(round_, starts_s, starts_s + lengths_s),
@@ -109,12 +109,12 @@ def time_series(windows: list[PacedWindow], usual_pace: float, round_: Round, ti
     )
 
 
-def power_series(windows: list[PacedWindow], round_: Round, timing: Timing) -> Series:
+def power_series(windows: list[PacedWindow], round_: Round, timing: Timing) -> WindowSeries:
     spans = [(window.observation, span) for window in windows for span in window.observation.power]
     times_s = np.array(
         [each.start_s if timing.holds_visits else (span.start_s + span.end_s) / 2 for each, span in spans]
     )
-    return Series(
+    return WindowSeries(
         np.array([span.watts for _, span in spans])[:, None],
         np.array([span.end_s - span.start_s for _, span in spans]),
         slot_shares(round_, times_s, times_s + INSTANT_S),

@@ -8,11 +8,11 @@ import numpy as np
 from hpctune.control.account.contrasts import Contrasts, Floats, Timing, contrasts, power_series, time_series
 from hpctune.control.account.tally import Tally
 from hpctune.control.account.unmeasured import Unmeasured
-from hpctune.control.account.windows import CAPS, WindowLog
+from hpctune.control.account.windows import CAPS, SettingEffect, WindowLog
 from hpctune.model.account import Entry
 from hpctune.model.plan import Observation, RegionSettings, Round
 from hpctune.model.settings import OWN_SETTING, Setting
-from hpctune.policies.tuner import Comparison, RoundResult
+from hpctune.policies.tuner import SettingComparison, RoundResult
 
 BOUND_SIGMAS = 2.6  # This much of the doubt about the loss counts against the bound.
 SURPRISE_SIGMAS = 3.0
@@ -48,7 +48,7 @@ class RegionAccount:
         self.stretches: dict[Setting, float] = {}  # by which the latest round shows each to slow, at least
         self._time, self._power, self._unmeasured = Tally(len(CAPS)), Tally(1), Unmeasured()
         self._cap = len(CAPS) - 1  # an index
-        self._effects_w = {OWN_SETTING: 0.0}  # on power, as last measured
+        self._effects = {OWN_SETTING: SettingEffect()}
 
     @property
     def seconds(self) -> float:
@@ -72,7 +72,7 @@ class RegionAccount:
     def add(self, observation: Observation, base: Setting) -> None:
         if (observation.source, observation.unit) != (self.log.source, self.log.unit):
             self.log = WindowLog(observation)
-        window = self.log.add(observation, base, self._effects_w.get(base))
+        window = self.log.add(observation, base, self._effects.get(base))
         self._unmeasured.add(window)
         self.silent_s = 0.0
         tuned = [(setting, share) for setting, share in observation.time_shares if setting and share > 0]
@@ -103,7 +103,7 @@ class RegionAccount:
 
     def forget_power(self) -> None:
         """The settings will draw other power from now on, which must not pass for another phase."""
-        self._effects_w = {OWN_SETTING: 0.0}
+        self._effects = {OWN_SETTING: SettingEffect()}
         self.log.forget_shifts()
 
     def measure(self, round_: Round, settings: RegionSettings, timing: Timing) -> RoundResult | None:
@@ -122,9 +122,8 @@ class RegionAccount:
             self._enter_time(time, base, seconds, round_.slot_s)
         if power:
             self._power.add(power, base)
-            for setting in filter(None, (base, *power.probes)):
-                if self._power.effect(setting) is not None:
-                    self._effects_w[setting] = float(self._power.settings[setting].latest[0])
+        if time and power:
+            self._note_effects(time, power, base)
         if self.surprises >= SURPRISES_FOR_A_PHASE:
             self.start_phase(self.log.heard_s)
         if not time or not power or power.base_level[0] <= 0:
@@ -155,6 +154,16 @@ class RegionAccount:
             elif not setting:
                 self.stretches[base] = 1 / ratio - margin
 
+    def _note_effects(self, time: Contrasts, power: Contrasts, base: Setting) -> None:
+        """Each trial's effect is chained to the base's, so that their difference is as it was measured."""
+        if base not in self._effects:
+            self._effects = {base: SettingEffect()}
+            self.log.forget_shifts()
+        stretch, watts = self._effects[base]
+        for setting in time.probes.keys() & power.probes.keys():
+            ratio = max(0.1, 1 + float(time.probes[setting][-1] / time.base_level[-1]))
+            self._effects[setting] = SettingEffect(stretch * ratio, watts + float(power.probes[setting][0]))
+
     def _best_cap(self, slot_s: float) -> int:
         """The one that would hold back least of a job twice as long as this. No measured loss has a say."""
         references = max(2 * self.seconds / slot_s, USUAL_SLOTS) / USUAL_SPACING
@@ -164,13 +173,13 @@ class RegionAccount:
         # Where they are nearly level, the highest cap hides least.
         return int(np.flatnonzero(held_back <= 1.1 * held_back.min())[-1])
 
-    def _comparison(self, setting: Setting, time: Contrasts, power: Contrasts) -> Comparison:
+    def _comparison(self, setting: Setting, time: Contrasts, power: Contrasts) -> SettingComparison:
         effects = time.probes[setting] / time.base_level
         # A large effect needs a high cap to show in full.
         fitting = (n for n in range(self._cap, len(CAPS)) if abs(effects[n]) < (CAPS[n] - 1) / 2)
         ratios = 1 + effects[next(fitting, -1)], 1 + power.probes[setting][0] / power.base_level[0]
         log_time, log_power = (math.log(max(0.1, ratio)) for ratio in ratios)
-        return Comparison(setting, log_time, log_power, time.counts[setting])
+        return SettingComparison(setting, log_time, log_power, time.counts[setting])
 
     def loss(self) -> Loss:
         total = self._time.total()

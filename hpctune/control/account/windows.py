@@ -15,7 +15,7 @@ CAPS = (1.08, 1.16, 1.35, 2.0)
 LONG = 3.0  # times the usual pace. Such a window is left out of comparisons.
 FORGETTING = 0.995  # for each window, in the cost of an extra call
 SHIFT_S = 1.0  # A shift must last about this long, and three windows.
-MIN_PACE_SHIFT, MIN_POWER_SHIFT = 0.08, 0.03
+MIN_PACE_SHIFT, MIN_POWER_SHIFT = 0.05, 0.03
 SHIFT_DEVIATIONS = 4.0  # A shift must also be this many times the typical difference between two stretches.
 
 
@@ -31,12 +31,19 @@ class PacedWindow(NamedTuple):
         return self.pace > LONG * self.usual_pace
 
 
+class SettingEffect(NamedTuple):
+    """Of a setting, against one that the region ran at before."""
+
+    stretch: float = 1.0  # of the pace
+    watts: float = 0.0
+
+
 class Shift(NamedTuple):
     kind: Literal["pace", "power"]
     since_s: float
 
 
-class ExtraCalls:
+class ExtraCallCost:
     """The cost of a function that only some steps call, by regression between neighbouring windows.
 
     The cost is a share of a plain step's, so that it still holds when the node's speed changes.
@@ -105,13 +112,13 @@ class WindowLog:
         self._lengths_s: deque[float] = deque(maxlen=PACE_WINDOWS)
         self._gaps_s: deque[float] = deque(maxlen=PACE_WINDOWS)
         self._paces: deque[float] = deque(maxlen=PACE_WINDOWS)
-        self._extra_calls = ExtraCalls()
+        self._extra_calls = ExtraCallCost()
         self._pace_shifts, self._power_shifts = (
             ShiftDetector("pace", MIN_PACE_SHIFT),
             ShiftDetector("power", MIN_POWER_SHIFT),
         )
         self._base: Setting | None = None
-        self._base_effect_w = 0.0
+        self._base_effect = SettingEffect()
         self._has_news = False
 
     @property
@@ -123,8 +130,7 @@ class WindowLog:
         """The usual time from one window to the next."""
         return max(self.window_s, median(self._gaps_s or [0.0]))
 
-    def add(self, observation: Observation, base: Setting, base_effect_w: float | None) -> PacedWindow:
-        """`base_effect_w` is the power at the base less that at the node's own setting, if that is known."""
+    def add(self, observation: Observation, base: Setting, base_effect: SettingEffect | None) -> PacedWindow:
         if self._lengths_s:
             self._gaps_s.append(observation.end_s - self.heard_s)
         self._lengths_s.append(observation.seconds)
@@ -135,18 +141,19 @@ class WindowLog:
         window = PacedWindow(observation, pace, median(self._paces or [pace]), is_base)
         self.windows.append(window)
         if base != self._base:
-            self._base = base
-            self._pace_shifts.clear()
-            self._base_effect_w = base_effect_w or 0.0
-            if base_effect_w is None:
-                self._power_shifts.clear()
+            self._base, self._base_effect = base, base_effect or SettingEffect()
+            if base_effect is None:
+                self.forget_shifts()
         if is_base:
             self._extra_calls.add(raw_pace, calls)
             self._paces.append(pace)
-            self._pace_shifts.add(observation.start_s, pace)
-            self._has_news = True
+            # Shifts are sought with the setting's effect taken out, so that a new base hides none.
+            self._pace_shifts.add(observation.start_s, pace / self._base_effect.stretch)
             if not window.is_long and len(observation.power) == 1:
-                self._power_shifts.add(observation.start_s, observation.power[0].watts - self._base_effect_w)
+                self._power_shifts.add(
+                    observation.start_s, observation.power[0].watts - self._base_effect.watts
+                )
+            self._has_news = True
         return window
 
     def take_windows(self, planned: set[Setting]) -> list[PacedWindow]:

@@ -5,7 +5,7 @@ import numpy as np
 from hpctune.model.settings import CallPath
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Evidence
-from hpctune.policies.guarded.phase import Phase
+from hpctune.policies.guarded.phase import PhaseBeliefs
 from hpctune.store.learned_merging import input_distance
 from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
 
@@ -14,7 +14,7 @@ RUN_TO_RUN_SIGMA = 0.003  # of an effect, so that no earlier run has the last wo
 
 
 def nearest_memory(
-    cases: list[Case], path: CallPath, phase: Phase
+    cases: list[Case], path: CallPath, phase: PhaseBeliefs
 ) -> tuple[Case, RegionMemory, float] | None:
     """With its distance, which is up to 1 for what seems the same input."""
     found = [
@@ -43,7 +43,7 @@ def recall(memory: RegionMemory, arms: Arms) -> tuple[Evidence, Evidence]:
     return restored(memory.time), restored(memory.power)
 
 
-def remember(path: CallPath, phase: Phase, arms: Arms, chosen: int) -> RegionMemory:
+def remember(path: CallPath, phase: PhaseBeliefs, arms: Arms, chosen: int) -> RegionMemory:
     """This run's own evidence. The store adds it to that of other runs."""
     time, power = phase.own
     kept = np.zeros(len(time.arms), bool)

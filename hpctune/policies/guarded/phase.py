@@ -19,7 +19,7 @@ MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
 
 
-class Phase:
+class PhaseBeliefs:
     """Pairs are of time per unit of work and of metered power."""
 
     def __init__(self, arms: Arms, unit: str, reference: tuple[float, float]) -> None:
@@ -86,7 +86,7 @@ class Phase:
 class Prospects:
     """For each arm of a phase, against the node's own setting."""
 
-    phase: Phase
+    phase: PhaseBeliefs
     time_belief: Belief
     power_belief: Belief
     watts: float  # at the node's own setting, with the offset
@@ -101,7 +101,7 @@ class Prospects:
 
 
 def prospects(
-    phase: Phase, top_differs: bool, offset_w: float, time_exponent: int, unmeasured_loss: Floats
+    phase: PhaseBeliefs, top_differs: bool, offset_w: float, time_exponent: int, unmeasured_loss: Floats
 ) -> Prospects:
     time_belief, power_belief = phase.beliefs(top_differs)
     metered_w = math.exp(phase.reference[1])

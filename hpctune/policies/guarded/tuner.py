@@ -11,7 +11,7 @@ from hpctune.model.settings import OWN_SETTING, CallPath, Grid
 from hpctune.policies.guarded import memory
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Floats
-from hpctune.policies.guarded.phase import Phase, Prospects, prospects
+from hpctune.policies.guarded.phase import PhaseBeliefs, Prospects, prospects
 from hpctune.policies.guarded.summary import region_map
 from hpctune.policies.guarded.surface import priors
 from hpctune.policies.guarded.trials import worthwhile_trials
@@ -35,8 +35,8 @@ class GuardedTuner(Tuner):
     def __init__(self, options: PolicyOptions, grid: Grid, stored: list[Case]) -> None:
         super().__init__(options.max_slowdown_percent, options.seed)
         self._options, self._arms, self._stored = options, Arms(grid), stored
-        self._phases: dict[CallPath, list[Phase]] = {}
-        self._current: dict[CallPath, Phase] = {}
+        self._phases: dict[CallPath, list[PhaseBeliefs]] = {}
+        self._current: dict[CallPath, PhaseBeliefs] = {}
         self._case = next((case for case in stored if case.name == options.case), None)
         self._has_looked_for_case = bool(options.case)
         self._prospects: dict[CallPath, Prospects] = {}  # These three are of the latest outlook.
@@ -57,9 +57,9 @@ class GuardedTuner(Tuner):
     def leave_phase(self, region: CallPath) -> None:
         self._current.pop(region, None)
 
-    def _recognise(self, region: CallPath, result: RoundResult) -> Phase:
+    def _recognise(self, region: CallPath, result: RoundResult) -> PhaseBeliefs:
         """An earlier phase of this run with the same power, or a new one with what earlier runs learned."""
-        phase = Phase(self._arms, result.unit, (math.log(result.pace), math.log(result.watts)))
+        phase = PhaseBeliefs(self._arms, result.unit, (math.log(result.pace), math.log(result.watts)))
         known = self._phases.setdefault(region, [])
         nearest = min(known, key=lambda each: abs(each.reference[1] - phase.reference[1]), default=None)
         if nearest and abs(nearest.reference[1] - phase.reference[1]) <= SAME_PHASE_POWER:
@@ -207,7 +207,7 @@ class GuardedTuner(Tuner):
         )
         return PRICES[min(place, len(PRICES) - 1)]
 
-    def _slots_left(self, phase: Phase, outlook: Outlook) -> float:
+    def _slots_left(self, phase: PhaseBeliefs, outlook: Outlook) -> float:
         """For which what a trial teaches may serve. An earlier run, or Slurm's time limit, says more."""
         left_s = FIRST_SLOTS_LEFT * outlook.slot_s + outlook.elapsed_s
         if self._case and self._case.runtime_s > outlook.elapsed_s:
@@ -217,7 +217,7 @@ class GuardedTuner(Tuner):
     def _settings(self, choice: Choice) -> Settings:
         return {path: self._arms.settings[arm] for path, arm in choice.items()}
 
-    def _final_choices(self) -> dict[Phase, int]:
+    def _final_choices(self) -> dict[PhaseBeliefs, int]:
         """For each phase, a tried setting. Together they keep the bound by the tuner's own estimate."""
         if self._outlook is None:
             return {}
