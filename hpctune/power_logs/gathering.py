@@ -8,7 +8,7 @@ import pyarrow as pa
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.series import Floats
 from hpctune.power_logs import columns, long_tables
-from hpctune.power_logs.averaging import Series, SeriesBuffer, make_room
+from hpctune.power_logs.averaging import AveragedSeries, SeriesBuffer, make_room
 from hpctune.power_logs.long_tables import Key
 from hpctune.power_logs.metered_rows import RowChoice
 from hpctune.power_logs.options import LogOptions
@@ -81,14 +81,14 @@ class GatheredSeries:
         make_room(buffers, with_parts, self._longest_step_s)
         self._waiting_rows, self._is_long = 0, True
 
-    def finish(self) -> tuple[dict[str, Series], Parts, list[str]]:
+    def finish(self) -> tuple[dict[str, AveragedSeries], Parts, list[str]]:
         """Each series by its name, its parts, and the columns that tell the series of one node apart."""
         assert self._keys
         if self._is_long:
             self._make_room()
         keys = list(dict.fromkeys(key for key, _ in self._buffers))
         names, by = self._keys.names(keys, self._node)
-        series: dict[str, Series] = {}
+        series: dict[str, AveragedSeries] = {}
         parts: Parts = {}
         for key, name in zip(keys, names, strict=True):
             for column in self._columns:

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctune.phases.series import Floats
 from hpctune.power_logs import columns, long_tables
-from hpctune.power_logs.averaging import Averaged, Series
+from hpctune.power_logs.averaging import Averaged, AveragedSeries
 from hpctune.power_logs.formats import FORMATS
 from hpctune.power_logs.formats.reading import ParsedLog
 from hpctune.power_logs.gathering import GatheredSeries, Parts
@@ -97,7 +97,9 @@ def read_power_logs(
     ]
 
 
-def _summed(series: dict[str, Series], file_name: str) -> tuple[dict[str, Series], Parts, list[str]]:
+def _summed(
+    series: dict[str, AveragedSeries], file_name: str
+) -> tuple[dict[str, AveragedSeries], Parts, list[str]]:
     """The sum as the only series, its parts, and what to tell of it."""
     read = {name: each for name, each in series.items() if not np.isnan(each.watts).all()}
     finest, watts = long_tables.added([each[:2] for each in read.values()], file_name)
@@ -113,7 +115,7 @@ def _summed(series: dict[str, Series], file_name: str) -> tuple[dict[str, Series
     told = [f"{len(read)} series are added up: {listed(read)}"]
     if len(read) < len(series):
         told.append(f"The sum lacks {listed(name for name in series if name not in read)}, with no reading")
-    return {"": Series(time_s, watts, averaged)}, {"": parts if len(parts) > 1 else {}}, told
+    return {"": AveragedSeries(time_s, watts, averaged)}, {"": parts if len(parts) > 1 else {}}, told
 
 
 def _rounded(time_s: Floats) -> Floats:

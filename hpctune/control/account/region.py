@@ -12,7 +12,7 @@ from hpctune.control.account.windows import CAPS, SettingEffect, WindowLog
 from hpctune.model.account import Entry
 from hpctune.model.plan import Observation, RegionSettings, Round
 from hpctune.model.settings import OWN_SETTING, Setting
-from hpctune.policies.tuner import SettingComparison, RoundResult
+from hpctune.policies.tuner import RoundResult, SettingComparison
 
 BOUND_SIGMAS = 2.6  # This much of the doubt about the loss counts against the bound.
 SURPRISE_SIGMAS = 3.0
