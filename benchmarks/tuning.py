@@ -2,12 +2,13 @@
 
 python benchmarks/tuning.py SURFACES_FOLDER [PART...] [--seeds N] [--plot FILE.svg]
 
-The parts are: measured modelled harsh recorded short_jobs scale paper parts. `--seeds` multiplies the runs.
+The parts are: measured modelled harsh recorded short_jobs scale paper constants. `--seeds` multiplies the runs.
 """
 
 import argparse
 import contextlib
 import importlib
+import json
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -22,10 +23,10 @@ from threadpoolctl import threadpool_limits
 from hpctune.analysis.verdict import decide
 from hpctune.model.settings import Setting
 from hpctune.policies.options import PolicyOptions
-from hpctune.regions.cycles import calls_per_window, find_cycle
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
-from hpctune.simulation.scenario import Conditions, ModelledRegion
+from hpctune.simulation.programs import LIVE
+from hpctune.simulation.scenario import Conditions, Episodes, ExtraSteps, ModelledRegion
 from hpctune.simulation.study import MODELS, one_job_each, one_job_per_machine
 from hpctune.simulation.surfaces import dense_surface
 from hpctune.simulation.tables import read_workloads
@@ -33,16 +34,6 @@ from hpctune.simulation.tables import read_workloads
 BOUND = 5.0
 GUARDED, PAPER = PolicyOptions("guarded"), PolicyOptions("paper")
 USUAL = Conditions()
-# What a live run has besides noise. The costs are those of docs/benchmarks/overhead.md.
-LIVE = Conditions(
-    found_after_s=3,
-    start_up_s=0.7,
-    overhead=0.004,
-    interrupts_hz=20,
-    meter_tick_s=0.001,
-    warming=0.05,
-    switch_s=0.0001,
-)
 TWO_REGIONS = [ModelledRegion(name, (dense_surface(m),)) for name, m in (("compute", 0.05), ("memory", 0.95))]
 QUICK_VISITS = [replace(region, visit_s=0.2) for region in TWO_REGIONS]
 LOOP = ModelledRegion("loop", (dense_surface(0.7),), visit_s=1.0, window_s=0.1)
@@ -62,33 +53,43 @@ HARSH = {
         replace(LIVE, turns=450),
     ),
     "a meter that ticks every 100 ms": ([LOOP], replace(LIVE, turns=180, meter_tick_s=0.1, meter_lag_s=0.05)),
-    "3% outliers, 2% drift, 1 ms switches": (
-        TWO_REGIONS,
-        Conditions(outlier_chance=0.03, drift=0.02, switch_s=0.001),
-    ),
     "10% noise, 3% outliers, 3% drift": (
         TWO_REGIONS,
         Conditions(noise=0.1, outlier_chance=0.03, drift=0.03, turns=420),
     ),
     "30 windows": (TWO_REGIONS, Conditions(turns=30)),
-    "the regions swap natures halfway": (
-        [replace(a, changes_to=b) for a, b in (TWO_REGIONS, TWO_REGIONS[::-1])],
-        USUAL,
+    "memory-bound, compute-bound, memory-bound": (
+        [replace(LOOP, surfaces=(dense_surface(1),), episodes=Episodes(dense_surface(0), period_s=120))],
+        replace(LIVE, turns=180, noise=0.01),
+    ),
+    "counted rebuilds in a drifting loop": (
+        [replace(LOOP, extra=ExtraSteps(dense_surface(0.2), 0.4, 0.02, is_counted=True))],
+        replace(LIVE, turns=150, noise=0.01, growth=0.3),
+    ),
+    "rare long steps of another nature": (
+        [replace(LOOP, surfaces=(dense_surface(1),), extra=ExtraSteps(dense_surface(0), 0.058, 0.4))],
+        replace(LIVE, turns=132, noise=0.01),
     ),
 }
-# Each part of the tuner, and the value of its constant that takes it out.
-TUNER_PARTS = {
-    "nothing": {},
-    "heavy tails": {"comparisons.FREEDOM": 1e3},
-    "watching for changes": {"changes.MIN_SURPRISE": 1e3, "changes.MIN_JUMP": 1e3},
-    "trials for what they may gain": {"planner.FUTURE_SHARE": 0},
-    "the limit on trials in a row": {"planner.TRIALS_IN_A_ROW": 1000},
-    "references for the time they free": {"planner.TELLING_WEIGHT": 0},
-    "references when due": {"planner.REFERENCE_GAP": 1e3},
-    "the cost of a switch": {"planner.SWITCH_COST": 0},
-    "credit during start-up": {"planner.START_SHARE": 0},
-    "the chance of a rough surface": {"scores.ROUGH_WEIGHT": 0},
-    "the margin for doubt": {"planner.BOUND_SIGMAS": 0, "learner.LUCK_SIGMAS": 0},
+# Other values of the constants that trade saving against saving. The first group takes a part out.
+WITHOUT = {
+    "less weight for outliers": {"policies.guarded.phase.FREEDOM": 1e3},
+    "forgetting after surprises": {"policies.guarded.phase.SURPRISES_TO_FORGET": 1e9},
+    "the chance of a rough surface": {"policies.guarded.trials.ROUGH_WEIGHT": 0},
+    "returning to an earlier phase": {"policies.guarded.tuner.SAME_PHASE_POWER": 0},
+    "a lasting price for trials": {"policies.guarded.tuner.LASTING_SHARE": 0},
+    "a least allowed loss": {"control.planner.MIN_ALLOWED": -1e3},
+    "the overdraft for trials": {"control.budget.OVERDRAFT_SHARE": 0},
+}
+OTHER_VALUES = {
+    "control.planner.AGE_SHARE": (0.07, 0.2),
+    "control.planner.SPENDING_SHARE": (0.3, 1.5),
+    "control.planner.MIN_SPACING": (8,),
+    "control.planner.MAX_TRIALS": (2,),
+    "control.budget.AIM_SIGMAS": (2.6, 3.5),
+    "policies.guarded.trials.SWITCH_COST": (0.03,),
+    "policies.guarded.tuner.MIN_PRICE": (0.8,),
+    "policies.guarded.tuner.FIRST_SLOTS_LEFT": (600,),
 }
 RUNS_PER_SET = 30  # at least; every workload gets as many as the others
 FIRST_SEED = 100_000
@@ -112,6 +113,17 @@ def slowdown(results):
     return fmean(result.slowdown_percent for result in results)
 
 
+def best_saving(job):
+    """A loop that changes its nature, for a third of its time, may have a setting for each."""
+    if episodes := job[0].episodes:
+        job = [replace(job[0], visit_s=2.0), replace(job[0], visit_s=1.0, surfaces=(episodes.surface,))]
+    return best_per_region(job, BOUND).saving_percent
+
+
+def share(saved, best):
+    return f"{saved / best:.0%}" if best > 0.5 else "–"
+
+
 def _run(options, conditions, job, maps, seed):
     return run_job(job, replace(options, seed=seed), replace(conditions, seed=seed), maps)
 
@@ -123,9 +135,9 @@ def runs(jobs, options, conditions=USUAL, stored=None):
 
 
 def is_wrong_verdict(result):
-    account, forecast = result.accounts[0], result.outcome.forecast
+    account = result.accounts[0]
     overhead_percent = 100 * account.overhead_s / account.seconds
-    verdict = decide(result.reported, account.tuned_s, overhead_percent, forecast and forecast.within_bound)
+    verdict = decide(result.reported, account.tuned_s, overhead_percent, bound_percent=BOUND)
     return {"keep": result.saving_percent < 0, "drop": result.saving_percent > 2}.get(verdict.action, False)
 
 
@@ -154,7 +166,7 @@ def compare(sets, seeds):
         warm = runs(jobs, GUARDED, stored=[result.learned for result in cold])
         figures = fmean(bests), saving(cold), slowdown(cold), saving(paper), slowdown(paper)
         percents = [f"{figure:.1f}%" for figure in figures]
-        shares = (f"{saving(some) / fmean(bests):.0%}" for some in (cold, warm))
+        shares = (share(saving(some), fmean(bests)) for some in (cold, warm))
         row(name, *percents[:2], *shares, *percents[2:])
         first, second = first + cold, second + warm
         barren += [result for result, best in zip(cold, bests, strict=True) if best < 0.1]
@@ -201,30 +213,48 @@ def try_cases(cases, count):
     header("", "share of the best", "slowdown", *SAFETY)
     for name, (job, conditions) in cases.items():
         some = runs([job] * count, GUARDED, conditions)
-        share = saving(some) / best_per_region(job, BOUND).saving_percent
-        row(name, f"{share:.0%}", f"{slowdown(some):.1f}%", *safety(some))
+        row(name, share(saving(some), best_saving(job)), f"{slowdown(some):.1f}%", *safety(some))
 
 
 def harsh(arguments):
     try_cases(HARSH, 20 * arguments.seeds)
 
 
-def recorded_cases():
-    """Five minutes of one loop. Each recording is cut into windows as a watcher would cut it."""
+def rebuilds_among(steps_s):
+    """The watcher counts them with a probe. In a recording of LAMMPS, they are the long steps ten apart."""
+    rebuilds, step = np.zeros(len(steps_s), int), int(steps_s[:10].argmax())
+    while step < len(steps_s) - 11:
+        rebuilds[step], following = 1, steps_s[step + 1 : step + 11]
+        step += 10 if following[-1] > 0.6 * following.max() else 1 + int(following.argmax())
+    return rebuilds
+
+
+def recorded_cases(seconds=300):
+    """One loop. Each recording is cut into windows as a watcher would cut it."""
     cases = {}
     for path in sorted(Path(__file__).with_name("steps").glob("*.npz")):
         steps_s = np.load(path)["steps_us"] / 1e6
-        steps = calls_per_window(steps_s.mean(), find_cycle(steps_s[:400].tolist(), 0.1), 0.1)
-        windows_s = steps_s[: len(steps_s) // steps * steps].reshape(-1, steps).sum(axis=1)
+        steps = max(1, round(0.1 / np.median(steps_s)))
+        rebuilds = rebuilds_among(steps_s) if path.stem.startswith("lmp") else np.zeros(len(steps_s), int)
+        windows_s, extra_calls = (
+            each[: len(each) // steps * steps].reshape(-1, steps).sum(axis=1) for each in (steps_s, rebuilds)
+        )
         usual_s = float(np.median(windows_s))
-        noise = tuple(windows_s / usual_s)
-        conditions = replace(LIVE, turns=round(30 / windows_s.mean()), noise=0.005, recorded=noise)
+        conditions = replace(
+            LIVE,
+            turns=round(seconds / 10 / windows_s.mean()),
+            noise=0.005,
+            recorded=tuple(windows_s / usual_s),
+            recorded_extra_calls=tuple(extra_calls.tolist()),
+        )
         cases[path.stem] = [replace(LOOP, visit_s=10 * usual_s, window_s=usual_s)], conditions
     return cases
 
 
 def recorded(arguments):
     try_cases(recorded_cases(), 10 * arguments.seeds)
+    hours = recorded_cases(3600)
+    try_cases({f"{name}, an hour": hours[name] for name in ("gmx-quiet", "lmp-quiet")}, 4 * arguments.seeds)
 
 
 def short_jobs(arguments):
@@ -238,37 +268,52 @@ def short_jobs(arguments):
             row(number, f"{saving(some) / best:.0%}", f"{slowdown(some):.1f}%")
 
 
-def parts(arguments):
-    tables = [job for jobs in measured_sets(arguments.folder).values() for job in jobs[:: len(jobs) // 6 + 1]]
-    rugged, lmp = modelled_sets()["rugged"] * 2, recorded_cases()["lmp-loaded"]
-    groups = {
-        "tables": [(tables, USUAL)],
-        "rugged": [(rugged, USUAL)],
-        "harsh": [([job] * 2, conditions) for job, conditions in HARSH.values()],
-        "LAMMPS": [([lmp[0]] * 6, lmp[1])],
+@contextlib.contextmanager
+def changed(constants):
+    with contextlib.ExitStack() as stack:
+        for constant, value in constants.items():
+            module, _, name = f"hpctune.{constant}".rpartition(".")
+            stack.enter_context(mock.patch.object(importlib.import_module(module), name, value))
+        yield
+
+
+def constants(arguments):
+    """Each set is scored with the variant that does best on all the other sets."""
+    count = 6 * arguments.seeds
+    sets = {
+        name: ((jobs * count)[:: max(1, len(jobs) // count)][:count], USUAL)
+        for name, jobs in measured_sets(arguments.folder).items()
     }
-    header("without", *groups, "in bound", "interval holds")
-    for name, constants in TUNER_PARTS.items():
-        shares, every = [], []
-        with contextlib.ExitStack() as changed:
-            for constant, value in constants.items():
-                module, _, constant = f"hpctune.policies.guarded.{constant}".rpartition(".")
-                changed.enter_context(mock.patch.object(importlib.import_module(module), constant, value))
-            for group in groups.values():
-                some = [
-                    r for jobs, conditions in group for r in runs(jobs * arguments.seeds, GUARDED, conditions)
-                ]
-                best = fmean(best_per_region(job, BOUND).saving_percent for jobs, _ in group for job in jobs)
-                shares.append(f"{saving(some) / best:.0%}")
-                every += some
-        row(name, *shares, *safety(every)[1:4:2])
+    sets |= {name: ([job] * 2 * arguments.seeds, conditions) for name, (job, conditions) in HARSH.items()}
+    variants = {"as released": {}} | {f"without {name}": each for name, each in WITHOUT.items()}
+    for name, values in OTHER_VALUES.items():
+        variants |= {f"`{name.rpartition('.')[2]}` = {value}": {name: value} for value in values}
+    bests = np.array([fmean(map(best_saving, jobs)) for jobs, _ in sets.values()])
+    savings = []
+    header("variant", "share of the best, all sets")
+    for name, variant in variants.items():
+        with changed(variant):
+            savings.append([saving(runs(jobs, GUARDED, conditions)) for jobs, conditions in sets.values()])
+        row(name, f"{sum(savings[-1]) / bests.sum():.1%}")
+    table = np.array(savings)
+    header("set left out", "best on the others", "its share here", "as released")
+    for place, name in enumerate(sets):
+        winner = int((table.sum(axis=1) - table[:, place]).argmax())
+        row(name, list(variants)[winner], *(share(table[n, place], bests[place]) for n in (winner, 0)))
+
+
+def measured_beats_s():
+    """hpctune's CPU time on a settled node in each half second, as `overhead.py interruptions` saved it."""
+    recording = json.loads(Path(__file__).with_name("interruptions.json").read_text())
+    times_s, lengths_ms = np.array(recording["interruptions"]).T
+    return tuple(np.bincount((times_s / 0.5).astype(int), lengths_ms / 1000).tolist())
 
 
 def scale(arguments):
     jobs, curves = [TWO_REGIONS] * 4 * arguments.seeds, {"guarded": {}, "paper": {}}
     header("nodes", "`guarded`", "of one node's", "worst slowdown", "`paper`", "slowdown")
     for nodes in (1, 2, 8, 24, 256, 4096):
-        conditions = replace(LIVE, nodes=nodes, agents=16)
+        conditions = replace(LIVE, nodes=nodes, agents=8, overhead=0, beat_interrupts_s=measured_beats_s())
         guarded, paper = (runs(jobs, options, conditions) for options in (GUARDED, PAPER))
         curves["guarded"][nodes], curves["paper"][nodes] = saving(guarded), saving(paper)
         worst = max(result.slowdown_percent for result in guarded)
@@ -330,7 +375,7 @@ def paper(arguments):
 
 
 PARTS = {
-    part.__name__: part for part in (measured, modelled, harsh, recorded, short_jobs, scale, paper, parts)
+    part.__name__: part for part in (measured, modelled, harsh, recorded, short_jobs, scale, paper, constants)
 }
 
 if __name__ == "__main__":

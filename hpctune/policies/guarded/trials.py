@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from hpctune.policies.guarded.evidence import Floats
 from hpctune.policies.guarded.phase import Prospects
 
-SWITCH_COST = 0.004  # of a slot's energy, which a trial must promise beyond its own cost
+SWITCH_COST = 0.012  # of a slot's energy, which a trial must promise beyond its own cost
 ROUGH_WEIGHT = 2.0  # of the chance that the surface is rougher than it has seemed
 
 
