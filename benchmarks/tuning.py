@@ -2,13 +2,15 @@
 
 python benchmarks/tuning.py SURFACES_FOLDER [PART...] [--seeds N] [--plot FILE.svg]
 
-The parts are: measured modelled harsh recorded short_jobs scale paper constants. `--seeds` multiplies the runs.
+The parts are: measured modelled harsh recorded short_jobs scale paper constants.
+`--seeds` multiplies the runs.
 """
 
 import argparse
 import contextlib
 import importlib
 import json
+import math
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -21,6 +23,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from hpctune.analysis.verdict import decide
+from hpctune.model.plan import beat_s
 from hpctune.model.settings import Setting
 from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.job import run_job
@@ -302,18 +305,20 @@ def constants(arguments):
         row(name, list(variants)[winner], *(share(table[n, place], bests[place]) for n in (winner, 0)))
 
 
-def measured_beats_s():
-    """hpctune's CPU time on a settled node in each half second, as `overhead.py interruptions` saved it."""
+def measured_overhead():
+    """hpctune's share of a core in each beat of a settled node, from `overhead.py interruptions`."""
     recording = json.loads(Path(__file__).with_name("interruptions.json").read_text())
     times_s, lengths_ms = np.array(recording["interruptions"]).T
-    return tuple(np.bincount((times_s / 0.5).astype(int), lengths_ms / 1000).tolist())
+    return tuple(
+        np.bincount((times_s / beat_s(math.inf)).astype(int), lengths_ms / 1000 / beat_s(math.inf)).tolist()
+    )
 
 
 def scale(arguments):
     jobs, curves = [TWO_REGIONS] * 4 * arguments.seeds, {"guarded": {}, "paper": {}}
     header("nodes", "`guarded`", "of one node's", "worst slowdown", "`paper`", "slowdown")
     for nodes in (1, 2, 8, 24, 256, 4096):
-        conditions = replace(LIVE, nodes=nodes, agents=8, overhead=0, beat_interrupts_s=measured_beats_s())
+        conditions = replace(LIVE, nodes=nodes, agents=8, overhead=0, recorded_overhead=measured_overhead())
         guarded, paper = (runs(jobs, options, conditions) for options in (GUARDED, PAPER))
         curves["guarded"][nodes], curves["paper"][nodes] = saving(guarded), saving(paper)
         worst = max(result.slowdown_percent for result in guarded)

@@ -143,7 +143,7 @@ class NodeControl:
         spent = [Entry(path, each.time_s, each.energy_j) for path, each in self.totals.regions.items()]
         unsure_share = self._unsure_s / max(self._unsure_s, self.totals.tuned_s, 1e-9)
         entries = self._account.entries(spent, unsure_share) if self._account else []
-        return self.totals.close(now_s, entries, self._overhead.total_s), self._outcome()
+        return self.totals.close(now_s, entries, self._overhead.job_s), self._outcome()
 
     def _outcome(self) -> Outcome:
         if self._rounds and self._number != 0:
@@ -267,13 +267,16 @@ class NodeControl:
             in_touch = pool.latest if pool.is_in_touch(now_s) else None
             rounds.follow(in_touch.plan if in_touch else None, pool.plan_offset_s, self._state(now_s))
             self._slack.job_busiest = dict(in_touch.busiest if in_touch else ())
+            self._overhead.job_s = max(self._overhead.job_s, in_touch.overhead_s if in_touch else 0.0)
         report = self.job_report = pool.gather(self._own_report(rounds, now_s), now_s)
         if self._number == 0:
             self._slack.job_busiest = dict(report.busiest)
+            if pool.node_count > 1:
+                self._overhead.pool(report, now_s)
             plan = rounds.lead(report.observations, self._state(now_s))
             # A first node that has stopped measuring cannot keep the bound for the others.
             if self._is_tuning:
-                pool.latest = Down(plan, report.busiest)
+                pool.latest = Down(plan, report.busiest, self._overhead.job_s)
         else:
             self._commands += pool.pass_up(report, now_s)
         self._commands += pool.pass_down()
@@ -283,7 +286,8 @@ class NodeControl:
             self._reported_s, self._surely_lost_s = now_s, rounds.account.surely_lost_s()
         return Report(
             following=int(self._is_tuning),
-            overhead_s=self._overhead.total_s,
+            overhead_s=self._overhead.own_s,
+            overhead_share=self._overhead.latest_share,
             surely_lost_s=self._surely_lost_s,
             lowest_scale=self._slack.lowest_scale,
             busiest=self._slack.busiest(),
@@ -295,7 +299,7 @@ class NodeControl:
             now_s=now_s,
             elapsed_s=self.totals.elapsed_s(now_s),
             offset_w=self.offset_w,
-            overhead_s=max(self._overhead.total_s, self.job_report.overhead_s),
+            overhead_s=self._overhead.job_s,
             overhead_share=self._overhead.recent_share,
             lead_s=self._pool.lead_s,
             surely_lost_s=self.job_report.surely_lost_s,

@@ -135,6 +135,7 @@ class Report(Struct, array_like=True):
 
     following: int = 0  # how many of them apply the plan
     overhead_s: float = 0.0  # on the node where it is highest
+    overhead_share: float = 0.0  # likewise, of the latest time
     surely_lost_s: float = 0.0  # likewise
     lowest_scale: float = 1.0  # of a waiting rank's core clock, against the one in the plan
     busiest: list[tuple[CallPath, float]] = []  # by region, the largest share of its time that a rank works
@@ -143,6 +144,7 @@ class Report(Struct, array_like=True):
     def add(self, other: "Report") -> None:
         self.following += other.following
         self.overhead_s = max(self.overhead_s, other.overhead_s)
+        self.overhead_share = max(self.overhead_share, other.overhead_share)
         self.surely_lost_s = max(self.surely_lost_s, other.surely_lost_s)
         self.lowest_scale = min(self.lowest_scale, other.lowest_scale)
         self.busiest = list(dict(sorted(self.busiest + other.busiest)).items())
@@ -154,6 +156,7 @@ class Report(Struct, array_like=True):
 class Down(Struct, frozen=True, array_like=True, tag=True):
     plan: Plan
     busiest: list[tuple[CallPath, float]]  # over the whole job
+    overhead_s: float = 0.0  # of the whole job
     plan_offset_s: float = 0.0  # Added to the plan's times, this gives the sender's.
     upward_s: float = 0.0  # the least time by which the addressee's messages have seemed to arrive later
 

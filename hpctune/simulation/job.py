@@ -234,8 +234,8 @@ class _Simulation:
         self._beat_s += self._beat_period_s
         each_s = _mean(conditions.interrupts_s)
         in_step_s, self._told_start_up_s = passed_s * conditions.overhead + self._told_start_up_s, 0.0
-        *own_s, longest_s = self._luck.beat_interrupts_s(len(self.cluster.nodes))
-        self._interrupted_s += longest_s
+        own_s = [passed_s * share for share in self._luck.overhead_shares(len(self.cluster.nodes))]
+        self._interrupted_s += max(own_s)
         at_random_s = passed_s * conditions.interrupts_hz * each_s
         self.cluster.beat(self.now_s, [events.Interrupted(in_step_s + s, at_random_s, each_s) for s in own_s])
         while self._stops and self._stops[0][0] <= self.now_s:

@@ -24,7 +24,7 @@ class Luck:
         self._level = self._time_s = 0.0
         # The number of beats depends on the policy, so they must not use up the job's own luck.
         self._beat_chance = np.random.default_rng([conditions.seed, 1])
-        self._beat_interrupts_s = sorted(conditions.beat_interrupts_s) or [0.0]
+        self._overhead_shares = sorted(conditions.recorded_overhead) or [0.0]
         self._recorded = np.log([*conditions.recorded, *conditions.recorded[::-1]] or [1.0])
         self._extra_calls = [*conditions.recorded_extra_calls, *conditions.recorded_extra_calls[::-1]]
         self._place = int(chance.integers(len(self._recorded)))
@@ -42,13 +42,11 @@ class Luck:
         count = self._chance.poisson(extra.per_window) if extra else 0
         return [extra.seconds * self.visit_length(extra.spread) for _ in range(count) if extra]
 
-    def beat_interrupts_s(self, count: int) -> list[float]:
-        """Of that many nodes, and last the longest on any node of the job."""
-        lengths_s = self._beat_interrupts_s
-        own = self._beat_chance.random(count)
-        others = self._beat_chance.random() ** (1 / max(1e-9, self._conditions.nodes - count))
-        places = (np.append(own, max(own.max(), others)) * len(lengths_s)).astype(int)
-        return [lengths_s[min(place, len(lengths_s) - 1)] for place in places]
+    def overhead_shares(self, count: int) -> list[float]:
+        """Until the next beat, for that many agents. Each has the highest of the nodes that it stands for."""
+        shares, copies = self._overhead_shares, self._conditions.nodes / count
+        places = (self._beat_chance.random(count) ** (1 / copies) * len(shares)).astype(int)
+        return [shares[min(place, len(shares) - 1)] for place in places]
 
     def next_window(self, window_s: float, progress: float) -> tuple[list[list[float]], list[float]]:
         """Factors on time, by agent and rank, and on power, by agent."""

@@ -87,7 +87,9 @@ class Conditions:
     overhead: float = 0.0  # and its share of the time from then on, at instants that all nodes share
     interrupts_hz: float = 0.0  # further interruptions of each node, at random
     interrupts_s: tuple[float, ...] = (20e-6,)  # their lengths, as measured
-    beat_interrupts_s: tuple[float, ...] = ()  # Each node loses one of these at each beat, as measured.
+    recorded_overhead: tuple[
+        float, ...
+    ] = ()  # At each beat, each node loses one of these shares of the time.
     clock_spread_s: float = 0.2  # between the nodes' clocks
     node_speed_spread: float = 0.01
     node_power_spread: float = 0.04

@@ -1,7 +1,9 @@
 from dataclasses import replace
 
+import msgspec
 import pytest
 
+from hpctune.model import events
 from hpctune.model.plan import FAN_OUT, depth_of, parent_of
 from hpctune.simulation import cluster, job
 from hpctune.simulation.scenario import Fault
@@ -100,3 +102,30 @@ def test_a_node_that_waits_for_another_gets_a_lower_core_clock(clusters):
         and result.saving_percent > run(region(0), nodes=2, turns=150).saving_percent + 2
     )
     assert result.slowdown_percent < 5
+
+
+def test_a_large_job_is_charged_the_longest_interruption_of_any_node():
+    one_in_fifty = (0.001,) * 49 + (0.02,)
+    result = run(region(0.7), nodes=4096, agents=4, recorded_overhead=one_in_fifty)
+
+    assert result.accounts[0].overhead_s / result.seconds > 0.015
+    assert result.slowdown_percent < 5
+
+
+def test_a_region_that_the_first_node_never_runs_is_planned_from_another_nodes_windows(clusters, monkeypatch):
+    tell = cluster.ModelledNode.tell
+
+    def tell_of_another_region(node, news, now_s):
+        renamed = [
+            msgspec.structs.replace(event, region=("main", "serve"))
+            if node.number and isinstance(event, events.Window | events.RegionEntered)
+            else event
+            for event in news
+        ]
+        return tell(node, renamed, now_s)
+
+    monkeypatch.setattr(cluster.ModelledNode, "tell", tell_of_another_region)
+    result = run(region(0, visit_s=1, window_s=0.1), nodes=2, turns=120, noise=0.005)
+
+    assert set(chosen(result)) == {"solve", "serve"}
+    assert result.slowdown_percent < 5 and result.saving_percent > 8
