@@ -76,17 +76,12 @@ HARSH = {
 }
 # Other values of the constants that trade saving against saving. The first group takes a part out.
 WITHOUT = {
-    "less weight for outliers": {"policies.guarded.phase.FREEDOM": 1e3},
-    "forgetting after surprises": {"policies.guarded.phase.SURPRISES_TO_FORGET": 1e9},
-    "the chance of a rough surface": {"policies.guarded.trials.ROUGH_WEIGHT": 0},
     "returning to an earlier phase": {"policies.guarded.tuner.SAME_PHASE_POWER": 0},
-    "a lasting price for trials": {"policies.guarded.tuner.LASTING_SHARE": 0},
-    "a least allowed loss": {"control.planner.MIN_ALLOWED": -1e3},
     "the overdraft for trials": {"control.budget.OVERDRAFT_SHARE": 0},
 }
 OTHER_VALUES = {
     "control.planner.AGE_SHARE": (0.07, 0.2),
-    "control.planner.SPENDING_SHARE": (0.3, 1.5),
+    "control.planner.SPENDING_SHARE": (0.3, 0.7),
     "control.planner.MIN_SPACING": (8,),
     "control.planner.MAX_TRIALS": (2,),
     "control.budget.AIM_SIGMAS": (2.6, 3.5),

@@ -17,8 +17,7 @@ MAX_ROUND_S = 120.0  # up to this.
 MAX_WISHES = 8  # for a base, of which the first that the job can afford is taken
 MAX_TRIALS = 5  # in a round
 MIN_SPACING = 5  # slots for each reference
-SPENDING_SHARE = 0.7  # Spare time or debt is spread over this share of the time so far.
-MIN_ALLOWED = 0.25  # of the bound. The first of the time buys most, so debt is not paid off with all of it.
+SPENDING_SHARE = 1.5  # Spare time or debt is spread over this many times the age of the job.
 AUDIT_SHARE = 0.02  # During a round, the budget is checked whenever the job has grown by this share.
 
 
@@ -84,7 +83,7 @@ class Planner:
                 for path, region in self._account.regions.items()
             },
             budget.shares,
-            allowed_loss=max(MIN_ALLOWED * self._account.max_loss, even_loss),
+            allowed_loss=even_loss,
             bold_loss=budget.even_loss(round_s, self._worst_loss),
             elapsed_s=state.elapsed_s,
             slot_s=slot_s,

@@ -11,7 +11,7 @@ import pytest
 import zmq
 
 from hpctune.config.site import Site
-from hpctune.model.plan import FAN_OUT, Down, Message, Plan, RegionPlan, Report, Step, Up, parent_of
+from hpctune.model.plan import FAN_OUT, Down, Message, Plan, RegionSettings, Report, Round, Up, parent_of
 from hpctune.model.settings import Setting
 from hpctune.protocol import peers
 from hpctune.protocol.peers import Peers, listening_address
@@ -35,8 +35,8 @@ def make_peers(tmp_path):
         end.close()
 
 
-def up(saved_j, name="é"):
-    return Up(Report(saved_j=saved_j, busiest=[((name,), 0.5)]))
+def up(overhead_s, name="é"):
+    return Up(Report(overhead_s=overhead_s, busiest=[((name,), 0.5)]))
 
 
 def deliver(sender, addressee, message):
@@ -62,7 +62,8 @@ def card_of(leader, tmp_path):
 def test_messages_go_both_ways_and_the_folder_is_private_and_tidied(make_peers, tmp_path):
     follower, leader = make_peers(1), make_peers(0)
 
-    down = Down(0.5, Plan(1.0, 7, [RegionPlan(("main",), [Step(1.5, 2)], False)]), [])
+    settings = RegionSettings(("main",), Setting(core=2000), [Setting(core=1500, gpu=900)], 0.0)
+    down = Down(Plan(1.0, 7, [Round(1.5, 0.2, 6, [2], [4], [settings])]), [])
     assert deliver(follower, leader, Message(0, up(np.float64(1.5))))[:2] == (1, up(1.5))
     assert deliver(leader, follower, Message(1, down))[:2] == (0, down)
     assert stat.S_IMODE(card_of(leader, tmp_path).stat().st_mode) == 0o600

@@ -136,7 +136,7 @@ class RegionAccount:
             pace=usual_pace * float(time.base_level[-1]),
             watts=watts,
             comparisons=[self._comparison(each, time, power) for each in time.probes if each in power.probes],
-            time_variance=float(self._time.typical_variance[self._cap]),
+            time_variance=self.noise**2,
             power_variance=float(self._power.variance[0]) / watts**2,
         )
 

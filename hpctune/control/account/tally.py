@@ -1,6 +1,5 @@
 """Sums over one quantity: how much of it each setting has cost, and how well that is known."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -11,7 +10,6 @@ from hpctune.model.settings import OWN_SETTING, Setting
 
 FIRST_NOISE = 0.03  # of a comparison, until placebos show it
 NOISE_MEMORY = 400  # comparisons
-NORMAL_MEAN_ROOT = 0.822  # of the size of a standard normal variable
 FEW_SAMPLES = 4.0  # A variance from n samples is raised by this over n, as Student's t would.
 
 
@@ -20,20 +18,15 @@ class Noise:
 
     def __init__(self, columns: int) -> None:
         self.count = 0.0
-        self._squares, self._roots = np.zeros(columns), np.zeros(columns)
+        self._squares = np.zeros(columns)
 
     def add(self, errors: Floats) -> None:
         kept = (1 - 1 / NOISE_MEMORY) ** len(errors)
         self._squares = kept * self._squares + (errors**2).sum(axis=0)
-        self._roots = kept * self._roots + np.sqrt(abs(errors)).sum(axis=0)
         self.count = kept * self.count + len(errors)
 
     def variance(self, first_guess: Floats | float) -> Floats:
         return (self._squares + first_guess) / (self.count + 1)
-
-    def typical_variance(self, first_sigma: float) -> Floats:
-        """From the mean square root, which outliers hardly move."""
-        return ((self._roots + math.sqrt(first_sigma)) / (self.count + 1) / NORMAL_MEAN_ROOT) ** 4
 
 
 @dataclass(slots=True)
@@ -95,11 +88,6 @@ class Tally:
         placebos = self._placebos.variance((FIRST_NOISE * self._level) ** 2)
         placebos *= 1 + FEW_SAMPLES / (self._placebos.count + 1)
         return np.maximum(placebos, self._repeats.variance(placebos))
-
-    @property
-    def typical_variance(self) -> Floats:
-        """Of one comparison that is no outlier."""
-        return self._placebos.typical_variance(FIRST_NOISE * self._level)
 
     def effect(self, setting: Setting) -> Floats | None:
         sums = self.settings.get(setting)

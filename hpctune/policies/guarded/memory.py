@@ -62,5 +62,5 @@ def remember(path: CallPath, phase: PhaseBeliefs, arms: Arms, chosen: int) -> Re
         stored(time),
         stored(power),
         seconds=phase.seconds,
-        supersedes=phase.was_surprised,
+        supersedes=phase.was_doubted,
     )

@@ -11,10 +11,7 @@ from hpctune.policies.guarded.evidence import Evidence, Floats
 from hpctune.policies.guarded.surface import Belief, priors
 from hpctune.policies.tuner import RoundResult
 
-SURPRISE_SIGMAS = 4.0
-SURPRISES_TO_FORGET = 2  # in a row. They show that older evidence no longer holds.
-KEPT_AFTER_SURPRISE = 0.05  # the weight that it then keeps
-FREEDOM = 3.0  # degrees, of the noise in a comparison
+KEPT_IN_DOUBT = 0.1  # of the weight of the evidence
 MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
 
@@ -28,9 +25,8 @@ class PhaseBeliefs:
         self.recalled = Evidence(), Evidence()  # from earlier runs
         self.own = Evidence(), Evidence()
         self.noise = 0.0, 0.0  # the variance of one comparison
-        self.was_surprised = False
+        self.was_doubted = False
         self.seconds = 0.0
-        self._surprises = 0
         self.comparisons: Counter[int] = Counter()  # by arm
         self.top_differs = False
         self.trail: list[int] = []
@@ -48,38 +44,22 @@ class PhaseBeliefs:
     def learn(self, result: RoundResult) -> None:
         self.noise = result.time_variance + MIN_SIGMA**2, result.power_variance + MIN_SIGMA**2
         base = self._arms.numbers[result.base]
-        pairs = [(self._arms.numbers[each.setting], each) for each in result.comparisons]
-        if not pairs:
-            return
-        belief = self.beliefs(self.top_differs)[0]
-        variances = belief.variance_against(base) + self.noise[0]
-        misses = {
-            arm: (each.time - belief.mean[arm] + belief.mean[base]) ** 2 / variances[arm]
-            for arm, each in pairs
-        }
-        self._forget_if_surprised(base, misses)
-        for arm, each in pairs:
-            # As under Student's t, a comparison that is far from the belief counts for less.
-            time_variance = self.noise[0] * (FREEDOM + misses[arm]) / (FREEDOM + 1) / each.slots
+        for each in result.comparisons:
+            arm = self._arms.numbers[each.setting]
             self.own = (
-                self.own[0] + Evidence.of_difference(arm, base, each.time, time_variance),
+                self.own[0] + Evidence.of_difference(arm, base, each.time, self.noise[0] / each.slots),
                 self.own[1] + Evidence.of_difference(arm, base, each.power, self.noise[1] / each.slots),
             )
             self.comparisons.update((arm, base))
+            self._beliefs = {}
             if len(self.trail) < TRAIL_LENGTH and arm != REFERENCE:
                 self.trail.append(arm)
-        self._beliefs = {}
 
-    def _forget_if_surprised(self, base: int, misses: dict[int, float]) -> None:
-        """Only settings that were tried before can surprise: a new one may lie beyond a cliff."""
-        tried = {REFERENCE, *self.recalled[0].arms.tolist(), *self.own[0].arms.tolist()}
-        for arm, miss in misses.items():
-            if REFERENCE in (arm, base) and {arm, base} <= tried:
-                self._surprises = self._surprises + 1 if miss > SURPRISE_SIGMAS**2 else 0
-        if self._surprises >= SURPRISES_TO_FORGET:
-            self._surprises, self.was_surprised = 0, True
-            self.recalled = Evidence(), Evidence()
-            self.own = self.own[0] * KEPT_AFTER_SURPRISE, self.own[1] * KEPT_AFTER_SURPRISE
+    def doubt(self) -> None:
+        """The region has changed although its power has not, so the evidence may no longer hold."""
+        self.was_doubted, self._beliefs = True, {}
+        self.recalled = Evidence(), Evidence()
+        self.own = self.own[0] * KEPT_IN_DOUBT, self.own[1] * KEPT_IN_DOUBT
 
 
 @dataclass(frozen=True)

@@ -62,11 +62,6 @@ class Belief:
         fits = np.exp(log_fits - log_fits.max())
 
         roughness = int(fits.sum(axis=1).argmax())
-        self.rough_chance = float(fits[-1].sum() / fits.sum()) * (roughness < len(fits) - 1)
-        self.if_rough: Floats = (
-            prior.kernels[-1].diagonal().copy()
-        )  # the variance that untried arms then have
-        self.if_rough[arms] = 0
         running = fits[roughness].cumsum()
         kept = running.searchsorted((np.arange(KEPT_SURFACES) + 0.5) * running[-1] / KEPT_SURFACES)
         self._kernel = prior.kernels[roughness]

@@ -7,7 +7,6 @@ from hpctune.policies.guarded.evidence import Floats
 from hpctune.policies.guarded.phase import Prospects
 
 SWITCH_COST = 0.012  # of a slot's energy, which a trial must promise beyond its own cost
-ROUGH_WEIGHT = 2.0  # of the chance that the surface is rougher than it has seemed
 
 
 def expected_improvement(shortfall: Floats, variance: Floats) -> Floats:
@@ -34,16 +33,13 @@ def worthwhile_trials(
     per_time, per_power = (1 + price / prospects.watts) ** 2, prospects.metered_share**2
     time, power = prospects.time_belief, prospects.power_belief
     variance = per_time * time.variance_against(base) + per_power * power.variance_against(base)
-    if_rough = per_time * time.if_rough
     noise = per_time * prospects.phase.noise[0] + per_power * prospects.phase.noise[1]
     allowed, promised = allowed.copy(), 0.0
     allowed[base] = False
     chosen: list[int] = []
     while len(chosen) < count:
-        gain = np.zeros(len(scores))
-        for weight, each in ((1.0, variance), (ROUGH_WEIGHT * time.rough_chance, variance + if_rough)):
-            # One noisy trial moves the belief by only a part of its doubt.
-            gain += weight * expected_improvement(shortfall + promised, each**2 / (each + noise))
+        # One noisy trial moves the belief by only a part of its doubt.
+        gain = expected_improvement(shortfall + promised, variance**2 / (variance + noise))
         worth = np.where(allowed, slots_left * gain - shortfall - SWITCH_COST, -np.inf)
         arm = int(worth.argmax())
         if worth[arm] <= 0:

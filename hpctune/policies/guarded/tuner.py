@@ -21,7 +21,6 @@ from hpctune.store.learned_records import Case
 
 # The share of the node's energy that a setting must save for each share of time that it adds.
 PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
-LASTING_SHARE = 0.6  # of the bound. To be allowed less is a passing debt, which should not decide the trials.
 MIN_PRICE = 0.3  # for references, which are worth something even with time to spare: they measure the saving
 MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
 SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
@@ -37,6 +36,7 @@ class GuardedTuner(Tuner):
         self._options, self._arms, self._stored = options, Arms(grid), stored
         self._phases: dict[CallPath, list[PhaseBeliefs]] = {}
         self._current: dict[CallPath, PhaseBeliefs] = {}
+        self._left: dict[CallPath, PhaseBeliefs] = {}
         self._case = next((case for case in stored if case.name == options.case), None)
         self._has_looked_for_case = bool(options.case)
         self._prospects: dict[CallPath, Prospects] = {}  # These three are of the latest outlook.
@@ -55,7 +55,8 @@ class GuardedTuner(Tuner):
         phase.seconds += result.seconds
 
     def leave_phase(self, region: CallPath) -> None:
-        self._current.pop(region, None)
+        if region in self._current:
+            self._left[region] = self._current.pop(region)
 
     def _recognise(self, region: CallPath, result: RoundResult) -> PhaseBeliefs:
         """An earlier phase of this run with the same power, or a new one with what earlier runs learned."""
@@ -63,6 +64,8 @@ class GuardedTuner(Tuner):
         known = self._phases.setdefault(region, [])
         nearest = min(known, key=lambda each: abs(each.reference[1] - phase.reference[1]), default=None)
         if nearest and abs(nearest.reference[1] - phase.reference[1]) <= SAME_PHASE_POWER:
+            if nearest is self._left.get(region):
+                nearest.doubt()
             return nearest
         if len(known) == MAX_PHASES:
             known.remove(min(known, key=lambda each: each.seconds))
@@ -201,7 +204,7 @@ class GuardedTuner(Tuner):
     def _lasting_price(self, outlook: Outlook) -> float:
         """The price of time once every setting that seems good has been tried."""
         costs = self._costs(outlook, measured_only=False)
-        allowed = max(outlook.allowed_loss, LASTING_SHARE * self.max_slowdown_percent / 100)
+        allowed = outlook.allowed_loss
         place = bisect_left(
             PRICES, True, key=lambda p: self._loss(self._cheapest(costs, p, outlook), outlook) <= allowed
         )

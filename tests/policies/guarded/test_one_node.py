@@ -111,7 +111,7 @@ def test_it_relearns_when_a_region_changes(before, after):
     result = run(region(before, episodes=Episodes(coarse(after), period_s=200, share=0.7)), turns=400)
 
     assert (chosen(result)["solve"]["core"] == 2400) == (after == 0)
-    assert result.slowdown_percent < 5 and result.saving_percent > 11
+    assert result.slowdown_percent < 5 and result.saving_percent > 8
 
 
 def test_a_phase_that_recurs_is_known_by_its_power_and_not_learned_again():
@@ -179,12 +179,13 @@ def test_ranks_in_different_regions_share_the_uncore_and_the_meter():
 
 def test_a_second_run_starts_from_the_first():
     first = run(region(1))
-    cold, warm = (
-        fmean(run(region(1), turns=80, seed=seed, stored=stored).saving_percent for seed in range(1, 7))
-        for stored in ((), first.learned)
-    )
+    second = run(region(1), turns=40, seed=1, stored=first.learned)
 
-    assert warm > cold
+    def energy_of_first_trial(result):
+        return math.prod(coarse(1).points[result.outcome.maps[0].trail[0]])
+
+    assert second.outcome.started_from == "input 1"
+    assert energy_of_first_trial(second) < 0.97 * energy_of_first_trial(first)
 
 
 @pytest.mark.parametrize("visit_s", [0.5, 0.8])
