@@ -20,7 +20,6 @@ GUESS_SHORTFALL_W = 200.0
 OVERHEAD_DOUBT = 0.25  # of the overhead, which rests in part on the usual cost of an interrupt
 # Comparisons of neighbours in time miss what acts over longer, as that a cooler chip leaks less.
 SLOW_EFFECTS_DOUBT = 0.03  # of the saving
-COOLING_GAIN = 0.06  # of the power saved, by which the true saving may be higher
 
 
 class Estimate(Struct, frozen=True):
@@ -41,9 +40,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     saved_j: float = 0.0  # and `joules + saved_j`
     sigma_s: float = 0.0  # the standard error of `lost_s`
     sigma_j: float = 0.0  # that of `saved_j`, apart from what `sigma_s` brings with it
-    unmeasured_s: float = (
-        0.0  # Time that was not measured may put `lost_s` off by this much more, either way.
-    )
+    unmeasured_s: float = 0.0  # Time that was not measured may put `lost_s` off by this much more.
+    cooling_j: float = 0.0  # A cooler chip may have saved this much more than `saved_j`.
 
 
 class NodeAccount(Struct, frozen=True):
@@ -80,7 +78,7 @@ class _NodeTotals(NamedTuple):
     sigma_j: float
     unmeasured_s: float
     guessed_j: float
-    cooling_j: float  # what the lower power saved, before the longer time took some back
+    cooling_j: float
 
     @property
     def margin_s(self) -> float:
@@ -142,7 +140,7 @@ def _saving_at(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
         for node, (account, _) in zip(nodes, accounts, strict=True)
         if not _led(account, longest_s)
     )
-    cooling_j = COOLING_GAIN * max(0.0, sum(node.cooling_j for node in nodes))
+    cooling_j = sum(node.cooling_j for node in nodes)
     joules = saved_j, saved_j - margin_j - waited_j, saved_j + margin_j + cooling_j
     if spent_j + joules[1] <= 0 or 100 * margin_j / spent_j > MAX_MARGIN_PERCENT:
         return Saving(None, slowdown, None)
@@ -171,7 +169,7 @@ def _totals(account: NodeAccount, offset_w: float, mean_w: float) -> _NodeTotals
         sigma_j=math.hypot(watts * overhead_sigma_s, *time_sigmas_j, *(entry.sigma_j for entry in entries)),
         unmeasured_s=sum(entry.unmeasured_s for entry in entries),
         guessed_j=guessed_j,
-        cooling_j=sum(entry.saved_j + watts * entry.lost_s for entry in entries),
+        cooling_j=sum(entry.cooling_j for entry in entries),
     )
 
 

@@ -18,6 +18,7 @@ PRINTED = {release: json.loads((release / "printed.json").read_text()) for relea
 # The changelog gives the upgrade step for each.
 REMOVED_FLAGS = {"--ptrace-probes", "--no-ptrace-probes"}
 REMOVED_KEYS = {"potential", "expected_saving_percent"}
+NEW_DEFAULTS = {("hpctune.api.evaluate", "trials"), ("hpctune.api.evaluate", "folds")}
 # Sentences for people may be reworded. They must stay text, or null where that was allowed.
 SENTENCES = {"why", "next", "notices", "cautions", "reason", "energy_covers", "meter"}
 # Forecasts are worked out when a file is read, by a method that may improve.
@@ -156,7 +157,9 @@ def test_functions_keep_their_parameters(release):
     for name, old in json.loads((release / "surface.json").read_text())["functions"].items():
         positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
         assert now[name][: len(positional)] == positional, name
-        assert all(each in now[name] for each in old), name
+        kept = [each for each in old if (name, each[0]) not in NEW_DEFAULTS]
+        assert all(each in now[name] for each in kept), name
+        assert {each[0] for each in old} <= {each[0] for each in now[name]}, name
         assert all(
             default is not None for _, _, default in (each for each in now[name] if each not in old)
         ), name

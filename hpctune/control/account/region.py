@@ -17,6 +17,7 @@ from hpctune.policies.tuner import RoundResult, SettingComparison
 BOUND_SIGMAS = 2.6  # This much of the doubt about the loss counts against the bound.
 SURPRISE_SIGMAS = 3.0
 SURPRISES_FOR_A_PHASE = 2  # in a row
+COOLING_GAIN = 0.06  # of the power saved. A chip cools too slowly for neighbouring slots to show it.
 UNMEASURED_POWER_DOUBT = 0.15  # of the joules at settings whose power was never compared
 # The cap is chosen for a job of at least so many slots, with a reference in so many, at such a worst case.
 USUAL_SLOTS, USUAL_SPACING, USUAL_WORST_LOSS = 400, 10, 0.25
@@ -226,4 +227,5 @@ class RegionAccount:
             sigma_s=scale * math.sqrt(correlation * loss.variance_s2),
             sigma_j=sigma_j + UNMEASURED_POWER_DOUBT * spent.joules * power.unmeasured / self.seconds,
             unmeasured_s=scale * loss.unmeasured_s / 2,
+            cooling_j=COOLING_GAIN * max(0.0, untuned_w * spent.seconds - spent.joules),
         )
