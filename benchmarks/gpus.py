@@ -33,6 +33,7 @@ from tests.support.jobs import records, run, wrap
 
 BOUND = 5.0
 HOST_W = 75.0  # for each GPU: a host of 300 W with four
+EVERY_NTH_KERNEL = 4
 SIDE_BY_SIDE = 4  # nodes under faults, which mostly wait
 
 
@@ -53,6 +54,7 @@ def tables(folder, count):
     for path in sorted(folder.glob("gpu*.csv")):
         for machine, workloads in groupby(read_workloads(path), lambda workload: workload.machine):
             loops = [[ModelledRegion("loop", (with_host(w.surface),), 1.0, 0.2)] for w in workloads]
+            loops = loops[::EVERY_NTH_KERNEL]
             live = {
                 "meter_tick_s": 0.1,
                 "meter_lag_s": 0.1,

@@ -7,9 +7,8 @@ from hpctune.model.plan import Report, beat_s
 
 STEP_S = 0.01  # taken for how often a job's nodes wait for each other; shorter steps would lose more
 RECENT_S = 20.0
-START_S = (
-    15.0  # Nodes report their starts at different moments, so until then only their totals are compared.
-)
+# Nodes report their starts at different moments, so until then only their totals are compared.
+START_S = 15.0
 
 
 def job_delay_s(event: Interrupted, elapsed_s: float, nodes: int) -> float:

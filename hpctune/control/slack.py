@@ -11,6 +11,7 @@ START_BELOW = 0.65  # all three are a rank's working time against the busiest ra
 AIM = 0.87
 DEAD_BAND = 0.07  # around the aim, in which the clock is left as it is
 STOP_ABOVE = 0.98
+WARINESS = 4  # After each mistake, a rank must show slack for this many times as long.
 
 
 @dataclass(slots=True)
@@ -19,7 +20,8 @@ class _Load:
 
     scale: float = 1.0  # multiplies the clock that the policy asks for
     busy_share: float = 0.0
-    had_slack: bool = False
+    slack_in_a_row: int = 0  # judgements
+    slack_needed: int = 2  # One is not enough, since the busiest rank's figure may be stale.
     busy_s: float = 0.0
     total_s: float = 0.0
 
@@ -45,13 +47,15 @@ class Slack:
         self._own_busiest[region] = max(other.busy_share for other in self._loads[region].values())
         busiest = max(self._own_busiest[region], self.job_busiest.get(region, 0.0))
         before, relative = load.scale, load.busy_share / busiest if busiest else 1.0
-        is_eased = load.scale < 1 or (relative < START_BELOW and load.had_slack)
+        load.slack_in_a_row = load.slack_in_a_row + 1 if relative < START_BELOW else 0
+        is_eased = load.scale < 1 or load.slack_in_a_row >= load.slack_needed
         if relative > STOP_ABOVE:
+            if load.scale < 1:  # It has held the job up, as where ranks wait in turn.
+                load.slack_needed *= WARINESS
             load.scale = 1.0
         elif is_eased and abs(relative / AIM - 1) > DEAD_BAND:
             # Work stretches at most in proportion to the clock, so this step cannot pass the aim.
             load.scale = min(1.0, max(self._min_scale, load.scale * relative / AIM))
-        load.had_slack = relative < START_BELOW  # once is not enough: the busiest rank's figure may be stale
         self.has_lowered |= load.scale < 1
         self.lowest_scale = min(each.scale for loads in self._loads.values() for each in loads.values())
         return load.scale != before

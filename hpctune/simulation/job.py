@@ -202,9 +202,8 @@ class _Simulation:
             until_s = min(end_s, self._beat_s, *(node.next_switch_s for node in nodes))
             passed_s, self.now_s = max(0.0, until_s - self.now_s), max(until_s, self.now_s)
             for node, ranks in zip(nodes, self.ranks, strict=True):
-                node.energy_j += (
-                    node.watts * passed_s
-                )  # A waiting rank spins, and draws as much as the others.
+                # A waiting rank spins, and draws as much as the others.
+                node.energy_j += node.watts * passed_s
                 for rank in ranks:
                     rank.busy_s += min(passed_s, rank.left_s * rank.time)
                     rank.left_s = max(0.0, rank.left_s - passed_s / rank.time)

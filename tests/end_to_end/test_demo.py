@@ -2,7 +2,7 @@ from tests.support.jobs import records, run
 
 
 def test_the_demo_tunes_both_regions_and_shows_both_reports(tmp_path):
-    result = run("hpctune", "demo", "--seconds", 14, cwd=tmp_path)
+    result = run("hpctune", "demo", "--seconds", 18, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     report, _, phases = result.stdout.partition("$ hpctune phases")
     for shown in report, phases:

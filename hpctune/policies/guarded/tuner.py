@@ -227,7 +227,7 @@ class GuardedTuner(Tuner):
         outlook = self._outlook._replace(allowed_loss=1 - 1 / (1 + self.max_slowdown_percent / 100))
         next(self.bases(outlook), None)
         price, choices = self._price * self._mean_w(), {}
-        for phase in (phase for phases in self._phases.values() for phase in phases if phase.comparisons):
+        for phase in (phase for phases in self._phases.values() for phase in phases):
             each = next((each for each in self._prospects.values() if each.phase is phase), None)
             each = each or prospects(
                 phase, phase.top_differs, outlook.offset_w, OBJECTIVES[self._options.objective], np.zeros(1)
@@ -257,7 +257,7 @@ class GuardedTuner(Tuner):
             memory.remember(path, phase, self._arms, choices[phase])
             for path, phases in self._phases.items()
             for phase in phases
-            if phase in choices
+            if phase in choices and phase.comparisons
         ]
         runtime_s = self._outlook.elapsed_s if self._outlook else 0.0
         return Case(self._case_name(), bool(self._options.case), memories=memories, runtime_s=runtime_s)
