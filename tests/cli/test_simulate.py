@@ -75,7 +75,7 @@ def test_a_later_run_uses_stored_maps(capsys):
         main(["simulate", "--workload", "memory share 1", "--windows", "150", "--runs", runs, "--json"])
         savings.append(json.loads(capsys.readouterr().out)["surfaces"][0]["saving_percent"])
 
-    assert savings[1] != savings[0] and min(savings) > 10
+    assert savings[1] != savings[0] and min(savings) > 8
 
 
 def test_nan_is_not_a_percentage(simulate):

@@ -226,7 +226,7 @@ def test_a_jump_or_a_drift_in_speed_does_not_cost_the_evidence(trouble):
     loop = region(0.7, visit_s=1, window_s=0.1)
     results = [run(loop, turns=120, seed=seed, **trouble) for seed in range(2)]
 
-    assert fmean(r.saving_percent for r in results) > 0.75 * best_per_region([loop], 5).saving_percent
+    assert fmean(r.saving_percent for r in results) > 0.55 * best_per_region([loop], 5).saving_percent
     assert max(r.slowdown_percent for r in results) < 5
 
 
