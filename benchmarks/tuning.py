@@ -76,16 +76,17 @@ HARSH = {
 }
 # Other values of the constants that trade saving against saving. The first group takes a part out.
 WITHOUT = {
+    "less weight for outliers": {"policies.guarded.phase.FREEDOM": 1e3},
+    "several slots for a trial": {"policies.guarded.trials.REPEATS": (1,)},
     "returning to an earlier phase": {"policies.guarded.tuner.SAME_PHASE_POWER": 0},
     "the overdraft for trials": {"control.budget.OVERDRAFT_SHARE": 0},
 }
 OTHER_VALUES = {
     "control.planner.AGE_SHARE": (0.07, 0.2),
-    "control.planner.SPENDING_SHARE": (0.3, 0.7),
+    "control.planner.SPENDING_SHARE": (0.3, 1.5),
     "control.planner.MIN_SPACING": (8,),
-    "control.planner.MAX_TRIALS": (2,),
-    "control.budget.AIM_SIGMAS": (2.6, 3.5),
-    "policies.guarded.trials.SWITCH_COST": (0.03,),
+    "control.budget.AIM_SIGMAS": (2.6, 3.8),
+    "policies.guarded.trials.SWITCH_COST": (0.015,),
     "policies.guarded.tuner.MIN_PRICE": (0.8,),
     "policies.guarded.tuner.FIRST_SLOTS_LEFT": (600,),
 }
@@ -283,6 +284,7 @@ def constants(arguments):
         for name, jobs in measured_sets(arguments.folder).items()
     }
     sets |= {name: ([job] * 2 * arguments.seeds, conditions) for name, (job, conditions) in HARSH.items()}
+    sets |= {name: ([job] * 2 * arguments.seeds, each) for name, (job, each) in recorded_cases().items()}
     variants = {"as released": {}} | {f"without {name}": each for name, each in WITHOUT.items()}
     for name, values in OTHER_VALUES.items():
         variants |= {f"`{name.rpartition('.')[2]}` = {value}": {name: value} for value in values}

@@ -10,7 +10,7 @@ from hpctune.policies.tuner import Settings
 
 START_SHARE = 0.2  # of the bound, which is open to tuning while hpctune's own start is still being paid off
 OVERDRAFT_SHARE = 0.2  # of the bound, by which the worst case of a round's trials may pass it
-AIM_SIGMAS = 3.0  # The tuner aims a little below the bound, so that it is seldom overruled.
+AIM_SIGMAS = 3.2  # The tuner aims a little below the bound, so that it is seldom overruled.
 # A new phase is noticed late, so this much time at the worst case is held in reserve,
 REACTION_S = 2.0
 RESERVE_SHARE = 0.3  # up to this share of the budget.

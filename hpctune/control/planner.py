@@ -15,9 +15,8 @@ MIN_SLOTS = 6
 AGE_SHARE = 0.12  # A round lasts this share of the time for which the present phases have run,
 MAX_ROUND_S = 120.0  # up to this.
 MAX_WISHES = 8  # for a base, of which the first that the job can afford is taken
-MAX_TRIALS = 5  # in a round
-MIN_SPACING = 5  # slots for each reference
-SPENDING_SHARE = 1.5  # Spare time or debt is spread over this many times the age of the job.
+MIN_SPACING = 6  # slots for each reference
+SPENDING_SHARE = 0.7  # Spare time or debt is spread over this share of the time so far.
 AUDIT_SHARE = 0.02  # During a round, the budget is checked whenever the job has grown by this share.
 
 
@@ -108,7 +107,7 @@ class Planner:
     ) -> list[Settings]:
         """A trial must be affordable at its worst case."""
         left = budget.room_for_trials_s(base, slots * outlook.slot_s + budget.tail_s) / outlook.slot_s
-        most = min(MAX_TRIALS, slots // 3 if any(base.values()) else slots - 3)
+        most = slots // 3 if any(base.values()) else slots // 2
         trials = []
         for trial in self.tuner.trials(outlook, base, most, left)[:most]:
             if (worst_loss := budget.worst_loss(trial)) <= left:

@@ -30,7 +30,7 @@ class RoundResult(NamedTuple):
     pace: float  # seconds per unit of work at the base
     watts: float  # as metered, at the base
     comparisons: list[SettingComparison]
-    time_variance: float  # of one comparison
+    time_variance: float  # of one comparison that is no outlier
     power_variance: float
 
 

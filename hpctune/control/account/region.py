@@ -137,7 +137,7 @@ class RegionAccount:
             pace=usual_pace * float(time.base_level[-1]),
             watts=watts,
             comparisons=[self._comparison(each, time, power) for each in time.probes if each in power.probes],
-            time_variance=self.noise**2,
+            time_variance=float(self._time.typical_variance[-1]),
             power_variance=float(self._power.variance[0]) / watts**2,
         )
 
@@ -175,10 +175,8 @@ class RegionAccount:
         return int(np.flatnonzero(held_back <= 1.1 * held_back.min())[-1])
 
     def _comparison(self, setting: Setting, time: Contrasts, power: Contrasts) -> SettingComparison:
-        effects = time.probes[setting] / time.base_level
-        # A large effect needs a high cap to show in full.
-        fitting = (n for n in range(self._cap, len(CAPS)) if abs(effects[n]) < (CAPS[n] - 1) / 2)
-        ratios = 1 + effects[next(fitting, -1)], 1 + power.probes[setting][0] / power.base_level[0]
+        """At the highest cap, since the tuner weighs outliers in its own way."""
+        ratios = (1 + each.probes[setting][-1] / each.base_level[-1] for each in (time, power))
         log_time, log_power = (math.log(max(0.1, ratio)) for ratio in ratios)
         return SettingComparison(setting, log_time, log_power, time.counts[setting])
 

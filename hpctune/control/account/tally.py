@@ -1,5 +1,6 @@
 """Sums over one quantity: how much of it each setting has cost, and how well that is known."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -9,7 +10,8 @@ from hpctune.control.account.contrasts import Contrasts, Floats
 from hpctune.model.settings import OWN_SETTING, Setting
 
 FIRST_NOISE = 0.03  # of a comparison, until placebos show it
-NOISE_MEMORY = 400  # comparisons
+NOISE_MEMORY = 4000  # comparisons
+NORMAL_MEAN_ROOT = 0.822  # of the size of a standard normal variable
 FEW_SAMPLES = 4.0  # A variance from n samples is raised by this over n, as Student's t would.
 
 
@@ -18,15 +20,20 @@ class Noise:
 
     def __init__(self, columns: int) -> None:
         self.count = 0.0
-        self._squares = np.zeros(columns)
+        self._squares, self._roots = np.zeros(columns), np.zeros(columns)
 
     def add(self, errors: Floats) -> None:
         kept = (1 - 1 / NOISE_MEMORY) ** len(errors)
         self._squares = kept * self._squares + (errors**2).sum(axis=0)
+        self._roots = kept * self._roots + np.sqrt(abs(errors)).sum(axis=0)
         self.count = kept * self.count + len(errors)
 
     def variance(self, first_guess: Floats | float) -> Floats:
         return (self._squares + first_guess) / (self.count + 1)
+
+    def typical_variance(self, first_sigma: float) -> Floats:
+        """From the mean square root, which outliers hardly move."""
+        return ((self._roots + math.sqrt(first_sigma)) / (self.count + 1) / NORMAL_MEAN_ROOT) ** 4
 
 
 @dataclass(slots=True)
@@ -89,6 +96,11 @@ class Tally:
         placebos *= 1 + FEW_SAMPLES / (self._placebos.count + 1)
         return np.maximum(placebos, self._repeats.variance(placebos))
 
+    @property
+    def typical_variance(self) -> Floats:
+        """Of one comparison that is no outlier."""
+        return self._placebos.typical_variance(FIRST_NOISE * self._level)
+
     def effect(self, setting: Setting) -> Floats | None:
         sums = self.settings.get(setting)
         return sums.effect if sums and sums.weights else None
@@ -112,7 +124,7 @@ class Tally:
         if base_effect is not None:
             for setting, effect in trials.items():
                 sums = self.settings[setting]
-                sums.add(base_effect + effect, 1, sums.uncompared if base else 0.0)
+                sums.add(base_effect + effect, found.counts[setting], sums.uncompared if base else 0.0)
         return surprise
 
     def total(self) -> Total:

@@ -11,6 +11,7 @@ from hpctune.policies.guarded.evidence import Evidence, Floats
 from hpctune.policies.guarded.surface import Belief, priors
 from hpctune.policies.tuner import RoundResult
 
+FREEDOM = 3.0  # degrees, of the noise in time
 KEPT_IN_DOUBT = 0.1  # of the weight of the evidence
 MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
@@ -44,10 +45,16 @@ class PhaseBeliefs:
     def learn(self, result: RoundResult) -> None:
         self.noise = result.time_variance + MIN_SIGMA**2, result.power_variance + MIN_SIGMA**2
         base = self._arms.numbers[result.base]
+        belief = self.beliefs(self.top_differs)[0]
+        spreads = belief.variance_against(base)
         for each in result.comparisons:
             arm = self._arms.numbers[each.setting]
+            variance = self.noise[0] / each.slots
+            miss = each.time - belief.mean[arm] + belief.mean[base]
+            # As under Student's t, a comparison that is far from the belief counts for less.
+            variance *= (FREEDOM + miss**2 / (spreads[arm] + variance)) / (FREEDOM + 1)
             self.own = (
-                self.own[0] + Evidence.of_difference(arm, base, each.time, self.noise[0] / each.slots),
+                self.own[0] + Evidence.of_difference(arm, base, each.time, variance),
                 self.own[1] + Evidence.of_difference(arm, base, each.power, self.noise[1] / each.slots),
             )
             self.comparisons.update((arm, base))

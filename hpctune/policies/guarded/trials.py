@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from hpctune.policies.guarded.evidence import Floats
 from hpctune.policies.guarded.phase import Prospects
 
-SWITCH_COST = 0.012  # of a slot's energy, which a trial must promise beyond its own cost
+MAX_SETTINGS = 4  # in a round
+REPEATS = (1, 3, 9)  # the slots that one may take
+SWITCH_COST = 0.005  # of a slot's energy, which a trial must promise beyond its own cost
 
 
 def expected_improvement(shortfall: Floats, variance: Floats) -> Floats:
@@ -26,7 +28,7 @@ def worthwhile_trials(
     slots_left: float,
     count: int,
 ) -> list[int]:
-    """The best first. Each is chosen as if the results of those before it were known."""
+    """An arm for each slot, the best first. Each is chosen as if the results of those before it were known."""
     scores = prospects.scores(price) / prospects.watts
     base = min(measured, key=scores.__getitem__)
     shortfall = scores - scores[base]
@@ -37,17 +39,19 @@ def worthwhile_trials(
     allowed, promised = allowed.copy(), 0.0
     allowed[base] = False
     chosen: list[int] = []
-    while len(chosen) < count:
-        # One noisy trial moves the belief by only a part of its doubt.
-        gain = expected_improvement(shortfall + promised, variance**2 / (variance + noise))
-        worth = np.where(allowed, slots_left * gain - shortfall - SWITCH_COST, -np.inf)
-        arm = int(worth.argmax())
-        if worth[arm] <= 0:
+    for _ in range(MAX_SETTINGS):
+        repeats = np.array([each for each in REPEATS if each <= count - len(chosen)])[:, None]
+        if not len(repeats):
             break
-        chosen.append(arm)
+        # A noisy trial moves the belief by only a part of its doubt, so it may need several slots.
+        gain = expected_improvement(shortfall + promised, variance**2 / (variance + noise / repeats))
+        worth = np.where(allowed, slots_left * gain - repeats * (shortfall + SWITCH_COST), -np.inf)
+        if worth.max() <= 0:
+            break
+        row, arm = map(int, np.unravel_index((worth / np.sqrt(repeats)).argmax(), worth.shape))
+        chosen += [arm] * REPEATS[row]
         allowed[arm], promised = False, max(promised, -float(shortfall[arm]))
-        shared = per_time * time.covariance_against(base, arm) + per_power * power.covariance_against(
-            base, arm
-        )
-        variance = np.maximum(variance - shared**2 / (shared[arm] + noise), 0.1 * variance)
+        shared = per_time * time.covariance_against(base, arm)
+        shared += per_power * power.covariance_against(base, arm)
+        variance = np.maximum(variance - shared**2 / (shared[arm] + noise / REPEATS[row]), 0.1 * variance)
     return chosen
