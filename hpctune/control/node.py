@@ -326,7 +326,7 @@ class NodeControl:
             self.totals.book(rank.region, rank.share, since_s, until_s)
             if self._account:
                 worst_s = rank.worst_loss_s(since_s, until_s)
-                self._account.spend(self._source(rank), rank.region, until_s - since_s, worst_s)
+                self._account.spend(self._source(rank), rank.region, until_s - since_s, worst_s, rank.share)
 
     def _leave_out(self, since_s: float, now_s: float) -> None:
         since_s = max(since_s, self._counted_s)

@@ -39,6 +39,13 @@ def test_the_time_after_an_early_stop_counts_and_saves_nothing():
     assert 0 < result.saving_percent < 1
 
 
+def test_the_time_before_a_late_start_is_credited_with_nothing():
+    result = run(region(1), turns=400, noise=0.005, faults=(Fault("late", 0.7),))
+
+    assert result.reported.energy.percent == pytest.approx(result.saving_percent, abs=0.5)
+    assert result.reported.slowdown.percent == pytest.approx(result.slowdown_percent, abs=0.5)
+
+
 def test_nodes_that_stay_untuned_count_and_save_nothing():
     result = run(region(1), nodes=8, turns=100, faults=tuple(Fault("unlike", 0, n) for n in range(1, 8)))
 

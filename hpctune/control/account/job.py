@@ -49,8 +49,12 @@ class Account:
         region.add(observation, base)
         return True
 
-    def spend(self, source: str, path: CallPath, seconds: float, worst_s: float) -> None:
+    def spend(
+        self, source: str, path: CallPath, seconds: float, worst_s: float, node_share: float = 1.0
+    ) -> None:
+        """`node_share` is the share of the node that the source stands for."""
         if region := self.regions.get(path):
+            region.node_s += node_share * seconds
             self._seconds[source][path] += seconds
             self._recent_s[source][path] += seconds
             if source == region.log.source:

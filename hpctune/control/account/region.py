@@ -42,6 +42,7 @@ class RegionAccount:
     def __init__(self, first: Observation) -> None:
         self.log = WindowLog(first)
         self.is_remote = False  # Its windows come from another node.
+        self.node_s = 0.0  # in the region, with each rank counted for its share of the node
         self.phase_since_s = 0.0
         self.phase_s = self.silent_s = 0.0  # the region's own time since then, and since the last window
         self.surprises = 0  # references in a row that differed from those before them
@@ -211,7 +212,7 @@ class RegionAccount:
         loss, power = self.loss(), self._power.total()
         if not (loss.worst_s or power.squared_weights) or spent.seconds <= 0 or self.seconds <= 0:
             return None
-        scale = spent.seconds / self.seconds  # The windows are one rank's, and the entry is the node's.
+        scale = self.node_s / self.seconds  # The windows are one rank's, and the entry is the node's.
         lost_s = min(0.9 * spent.seconds, scale * (loss.measured_s + loss.unmeasured_s / 2))
         power_scale = scale / max(0.5, self._unmeasured.coverage)
         untuned_w = (spent.joules - power_scale * float(power.effect[0])) / spent.seconds

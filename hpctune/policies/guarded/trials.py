@@ -28,7 +28,7 @@ def worthwhile_trials(
     slots_left: float,
     count: int,
 ) -> list[int]:
-    """An arm for each slot, the best first. Each is chosen as if the results of those before it were known."""
+    """An arm for each slot, the best first. Each is chosen as if the earlier ones' results were known."""
     scores = prospects.scores(price) / prospects.watts
     base = min(measured, key=scores.__getitem__)
     shortfall = scores - scores[base]
