@@ -86,11 +86,8 @@ class NodeControl:
                 self._beat(now_s)
             case Message():
                 self._pool.receive(event, now_s)
-            case events.Waited() if self._rounds:
-                if self._slack.add(event.rank, event.region, event.duration_s, event.wait_share):
-                    self._is_unsettled = True
-                    if region := self._rounds.account.regions.get(event.region):
-                        region.forget_power()
+            case events.Waited():
+                self._note_wait(event, now_s)
             case events.RankSeen() | events.RankLeft():
                 self._change_ranks(event, now_s)
             case events.Interrupted():
@@ -213,10 +210,19 @@ class NodeControl:
         if self._rounds is None:
             self._tell_policy(window, rank)
             return
-        observation = self._observation(window, rank, self._rounds)
-        self._rounds.observe(observation)
-        if all(setting for setting, _ in observation.time_shares) or not self._slack.has_lowered:
-            self.handle(events.Waited(rank.number, window.region, end_s - start_s, window.wait_share), end_s)
+        self._rounds.observe(self._observation(window, rank, self._rounds))
+        self._note_wait(events.Waited(rank.number, window.region, end_s - start_s, window.wait_share), end_s)
+
+    def _note_wait(self, waited: events.Waited, end_s: float) -> None:
+        rank = self.ranks.get(waited.rank)
+        leader = self.ranks.get(rank.leader) if rank and rank.leader is not None else None
+        if not (self._rounds and leader and waited.duration_s > 0):
+            return
+        tuned_share = 1 - leader.shares(end_s - waited.duration_s, end_s).get(OWN_SETTING, 0.0)
+        if self._slack.add(waited, tuned_share):
+            self._is_unsettled = True
+            if region := self._rounds.account.regions.get(waited.region):
+                region.forget_power()
 
     def _tell_policy(self, window: events.Window, rank: RankState) -> None:
         # A slow meter needs several short windows for one figure.
