@@ -7,6 +7,7 @@ from os.path import basename
 import numpy as np
 
 from hpctune.analysis.job import JobSummary
+from hpctune.model.coverage import kind_of
 from hpctune.model.settings import CallPath
 from hpctune.phases.job import LabelTotal
 from hpctune.phases.naming.regions import SampledCode, short_names
@@ -87,7 +88,7 @@ def power_of_parts(files: NodeFiles, origin_unix_s: float, time_s: Floats) -> li
     """The watts of all packages, all DRAM and all GPUs at these times, where two or more are metered."""
     kinds: dict[str, Floats] = defaultdict(lambda: np.zeros(len(time_s)))
     for name, power in read_overview(files, origin_unix_s, float(time_s[-1])).domains.items():
-        kind, read = name.partition("-")[0], ~np.isnan(power.watts)
+        kind, read = kind_of(name), ~np.isnan(power.watts)
         if kind in ("package", "dram", "gpu") and read.any():
             kinds[kind] += np.interp(time_s, (power.time_s - power.interval_s / 2)[read], power.watts[read])
     return list(kinds.values()) if len(kinds) > 1 else []

@@ -38,6 +38,10 @@ class Contrasts(NamedTuple):
     counts: dict[Setting, int]  # of the slots behind each
     placebos: dict[int, Floats]  # the same for base slots, where the true difference is zero
 
+    def ratio(self, setting: Setting) -> float:
+        """The setting's value over the base's, at the highest cap. Noise must not take it to zero."""
+        return max(0.1, 1 + float(self.probes[setting][-1] / self.base_level[-1]))
+
 
 def slot_shares(round_: Round, starts_s: Floats, ends_s: Floats) -> Floats:
     """The share of each window that lies in each slot."""

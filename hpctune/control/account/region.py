@@ -149,8 +149,8 @@ class RegionAccount:
         self._cap = self._best_cap(slot_s)
         self.placebos = {slot: seconds * value[self._cap] for slot, value in time.placebos.items()}
         margin = math.sqrt(self._time.variance[-1])
-        for setting, effect in time.probes.items():
-            ratio = max(0.1, 1 + float(effect[-1] / time.base_level[-1]))
+        for setting in time.probes:
+            ratio = time.ratio(setting)
             if not base:
                 self.stretches[setting] = ratio - margin
             elif not setting:
@@ -163,7 +163,7 @@ class RegionAccount:
             self.log.forget_shifts()
         stretch, watts = self._effects[base]
         for setting in time.probes.keys() & power.probes.keys():
-            ratio = max(0.1, 1 + float(time.probes[setting][-1] / time.base_level[-1]))
+            ratio = time.ratio(setting)
             self._effects[setting] = SettingEffect(stretch * ratio, watts + float(power.probes[setting][0]))
 
     def _best_cap(self, slot_s: float) -> int:
@@ -177,8 +177,7 @@ class RegionAccount:
 
     def _comparison(self, setting: Setting, time: Contrasts, power: Contrasts) -> SettingComparison:
         """At the highest cap, since the tuner weighs outliers in its own way."""
-        ratios = (1 + each.probes[setting][-1] / each.base_level[-1] for each in (time, power))
-        log_time, log_power = (math.log(max(0.1, ratio)) for ratio in ratios)
+        log_time, log_power = math.log(time.ratio(setting)), math.log(power.ratio(setting))
         return SettingComparison(setting, log_time, log_power, time.counts[setting])
 
     def loss(self) -> Loss:
