@@ -63,6 +63,10 @@ def name_among(cases: list[Case], new: Case) -> str:
         return new.name if new.name in alike else min(alike, key=alike.__getitem__)
     if not any(case.name == new.name and case.memories for case in cases):
         return new.name
+    return unused_name(cases)
+
+
+def unused_name(cases: list[Case]) -> str:
     taken = {case.name for case in cases}
     return next(name for number in count(1) if (name := f"input {number}") not in taken)
 

@@ -6,10 +6,9 @@ from hpctune.model.settings import CallPath
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Evidence
 from hpctune.policies.guarded.phase import PhaseBeliefs
-from hpctune.store.learned_merging import input_distance
+from hpctune.store.learned_merging import MAX_SETTINGS, input_distance
 from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
 
-MAX_STORED_ARMS = 48
 RUN_TO_RUN_SIGMA = 0.003  # of an effect, so that no earlier run has the last word
 
 
@@ -47,7 +46,7 @@ def remember(path: CallPath, phase: PhaseBeliefs, arms: Arms, chosen: int) -> Re
     """This run's own evidence. The store adds it to that of other runs."""
     time, power = phase.own
     kept = np.zeros(len(time.arms), bool)
-    kept[np.argsort(-time.precision.diagonal())[:MAX_STORED_ARMS]] = True
+    kept[np.argsort(-time.precision.diagonal())[:MAX_SETTINGS]] = True
 
     def stored(evidence: Evidence) -> StoredEvidence:
         evidence = evidence.only(kept)

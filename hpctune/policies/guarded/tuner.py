@@ -17,6 +17,7 @@ from hpctune.policies.guarded.surface import priors
 from hpctune.policies.guarded.trials import worthwhile_trials
 from hpctune.policies.options import OBJECTIVES, PolicyOptions
 from hpctune.policies.tuner import Outlook, RoundResult, Settings, Tuner
+from hpctune.store.learned_merging import MAX_PHASES, unused_name
 from hpctune.store.learned_records import Case
 
 # The share of the node's energy that a setting must save for each share of time that it adds.
@@ -24,7 +25,6 @@ PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
 MIN_PRICE = 0.3  # for references, which are worth something even with time to spare: they measure the saving
 MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
 SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
-MAX_PHASES = 8  # of one region
 FIRST_SLOTS_LEFT = 200  # A job is expected to go on for this many slots, and as long again as it has run.
 
 Choice = dict[CallPath, int]  # an arm for each region
@@ -237,9 +237,7 @@ class GuardedTuner(Tuner):
         return choices
 
     def _case_name(self) -> str:
-        taken = {case.name for case in self._stored}
-        fresh = (name for number in range(1, len(taken) + 2) if (name := f"input {number}") not in taken)
-        return self._options.case or (self._case.name if self._case else next(fresh))
+        return self._options.case or (self._case.name if self._case else unused_name(self._stored))
 
     def outcome(self, offset_w: float) -> Outcome:
         choices, maps = self._final_choices(), []
