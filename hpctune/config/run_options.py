@@ -47,6 +47,26 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         Annotated[float, Meta(ge=0, le=100)],
         _about("PERCENT", "Bound on the whole job's slowdown, learning included."),
     ] = 5.0
+    power_cap: Annotated[
+        Annotated[float, Meta(gt=0, le=100_000)] | None,
+        _about(
+            "WATTS",
+            "Holds each node's mean power, with the offset, under this, and runs as fast as that allows. "
+            "--max-slowdown then does not apply.",
+        ),
+    ] = None
+    progress: Annotated[
+        str | None,
+        _about(
+            "REGEX",
+            "Counts work from the lines that the job prints. A group in the pattern is the running total, "
+            "as in 'step (\\d+)'. With no group, each matching line is one step.",
+        ),
+    ] = None
+    progress_file: Annotated[
+        str | None,
+        _about("PATH", "The file that --progress reads. By default the job's output, where that is a file."),
+    ] = None
     objective: Annotated[
         Literal["energy", "edp", "ed2p"],
         _about("NAME", "What guarded minimises: energy, edp (energy × time) or ed2p (energy × time²)."),
@@ -177,7 +197,7 @@ def resolve(flags: dict[str, Any]) -> RunOptions:
             values[name] = _checked(name, os.environ[variable], variable)
         elif name in stored:
             values[name] = _checked(name, stored[name], f"{flag_name(name)[2:]} in the configuration file")
-    for name in ("out", "runs_dir", "tuning_model"):
+    for name in ("out", "runs_dir", "tuning_model", "progress_file"):
         if values.get(name):
             values[name] = os.path.abspath(os.path.expanduser(values[name]))
     if values.get("virtual_gpu"):

@@ -20,6 +20,7 @@ class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     min_uncore_mhz: Megahertz = 0
     min_gpu_mhz: Megahertz = 0
     max_slowdown: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    power_cap: Annotated[float, msgspec.Meta(gt=0)] | None = None
     constraint: str = ""
     lend_energy: bool = False
     lend_msr_safe: bool = False

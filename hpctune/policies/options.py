@@ -18,6 +18,7 @@ class PolicyOptions:
 
     name: str = "guarded"
     max_slowdown_percent: float = 5.0
+    power_cap_w: float | None = None
     objective: str = "energy"
     alpha: float = 0.1
     gamma: float = 0.5

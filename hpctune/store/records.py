@@ -53,6 +53,15 @@ class VirtualAccount(Struct, frozen=True):
     unmetered_w: float  # the modelled power that the counters, and these energies, leave out
 
 
+class PowerCapRecord(Struct, frozen=True):
+    """How a node kept its power cap. Energies include the power offset."""
+
+    watts: float  # the cap, or its mean over the time if the site changed it
+    capped_s: float  # the metered time under a cap
+    energy_j: float  # of that time
+    over_s: float  # the part of it in which the 10 s mean was over the node's share by more than 2%
+
+
 class NodeRecord(Struct, kw_only=True):
     """One agent's record. It is replaced every few seconds while the job runs."""
 
@@ -77,6 +86,7 @@ class NodeRecord(Struct, kw_only=True):
     policy: str = "monitor"  # the one asked for; see `tuned`
     tuned: bool = False  # whether the agent held the knobs
     max_slowdown_percent: float = 5.0
+    power_cap: PowerCapRecord | None = None  # With one, the slowdown has no bound.
     sampler: str | None = None
     simulated: bool = False
     started_unix_s: float = 0.0
