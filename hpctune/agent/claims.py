@@ -37,6 +37,7 @@ def leave_claim(roots: Roots, record: NodeRecord) -> None:
         return
     saving = job_saving([(record.account, record.power_offset_w)]) if record.ending == "completed" else None
     has_tuned = record.policy == "static" or any(region.work_unit for region in record.regions)
+    has_bound = record.policy == "guarded" and not record.power_cap
     claim = Claim(
         program=(record.program or os.path.basename("".join(record.command[:1])))[:MAX_TEXT],
         started_unix_s=record.started_unix_s,
@@ -44,9 +45,7 @@ def leave_claim(roots: Roots, record: NodeRecord) -> None:
         tuned_s=record.account.tuned_s * has_tuned,
         saved_j=saving.saved_j if saving else None,
         slowdown_percent=saving.slowdown.percent if saving else None,
-        bound_percent=None
-        if record.policy in ("monitor", "static", "paper")
-        else record.max_slowdown_percent,
+        bound_percent=record.max_slowdown_percent if has_bound else None,
     )
     with (user_dir(roots) / claim_name(record.job_id, record.node)).open("ab") as file:
         file.write(msgspec.json.encode(claim, enc_hook=float) + b"\n")

@@ -20,6 +20,7 @@ from hpctune.agent.power_log import PowerLog
 from hpctune.agent.profile import NodeProfile
 from hpctune.agent.recorder import Recorder, in_background
 from hpctune.config.site import read_site
+from hpctune.hardware.allocation import job_site
 from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.meters import open_meters
 from hpctune.hardware.roots import Roots, cpu_model
@@ -314,7 +315,7 @@ class NodeRun:
         if self.options.policy in ("monitor", "per-step"):
             return None
         try:
-            cap_percent = read_site().max_slowdown
+            cap_percent = job_site(self._roots).max_slowdown
             if cap_percent is not None and self.options.max_slowdown > cap_percent:
                 self.notify(Notice("other", f"this site caps --max-slowdown at {cap_percent:g}%."))
                 self.options = replace(self.options, max_slowdown=cap_percent)
@@ -348,7 +349,7 @@ class NodeRun:
             if self._is_central:
                 with contextlib.suppress(OSError):  # the recorder reports it
                     make_private(self.folder.parent)
-            return Peers(self.folder, placement, number, read_site())
+            return Peers(self.folder, placement, number, job_site(self._roots))
 
         if self.driver.core.holds_knobs:
             self.driver.start(lambda grid: setup.policy_for(options, grid, *facts, self.notify), find_peers)

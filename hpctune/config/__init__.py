@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpctune.model.errors import HpctuneError
 
@@ -54,12 +55,67 @@ def variable_name(option: str) -> str:
     return "HPCTUNE_" + option_name(option).upper()
 
 
-def file_options(command: str) -> dict[str, Any]:
-    """Values for a command: top-level keys, then its own table; the user's file beats the site's."""
+def partition_of(environ: Mapping[str, str]) -> str:
+    """Slurm may list all the partitions that a job was submitted to. It runs in the first."""
+    return environ.get("SLURM_JOB_PARTITION", "").partition(",")[0]
+
+
+class Table(NamedTuple):
+    """A table such as `[run]`, with keys as `option_name` spells them."""
+
+    values: dict[str, Any]
+    partitions: dict[str, dict[str, Any]]  # by Slurm's name for each, which is kept as it is
+
+
+def read_table(path: Path, name: str) -> Table:
+    return _table(path, _keys(read_file(path), str(path)), name)
+
+
+def _table(path: Path, contents: dict[str, Any], name: str) -> Table:
+    if isinstance(contents.get("partition"), dict):
+        raise HpctuneError(
+            f"{path} has a [partition] table: call it [site.partition.NAME] or [run.partition.NAME]."
+        )
+    values = _keys(contents.get(name, {}), f"[{name}] in {path}")
+    if name not in ("site", "run"):
+        return Table(values, {})
+    partitions = values.pop("partition", {})
+    if not isinstance(partitions, dict) or not all(isinstance(each, dict) for each in partitions.values()):
+        raise HpctuneError(f"[{name}.partition] in {path} lacks a name: write [{name}.partition.NAME].")
+    return Table(
+        values,
+        {key: _keys(table, f"[{name}.partition.{key}] in {path}") for key, table in partitions.items()},
+    )
+
+
+def _keys(table: object, where: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise HpctuneError(f"{where} is not a table: give it one pair of brackets, on a line of its own.")
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        if option_name(key) in values:
+            raise HpctuneError(f"{where} has {key!r} twice, in two spellings: remove one.")
+        values[option_name(key)] = value
+    return values
+
+
+def check_keys(values: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    for key in values:
+        if key not in known:
+            import difflib
+
+            close = difflib.get_close_matches(key[:100], known, 1)
+            advice = f"did you mean {close[0]}?" if close else "remove it."
+            raise HpctuneError(f"{where} has the unknown key {key[:100]!r}: {advice}")
+
+
+def file_options(command: str, partition: str = "") -> dict[str, Any]:
+    """The more specific table wins within a file, and the user's file beats the site's."""
     values: dict[str, Any] = {}
     for path in (site_file(), user_file()):
-        contents = {option_name(key): value for key, value in read_file(path).items()}
+        contents = _keys(read_file(path), str(path))
         values |= {key: value for key, value in contents.items() if not isinstance(value, dict)}
-        if isinstance(table := contents.get(command), dict):
-            values |= {option_name(key): value for key, value in table.items()}
+        if isinstance(contents.get(command, {}), dict | list):  # A plain value is an option of that name.
+            table = _table(path, contents, command)
+            values |= table.values | table.partitions.get(partition, {})
     return values

@@ -3,6 +3,8 @@
 import contextlib
 import getopt
 import os
+from collections.abc import Collection
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -187,7 +189,10 @@ def split_arguments(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
 
 def resolve(flags: dict[str, Any]) -> RunOptions:
     """Flags beat variables, which beat the files."""
-    stored = config.file_options("run")
+    partition = config.partition_of(os.environ)
+    for path in (config.site_file(), config.user_file()):
+        check_file(path, partition)
+    stored = config.file_options("run", partition)
     values = dict(flags)
     for name in RunOptions.__struct_fields__:
         variable = config.variable_name(name)
@@ -205,11 +210,32 @@ def resolve(flags: dict[str, Any]) -> RunOptions:
     return RunOptions(**values)
 
 
-def as_flags(options: RunOptions) -> list[str]:
+def check_file(path: Path, partition: str) -> None:
+    """Raises with the first mistyped key that a job in this partition would meet."""
+    table = config.read_table(path, "run")
+    config.check_keys(table.values, RunOptions.__struct_fields__, f"[run] in {path}")
+    own = table.partitions.get(partition, {})
+    config.check_keys(own, RunOptions.__struct_fields__, f"[run.partition.{partition}] in {path}")
+
+
+def left_to_the_partition(flags: dict[str, Any]) -> set[str]:
+    """Outside a job the partition is not known yet, so the ranks must look these options up themselves."""
+    if config.partition_of(os.environ):
+        return set()
+    tables = (config.read_table(path, "run") for path in (config.site_file(), config.user_file()))
+    names = {name for table in tables for own in table.partitions.values() for name in own}
+    return {name for name in names if name not in flags and not os.environ.get(config.variable_name(name))}
+
+
+def as_flags(options: RunOptions, without: Collection[str] = ()) -> list[str]:
     """Flags that give these options on a node with another environment and other files."""
-    flags = [flag_name(name if getattr(options, name) else f"no_{name}") for name in _SWITCHES]
+    flags = []
     for name, value in msgspec.structs.asdict(options).items():
-        if name not in _SWITCHES and value not in (None, ""):
+        if name in without or value in (None, ""):
+            continue
+        if name in _SWITCHES:
+            flags.append(flag_name(name if value else f"no_{name}"))
+        else:
             flags.append(f"{flag_name(name)}={value}")
     return flags
 

@@ -1,7 +1,9 @@
-"""The `[site]` table of the site's configuration file."""
+"""The `[site]` table of the site's configuration file, and its tables for partitions."""
 
+import math
+import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -11,9 +13,11 @@ from hpctune.model.errors import HpctuneError
 Megahertz = Annotated[int, msgspec.Meta(ge=0, le=20_000)]
 AbsolutePath = Annotated[str, msgspec.Meta(pattern="^(/|$)")]
 Port = Annotated[int, msgspec.Meta(ge=1024, le=65535)]
+# These describe the node's records, which are also kept between jobs.
+FOR_ALL_PARTITIONS = ("ledger", "ledger_open", "metrics_file")
 
 
-class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Site(msgspec.Struct, frozen=True):
     """slurm/config.toml explains each."""
 
     min_core_mhz: Megahertz = 0
@@ -22,6 +26,7 @@ class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_slowdown: Annotated[float, msgspec.Meta(ge=0)] | None = None
     power_cap: Annotated[float, msgspec.Meta(gt=0)] | None = None
     constraint: str = ""
+    lend_clocks: bool = True
     lend_energy: bool = False
     lend_msr_safe: bool = False
     allow_perf_events: bool = False
@@ -51,14 +56,30 @@ class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def floor_mhz(self, axis: str) -> int:
         return int(getattr(self, f"min_{axis}_mhz", 0))
 
+    def power_cap_for(self, asked_w: float | None) -> float | None:
+        """The lower of the site's cap and the user's. A partition lifts the site's with `inf`."""
+        watts = min(self.power_cap or math.inf, asked_w or math.inf)
+        return watts if watts < math.inf else None
 
-def read_site(path: Path | None = None) -> Site:
+
+def read_site(path: Path | None = None, partition: str | None = None) -> Site:
+    """The policy for a partition, by default for that of the job which this process belongs to."""
     path = path or config.site_file()
-    tables = {config.option_name(key): value for key, value in config.read_file(path).items()}
-    table = tables.get("site", {})
-    if isinstance(table, dict):
-        table = {config.option_name(key): value for key, value in table.items()}
+    partition = config.partition_of(os.environ) if partition is None else partition
+    table = config.read_table(path, "site")
+    site = _converted(table.values, f"[site] in {path}")
+    if own := table.partitions.get(partition):
+        where = f"[site.partition.{partition}] in {path}"
+        for key in FOR_ALL_PARTITIONS:
+            if key in own:
+                raise HpctuneError(f"{where} has {key}, which holds for all partitions: move it to [site].")
+        return _converted(table.values | own, where)
+    return site
+
+
+def _converted(values: dict[str, Any], where: str) -> Site:
+    config.check_keys(values, Site.__struct_fields__, where)
     try:
-        return msgspec.convert(table, Site, strict=False)
+        return msgspec.convert(values, Site, strict=False)
     except msgspec.ValidationError as error:
-        raise HpctuneError(f"the [site] table of {path} is wrong ({error}): correct it.") from error
+        raise HpctuneError(f"{where} is wrong ({error}): correct it.") from error

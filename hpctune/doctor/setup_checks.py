@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpctune import config
-from hpctune.config.site import read_site
+from hpctune.config import run_options
+from hpctune.config.site import Site, read_site
 from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, restoring, topology
 from hpctune.hardware.knobs import AXES, find_knobs
@@ -56,18 +57,23 @@ def _try_perf_events() -> int:
 def check_site() -> Iterator[Check]:
     path = config.site_file()
     try:
-        site = read_site(path)
+        site = read_site(path, "")
+        partitions = {name: read_site(path, name) for name in config.read_table(path, "site").partitions}
+        named = set(partitions)
+        for file in (path, config.user_file()):
+            for name in ("", *config.read_table(file, "run").partitions):
+                run_options.check_file(file, name)
+                named.add(name)
     except HpctuneError as error:
         yield Check(
-            "site", "problem", f"Nothing is tuned: {error}", f"Compare it with {SHIPPED}/config.toml."
+            "site", "problem", f"Jobs are not tuned: {error}", f"Compare it with {SHIPPED}/config.toml."
         )
         return
-    changed = [
-        f"{name} = {getattr(site, name)}"
-        for name in site.__struct_fields__
-        if getattr(site, name) != getattr(type(site)(), name)
-    ]
-    yield Check("site", "ok", f"{path}: {', '.join(changed)}." if changed else "The defaults hold.")
+    changed = _differences(site, Site())
+    yield Check("site", "ok", f"{path}: {changed}." if changed else "The defaults hold.")
+    for name, own in partitions.items():
+        yield Check("site", "ok", f"Partition {name}: {_differences(own, site) or 'no difference'}.")
+    yield from _check_partition_names(named - {""})
     if site.ledger and not (
         os.path.isdir(site.ledger) and is_protected(Path(site.ledger).resolve(), owners=(0,))
     ):
@@ -78,6 +84,18 @@ def check_site() -> Iterator[Check]:
     if path == config.SITE_FILE and path.exists() and not is_protected(path.resolve()):
         fix = f"As root: chown root {path} {path.parent}; chmod go-w {path} {path.parent}"
         yield Check("site", "problem", f"Others can alter {path}, so the prolog lends nothing.", fix)
+
+
+def _differences(site: Site, base: Site) -> str:
+    names = [name for name in site.__struct_fields__ if getattr(site, name) != getattr(base, name)]
+    return ", ".join(f"{name} = {getattr(site, name)}" for name in names)
+
+
+def _check_partition_names(names: set[str]) -> Iterator[Check]:
+    if names and (known := (ask(os.environ, "sinfo", "-a", "-h", "-o", "%R") or "").split()):
+        for name in sorted(names.difference(known)):
+            summary = f"Slurm has no partition called {name}, so its table has no effect."
+            yield Check("site", "warning", summary, f"Spell it as Slurm does: {', '.join(known)}.")
 
 
 def check_hooks(roots: Roots) -> Iterator[Check]:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from hpctune.config.site import Site
+from hpctune.config import partition_of
+from hpctune.config.site import Site, read_site
 from hpctune.hardware import files, topology
 from hpctune.hardware.roots import Roots, is_protected
 from hpctune.slurm.lists import expand_counts, expand_hosts
@@ -35,6 +36,15 @@ def current_loan(roots: Roots) -> Loan | None:
     return loan if loan and loan.boot_id == boot_id() else None
 
 
+def job_site(roots: Roots) -> Site:
+    """The site's policy for this job, as its file stands now.
+
+    The partition comes from root's record where there is one, since a user can set any variable.
+    """
+    loan = current_loan(roots)
+    return read_site(partition=loan.partition if loan and loan.partition else None)
+
+
 def prolog_verdict(roots: Roots, job_id: str) -> str:
     return (job_id.isdecimal() and files.optional_line(verdict_path(roots, job_id))) or (
         "the prolog lent this job nothing: see `hpctune doctor`"
@@ -48,7 +58,7 @@ def holds_whole_node(environ: Mapping[str, str], roots: Roots, site: Site) -> bo
         return False  # even its own CPUs may be given to another job
     if exclusive == "NODE" or (exclusive is None and oversubscribe == "NO"):
         return True  # from 26.05 on, a shared job has OVERSUBSCRIBE=NO too
-    if environ.get("SLURM_JOB_PARTITION") in site.exclusive_partitions:
+    if partition_of(environ) in site.exclusive_partitions:
         return True
     if cpus := cpus_on_this_node(environ):
         online = topology.online_cpus(roots)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from contextlib import ExitStack
 
-from hpctune.config.site import Site, read_site
+from hpctune.config.site import Site
 from hpctune.hardware import allocation, public_journal, restoring
 from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES, find_knobs
@@ -25,7 +25,7 @@ def take_knobs(
     roots: Roots, job_id: str | None, notify: Notify, axes: Collection[str] = AXES, *, granted: bool = False
 ) -> HeldKnobs:
     """Raises with the reason if there are none. `granted` skips Slurm's say, on a node of the job's own."""
-    site = read_site()
+    site = allocation.job_site(roots)
     slurm_sets = {axis for axis, names in SLURM_REQUESTS.items() if any(map(os.environ.get, names))}
     found = [axis for axis in AXES if find_knobs(roots, axis)]
     if not found:

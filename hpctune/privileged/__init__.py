@@ -149,6 +149,8 @@ def _clear_earlier_jobs(roots: Roots, neighbours: set[str], arriving_uid: str | 
 
 
 def _check_eligible(roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[str]) -> None:
+    if not site.lend_clocks:
+        raise HpctuneError("this site does not let jobs set clocks in this partition: use another")
     if site.constraint and not _requires(environ.get("SLURM_JOB_CONSTRAINTS", ""), site.constraint):
         raise HpctuneError(f"tuning is opt-in here: submit the job with --constraint={site.constraint}")
     whole = allocation.holds_whole_node(environ, roots, site)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hpctune import config
 from hpctune.config.site import Site
 from hpctune.hardware import allocation, files, restoring
 from hpctune.hardware.knobs import AXES, cpufreq, find_file_knobs, has_devices
@@ -61,6 +62,7 @@ def lend(
         job_id=job_id,
         leader_job_id=leader_job_id,
         uid=uid,
+        partition=config.partition_of(os.environ),
         values=[*values, Saved(str(paranoid), level)] if opens_perf else values,
         devices=clocks,
         files=[_ownership(path) for path in rights],

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from hpctune.config import partition_of
 from hpctune.hardware import allocation
 from hpctune.hardware.roots import Roots
 from hpctune.privileged import processes
@@ -126,7 +127,7 @@ def open_job(environ: Mapping[str, str], start_unix_s: float | None) -> OpenJob:
         uid=number("SLURM_JOB_UID"),
         user=text("SLURM_JOB_USER") or text("SLURM_JOB_UID"),
         account=text("SLURM_JOB_ACCOUNT"),
-        partition=text("SLURM_JOB_PARTITION"),
+        partition=partition_of({"SLURM_JOB_PARTITION": text("SLURM_JOB_PARTITION")}),
         energy_j=None if start_unix_s is None else 0.0,
     )
     leader = text("SLURM_HET_JOB_ID") or str(line.job)

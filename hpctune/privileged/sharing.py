@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 
+from hpctune.config import partition_of
 from hpctune.config.site import Site
 from hpctune.model.errors import HpctuneError
 from hpctune.slurm.configuration import read_configuration
@@ -19,7 +20,7 @@ _OVERSUBSCRIBING = re.compile(r"(?i)\b(OverSubscribe|Shared)\s*=\s*\"?(yes|force
 
 def check_stays_alone(environ: Mapping[str, str], site: Site) -> None:
     """Raises with the reason if another job may come to share this job's node."""
-    if environ.get("SLURM_JOB_PARTITION") in site.exclusive_partitions:
+    if partition_of(environ) in site.exclusive_partitions:
         return
     # The file is read, since every node of a large job would otherwise ask the controller at once.
     settings = read_configuration(environ)

@@ -73,6 +73,7 @@ class Loan(_Record, frozen=True, kw_only=True):
     job_id: str
     leader_job_id: str  # what the tasks of a heterogeneous job know it by
     uid: int
+    partition: str = ""  # as Slurm told the prolog
     values: list[Saved]
     files: list[Ownership]
     withdrawn: bool = False  # it permits nothing any more, but is not yet settled

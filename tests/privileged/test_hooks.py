@@ -483,3 +483,18 @@ def test_root_replays_a_users_journal_with_only_that_users_rights(host):
     done = host.command("restore")
     assert (done.returncode, roots_own.read_text(), host.node.state()) == (1, "1\n", before)
     assert f"cannot restore {roots_own}" in done.stdout
+
+
+def test_each_partition_is_lent_what_its_table_says(host, monkeypatch):
+    host.configure(
+        "[site.partition.Big-mem]\nlend_energy = true\nmin_core_mhz = 2000\n"
+        "[site.partition.debug]\nlend_clocks = false"
+    )
+    for partition, owners in (("other", [NOBODY, 0]), ("debug", [0, 0]), ("Big-mem", [NOBODY, NOBODY])):
+        host.hook("epilog")
+        host.hook("prolog", JOB_PARTITION=partition)
+        assert [host.owner(), host.owner(COUNTER)] == owners
+    monkeypatch.setenv("HPCTUNE_SITE_CONFIG", str(host.site))
+    monkeypatch.setenv("SLURM_JOB_PARTITION", "other")  # as any user can
+    monkeypatch.setenv("SLURM_JOB_ID", JOB)
+    assert allocation.job_site(host.node.roots).min_core_mhz == 2000
