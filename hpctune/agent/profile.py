@@ -19,10 +19,15 @@ class NodeProfile:
         self._stacks: dict[CallPath, float] = defaultdict(float)
         self._regions: dict[int, list[CallPath]] = {}  # by rank
         self._activity: list[ActivityChange] = []
+        self.python_functions: dict[str, bool] = {}  # whether each belongs to a library
+        self.work_totals: dict[str, float] = {}  # by unit, of the rank that has counted most
 
     def add(self, rank: int, sampled: Sampled) -> None:
         self._regions[rank] = sampled.regions
         self.add_stacks(sampled.stacks)
+        self.python_functions |= sampled.python_functions
+        for unit, total in sampled.work_totals.items():
+            self.work_totals[unit] = max(total, self.work_totals.get(unit, 0.0))
         if rank == min(self._regions):
             self._add_activity(sampled.activity)
 

@@ -56,6 +56,8 @@ class Sampled(_Message):
     regions: list[CallPath]
     costs: Costs
     activity: list[ActivityChange] = []  # of the leading thread
+    python_functions: dict[str, bool] = {}  # those newly seen, with marks: whether each belongs to a library
+    work_totals: dict[str, float] = {}  # by unit: all the work that the rank has counted since it started
 
 
 class Followed(_Message):

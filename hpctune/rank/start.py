@@ -74,7 +74,7 @@ def _pass_shim(command: list[str], origin: origins.Origin) -> None:
 def _start(command: list[str], flags: dict[str, object], origin: origins.Origin) -> NoReturn:
     from msgspec.structs import replace
 
-    from hpctune.config.run_options import as_flags, resolve
+    from hpctune.config.run_options import as_flags, left_to_the_partition, resolve
     from hpctune.rank.wrapper import supervise
     from hpctune.slurm.launchers import UnsafeLineError, wrap_ranks
     from hpctune.slurm.placement import locate
@@ -89,7 +89,8 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
             from hpctune.rank.per_step import plan_step
 
             planned, options = plan_step(command, options)
-        if launch_line := wrap_ranks(planned, [*own_command(), "run", *as_flags(options), "--"]):
+        own_flags = as_flags(options, without=left_to_the_partition(flags))
+        if launch_line := wrap_ranks(planned, [*own_command(), "run", *own_flags, "--"]):
             _become(launch_line, origin, or_else=command)
     except UnsafeLineError:
         if options.quiet:
