@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from hpctune.views.terminal import print_report
+from hpctune.views.report.terminal import print_report
 
 SECTIONS = 5  # the verdict, the title, the first screen, the call tree and the power
 

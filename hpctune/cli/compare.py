@@ -26,14 +26,14 @@ def compare(
         hpctune compare tuned-* --against bare-*
     """
     from hpctune.analysis.finding import find_run
-    from hpctune.views.commands import compare_runs
     from hpctune.views.console import print_json
+    from hpctune.views.report.outputs import compare_runs
     from hpctune.views.tariff import Tariff
 
     tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
     if against:
-        from hpctune.analysis.groups import compare_groups
-        from hpctune.analysis.repeats import find_repeats
+        from hpctune.analysis.comparison.changes import compare_groups
+        from hpctune.analysis.comparison.repeats import find_repeats
         from hpctune.views.groups import print_groups
 
         (print_json if as_json else print_groups)(compare_groups(find_repeats(runs), find_repeats(against)))

@@ -36,13 +36,13 @@ def report(
 ) -> None:
     """Show what was tuned, what it saved and what it cost."""
     from hpctune.analysis.finding import find_runs
-    from hpctune.views import commands
     from hpctune.views.console import make_console
-    from hpctune.views.follow import follow as follow_run
+    from hpctune.views.report.follow import follow as follow_run
+    from hpctune.views.report.outputs import Outputs, report_many, report_one
     from hpctune.views.tariff import Tariff
 
     tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
-    outputs = commands.Outputs(as_json, html, speedscope)
+    outputs = Outputs(as_json, html, speedscope)
     try:
         runs = find_runs(targets or [])
     except HpctuneError:
@@ -58,6 +58,6 @@ def report(
         latest = max(runs, key=lambda run: run.started_unix_s)
         runs = [follow_run(latest.folder, make_console(stderr=as_json), tariff)]
     if len(runs) == 1:
-        commands.report_one(runs[0], tariff, outputs)
+        report_one(runs[0], tariff, outputs)
     else:
-        commands.report_many(runs, tariff, outputs)
+        report_many(runs, tariff, outputs)

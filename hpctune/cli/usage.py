@@ -43,8 +43,8 @@ def usage(
     co2_g_per_kwh: Co2 = None,
 ) -> None:
     """Sum the energy, savings and slowdowns of many jobs."""
-    from hpctune.analysis.usage import read_groupings, read_moment, sum_usage
-    from hpctune.analysis.usage_sources import read_parts
+    from hpctune.analysis.usage.sources import read_parts
+    from hpctune.analysis.usage.totals import read_groupings, read_moment, sum_usage
     from hpctune.config.site import read_site
     from hpctune.store import ledger_reader
     from hpctune.views import usage as views
@@ -70,8 +70,8 @@ def usage(
 
 def report_from_ledger(job: str, tariff: "Tariff", *, as_json: bool) -> bool:
     """For `hpctune report JOB`, where there is no run folder. Returns whether the ledger has that job."""
-    from hpctune.analysis.usage import sum_usage
-    from hpctune.analysis.usage_sources import read_job_parts
+    from hpctune.analysis.usage.sources import read_job_parts
+    from hpctune.analysis.usage.totals import sum_usage
     from hpctune.views import usage as views
 
     if not (parts := read_job_parts(job)):

@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from hpctune.analysis.comparable import STOPPED_EARLY, UNSEEN_STATUS, lacks_job_energy, may_have_stopped_early
+from hpctune.analysis.comparison.cautions import (
+    STOPPED_EARLY,
+    UNSEEN_STATUS,
+    lacks_job_energy,
+    may_have_stopped_early,
+)
 from hpctune.analysis.job import JobSummary, RegionUse
 from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
-from hpctune.views import headline, job_json, units, words
-from hpctune.views.listings import MAX_ROWS, Listing, region_names
+from hpctune.views import units, words
+from hpctune.views.layout import Answer, Listing
+from hpctune.views.report import as_json, headline
+from hpctune.views.report.listings import MAX_ROWS, region_names
 from hpctune.views.tariff import Tariff
 
 
@@ -79,13 +86,13 @@ class Comparison:
             return {
                 "time_s": job.time_in(region),
                 "energy_j": region.energy_j,
-                **region.chosen.fields(job_json.REPORTED_AXES),
+                **region.chosen.fields(as_json.REPORTED_AXES),
             }
 
         sides = list(zip("ab", self._runs, self._jobs, self._regions, strict=True))
         return {
             "simulated": self.simulated,
-            **{side: job_json.overview(run, job, tariff) for side, run, job, _ in sides},
+            **{side: as_json.overview(run, job, tariff) for side, run, job, _ in sides},
             "change": self.changes,
             "regions": [
                 {"path": path} | {side: figures(job, regions.get(path)) for side, _, job, regions in sides}
@@ -94,16 +101,16 @@ class Comparison:
             "cautions": self.cautions,
         }
 
-    def answers(self) -> list[headline.Answer]:
+    def answers(self) -> list[Answer]:
         found = [
-            headline.Answer(
+            Answer(
                 side,
                 units.marked(f"{plain(run.folder)}: {headline.title(job)}", job.simulated),
                 headline.subtitle(job),
             )
             for side, run, job in zip("AB", self._runs, self._jobs, strict=True)
         ]
-        return found + [headline.Answer("Note", caution) for caution in self.cautions]
+        return found + [Answer("Note", caution) for caution in self.cautions]
 
     def totals(self, tariff: Tariff) -> Listing:
         def row(name: str, show: Callable[[JobSummary], str], change: str = "") -> list[str]:

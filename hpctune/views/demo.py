@@ -10,9 +10,9 @@ from hpctune.analysis.phases_reading import find_phases
 from hpctune.model.text import plain
 from hpctune.simulation.virtual.demo import run_demo
 from hpctune.store.run_folder.reader import open_run
-from hpctune.views import commands
 from hpctune.views.console import make_console
 from hpctune.views.phases import print_phases
+from hpctune.views.report.outputs import Outputs, report_one
 from hpctune.views.tariff import Tariff
 
 PHASE_ROWS = 6
@@ -30,11 +30,11 @@ def show_demo(folder: Path, seconds: float, json: bool, gpu: bool) -> None:
         for region in run_demo(folder, seconds, gpu):
             progress.update(task, description=region, completed=time.monotonic() - started_s)
     if json:
-        commands.report_one(open_run(folder), Tariff(), commands.Outputs(True, None, None))
+        report_one(open_run(folder), Tariff(), Outputs(json=True))
         return
     console, name = make_console(), plain(shlex.quote(str(folder)))
     console.print(f"\n$ hpctune report {name}", style="bold")
-    commands.report_one(open_run(folder), Tariff(), commands.Outputs(False, None, None))
+    report_one(open_run(folder), Tariff(), Outputs())
     console.print(f"\n$ hpctune phases {name}", style="bold")
     print_phases(find_phases(folder), max_rows=PHASE_ROWS)
     console.print("\nFor a job of your own: srun hpctune run -- ./app", style="bold")

@@ -1,4 +1,4 @@
-"""Draws listings, answers and heat maps on a rich console."""
+"""Draws headings, answers and listings on a rich console."""
 
 from collections.abc import Iterable
 
@@ -8,19 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from hpctune.views.headline import Answer
-from hpctune.views.heat_map import HeatMap, Square
-from hpctune.views.listings import Listing
-
-# Each shade is a colour, and a glyph for where there are none.
-_SHADES = (
-    ("░", "white on grey23"),
-    ("▒", "white on dark_cyan"),
-    ("▓", "black on green3"),
-    ("█", "black on yellow1"),
-)
-SQUARE_WIDTH = 6
-ROW_LABEL_WIDTH = 20  # the most that the axes' names are given
+from hpctune.views.layout import Answer, Listing
 
 
 def heading(console: Console, text: str) -> None:
@@ -41,8 +29,8 @@ def caption(console: Console, text: str) -> None:
 
 def answer_grid(answers: Iterable[Answer]) -> Table:
     grid = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for question, text, detail in answers:
-        grid.add_row(question, Text(text) + Text(f"\n{detail}" if detail else "", "dim"))
+    for label, text, detail in answers:
+        grid.add_row(label, Text(text) + Text(f"\n{detail}" if detail else "", "dim"))
     return grid
 
 
@@ -85,28 +73,3 @@ def shortened(name: str, width: int) -> str:
         length -= 1
         short = name[: length // 3] + "…" + name[length // 3 - length :]
     return short
-
-
-def draw_heat_map(console: Console, title: str, heat: HeatMap) -> None:
-    heading(console, title)
-    labels = "".join(f"{label:>{SQUARE_WIDTH - 1}} " for label in heat.columns)
-    corner = shortened(heat.corner, ROW_LABEL_WIDTH - 1)
-    width = max(len(corner), *(len(label) for label, _ in heat.rows))
-    console.print(Text(f"{corner:>{width}} {labels}".rstrip(), "bold"))
-    coloured = console.color_system is not None and not console.no_color
-    for label, squares in heat.rows:
-        drawn = (_square(square, coloured) for square in squares)
-        console.print(Text.assemble((f"{label:>{width}} ", "bold"), *drawn))
-    caption(console, heat.caption)
-
-
-def _square(square: Square | None, coloured: bool) -> Text:
-    if square is None:
-        return Text("    · ", "dim")
-    if not square.energy:
-        return Text("    ·*", "bold")
-    glyph, style = _SHADES[square.shade]
-    bold = " bold" if square.mark == "*" else ""
-    return Text.assemble(
-        " ", (f"{' ' if coloured else glyph}{square.energy:>3}{square.mark:1}", style + bold)
-    )

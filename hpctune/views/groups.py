@@ -1,11 +1,10 @@
 """`hpctune compare A... --against B...` in the terminal."""
 
-from hpctune.analysis.groups import Change, GroupComparison
+from hpctune.analysis.comparison.changes import Change, GroupComparison
 from hpctune.model.text import plain
 from hpctune.views import drawing, units
 from hpctune.views.console import make_console
-from hpctune.views.headline import Answer
-from hpctune.views.listings import Listing
+from hpctune.views.layout import Answer, Listing
 
 _AGREEMENT = {True: "That agrees with the meter.", False: "That does NOT agree with the meter.", None: ""}
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from hpctune.analysis.usage import DATE_FORMATS, Group, Usage
+from hpctune.analysis.usage.totals import DATE_FORMATS, Group, Usage
 from hpctune.model.coverage import in_words
 from hpctune.model.text import as_cell, plain
 from hpctune.views import drawing, units
 from hpctune.views.console import make_console, print_json
-from hpctune.views.job_json import energy_figures
-from hpctune.views.listings import Listing
+from hpctune.views.layout import Listing
+from hpctune.views.report.as_json import energy_figures
 from hpctune.views.tariff import Tariff
 
 MAX_ROWS = 31

@@ -2,12 +2,12 @@
 
 import pytest
 
-from hpctune.analysis.groups import compare_groups
-from hpctune.analysis.repeats import find_repeats
+from hpctune.analysis.comparison.changes import compare_groups
+from hpctune.analysis.comparison.repeats import find_repeats
 from hpctune.model.errors import HpctuneError
 from hpctune.store.run_folder.reader import open_run
 from hpctune.views.comparison import Comparison
-from hpctune.views.job_list import job_list, job_listings
+from hpctune.views.report.many_runs import job_list, job_listings
 from hpctune.views.tariff import Tariff
 from tests.support.runs import STARTED_UNIX_S, write_node
 

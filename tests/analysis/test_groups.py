@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hpctune.analysis import groups
+from hpctune.analysis.comparison import changes
 from hpctune.cli.app import main
 from hpctune.store.records import RegionRecord
 from hpctune.store.run_folder.writer import RunWriter
@@ -79,7 +79,7 @@ def test_the_interval_holds_the_truth_nineteen_times_in_twenty(paired):
             [luck.gauss(mean, spread) for _ in range(4)]
             for mean, spread in ((math.log(0.9), 0.03), (0, 0.01))
         )
-        change = groups._change(a, b, paired)
+        change = changes._change(a, b, paired)
         held += change.low < -10 < change.high
     assert 930 <= held <= 975
 

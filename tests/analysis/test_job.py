@@ -3,12 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from hpctune.analysis import call_tree
-from hpctune.analysis.job import JobSummary
+from hpctune.analysis.job import JobSummary, call_tree
+from hpctune.analysis.job.nodes import outliers
 from hpctune.model.outcome import Outcome
 from hpctune.model.settings import Setting
 from hpctune.store.records import RegionRecord, StackRecord
-from hpctune.views import listings
 from tests.support.runs import COMPUTE, STARTED_UNIX_S, make_record, node_data, region_map
 
 
@@ -92,12 +91,12 @@ def test_a_region_has_the_setting_that_most_ranks_chose():
 
 
 def test_outliers_stand_out_from_the_spread_and_from_the_median():
-    def outliers(*powers_w):
+    def outlying(*powers_w):
         nodes = [make_record(f"n{n}", runtime_s=1, energy_j=power_w) for n, power_w in enumerate(powers_w)]
-        return listings.outliers(JobSummary(nodes))
+        return outliers(JobSummary(nodes).nodes.values())
 
-    assert outliers(100, 101, 99, 100, 130, 60) == pytest.approx({"n5": -0.4, "n4": 0.3})
-    assert outliers(100, 100, 100, 100, 103) == outliers(70, 85, 100, 115, 130) == outliers(100, 300) == {}
+    assert outlying(100, 101, 99, 100, 130, 60) == pytest.approx({"n5": -0.4, "n4": 0.3})
+    assert outlying(100, 100, 100, 100, 103) == outlying(70, 85, 100, 115, 130) == outlying(100, 300) == {}
 
 
 def test_a_stack_gets_the_energy_of_its_innermost_region():

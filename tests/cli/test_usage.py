@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpctune.analysis import spilling
+from hpctune.analysis.usage import spilling
 from hpctune.cli.app import main
 from hpctune.store import ledger, ledger_reader
 from hpctune.store.ledger import LedgerLine

@@ -17,10 +17,10 @@ RELEASES = [Path(__file__).with_name(name) for name in ("fdb671b", "9f9fd2e")]
 PRINTED = {release: json.loads((release / "printed.json").read_text()) for release in RELEASES}
 # The changelog gives the upgrade step for each.
 REMOVED_FLAGS = {"--ptrace-probes", "--no-ptrace-probes"}
-REMOVED_KEYS = {"potential", "expected_saving_percent"}
+REMOVED_KEYS = {"potential", "expected_saving_percent", "why"}
 NEW_DEFAULTS = {("hpctune.api.evaluate", "trials"), ("hpctune.api.evaluate", "folds")}
 # Sentences for people may be reworded. They must stay text, or null where that was allowed.
-SENTENCES = {"why", "next", "notices", "cautions", "reason", "energy_covers", "meter"}
+SENTENCES = {"next", "notices", "cautions", "reason", "energy_covers", "meter"}
 # Forecasts are worked out when a file is read, by a method that may improve.
 FORECASTS = {"needs_s"}
 # These depend on the machine, or on a method that may improve: only their keys and kinds are promised.

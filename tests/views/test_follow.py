@@ -3,7 +3,7 @@ import time
 from msgspec.structs import replace
 
 from hpctune.store.run_folder.writer import RunWriter
-from hpctune.views.follow import updates
+from hpctune.views.report.follow import updates
 from tests.support.runs import make_record
 
 

@@ -1,7 +1,7 @@
 from hpctune.analysis.job import JobSummary
 from hpctune.model.outcome import Cell, Fit, Outcome, RegionMap
 from hpctune.model.settings import Setting
-from hpctune.views.heat_map import heat_maps, legend
+from hpctune.views.report.heat_map import heat_maps, legend
 from tests.support.runs import COMPUTE, node_data
 
 

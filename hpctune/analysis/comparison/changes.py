@@ -12,8 +12,8 @@ from msgspec import Struct
 from scipy import stats
 
 from hpctune import __version__
-from hpctune.analysis.comparable import STOPPED_EARLY, UNSEEN_STATUS, may_have_stopped_early
-from hpctune.analysis.repeats import INDEPENDENT, SLURM, Repeat
+from hpctune.analysis.comparison.cautions import STOPPED_EARLY, UNSEEN_STATUS, may_have_stopped_early
+from hpctune.analysis.comparison.repeats import INDEPENDENT, SLURM, Repeat
 from hpctune.model.errors import HpctuneError
 
 EQUAL_WORK = 1.05  # the most work of any run against the least

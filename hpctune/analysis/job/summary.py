@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from hpctune.analysis.format_1 import stored_saving
-from hpctune.analysis.nodes import NodeUse, metered_j, missing_nodes, plus
+from hpctune.analysis.job.format_1 import stored_saving
+from hpctune.analysis.job.nodes import NodeUse, metered_j, missing_nodes, plus
 from hpctune.analysis.verdict import is_within_bound
 from hpctune.model.account import job_saving
 from hpctune.model.coverage import in_words
 from hpctune.model.notices import lost_axis
 from hpctune.model.outcome import RegionMap
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
-from hpctune.store.records import NodeRecord, VirtualAccount, job_ending
+from hpctune.store.records import Domain, NodeRecord, VirtualAccount, job_ending
 
 STALE_AFTER_S = 60.0  # a running agent replaces its record at least every 30 s
 MIN_TIMED_S = 1.0  # of a job, for the overhead to be more than hpctune's start
@@ -200,6 +200,15 @@ class JobSummary:
         return in_words(
             domain.name for record in self.records for domain in record.domains if domain.in_total
         )
+
+    @property
+    def domain_energies_j(self) -> dict[Domain, float | None]:
+        """What each meter read, summed over the nodes."""
+        by_node: dict[Domain, dict[str, float]] = defaultdict(dict)
+        for record in self.records:
+            for domain in record.domains:
+                by_node[domain][record.node] = self.nodes[record.node].domain_energy_j[domain.name]
+        return {domain: sum(joules.values()) or None for domain, joules in by_node.items()}
 
     @property
     def own_cpu_percent(self) -> float | None:

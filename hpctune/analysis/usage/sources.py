@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.shared_nodes import MeteredSpan, counted_twice, metered_spans
+from hpctune.analysis.usage.shared_nodes import MeteredSpan, counted_twice, metered_spans
 from hpctune.config.site import read_site
 from hpctune.model.errors import HpctuneError
 from hpctune.store import ledger, ledger_reader

@@ -7,13 +7,23 @@ from rich.text import Text
 
 from hpctune.analysis.job import JobSummary
 from hpctune.store.run_folder.reader import Run, open_run
-from hpctune.views import drawing, headline, heat_map, listings, units
+from hpctune.views import drawing, units
 from hpctune.views.console import make_console
 from hpctune.views.phases import label_colours, power_plot
-from hpctune.views.power_history import PowerHistory, power_history
+from hpctune.views.report import headline, heat_map, listings
+from hpctune.views.report.power_history import PowerHistory, power_history
 from hpctune.views.tariff import Tariff
 
 MAX_HEAT_MAPS = 4
+# Each shade is a colour, and a glyph for where there are none.
+_SHADES = (
+    ("░", "white on grey23"),
+    ("▒", "white on dark_cyan"),
+    ("▓", "black on green3"),
+    ("█", "black on yellow1"),
+)
+SQUARE_WIDTH = 6
+ROW_LABEL_WIDTH = 20  # the most that the axes' names are given
 
 
 def print_report(folder: Path | str, console: Console | None = None) -> None:
@@ -50,13 +60,38 @@ def _draw_first_screen(console: Console, run: Run, job: JobSummary, tariff: Tari
 
 
 def _draw_heat_maps(console: Console, job: JobSummary) -> None:
-    maps = heat_map.heat_maps(job, (console.width - drawing.ROW_LABEL_WIDTH) // drawing.SQUARE_WIDTH)
+    maps = heat_map.heat_maps(job, (console.width - ROW_LABEL_WIDTH) // SQUARE_WIDTH)
     for heat in maps[:MAX_HEAT_MAPS]:
         name = drawing.shortened(heat.name, console.width - 36)
-        drawing.draw_heat_map(console, units.marked(f"Settings tried in {name}", job.simulated), heat)
+        _draw_heat_map(console, units.marked(f"Settings tried in {name}", job.simulated), heat)
     if maps:
         console.print()
         more = len(maps) - MAX_HEAT_MAPS
         drawing.caption(
             console, heat_map.legend(maps[:MAX_HEAT_MAPS]) + (f" --html has {more} more." if more > 0 else "")
         )
+
+
+def _draw_heat_map(console: Console, title: str, heat: heat_map.HeatMap) -> None:
+    drawing.heading(console, title)
+    labels = "".join(f"{label:>{SQUARE_WIDTH - 1}} " for label in heat.columns)
+    corner = drawing.shortened(heat.corner, ROW_LABEL_WIDTH - 1)
+    width = max(len(corner), *(len(label) for label, _ in heat.rows))
+    console.print(Text(f"{corner:>{width}} {labels}".rstrip(), "bold"))
+    coloured = console.color_system is not None and not console.no_color
+    for label, squares in heat.rows:
+        drawn = (_square(square, coloured) for square in squares)
+        console.print(Text.assemble((f"{label:>{width}} ", "bold"), *drawn))
+    drawing.caption(console, heat.caption)
+
+
+def _square(square: heat_map.Square | None, coloured: bool) -> Text:
+    if square is None:
+        return Text("    · ", "dim")
+    if not square.energy:
+        return Text("    ·*", "bold")
+    glyph, style = _SHADES[square.shade]
+    bold = " bold" if square.mark == "*" else ""
+    return Text.assemble(
+        " ", (f"{' ' if coloured else glyph}{square.energy:>3}{square.mark:1}", style + bold)
+    )

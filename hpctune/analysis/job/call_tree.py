@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hpctune.analysis.job import JobSummary, RegionUse
+from hpctune.analysis.job.summary import JobSummary, RegionUse
 from hpctune.model.settings import CallPath
 
 MIN_SHARE = 0.02  # of the sampled time, for a function that leads to no region

@@ -3,24 +3,18 @@
 import os
 import shlex
 import time
-from typing import NamedTuple
 
 from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Estimate
 from hpctune.model.text import plain
 from hpctune.views import units, words
+from hpctune.views.layout import Answer
 from hpctune.views.tariff import Tariff
 
 MAX_NOTICES = 6
 NOTABLE_SHARE = 0.05  # of a job's time
 SIMULATED_WARNING = "Simulated: this ran on the virtual node. No figure here comes from hardware."
-
-
-class Answer(NamedTuple):
-    question: str
-    text: str
-    detail: str = ""
 
 
 def verdict(job: JobSummary) -> str:

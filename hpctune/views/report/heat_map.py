@@ -10,7 +10,7 @@ from hpctune.model.outcome import Cell, RegionMap
 from hpctune.model.settings import Setting
 from hpctune.model.text import plain
 from hpctune.views import units, words
-from hpctune.views.listings import region_names
+from hpctune.views.report.listings import region_names
 
 SHADES = 4
 MAX_SURE_MARGIN = 0.03  # of the untuned energy

@@ -8,11 +8,12 @@ from plotly.offline import get_plotlyjs
 from hpctune import __version__
 from hpctune.analysis.job import JobSummary
 from hpctune.store.run_folder.reader import Run
-from hpctune.views import headline, heat_map, listings, units
+from hpctune.views import units
 from hpctune.views.drawing import shortened
-from hpctune.views.power_history import PowerHistory
+from hpctune.views.report import headline, heat_map, listings
+from hpctune.views.report.power_history import PowerHistory
+from hpctune.views.report.web import figures
 from hpctune.views.tariff import Tariff
-from hpctune.views.web import figures
 
 MAX_HEAT_MAP_COLUMNS = 64
 MAX_NAME_LENGTH = 70

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.shared_nodes import counted_twice, metered_spans
+from hpctune.analysis.usage.shared_nodes import counted_twice, metered_spans
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
-from hpctune.views import job_json, units
-from hpctune.views.listings import Listing
+from hpctune.views import units
+from hpctune.views.layout import Listing
+from hpctune.views.report import as_json
 from hpctune.views.tariff import Tariff
 
 Figures = dict[str, Any]
@@ -19,7 +20,7 @@ def job_list(runs: Iterable[Run], tariff: Tariff) -> Figures:
     jobs, spans = [], []
     for run in sorted(runs, key=lambda run: run.started_unix_s):
         job = JobSummary(run.records())
-        jobs.append(job_json.overview(run, job, tariff))
+        jobs.append(as_json.overview(run, job, tariff))
         spans += metered_spans(run, job)
     shared_j = sum((joules for _, joules in counted_twice(spans)), 0.0)
     return {
@@ -41,7 +42,7 @@ def _total(jobs: list[Figures], shared_j: float, tariff: Tariff) -> Figures | No
         "job_count": len(jobs),
         "metered_job_count": sum(job["energy_j"] is not None for job in jobs),
         "runtime_s": added("runtime_s"),
-        **job_json.energy_figures(energy_j and energy_j - shared_j, tariff),
+        **as_json.energy_figures(energy_j and energy_j - shared_j, tariff),
         "shared_j": shared_j,
         "energy_covers": sorted({job["energy_covers"] for job in jobs} - {None}),
         "saved_j": added("saved_j"),

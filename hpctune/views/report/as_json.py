@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from hpctune.analysis import call_tree
 from hpctune.analysis.advice import advise
-from hpctune.analysis.job import JobSummary, virtual_percentages
+from hpctune.analysis.job import JobSummary, call_tree, virtual_percentages
+from hpctune.analysis.job.nodes import outliers
 from hpctune.model.settings import FIRST_AXES
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
-from hpctune.views import headline, listings
+from hpctune.views.report import headline
 from hpctune.views.tariff import Tariff
 from hpctune.views.units import JOULES_PER_KWH
 
@@ -63,7 +63,7 @@ def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
 
 
 def whole(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
-    advice, outliers = advise(job), listings.outliers(job)
+    outlying = outliers(job.nodes.values())
     return overview(run, job, tariff) | {
         "case": job.first.outcome.case or None,
         "started_from": job.first.outcome.started_from or None,
@@ -73,8 +73,7 @@ def whole(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
         "missing_node_count": job.missing.nodes,
         "missing_nodes": job.missing.names,
         "rows_lost": sum(record.rows_lost for record in job.records),
-        "why": None if advice.verdict.action == "keep" else advice.verdict.reason,
-        "next": advice.next,
+        "next": advise(job).next,
         "virtual": _virtual(job),
         "regions": [
             {
@@ -103,13 +102,18 @@ def whole(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
                 "runtime_s": node.runtime_s,
                 "energy_j": node.energy_j,
                 "mean_w": node.mean_w,
-                "outlier": node.name in outliers,
+                "outlier": node.name in outlying,
             }
             for node in job.nodes.values()
         ],
         "domains": [
-            {"domain": name, "source": source, "in_total": in_total, "energy_j": energy_j}
-            for (name, source, in_total), energy_j in listings.domain_energies(job).items()
+            {
+                "domain": domain.name,
+                "source": domain.source,
+                "in_total": domain.in_total,
+                "energy_j": energy_j,
+            }
+            for domain, energy_j in job.domain_energies_j.items()
         ],
         "notices": headline.shortfalls(job) + list(job.notices),
     }

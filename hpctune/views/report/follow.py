@@ -7,9 +7,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.live import Live
 
-from hpctune.analysis.job import STALE_AFTER_S, JobSummary
+from hpctune.analysis.job.summary import STALE_AFTER_S, JobSummary
 from hpctune.store.run_folder.reader import Run, open_run
-from hpctune.views import drawing, headline, units
+from hpctune.views import drawing, units
+from hpctune.views.layout import Answer
+from hpctune.views.report import headline
 from hpctune.views.tariff import Tariff
 
 PERIOD_S = 2.0
@@ -41,8 +43,8 @@ def follow(folder: Path, console: Console, tariff: Tariff) -> Run:
         return open_run(folder)
     with Live(console=console, auto_refresh=False, transient=True) as live:
         for job in updates(folder):
-            top = headline.Answer("Following", headline.title(job), headline.subtitle(job))
-            leave = headline.Answer("", "Ctrl-C stops following, and leaves the job running.")
+            top = Answer("Following", headline.title(job), headline.subtitle(job))
+            leave = Answer("", "Ctrl-C stops following, and leaves the job running.")
             live.update(drawing.answer_grid([top, *headline.figures(job, tariff), leave]), refresh=True)
     return open_run(folder)
 

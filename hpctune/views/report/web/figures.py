@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from hpctune.analysis.call_tree import Call, build_tree
 from hpctune.analysis.job import JobSummary
+from hpctune.analysis.job.call_tree import Call, build_tree
+from hpctune.analysis.job.nodes import outliers
 from hpctune.model.text import plain
 from hpctune.phases.table import Phase
 from hpctune.store.run_folder.reader import Run
 from hpctune.store.run_folder.series import PowerSeries, read_overview
-from hpctune.views import listings, units
+from hpctune.views import units
 from hpctune.views.phases import label_colours
-from hpctune.views.power_history import PowerHistory
+from hpctune.views.report.power_history import PowerHistory
 
 MAX_POINTS = 40_000  # of one line; an hour at 10 Hz keeps every sample
 PACE_SAMPLES = 11  # that show how often power is logged
@@ -46,7 +47,7 @@ def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
         lines += [
             _line(domain, series) | {"visible": "legendonly"} for domain, series in power.domains.items()
         ]
-    for outlier in list(listings.outliers(job))[:MAX_OUTLIER_LINES]:
+    for outlier in list(outliers(job.nodes.values()))[:MAX_OUTLIER_LINES]:
         lines.append(
             _line(
                 f"{outlier}, outlier",

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import NamedTuple
 
 from hpctune.model.account import Entry, NodeAccount
+from hpctune.model.outliers import MIN_POWER_SHARE, find_outliers
 from hpctune.slurm.lists import expand_hosts
 from hpctune.store.records import NodeRecord
 
@@ -79,6 +81,14 @@ class NodeUse:
             stuck_s=sum(account.stuck_s for account, _ in accounts),
             offset_range_w=accounts[-1][0].offset_range_w,
         )
+
+
+def outliers(nodes: Iterable[NodeUse]) -> dict[str, float]:
+    """The nodes whose mean power stands out, each with its excess over the median node as a share."""
+    powers_w = {node.name: node.mean_w for node in nodes if node.mean_w}
+    names, watts = list(powers_w), list(powers_w.values())
+    median_w = median(watts) if watts else 0.0
+    return {names[n]: watts[n] / median_w - 1 for n in find_outliers(watts, MIN_POWER_SHARE * median_w)}
 
 
 class MissingNodes(NamedTuple):

@@ -3,9 +3,10 @@
 import msgspec
 
 from hpctune import __version__
-from hpctune.analysis.call_tree import stack_energies
 from hpctune.analysis.job import JobSummary
-from hpctune.views import headline, units
+from hpctune.analysis.job.call_tree import stack_energies
+from hpctune.views import units
+from hpctune.views.report import headline
 
 SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctune.analysis.comparable import lacks_job_energy
+from hpctune.analysis.comparison.cautions import lacks_job_energy
 from hpctune.analysis.finding import find_runs
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Estimate

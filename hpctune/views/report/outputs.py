@@ -9,11 +9,12 @@ from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
 from hpctune.store.whole import cannot_write, write_whole
-from hpctune.views import drawing, job_json
+from hpctune.views import drawing
 from hpctune.views.comparison import Comparison
 from hpctune.views.console import make_console, print_json
-from hpctune.views.job_list import job_list, job_listings
-from hpctune.views.speedscope import speedscope_file
+from hpctune.views.report import as_json
+from hpctune.views.report.many_runs import job_list, job_listings
+from hpctune.views.report.speedscope import speedscope_file
 from hpctune.views.tariff import Tariff
 
 
@@ -28,19 +29,19 @@ def report_one(run: Run, tariff: Tariff, outputs: Outputs) -> None:
     files = {outputs.speedscope: speedscope_file(job)} if outputs.speedscope else {}
     history = None
     if outputs.html or not outputs.json:
-        from hpctune.views.power_history import power_history  # --json alone needs no Parquet reader
+        from hpctune.views.report.power_history import power_history  # --json alone needs no Parquet reader
 
         history = power_history(run, job)
     if outputs.html:
-        from hpctune.views.web.page import web_page
+        from hpctune.views.report.web.page import web_page
 
         files[outputs.html] = web_page(run, job, history, tariff).encode()
     for path, contents in files.items():
         _write(path, contents)
     if outputs.json:
-        print_json(job_json.whole(run, job, tariff))
+        print_json(as_json.whole(run, job, tariff))
     else:
-        from hpctune.views.terminal import draw_report
+        from hpctune.views.report.terminal import draw_report
 
         draw_report(make_console(), run, job, history, tariff)
     for path in files:

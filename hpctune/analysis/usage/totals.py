@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from dateutil import parser
 from msgspec import Struct
 
-from hpctune.analysis.spilling import Grouping, Row, merge_sorted, reduce_rows
-from hpctune.analysis.usage_sources import JobParts
+from hpctune.analysis.usage.sources import JobParts
+from hpctune.analysis.usage.spilling import Grouping, Row, merge_sorted, reduce_rows
 from hpctune.model.errors import HpctuneError
 
 GROUPINGS = ("user", "account", "partition", "program", "job", "node", "day", "month")

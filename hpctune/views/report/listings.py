@@ -1,30 +1,16 @@
 """The report's tables as plain text cells, which the terminal and the web page both draw."""
 
-import statistics
-from collections import defaultdict
-from typing import NamedTuple
-
-from hpctune.analysis import call_tree
-from hpctune.analysis.job import JobSummary, virtual_percentages
-from hpctune.analysis.nodes import NodeUse
+from hpctune.analysis.job import JobSummary, call_tree, virtual_percentages
+from hpctune.analysis.job.nodes import NodeUse, outliers
 from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
-from hpctune.phases.job import MAD_TO_DEVIATION, OUTLIER_DEVIATIONS, OUTLIER_POWER_SHARE
 from hpctune.phases.naming.regions import short_names
 from hpctune.views import units, words
+from hpctune.views.layout import Listing
 
 MAX_ROWS = 12
 MAX_TREE_LINES = 40
 MAX_CHAIN_LENGTH = 54  # what 80 columns leave for names
-
-
-class Listing(NamedTuple):
-    """The first column holds names, and the others figures."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    caption: str = ""
 
 
 def region_names(paths: list[CallPath]) -> dict[CallPath, str]:
@@ -112,27 +98,17 @@ def virtual_node(job: JobSummary) -> Listing:
     )
 
 
-def domain_energies(job: JobSummary) -> dict[tuple[str, str, bool], float | None]:
-    """Joules for each (name, source, whether it is in the total), over all nodes."""
-    found: dict[tuple[str, str, bool], dict[str, float]] = defaultdict(dict)
-    for record in job.records:
-        for domain in record.domains:
-            energy_j = job.nodes[record.node].domain_energy_j[domain.name]
-            found[domain.name, domain.source, domain.in_total][record.node] = energy_j
-    return {domain: sum(by_node.values()) or None for domain, by_node in found.items()}
-
-
 def domains(job: JobSummary) -> Listing:
-    energies = domain_energies(job) if job.energy_j else {}
+    energies = job.domain_energies_j if job.energy_j else {}
     # Not the job's energy, which is read at other instants than the power logs.
-    whole_j = sum(energy_j or 0.0 for (_, _, in_total), energy_j in energies.items() if in_total)
+    whole_j = sum(energy_j or 0.0 for domain, energy_j in energies.items() if domain.in_total)
     rows = [
         [
-            plain(f"{name}, {source}"),
+            plain(f"{domain.name}, {domain.source}"),
             units.joules(energy_j),
-            units.share(energy_j, whole_j) if in_total else "-",
+            units.share(energy_j, whole_j) if domain.in_total else "-",
         ]
-        for (name, source, in_total), energy_j in energies.items()
+        for domain, energy_j in energies.items()
     ]
     overlaps = any(row[-1] == "-" for row in rows)
     caption = "A meter with no share overlaps others, and is left out of the total." * overlaps
@@ -141,19 +117,8 @@ def domains(job: JobSummary) -> Listing:
     )
 
 
-def outliers(job: JobSummary) -> dict[str, float]:
-    """The nodes whose mean power stands out, each with its excess over the median node as a share."""
-    powers_w = {node.name: node.mean_w for node in job.nodes.values() if node.mean_w is not None}
-    if len(powers_w) < 3 or (median_w := statistics.median(powers_w.values())) <= 0:
-        return {}
-    spread_w = MAD_TO_DEVIATION * statistics.median(abs(w - median_w) for w in powers_w.values())
-    least_w = max(OUTLIER_DEVIATIONS * spread_w, OUTLIER_POWER_SHARE * median_w)
-    excess = {name: w / median_w - 1 for name, w in powers_w.items() if abs(w - median_w) > least_w}
-    return dict(sorted(excess.items(), key=lambda item: -abs(item[1])))
-
-
 def nodes(job: JobSummary) -> Listing:
-    odd = outliers(job)
+    odd = outliers(job.nodes.values())
 
     def row(node: NodeUse, remark: str = "") -> list[str]:
         remark = f"outlier {odd[node.name]:+.0%}" if node.name in odd else remark

@@ -1,0 +1,1 @@
+"""How runs differ from a baseline, for `hpctune compare`."""

@@ -1,0 +1,1 @@
+"""Sums over many jobs, from a ledger or from run folders."""

@@ -1,0 +1,1 @@
+"""What `hpctune report` shows: in the terminal, as JSON and as a web page."""
