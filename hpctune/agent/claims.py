@@ -36,13 +36,13 @@ def leave_claim(roots: Roots, record: NodeRecord) -> None:
     if not record.job_id or record.simulated or not record.account:
         return
     saving = job_saving([(record.account, record.power_offset_w)]) if record.ending == "completed" else None
-    has_tuned = record.policy == "static" or any(region.work_unit for region in record.regions)
+    has_tuned = record.policy == "static" or record.power_cap or any(r.work_unit for r in record.regions)
     has_bound = record.policy == "guarded" and not record.power_cap
     claim = Claim(
         program=(record.program or os.path.basename("".join(record.command[:1])))[:MAX_TEXT],
         started_unix_s=record.started_unix_s,
         runtime_s=record.runtime_s,
-        tuned_s=record.account.tuned_s * has_tuned,
+        tuned_s=record.account.tuned_s if has_tuned else 0.0,
         saved_j=saving.saved_j if saving else None,
         slowdown_percent=saving.slowdown.percent if saving else None,
         bound_percent=record.max_slowdown_percent if has_bound else None,

@@ -81,6 +81,7 @@ class NodeRun:
         self.placement, self.options = hello.placement, hello.options
         self.folder = Path(os.fsdecode(hello.folder))
         self.notices: list[Notice] = []
+        self.alerts: list[str] = []  # Lines that are still to be printed while the job runs.
         self.joined_s: dict[int, float] = {}  # by rank
         self._observed: set[int] = set()
         self._wrapped: set[int] = set()
@@ -139,6 +140,8 @@ class NodeRun:
         notice = notice._replace(line=notice.line.encode(errors="replace").decode())
         if notice not in self.notices and len(self.notices) < MAX_NOTICES:
             self.notices.append(notice)
+            if notice.kind == "power-cap":
+                self.alerts.append(f"{self.placement.node}: {notice.line}")
 
     def join(self, hello: messages.Hello) -> None:
         rank = hello.placement.rank
@@ -377,6 +380,8 @@ class NodeRun:
             overhead_percent=self._costs.cpu_percent(time.process_time()),
             regions=self._profile.regions(core.totals.regions, running, power.metered_j is not None),
             stacks=self._profile.stacks(),
+            python_functions=dict(self._profile.python_functions),
+            work_totals=dict(self._profile.work_totals),
             activity=self._profile.activity(self._start_s),
             outcome=outcome,
             account=account,

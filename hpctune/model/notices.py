@@ -13,6 +13,7 @@ NoticeKind = Literal[
     "knobs",  # some are left alone, or misbehave
     "stopped",  # tuning ended before the job did
     "restore",  # a value could not be put back
+    "power-cap",  # it cannot be held; the user is told while the job runs
     "suspended",
     "sampling",
     "network",
