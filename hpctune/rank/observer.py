@@ -69,6 +69,8 @@ class Observer:
         self._queued_s: dict[tuple[int, int], float] = {}
         self._named = self._has_progress = False
         self._noticed: set[str] = set()
+        self._told_functions: dict[str, bool] = {}
+        self._work_totals: dict[str, float] = {}
         self._cpus = os.sched_getaffinity(0)
         self.modules = sampler.modules
         self.functions: set[str] = set()  # in which the rank has been sampled
@@ -92,6 +94,7 @@ class Observer:
             if progress := self._sampler.progress(pid):
                 tracker.progress(progress.total, progress.time_s)
                 self._has_progress = True
+                self._work_totals["progress mark"] = progress.total
             if tracker.reads_instructions and (reading := self._native.instructions(tid)):
                 tracker.instructions(reading, time.monotonic())
             if not self._named and rank.lead_time_s > NAMING_S:
@@ -173,7 +176,12 @@ class Observer:
         self.functions.update(path[-1] for path, _ in stacks if path)
         interrupted_s = rank.hits * self._native.hit_cost_s if rank.hits else 0.0
         costs = messages.Costs(rank.sampled_s, cpu_s, interrupted_s, self._take_queued_s())
-        self._channel.queue(messages.Sampled(stacks, self.regions, costs, self._activity.take()))
+        new_functions = dict(rank.python_functions.items() - self._told_functions.items())
+        self._told_functions |= new_functions
+        activity = self._activity.take()
+        self._channel.queue(
+            messages.Sampled(stacks, self.regions, costs, activity, new_functions, self._work_totals)
+        )
         if self._rate:
             self._rate.keep_in_budget(now_s, cpu_s)
         if not self._native.probe_slots and "no perf" not in self._noticed:  # that notice has said it all

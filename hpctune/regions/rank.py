@@ -18,6 +18,7 @@ class RankTracker:
     def __init__(self, probe_slots: int, window_s: float, max_hit_rate_hz: float) -> None:
         self._tree = CallTree()
         self.tracker = RegionTracker(self._tree, probe_slots, window_s, max_hit_rate_hz)
+        self.python_functions = self._tree.python_functions
         self.lead: tuple[int, int] | None = None  # process and thread
         self.lead_time_s = 0.0  # sampled since it took the lead, or ran exec
         self.sampled_s = 0.0

@@ -68,6 +68,8 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
         if kept and frame.name == kept[-1].name and frame.entry != kept[-1].entry:
             continue  # a part that the compiler split off, not a recursive call
         if frame.name in depth_of:
+            if frame.is_library and any(_is_users_python(each) for each in kept[depth_of[frame.name] :]):
+                continue  # A framework calls back into itself, and the user's functions between must stay.
             recursive.add(frame.name)
             while kept[-1].name != frame.name:
                 del depth_of[kept.pop().name]
@@ -78,6 +80,10 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
         kept.append(Frame(WAIT))
     worker = bool(frames) and _is_openmp(frames[0])
     return SimplifiedStack(tuple(kept), frozenset(outlined), frozenset(recursive), polling, worker, gpu)
+
+
+def _is_users_python(frame: Frame) -> bool:
+    return frame.kind == "python" and not frame.is_library
 
 
 def _is_openmp(frame: Frame) -> bool:

@@ -90,6 +90,7 @@ class CallTree:
         self.root = CallNode("")
         self._size = self._samples = 0
         self._newest_named: dict[str, CallNode] = {}
+        self.python_functions: dict[str, bool] = {}  # with marks: whether each belongs to a library
         self._cache: dict[tuple[Frame, ...], CallStack] = {}
         # Hashing a deep stack costs more than the rest of a sample. Samplers reuse their tuples.
         self._cache_by_identity: dict[int, tuple[tuple[Frame, ...], CallStack]] = {}
@@ -166,6 +167,8 @@ class CallTree:
             if frame.name not in call.callees and self._size >= MAX_CALLS and call is not self.root:
                 break
             call = self._callee(call, frame.name)
+            if frame.kind in ("python", "mark") and self.python_functions.get(frame.name, True):
+                self.python_functions[frame.name] = frame.is_library
             call.outlined |= frame.name in calls.outlined
             call.recursive |= frame.name in calls.recursive
             if addressed:
