@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -113,12 +114,8 @@ def test_the_shipped_site_file_names_every_setting():
     write_site(shipped)
     defaults = read_site()
     assert defaults == type(defaults)()
-    write_site(
-        "\n".join(
-            line[1:] if line[1:2].isalpha() and line[0] == "#" else line for line in shipped.split("\n")
-        )
-    )
-    assert read_site().constraint == "hpctune"
+    write_site(re.sub(r"(?m)^#(?=[a-z\[])", "", shipped))
+    assert (read_site().constraint, read_site(partition="gpu-long").max_slowdown) == ("hpctune", 3)
     assert all(f"\n#{name} = " in shipped for name in defaults.__struct_fields__)
 
 
