@@ -59,6 +59,7 @@ class Waited(_Event):
 class MeterRead(_Event):
     total_j: float | None  # since the start, without the offset; None while the meters give nothing
     offset_w: float  # the power that they do not cover, as known by now
+    throttled_until_s: float | None = None  # the end of the latest throttle by heat or firmware
 
 
 class Interrupted(_Event):
