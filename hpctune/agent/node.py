@@ -360,6 +360,7 @@ class NodeRun:
     def _record(self, now_s: float) -> NodeRecord:
         power, core, peers = self._power, self.driver.core, self.driver.peers
         account, outcome = self.driver.results(now_s)
+        own_gpus = power.meters.own_gpus
         running = {rank.region for rank in core.ranks.values()}
         return replace(
             self._constant,
@@ -375,6 +376,7 @@ class NodeRun:
             energy_j=power.metered_j,
             energy_partial=power.meters.partial or self._lacks_nodes,
             lacks_only_others_gpus=power.meters.lacks_only_others_gpus and not self._lacks_nodes,
+            host_share=own_gpus.node_share if own_gpus else None,
             power_offset_w=power.offset[0],
             power_offset_source=power.offset[1],
             overhead_percent=self._costs.cpu_percent(time.process_time()),

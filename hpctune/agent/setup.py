@@ -13,7 +13,7 @@ from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.meters import Meters
 from hpctune.hardware.roots import Roots
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.taking import ONLY_GPUS, take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Grid, Setting
@@ -34,7 +34,10 @@ def knobs_for(
     if unknown := [name for name in axes if name not in AXES]:
         raise HpctuneError(f"--tune knows no clock called {unknown[0]!r}: use {', '.join(AXES)}")
     learns = options.policy != "static"
-    if learns and meters.choice.total:
+    if meters.own_gpus:
+        if options.core_mhz or options.uncore_mhz:
+            notify(Notice("knobs", f"{ONLY_GPUS}: for the processors' too, submit it with --exclusive."))
+    elif learns and meters.choice.total:
         axes = _measurable(roots, axes, meters, notify)
     knobs = take_knobs(roots, job_id, notify, axes, granted=options.virtual_node)
     if learns and not meters.choice.total:

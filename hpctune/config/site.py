@@ -36,6 +36,8 @@ class Site(msgspec.Struct, frozen=True):
     peer_interface: str = ""
     peer_ports: tuple[Port, Port] | None = None
     set_gpu_clocks: bool = False
+    gpus_on_shared_nodes: bool = False
+    host_watts: Annotated[float, msgspec.Meta(gt=0, le=100_000)] | None = None
     gpu_locked_mhz: tuple[Megahertz, Megahertz] | None = None
     set_boost_limit: bool = False
     fabric_mhz: Annotated[tuple[Megahertz, ...], msgspec.Meta(max_length=4)] = ()

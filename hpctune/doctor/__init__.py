@@ -48,6 +48,7 @@ def diagnose(roots: Roots) -> Diagnosis:
         checks=[
             *meter_checks,
             *hardware_checks.check_axes(roots, knobs),
+            *setup_checks.check_shared_gpus(roots),
             *setup_checks.check_sampler(),
             *setup_checks.check_site(),
             *setup_checks.check_hooks(roots),

@@ -12,6 +12,7 @@ from hpctune.hardware.knobs import axis_mhz, cpufreq
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.meters import Meters, nvml
 from hpctune.hardware.meters.meter import Scope
+from hpctune.hardware.meters.missing import one_for_each_fix
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 
@@ -34,9 +35,9 @@ def check_meters(roots: Roots, meters: Meters) -> Iterator[Check]:
             "No power meter was found, so energy cannot be measured. That is normal in a virtual machine.",
             "As root: modprobe intel_rapl_msr (Intel and AMD) or modprobe acpi_power_meter (Grace).",
         )
-    for fix, part in reversed({part.fix: part for part in reversed(missing)}.items()):
+    for part in one_for_each_fix(missing):
         summary = f"{_sentence(part.cause)}."
-        yield Check("meters", "warning" if choice.total else "problem", summary, f"{_sentence(fix)}.")
+        yield Check("meters", "warning" if choice.total else "problem", summary, f"{_sentence(part.fix)}.")
     for meter, error in choice.unreadable.items():
         if meter.scope is Scope.PLATFORM and choice.total:
             fix = (
@@ -135,6 +136,8 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
     elif area == "gpu" and not _site().set_gpu_clocks:
         fix = "Set set_gpu_clocks = true in the [site] table, with the Slurm hooks installed."
         yield Check(area, "warning", f"{summary} Jobs may not set them.", fix)
+    elif area != "gpu" and _has_only_gpus(roots):
+        yield Check(area, "ok", f"{summary} It stays unlent, since this job shares the node.")
     elif not allocation.hooks_dir(roots).exists():
         yield Check(area, "problem", f"{summary} You cannot write {denied.max_path}.", LEND_KNOBS)
     elif denied.driver == "msr-safe":
@@ -154,6 +157,13 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
     if denied is None and speeds and not files.opens(speeds[0], os.O_RDONLY):
         summary = f"You cannot read {speeds[0]}, so a run cannot see whether the knob has an effect."
         yield Check(area, "warning", summary, "The Slurm hooks lend that file too.")
+
+
+def _has_only_gpus(roots: Roots) -> bool:
+    try:
+        return allocation.own_gpus(roots) is not None
+    except HpctuneError:  # Another check reports it.
+        return False
 
 
 def _site() -> Site:

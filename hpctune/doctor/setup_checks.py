@@ -15,12 +15,13 @@ from hpctune.config import run_options
 from hpctune.config.site import Site, read_site
 from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, restoring, topology
-from hpctune.hardware.knobs import AXES, find_knobs
+from hpctune.hardware.knobs import AXES, find_knobs, has_devices
 from hpctune.hardware.locks import locked
 from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import leftovers, processes
 from hpctune.sampling.choose import open_sampler
+from hpctune.slurm.configuration import node_name
 from hpctune.slurm.queries import ask
 from hpctune.store.journal import Journal, read_record
 
@@ -142,8 +143,8 @@ def _check_cpu_count(roots: Roots) -> Iterator[Check]:
         site = read_site(config.site_file())
     except HpctuneError:  # check_site reports it
         return
-    name = os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
-    node = dict(re.findall(r"(\w+)=(\S+)", ask(os.environ, "scontrol", "show", "node", name) or ""))
+    answer = ask(os.environ, "scontrol", "show", "node", node_name(os.environ)) or ""
+    node = dict(re.findall(r"(\w+)=(\S+)", answer))
     # The effective count leaves out the cores that are kept for the system.
     counted = node.get("CPUEfctv") or node.get("CPUTot", "")
     needed = site.node_cpus or len(topology.online_cpus(roots))
@@ -155,6 +156,28 @@ def _check_cpu_count(roots: Roots) -> Iterator[Check]:
             "so even a job with --exclusive is not tuned."
         )
         yield Check("hooks", "problem", summary, f"Set node_cpus = {counted} in the [site] table.")
+
+
+def check_shared_gpus(roots: Roots) -> Iterator[Check]:
+    """Only outside a job, since inside one a cgroup may hide the other jobs' GPUs."""
+    try:
+        names = ("", *config.read_table(config.site_file(), "site").partitions)
+        is_wanted = any(read_site(partition=name).gpus_on_shared_nodes for name in names)
+    except HpctuneError:  # `check_site` reports it.
+        return
+    if not is_wanted or "SLURM_JOB_ID" in os.environ or not has_devices(roots, "gpu"):
+        return
+    from hpctune.privileged.job_gpus import node_gpus
+
+    try:
+        count, _ = node_gpus(roots, os.environ)
+    except HpctuneError as error:
+        finding, _, fix = str(error).rpartition(": ")
+        yield Check("gpu", "problem", f"Jobs that share this node are not tuned: {finding or fix}.", fix)
+    else:
+        yield Check(
+            "gpu", "ok", f"Jobs that share this node can each be given their own of its {count} GPUs."
+        )
 
 
 def check_journal(roots: Roots) -> Iterator[Check]:
@@ -216,9 +239,10 @@ def _leftovers(roots: Roots) -> Iterator[Check]:
             changed = sum(map(restoring.differs, journal.values))
             summary = f"A run that died left {changed} of {len(journal.values)} values changed."
             yield Check("leftovers", "problem" if changed else "warning", summary, "hpctune restore")
-    if loan := allocation.current_loan(roots):
+    for loan in allocation.all_loans(roots):
+        lent = "Its own GPUs' clocks" if loan.gpus else "The node's clocks"
         if loan.job_id in processes.running_jobs():
-            yield Check("leftovers", "ok", f"The knobs are lent to job {loan.job_id}, which still runs.")
+            yield Check("leftovers", "ok", f"{lent} are lent to job {loan.job_id}, which still runs.")
         else:
             summary = f"The loan to job {loan.job_id} is not settled, and no step of it runs."
             yield Check("leftovers", "problem", summary, "If the job has ended, as root: hpctune restore")

@@ -1,16 +1,22 @@
-"""Whether a Slurm job holds a whole node, and whether the prolog has lent it the knobs."""
+"""Whether a Slurm job holds a whole node, and what the prolog has lent it."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from hpctune.config import partition_of
 from hpctune.config.site import Site, read_site
 from hpctune.hardware import files, topology
 from hpctune.hardware.roots import Roots, is_protected
+from hpctune.slurm.gres import gpu_numbers
 from hpctune.slurm.lists import expand_counts, expand_hosts
 from hpctune.slurm.queries import job_fields
 from hpctune.store.journal import Loan, boot_id, read_record
 
+LOAN_FILE = "loan.json"
 SHARED = (
     "the job does not hold the whole node: submit it with --exclusive. If you did, Slurm counts fewer CPUs "
     "than are online, and an administrator must set node_cpus in the [site] table"
@@ -22,8 +28,17 @@ def hooks_dir(roots: Roots) -> Path:
     return roots.run_dir / "slurm"
 
 
-def loan_path(roots: Roots) -> Path:
-    return hooks_dir(roots) / "loan.json"
+def loan_dir(roots: Roots, loan: Loan) -> Path:
+    """Where its record and its setter's files are. Each job on a shared node has a folder of its own."""
+    return _gpus_dir(roots, loan.job_id) if loan.gpus else hooks_dir(roots)
+
+
+def _gpus_dir(roots: Roots, job_id: str) -> Path:
+    return hooks_dir(roots) / f"gpus-{job_id}"
+
+
+def loan_path(roots: Roots, loan: Loan) -> Path:
+    return loan_dir(roots, loan) / LOAN_FILE
 
 
 def verdict_path(roots: Roots, job_id: str) -> Path:
@@ -31,18 +46,63 @@ def verdict_path(roots: Roots, job_id: str) -> Path:
     return hooks_dir(roots) / f"job-{job_id}"
 
 
-def current_loan(roots: Roots) -> Loan | None:
-    loan = read_record(loan_path(roots), Loan) if is_protected(loan_path(roots)) else None
+def _read_loan(folder: Path) -> Loan | None:
+    path = folder / LOAN_FILE
+    loan = read_record(path, Loan) if is_protected(path) else None
     return loan if loan and loan.boot_id == boot_id() else None
+
+
+def node_loan(roots: Roots) -> Loan | None:
+    """That of a job which holds the whole node."""
+    return _read_loan(hooks_dir(roots))
+
+
+def gpu_loans(roots: Roots) -> list[Loan]:
+    """Those of the jobs that share the node."""
+    return list(filter(None, map(_read_loan, sorted(hooks_dir(roots).glob("gpus-*")))))
+
+
+def all_loans(roots: Roots) -> list[Loan]:
+    return [*filter(None, [node_loan(roots)]), *gpu_loans(roots)]
+
+
+def job_loan(roots: Roots) -> Loan | None:
+    """The loan of GPUs to the job that this process belongs to, or else the node's loan."""
+    job_id = os.environ.get("SLURM_JOB_ID", "")
+    own = _read_loan(_gpus_dir(roots, job_id)) if job_id.isdecimal() else None
+    return own or node_loan(roots)
+
+
+def is_in_force(roots: Roots, loan: Loan) -> bool:
+    now = _read_loan(loan_dir(roots, loan))
+    return now is not None and now.token == loan.token and not now.withdrawn
+
+
+class OwnGpus(NamedTuple):
+    uuids: list[str]
+    node_share: float
+
+
+def own_gpus(roots: Roots) -> OwnGpus | None:
+    """On a shared node, the GPUs of this job. A step that was given only some of them has only those."""
+    loan = job_loan(roots)
+    if not loan or not loan.gpus:
+        return None
+    numbers = gpu_numbers(os.environ, "SLURM_STEP_GPUS") & loan.gpus.keys() or loan.gpus.keys()
+    return OwnGpus([loan.gpus[n] for n in sorted(numbers)], loan.node_share * len(numbers) / len(loan.gpus))
 
 
 def job_site(roots: Roots) -> Site:
     """The site's policy for this job, as its file stands now.
 
     The partition comes from root's record where there is one, since a user can set any variable.
+    On a shared node, the job gets its share of the node's power cap.
     """
-    loan = current_loan(roots)
-    return read_site(partition=loan.partition if loan and loan.partition else None)
+    loan = job_loan(roots)
+    site = read_site(partition=loan.partition if loan and loan.partition else None)
+    if site.power_cap and (gpus := own_gpus(roots)):
+        return replace(site, power_cap=site.power_cap * gpus.node_share)
+    return site
 
 
 def prolog_verdict(roots: Roots, job_id: str) -> str:

@@ -2,22 +2,18 @@
 
 import errno
 import os
-from contextlib import ExitStack, closing
-from pathlib import Path
-
-from msgspec.structs import replace
 
 from hpctune.config.site import Site
-from hpctune.hardware import files, public_journal, restoring, topology
+from hpctune.hardware import allocation, files, restoring, topology
 from hpctune.hardware.knobs import AXES, axis_mhz, core_requests
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.roots import Roots
-from hpctune.hardware.trail import Trail
+from hpctune.hardware.run_journal import RunJournal
 from hpctune.hardware.watchdog import BackgroundWatchdog, Watchdog
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Axis, Grid, Setting
-from hpctune.store.journal import Journal, Loan, Saved, Scout, boot_id, write_record
+from hpctune.store.journal import Loan, Saved, Scout
 
 
 class AxisError(HpctuneError):
@@ -41,21 +37,21 @@ class HeldKnobs:
         self._offline: dict[Knob, int] = {}  # with the limit that each is to get when it returns
         self._stuck: list[Saved] = []  # of axes that were dropped
         self._unreset: list[str] = []
-        self._journal_path: Path | None = None
-        self._locks = ExitStack()
+        self._scouts: list[Scout] = []
+        self._journal: RunJournal | None = None
+        self._loan: Loan | None = None
+        self._is_held = False
 
-    def begin(self, journal_path: Path, locks: ExitStack, job_id: str | None, loan: Loan | None) -> None:
-        """Write the journal and take over the locks. No knob moves before this."""
-        values = [saved for knob in self._all for saved in knob.saved()]
-        token = loan.token if loan else None
-        self._journal = Journal(
-            boot_id=boot_id(), pid=os.getpid(), job_id=job_id, loan_token=token, values=values
-        )
-        self._trail = locks.enter_context(closing(Trail(journal_path, values)))
-        self._write_journal(journal_path)
-        self._journal_path, self._locks, self._scouts = journal_path, locks.pop_all(), list[Scout]()
-        for knob in self._all:
-            knob.before_write = self._trail.note
+    def saved(self) -> list[Saved]:
+        """The node's own values, in the order of restoring."""
+        return [saved for knob in self._all for saved in knob.saved()]
+
+    def begin(self, journal: RunJournal | None, loan: Loan | None) -> None:
+        """No knob moves before this. Those that the root setter moves need no journal."""
+        self._journal, self._loan, self._is_held = journal, loan, True
+        if journal:
+            for knob in self._all:
+                knob.before_write = journal.writes.note
         try:
             self._prepare({saved.path: saved.value for saved in loan.values} if loan else {})
         except BaseException:
@@ -67,7 +63,8 @@ class HeldKnobs:
         for axis, knobs in self.knobs.items():
             try:
                 self._scouts += core_requests.find_requests(self.roots, knobs, lent, trusted=bool(lent))
-                self._correct_journal()
+                if self._journal:
+                    self._journal.correct(self.saved())
                 for knob in knobs:
                     if knob.usable:
                         knob.prepare()
@@ -86,19 +83,6 @@ class HeldKnobs:
         if blind := next((p for p in speeds if p.exists() and not files.opens(p, os.O_RDONLY)), None):
             line = f"cannot read {blind}, so a knob that does nothing would go unnoticed: the hooks lend it."
             self._notify(Notice("knobs", line))
-
-    def _correct_journal(self) -> None:
-        """A cap that was taken for the node's own value must not be what a repair writes back."""
-        found = {saved.path: saved for knob in self._all for saved in knob.saved()}
-        values = [found.get(saved.path, saved) for saved in self._journal.values]
-        if values != self._journal.values and self._journal_path:
-            self._journal = replace(self._journal, values=values)
-            self._write_journal(self._journal_path)
-
-    def _write_journal(self, path: Path) -> None:
-        write_record(path, self._journal, 0o600)
-        if not self._journal.loan_token:
-            public_journal.publish(path)
 
     def _arrange(self, knobs: dict[str, list[Knob]]) -> None:
         self.knobs = knobs
@@ -130,7 +114,7 @@ class HeldKnobs:
                 raise AxisError(axis, _refusal(error)) from error
 
     def set(self, axis: str, group: int, mhz: int | None) -> None:
-        if self._journal_path is None:
+        if not self._is_held:
             raise HpctuneError("the node's frequencies were already given back.")
         steps_mhz = self._steps_mhz[axis]
         for knob in self._grouped[axis][group]:
@@ -171,7 +155,7 @@ class HeldKnobs:
 
         Call it about once a second, just after a switch: it starts reads that can hold up a write for 10 ms.
         """
-        if self._journal.loan_token and restoring.is_void(self.roots, self._journal):
+        if self._loan and not allocation.is_in_force(self.roots, self._loan):
             raise HpctuneError(
                 "the node's frequencies were taken back, as when another job comes to share it."
             )
@@ -198,22 +182,25 @@ class HeldKnobs:
 
     def restore(self) -> list[str]:
         """Put back what was changed and let go. After a failure the journal stays, for `repair`."""
-        if (path := self._journal_path) is None:
+        if not self._is_held:
             return []
-        self._journal_path = None
-        with self._locks:
+        self._is_held, is_restored = False, False
+        try:
             written = self._written(self._all)
             failures = restoring.restore_values(saved for saved in written if not saved.device)
             unreset = self._unreset + [line for knob in self._all for line in knob.let_go()]
             if unreset:
                 failures |= restoring.restore_values(saved for saved in written if saved.device)
             core_requests.recall(self._scouts)
-            if not failures:
-                restoring.forget(path)
+            is_restored = not failures
             return [*failures.values(), *unreset[:1]]
+        finally:
+            if self._journal:
+                self._journal.close(is_restored=is_restored)
 
     def _written(self, knobs: list[Knob]) -> list[Saved]:
-        return [saved for knob in knobs for saved in knob.saved() if saved.path in self._trail.latest]
+        paths = self._journal.writes.latest if self._journal else {}
+        return [saved for knob in knobs for saved in knob.saved() if saved.path in paths]
 
 
 def _refusal(error: OSError) -> str:

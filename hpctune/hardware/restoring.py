@@ -126,7 +126,7 @@ def is_void(roots: Roots, journal: Journal) -> bool:
     """Whether a reboot or the epilog has put the node back since."""
     if journal.boot_id != boot_id():
         return True
-    loan = allocation.current_loan(roots)
+    loan = allocation.node_loan(roots)
     return journal.loan_token is not None and (not loan or loan.withdrawn or loan.token != journal.loan_token)
 
 

@@ -11,13 +11,16 @@ from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.locks import locked
 from hpctune.hardware.roots import Roots, is_protected, user_dir
+from hpctune.hardware.run_journal import RunJournal
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
+from hpctune.store.journal import Loan
 
 SLURM_REQUESTS = {"core": ("SLURM_CPU_FREQ_REQ",), "gpu": ("SLURM_GPU_FREQ", "SLURMD_TRES_FREQ")}
 SLURM_SETS_GPUS = (
     "Slurm sets this step's GPU clocks, by --gpu-freq or the site's GpuFreqDef, so they are left alone."
 )
+ONLY_GPUS = "the job shares its node, so only the clocks of its own GPUs can be set"
 BUSY = "another hpctune run holds this node's frequencies: run one tuned step on a node at a time"
 
 
@@ -27,6 +30,10 @@ def take_knobs(
     """Raises with the reason if there are none. `granted` skips Slurm's say, on a node of the job's own."""
     site = allocation.job_site(roots)
     slurm_sets = {axis for axis, names in SLURM_REQUESTS.items() if any(map(os.environ.get, names))}
+    loan = allocation.job_loan(roots)
+    if loan and loan.gpus:
+        _check_gpus_are_lent(loan, axes)
+        axes = ["gpu"]
     found = [axis for axis in AXES if find_knobs(roots, axis)]
     if not found:
         raise HpctuneError("this node has no frequency control: see `hpctune doctor`", kind="no-knobs")
@@ -39,6 +46,11 @@ def take_knobs(
         )
     if "gpu" in present and "gpu" in slurm_sets:
         notify(Notice("knobs", SLURM_SETS_GPUS))
+    if loan and loan.gpus:
+        # The job's setter serves one run at a time, so neither the node's lock nor a journal is needed.
+        held = HeldKnobs(roots, site, _writable({"gpu": find_knobs(roots, "gpu")}, {}, notify), notify)
+        held.begin(None, loan)
+        return held
     try:
         if job_id is not None and not granted:
             _check_allocation(roots, job_id, site)
@@ -47,6 +59,15 @@ def take_knobs(
         raise HpctuneError(
             f"cannot keep a journal ({error}): free some space, or set HPCTUNE_RUN_DIR"
         ) from error
+
+
+def _check_gpus_are_lent(loan: Loan, axes: Collection[str]) -> None:
+    if loan.withdrawn:
+        raise HpctuneError("the job's GPU clocks were taken back: see the hooks' log on that node")
+    if "gpu" not in axes:
+        raise HpctuneError(f"{ONLY_GPUS}: add gpu to --tune, or submit the job with --exclusive")
+    if not loan.devices:
+        raise HpctuneError(loan.withheld["gpu"])
 
 
 def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify: Notify) -> HeldKnobs:
@@ -62,7 +83,7 @@ def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify:
             raise HpctuneError(BUSY)
         if path.exists():  # its owner died just now
             raise HpctuneError(BUSY)
-        loan = allocation.current_loan(roots)
+        loan = allocation.node_loan(roots)
         loan = loan if loan and not loan.withdrawn else None
         left = {} if loan else public_journal.left_by_last_run(roots, path.name)
         if unrestored := restoring.undo(list(left), left):
@@ -72,13 +93,13 @@ def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify:
             )
         found = {axis: find_knobs(roots, axis) for axis in axes}
         held = HeldKnobs(roots, site, _writable(found, loan.withheld if loan else {}, notify), notify)
-        held.begin(path, locks, job_id, loan)
+        held.begin(RunJournal(path, held.saved(), job_id, loan, locks), loan)
         return held
 
 
 def _check_allocation(roots: Roots, job_id: str, site: Site) -> None:
     if is_protected(allocation.hooks_dir(roots)):
-        loan = allocation.current_loan(roots)
+        loan = allocation.node_loan(roots)
         if not loan or loan.withdrawn or job_id not in (loan.job_id, loan.leader_job_id):
             raise HpctuneError(allocation.prolog_verdict(roots, job_id))
     # With no hooks, the site that made the files writable has given its consent, but not to slow others.

@@ -11,6 +11,7 @@ from hpctune.hardware import allocation
 from hpctune.hardware.roots import Roots
 from hpctune.privileged import metering, posting, processes
 from hpctune.privileged.metering import NodeTally, OpenJob
+from hpctune.store.journal import Loan
 from hpctune.store.whole import replacing
 
 # While the ledger cannot be written. Later jobs are then lost, rather than the node's memory.
@@ -29,11 +30,15 @@ def record(
     """Call this with the hooks' lock held."""
     tally, job_id = metering.read_tally(roots), environ.get("SLURM_JOB_ID", "")
     tally.failed_restores += restore_failed
+    loan = None
     if hook == "prolog":
-        _close_unseen(roots, site, tally, job_id)
+        loan = allocation.job_loan(roots)
+        loan = loan if loan and loan.job_id == job_id and not loan.withdrawn else None
+        _close_unseen(roots, site, tally, job_id, loan)
     metering.advance(roots, tally, arriving=hook == "prolog", ending=job_id if hook == "epilog" else None)
     if hook == "prolog":
         job = tally.jobs[job_id] = metering.open_job(environ, time.time())
+        job.gpus = list(loan.gpus.values()) if loan else []
         job.line.idle_before_j, tally.idle_j = tally.idle_j, None
     elif hook == "epilog":
         job = tally.jobs.pop(job_id, metering.open_job(environ, None))
@@ -45,11 +50,12 @@ def record(
     metering.write_tally(roots, tally)
 
 
-def _close_unseen(roots: Roots, site: Site, tally: NodeTally, job_id: str) -> None:
-    """Jobs whose epilog was skipped. Only a requeue, or a job that is lent the whole node, proves that."""
-    loan = allocation.current_loan(roots)
+def _close_unseen(roots: Roots, site: Site, tally: NodeTally, job_id: str, loan: Loan | None) -> None:
+    """Jobs whose epilog was skipped. Only a requeue, or a new loan of their node or GPUs, proves that."""
     gone = tally.jobs.keys() & {job_id}
-    if loan and loan.job_id == job_id and tally.jobs:
+    if loan and loan.gpus:
+        gone |= {other for other, job in tally.jobs.items() if set(job.gpus) & set(loan.gpus.values())}
+    elif loan and tally.jobs:
         gone |= tally.jobs.keys() - processes.running_jobs()
     for ended in gone:
         job = tally.jobs.pop(ended)

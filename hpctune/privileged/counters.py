@@ -30,13 +30,14 @@ class CountedSpan(NamedTuple):
     energy_j: float | None
     covers: set[str]  # the kinds of meter behind that
     causes: list[str]  # one for each part that the energy lacks
+    gpus_j: dict[str, float]  # the part of it that each NVIDIA GPU drew, by UUID
 
 
 def measure_span(roots: Roots, before: Mapping[str, Counter], start_s: float) -> CountedSpan:
     try:
         choice, counters = devices.within(READ_LIMIT_S, lambda: _read_counters(roots))
     except OSError as error:
-        return CountedSpan(_now_s(), {}, None, set(), [f"cannot read the meters ({files.reason(error)})"])
+        return CountedSpan(_now_s(), {}, None, set(), [f"cannot read the meters ({files.reason(error)})"], {})
     end_s = _now_s()
     steps_j: dict[Meter, float] = {}
     lost: dict[Meter, OSError] = {}
@@ -49,7 +50,8 @@ def measure_span(roots: Roots, before: Mapping[str, Counter], start_s: float) ->
     causes += [f"{meter.name} is left out, as {lost[meter]}" for meter in choice.total if meter in lost]
     total = choice.without(lost).total
     energy_j = sum(steps_j[meter] for meter in total) if total else None
-    return CountedSpan(end_s, counters, energy_j, {kind_of(meter.name) for meter in total}, causes)
+    gpus_j = {meter.uuid: joules for meter, joules in steps_j.items() if meter.uuid}
+    return CountedSpan(end_s, counters, energy_j, {kind_of(meter.name) for meter in total}, causes, gpus_j)
 
 
 def _now_s() -> float:

@@ -11,6 +11,7 @@ from hpctune.hardware import allocation, restoring
 from hpctune.hardware.roots import Roots, user_dirs
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import cores, hooks_lock, lending, processes, sharing
+from hpctune.store.journal import Loan
 
 USER_WAIT_S = 30.0
 
@@ -35,19 +36,18 @@ def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
         for uid in other_users_with_journals(roots):
             _restore_as(uid, roots, result)
     try:
-        _settle_loan(roots, force, result)
+        for loan in allocation.all_loans(roots):
+            _settle_loan(roots, loan, force, result)
         if os.access(allocation.hooks_dir(roots), os.W_OK):
             with hooks_lock(roots):
-                if not allocation.current_loan(roots):
+                if not allocation.node_loan(roots):
                     cores.settle(roots)
     except HpctuneError as error:
         result.failures.append(str(error))
     return result
 
 
-def _settle_loan(roots: Roots, force: bool, result: Restoration) -> None:
-    if not (loan := allocation.current_loan(roots)):
-        return
+def _settle_loan(roots: Roots, loan: Loan, force: bool, result: Restoration) -> None:
     running = loan.job_id in processes.running_jobs() or sharing.is_allocated_here(os.environ, loan.job_id)
     if running and not force:
         result.in_use.append(f"job {loan.job_id} still runs, and its epilog restores (root may use --force)")
@@ -55,7 +55,7 @@ def _settle_loan(roots: Roots, force: bool, result: Restoration) -> None:
         result.in_use.append(f"only root can take back what was lent to job {loan.job_id}")
     else:
         with hooks_lock(roots):
-            if allocation.current_loan(roots) != loan:
+            if loan not in allocation.all_loans(roots):
                 return
             if running:
                 result.failures += lending.recall(roots, loan, result.restored.append)

@@ -1,10 +1,11 @@
-"""Lends a node's files to a job's user, and takes them back."""
+"""Lends a job the clocks of a whole node, or those of its own GPUs, and takes them back."""
 
 import os
+import shutil
 import signal
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from hpctune import config
 from hpctune.config.site import Site
 from hpctune.hardware import allocation, files, restoring
 from hpctune.hardware.knobs import AXES, cpufreq, find_file_knobs, has_devices
-from hpctune.hardware.roots import Roots
+from hpctune.hardware.roots import Roots, make_public_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import cores, processes
 from hpctune.store.journal import DeviceClock, Loan, Ownership, Saved, boot_id, write_record
@@ -68,20 +69,59 @@ def lend(
         files=[_ownership(path) for path in rights],
         withheld=withheld | unreachable,
     )
-    write_record(allocation.loan_path(roots), loan, 0o644)
+    return _grant(roots, loan, rights, opens_perf=opens_perf)
+
+
+def lend_gpus(roots: Roots, site: Site, environ: Mapping[str, str], uid: int) -> Loan:
+    """For a job on a shared node. It gets no file, and a setter that knows of its own GPUs only."""
+    from hpctune.hardware import devices
+    from hpctune.privileged.job_gpus import find_own_gpus
+
+    gpus, node_share = find_own_gpus(roots, environ)
+    reasons = ["the job's GPUs offer no clock to set, or another user has a process on them"]
+    if site.set_gpu_clocks:
+        clocks = [c for c in devices.find(roots, site, "gpu", reasons.append) if c.name in gpus.values()]
+    else:
+        clocks = []
+        reasons.append("no right to set the GPUs' clocks: an administrator can lend it with set_gpu_clocks")
+    loan = Loan(
+        boot_id=boot_id(),
+        token=os.urandom(8).hex(),
+        job_id=environ["SLURM_JOB_ID"],
+        leader_job_id=environ["SLURM_JOB_ID"],
+        uid=uid,
+        partition=config.partition_of(environ),
+        values=[],
+        files=[],
+        withheld={} if clocks else {"gpu": reasons[-1]},
+        devices=clocks,
+        gpus=gpus,
+        node_share=node_share,
+    )
+    make_public_dir(allocation.loan_dir(roots, loan))
+    return _grant(roots, loan, {}, opens_perf=False)
+
+
+def _grant(roots: Roots, loan: Loan, rights: dict[Path, int], *, opens_perf: bool) -> Loan:
+    """The record comes first, so that a hook which is killed halfway can be undone."""
+    _record(roots, loan)
     try:
         for file in loan.files:
-            _set_ownership(replace(file, uid=uid, mode=file.mode | rights[Path(file.path)]))
+            _set_ownership(replace(file, uid=loan.uid, mode=file.mode | rights[Path(file.path)]))
         if opens_perf:
-            files.write_number(paranoid, OWN_PROCESSES_ONLY)
+            files.write_number(perf_paranoid_path(roots), OWN_PROCESSES_ONLY)
         if loan.devices:
             from hpctune.privileged import setter
 
-            setter.start(roots, uid)
+            setter.start(roots, loan)
     except OSError as error:
         take_back(roots, loan, lambda line: None, job_ended=True)
         raise HpctuneError(f"the prolog cannot lend {error.filename} ({files.reason(error)})") from error
     return loan
+
+
+def _record(roots: Roots, loan: Loan) -> None:
+    write_record(allocation.loan_path(roots, loan), loan, 0o644)
 
 
 def _device_clocks(roots: Roots, site: Site) -> tuple[list[DeviceClock], dict[str, str]]:
@@ -132,7 +172,7 @@ def take_back(
     `is_shared` says that another user's job has come to the node.
     """
     with suppress(OSError):  # a full /run must not stop the rest
-        write_record(allocation.loan_path(roots), replace(loan, withdrawn=True), 0o644)
+        _record(roots, replace(loan, withdrawn=True))
     failures = []
     for file in loan.files:
         try:
@@ -152,10 +192,19 @@ def take_back(
         from hpctune.privileged import setter
 
         failures += setter.stop(roots, loan)
-    log(f"took back {len(loan.files)} files; {changed} of {len(loan.values)} values had changed")
+    if loan.gpus:
+        log(f"took back {describe_gpus(loan)}")
+    else:
+        log(f"took back {len(loan.files)} files; {changed} of {len(loan.values)} values had changed")
     if job_ended and not failures:
-        allocation.loan_path(roots).unlink(missing_ok=True)
+        allocation.loan_path(roots, loan).unlink(missing_ok=True)
+        if loan.gpus:
+            shutil.rmtree(allocation.loan_dir(roots, loan), ignore_errors=True)
     return failures
+
+
+def describe_gpus(loan: Loan) -> str:
+    return ", ".join(f"GPU {number} ({uuid})" for number, uuid in loan.gpus.items())
 
 
 def recall(roots: Roots, loan: Loan, log: Callable[[str], None]) -> list[str]:
@@ -173,7 +222,7 @@ def recall(roots: Roots, loan: Loan, log: Callable[[str], None]) -> list[str]:
     # The job can write nothing from here on, so any later value is an administrator's.
     _restore_changed(roots, loan.values, failures)
     if not failures:
-        write_record(allocation.loan_path(roots), replace(loan, withdrawn=True, values=[]), 0o644)
+        _record(roots, replace(loan, withdrawn=True, values=[]))
     return failures
 
 

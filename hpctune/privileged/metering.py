@@ -25,6 +25,7 @@ class OpenJob(Struct):
     cpus: int
     is_first_node: bool
     cpu_s: dict[int, float] = {}  # by the process of each step
+    gpus: list[str] = []  # on a shared node, the UUIDs of its own
     is_complete: bool = False  # with its name and its claims
     cause: str = ""  # of the first energy that its line lacks
 
@@ -67,8 +68,9 @@ def advance(roots: Roots, tally: NodeTally, *, arriving: bool = False, ending: s
     partial = span.energy_j is None or bool(span.causes)
     steps = processes.cpu_s_by_step() if len(tally.jobs) + arriving > 1 else {}
     shares = shares_of(tally.jobs, steps, busy_s - tally.busy_s, ending)
+    jobs_j = split_energy(tally.jobs, shares, span)
     for job_id, job in tally.jobs.items():
-        _book(job, span, shares[job_id])
+        _book(job, span, jobs_j[job_id])
         job.cpu_s = steps.get(job_id, {})
         job.line.partial |= partial
         job.line.shared |= len(tally.jobs) > 1
@@ -80,10 +82,22 @@ def advance(roots: Roots, tally: NodeTally, *, arriving: bool = False, ending: s
     tally.read_s, tally.counters, tally.busy_s, tally.partial = span.end_s, span.counters, busy_s, partial
 
 
-def _book(job: OpenJob, span: CountedSpan, share: float) -> None:
+def split_energy(
+    jobs: Mapping[str, OpenJob], shares: Mapping[str, float], span: CountedSpan
+) -> dict[str, float]:
+    """Each job gets what its own GPUs drew, and its share of the rest. The parts add up to the node's."""
+    total_j = span.energy_j or 0.0
+    own_j = {job_id: sum(span.gpus_j.get(uuid, 0.0) for uuid in job.gpus) for job_id, job in jobs.items()}
+    owned_j = sum(own_j.values())
+    if owned_j > total_j:  # A whole-node meter can tick later than the GPUs' counters.
+        return {job_id: total_j * joules / owned_j for job_id, joules in own_j.items()}
+    return {job_id: joules + shares[job_id] * (total_j - owned_j) for job_id, joules in own_j.items()}
+
+
+def _book(job: OpenJob, span: CountedSpan, joules: float) -> None:
     line = job.line
     if span.energy_j is not None and line.energy_j is not None:
-        line.energy_j += share * span.energy_j
+        line.energy_j += joules
         line.covers = " ".join(sorted({*line.covers.split(), *span.covers}))
     if span.causes and not job.cause:
         job.cause = span.causes[0]

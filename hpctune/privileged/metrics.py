@@ -1,6 +1,7 @@
 """A node's figures as a text file for Prometheus's node_exporter."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -59,7 +60,8 @@ def add_claims(roots: Roots, line: LedgerLine) -> None:
 
 
 def write(roots: Roots, path: Path, waiting_lines: int) -> None:
-    tally, loan = metering.read_tally(roots), allocation.current_loan(roots)
+    tally = metering.read_tally(roots)
+    is_lent = any(not loan.withdrawn for loan in allocation.all_loans(roots))
     claimed = _read_claimed(roots)
     limits: Samples = {}
     speeds: Samples = {}
@@ -79,7 +81,7 @@ def write(roots: Roots, path: Path, waiting_lines: int) -> None:
         "claimed_lost_seconds_total": ("How much of that they put down to tuning.", {"": claimed.lost_s}),
         "jobs_over_bound_total": ("Jobs that say they broke their bound.", {"": claimed.jobs_over_bound}),
         "worst_slowdown_percent": ("The largest claimed since boot.", {"": claimed.worst_slowdown_percent}),
-        "lent": ("Whether a job holds the knobs.", {"": int(bool(loan and not loan.withdrawn))}),
+        "lent": ("Whether a job holds the knobs.", {"": int(is_lent)}),
         "failed_restores_total": ("Epilogs that could not restore the node.", {"": tally.failed_restores}),
         "ledger_waiting_lines": ("Lines that are yet to reach the ledger.", {"": waiting_lines}),
         "updated_timestamp_seconds": ("When this was written.", {"": round(time.time())}),
@@ -105,8 +107,10 @@ def _clocks_hz(roots: Roots, axis: str) -> tuple[float | None, float | None]:
 def _gpu_clocks_in_new_process() -> tuple[float | None, float | None]:
     """The writer is a fork of a hook that has used NVML, and has closed the descriptors that NVML needs."""
     command = [sys.executable, "-I", "-m", __name__]
+    # With the hook's job id, it would look only at that job's GPUs.
+    environ = {name: value for name, value in os.environ.items() if name != "SLURM_JOB_ID"}
     try:
-        limit_hz, speed_hz = json.loads(subprocess.check_output(command, timeout=NVML_LIMIT_S))
+        limit_hz, speed_hz = json.loads(subprocess.check_output(command, env=environ, timeout=NVML_LIMIT_S))
     except (subprocess.SubprocessError, ValueError):
         return None, None
     return limit_hz, speed_hz

@@ -44,6 +44,17 @@ def running_jobs() -> set[str]:
     return set(_steps().values())
 
 
+def job_of(pid: int) -> str | None:
+    """By its cgroup, or else by the step that it descends from. None if neither tells."""
+    steps = _steps()
+    with suppress(OSError, IndexError):
+        if found := re.search(r"/job_(\d+)\b", (PROC / f"{pid}/cgroup").read_text(errors="replace")):
+            return found[1]
+        while pid > 1 and pid not in steps:
+            pid = int((PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return steps.get(pid)
+
+
 def cpu_s_by_step() -> dict[str, dict[int, float]]:
     """By job and step: the CPU time of the step's descendants, living or waited for."""
     ticks: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""The one root process that lives as long as a job: it moves the clocks that no file can lend.
+"""The root process that lives as long as its job: it moves the clocks that no file can lend.
 
 All that a user can tell it is two bytes: places in a record that root made. It serves one client, of
 the job's user, and resets what it moved when that client is gone. The epilog ends it, and resets again.
@@ -21,6 +21,7 @@ from hpctune.hardware.devices import link
 from hpctune.hardware.devices.mover import Mover
 from hpctune.hardware.locks import locked, try_lock
 from hpctune.hardware.roots import Roots
+from hpctune.privileged import processes
 from hpctune.store.journal import Loan
 
 CLONE_NEWNET = 0x40000000
@@ -29,27 +30,27 @@ REST_S = 0.002  # after each message or caller, so that a flood costs root littl
 END_LIMIT_S = 3.0
 
 
-def _lock_path(roots: Roots) -> Path:
+def _lock_path(roots: Roots, loan: Loan) -> Path:
     """Locked while a setter lives, and holds its process id."""
-    return allocation.hooks_dir(roots) / "setter.lock"
+    return allocation.loan_dir(roots, loan) / "setter.lock"
 
 
-def _used_path(roots: Roots) -> Path:
+def _used_path(roots: Roots, loan: Loan) -> Path:
     """There before the first clock moves. A job that never asked for one is thus followed by no reset."""
-    return allocation.hooks_dir(roots) / "setter.used"
+    return allocation.loan_dir(roots, loan) / "setter.used"
 
 
-def start(roots: Roots, uid: int) -> None:
+def start(roots: Roots, loan: Loan) -> None:
     """The loan must be on record. The socket is listening when this returns."""
-    path = link.socket_path(roots)
+    path = link.socket_path(roots, loan)
     path.unlink(missing_ok=True)
-    if (lock := try_lock(_lock_path(roots))) is None:
+    if (lock := try_lock(_lock_path(roots, loan))) is None:
         raise OSError(0, "an earlier setter still runs", str(path))
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener, link.short(path) as address:
         try:
             listener.bind(address)
             path.chmod(0o600)
-            os.chown(path, uid, -1)
+            os.chown(path, loan.uid, -1)
             listener.listen(4)
             # Slurm ends a hook's process group, and waits for all who hold its output.
             actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0)]
@@ -57,24 +58,24 @@ def start(roots: Roots, uid: int) -> None:
             actions.append((os.POSIX_SPAWN_DUP2, lock, 3))
             command = [sys.executable, "-I", "-m", "hpctune", "_setter"]
             pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
-            _lock_path(roots).write_text(f"{pid}\n")
+            _lock_path(roots, loan).write_text(f"{pid}\n")
         finally:
             os.close(lock)
 
 
 def stop(roots: Roots, loan: Loan) -> list[str]:
     """Ends the setter, and resets whatever became of it. Returns the failures."""
-    link.socket_path(roots).unlink(missing_ok=True)
-    with locked(_lock_path(roots)) as is_gone:
-        if not is_gone and (pid := files.optional_number(_lock_path(roots))):
+    link.socket_path(roots, loan).unlink(missing_ok=True)
+    with locked(_lock_path(roots, loan)) as is_gone:
+        if not is_gone and (pid := files.optional_number(_lock_path(roots, loan))):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-    with locked(_lock_path(roots), END_LIMIT_S) as is_gone:
+    with locked(_lock_path(roots, loan), END_LIMIT_S) as is_gone:
         failures = [] if is_gone else ["the root setter does not end, so its driver hangs"]
-    if _used_path(roots).exists():
+    if _used_path(roots, loan).exists():
         failures += devices.reset_all(loan.devices).values()
     if not failures:
-        _used_path(roots).unlink(missing_ok=True)
+        _used_path(roots, loan).unlink(missing_ok=True)
     return failures
 
 
@@ -83,18 +84,22 @@ def serve() -> NoReturn:
     Path("/proc/self/comm").write_text("hpctune-setter")
     ctypes.CDLL(None).unshare(CLONE_NEWNET)  # it needs no network; in a container this may be refused
     roots, listener = Roots.from_environ(), socket.socket(fileno=0)
-    if loan := allocation.current_loan(roots):
+    if loan := allocation.job_loan(roots):
         mover = Mover(loan.devices)
-        while allocation.current_loan(roots) == loan:
+        while allocation.job_loan(roots) == loan:
             if select.select([listener], [], [], 5 * LOOK_S)[0]:
                 with listener.accept()[0] as client, contextlib.suppress(OSError):
-                    credentials = client.getsockopt(
-                        socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII")
-                    )
-                    if struct.unpack("iII", credentials)[1] == loan.uid:
+                    if _may_call(client, loan):
                         _attend(client, listener, roots, loan, mover)
                 time.sleep(REST_S)
     os._exit(0)
+
+
+def _may_call(client: socket.socket, loan: Loan) -> bool:
+    """On a shared node the same user may have other jobs, which have setters of their own."""
+    credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return uid == loan.uid and (not loan.gpus or processes.job_of(pid) in (None, loan.job_id))
 
 
 def _attend(client: socket.socket, listener: socket.socket, roots: Roots, loan: Loan, mover: Mover) -> None:
@@ -111,7 +116,7 @@ def _attend(client: socket.socket, listener: socket.socket, roots: Roots, loan: 
                 if request == link.SETTLE:
                     answer(link.SETTLED, mover.settle())
                 elif len(request) == 2 and _is_offered(loan, *request):
-                    _used_path(roots).touch(0o600)
+                    _used_path(roots, loan).touch(0o600)
                     mover.request(*request)
                 else:  # it has hung up, or is no hpctune
                     return

@@ -3,14 +3,13 @@
 A descriptor that is open outlasts the loan, so nothing is lent where that may happen.
 """
 
-import os
 import re
 from collections.abc import Mapping
 
 from hpctune.config import partition_of
 from hpctune.config.site import Site
 from hpctune.model.errors import HpctuneError
-from hpctune.slurm.configuration import read_configuration
+from hpctune.slurm.configuration import node_name, read_configuration
 from hpctune.slurm.lists import expand_hosts
 from hpctune.slurm.queries import job_fields
 
@@ -39,8 +38,7 @@ def is_allocated_here(environ: Mapping[str, str], job_id: str) -> bool:
     """Asks Slurm. A job that is between steps may have no process on the node."""
     if not read_configuration(environ):
         return False
-    node = environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
     match job_fields({**environ, "SLURM_JOB_ID": job_id}, "TN"):
-        case ["RUNNING" | "SUSPENDED" | "STOPPED", nodes]:
-            return node in expand_hosts(nodes)
+        case ["CONFIGURING" | "RUNNING" | "SUSPENDED" | "STOPPED", nodes]:
+            return node_name(environ) in expand_hosts(nodes)
     return False

@@ -79,6 +79,9 @@ class Loan(_Record, frozen=True, kw_only=True):
     withdrawn: bool = False  # it permits nothing any more, but is not yet settled
     withheld: dict[str, str] = {}  # by axis, why some of its knobs were not lent
     devices: list[DeviceClock] = []  # what the root setter may move
+    # On a shared node the job is lent only these GPUs: their UUIDs, by Slurm's numbers.
+    gpus: dict[int, str] = {}
+    node_share: float = 1.0  # their share of the node's GPUs
 
 
 class CoreMemory(_Record, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 /* Stands for libnvidia-ml.so.1. Its state is the file STATE, so that a lock outlives whoever set it. */
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -10,7 +11,8 @@
 enum { OK, BAD_ARGUMENT = 2, UNSUPPORTED, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, LOST = 15, UNKNOWN = 999 };
 enum { COUNT = 4, STEPS = 81, LOWEST = 210, HIGHEST = 1410 };
 
-struct gpu { long low, high, writes, is_divided, is_lost, is_foreign, hangs, application_mhz, tick, millijoules, is_not_persistent, starts_late; };
+struct gpu { long low, high, writes, is_divided, is_lost, is_foreign, hangs, application_mhz, tick, millijoules, is_not_persistent, starts_late,
+                  minor_shift, throttle_reasons, owner, locker, trespasses; };
 static struct gpu *gpus;
 static int device;  /* stays open, as /dev/nvidiactl does */
 
@@ -26,6 +28,9 @@ int nvmlInitWithFlags(unsigned flags) {
 const char *nvmlErrorString(int error) { return "an error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = COUNT; return OK; }
 int nvmlDeviceGetUUID(struct gpu *gpu, char *text, unsigned size) { sprintf(text, "GPU-%ld", gpu - gpus); return OK; }
+int nvmlDeviceGetMinorNumber(struct gpu *gpu, unsigned *minor) { *minor = COUNT - 1 - (gpu - gpus) + gpu->minor_shift; return OK; }
+/* Only under its older name, as in older drivers. */
+int nvmlDeviceGetCurrentClocksThrottleReasons(struct gpu *gpu, unsigned long long *reasons) { *reasons = gpu->throttle_reasons; return OK; }
 int nvmlDeviceGetMigMode(struct gpu *gpu, unsigned *now, unsigned *next) { *now = *next = gpu->is_divided; return OK; }
 
 /* Indices run the other way than names, as one numbering may against another. */
@@ -55,6 +60,10 @@ static int set(struct gpu *gpu, unsigned low, unsigned high) {
   while (((volatile struct gpu *)gpu)->hangs) usleep(1000);
   if (gpu->is_lost) return LOST;
   if (low > high || high > HIGHEST) return BAD_ARGUMENT;
+  /* `owner` is the job that has the GPU. No other may lock it, or undo the owner's lock. */
+  long job = atol(getenv("SLURM_JOB_ID") ?: "0");
+  if (gpu->owner && job != gpu->owner && (high || (gpu->high && gpu->locker == gpu->owner))) gpu->trespasses++;
+  gpu->locker = job;
   gpu->low = low, gpu->high = high, gpu->writes++;
   return OK;
 }

@@ -31,7 +31,8 @@ def connect(node, uid=NOBODY):
     client = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     client.settimeout(30)
     code = "import socket, sys; socket.socket(fileno=int(sys.argv[1])).connect(sys.argv[2])"
-    command = [sys.executable, "-Sc", code, str(client.fileno()), link.socket_path(node.node.roots)]
+    path = link.socket_path(node.node.roots, allocation.node_loan(node.node.roots))
+    command = [sys.executable, "-Sc", code, str(client.fileno()), path]
     subprocess.run(command, pass_fds=[client.fileno()], user=uid, cwd="/", check=True)
     return client
 
@@ -40,7 +41,7 @@ def test_a_users_gpus_move_together_and_the_divided_and_the_foreign_are_left_alo
     node.gpus[1].is_divided = node.gpus[2].is_foreign = 1
     node.configure("gpu_locked_mhz = [210, 1305]")
     node.hook("prolog")
-    assert [clock.name for clock in allocation.current_loan(node.node.roots).devices] == ["GPU-3", "GPU-0"]
+    assert [clock.name for clock in allocation.node_loan(node.node.roots).devices] == ["GPU-3", "GPU-0"]
     with node.start(*STATIC) as job:
         (mhz,) = {node.limits()[0], node.limits()[3]}
         assert abs(mhz - 1000) < 35 and node.limits()[1:3] == [0, 0]
@@ -144,7 +145,7 @@ def test_the_setter_serves_one_client_of_the_jobs_user_and_resets_when_it_hangs_
 
 def test_no_bytes_make_the_setter_do_more_than_it_offers(node):
     node.hook("prolog")
-    offered, luck = {0, *allocation.current_loan(node.node.roots).devices[0].steps_mhz}, random.Random(1)
+    offered, luck = {0, *allocation.node_loan(node.node.roots).devices[0].steps_mhz}, random.Random(1)
     for round_ in range(60):
         with connect(node) as client, pytest.raises(OSError):
             while client.recv(2):

@@ -317,7 +317,7 @@ def test_only_the_jobs_processes_that_hold_a_right_are_killed(host, start):
     assert [process.wait(10) for process in doomed] == [-signal.SIGKILL] * 2
     assert [process.poll() for process in spared] == [None, None]
     assert f"killed process {doomed[0].pid}" in host.log
-    assert allocation.current_loan(host.node.roots) is None
+    assert allocation.node_loan(host.node.roots) is None
 
 
 OWN_TABLE = """
@@ -357,7 +357,7 @@ def test_a_scan_that_runs_out_of_time_still_restores_and_keeps_the_loan_open(hos
     monkeypatch.setattr(lending, "SCAN_LIMIT_S", 0)
     host.hook("epilog")
     assert "too many open files" in host.log and host.node.state() == before
-    assert allocation.current_loan(host.node.roots).withdrawn
+    assert allocation.node_loan(host.node.roots).withdrawn
 
 
 def test_another_users_process_with_a_lent_file_keeps_the_loan_open(host, start):
@@ -366,7 +366,7 @@ def test_another_users_process_with_a_lent_file_keeps_the_loan_open(host, start)
     friend = start(f"exec 5>>{host.node.path(CAP_0)}", **AS_NOBODY | {"user": 4321})
     host.hook("epilog")
     assert f"process {friend.pid} of user 4321" in host.log and friend.poll() is None
-    assert allocation.current_loan(host.node.roots).withdrawn
+    assert allocation.node_loan(host.node.roots).withdrawn
 
 
 @pytest.mark.parametrize(("site", "status"), [("", 0), ("drain_on_failed_restore = true", DRAIN_STATUS)])
@@ -462,7 +462,7 @@ def test_a_limit_set_after_a_forced_restore_outlasts_the_epilog(
     assert host.command("restore", "--force").returncode == 0 and holder.poll() is None
     host.node.path(CAP_0).write_text("2000000\n")
     host.hook("epilog")
-    assert (host.node.core_cap(0), allocation.current_loan(host.node.roots)) == (limit_after, None)
+    assert (host.node.core_cap(0), allocation.node_loan(host.node.roots)) == (limit_after, None)
 
 
 def test_root_replays_a_users_journal_with_only_that_users_rights(host):

@@ -19,7 +19,7 @@ from tests.support.slurm import wait_for
 SOURCES = Path(__file__).parents[1] / "gpus"
 FIELDS = """
     low high writes is_divided is_lost is_foreign hangs application_mhz tick millijoules
-    is_not_persistent starts_late
+    is_not_persistent starts_late minor_shift throttle_reasons owner locker trespasses
 """
 STATIC = ("--policy", "static", "--gpu-mhz", "1000", "--core-mhz", "2000")
 
@@ -61,33 +61,61 @@ class GpuNode:
     def configure(self, line):
         (self.folder / "site.toml").write_text(f"[site]\nlend_energy = true\nset_gpu_clocks = true\n{line}")
 
+    def share(self, line=""):
+        """Lets jobs tune their own GPUs, and stands in for Slurm's controller."""
+        self.configure(f"gpus_on_shared_nodes = true\n{line}")
+        (self.folder / "slurm.conf").write_text("GresTypes=gpu,shard\n")
+        (self.folder / "gres").write_text("gpu:a100:4(S:0,1),shard:16\n")
+        (folder := self.folder / "bin").mkdir(exist_ok=True)
+        squeue = f'case "$*" in *-O*) cat {self.folder}/requests ;; *) cat {self.folder}/states ;; esac'
+        for name, script in (("sinfo", f"cat {self.folder}/gres"), ("squeue", squeue)):
+            (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+            (folder / name).chmod(0o755)
+        slurm = {"SLURM_CONF": str(self.folder / "slurm.conf"), "SLURMD_NODENAME": "n1"}
+        self.environ |= slurm | {"PATH": f"{folder}:/usr/bin"}
+
+    def queue(self, kinds):
+        """The running jobs, each with the kind of resource that it asked for."""
+        (self.folder / "states").write_text("".join(f"{job}|RUNNING|n1\n" for job in kinds))
+        requests = (f"{job}|N/A|gres:{kind}:1|N/A|N/A|\n" for job, kind in kinds.items())
+        (self.folder / "requests").write_text("".join(requests))
+
+    def shared_job(self, job_id, numbers, uid=NOBODY):
+        """The variables of a job that has these GPUs, and not the whole node."""
+        variables = {"ID": job_id, "UID": uid, "OVERSUBSCRIBE": "OK", "GPUS": ",".join(map(str, numbers))}
+        return {f"SLURM_JOB_{name}": str(value) for name, value in variables.items() if value != ""}
+
+    def by_index(self, index):
+        return self.gpus[3 - index]
+
     def limits(self):
         return [gpu.high for gpu in self.gpus]
 
-    def hook(self, name):
-        command = [sys.executable, "-m", "hpctune", name]
-        return subprocess.run(command, env=self.environ | self.job, capture_output=True, text=True).stderr
+    def hook(self, name, job=None):
+        command, environ = [sys.executable, "-m", "hpctune", name], self.environ | (job or self.job)
+        return subprocess.run(command, env=environ, capture_output=True, text=True).stderr
 
-    def start(self, *flags, environ=(), as_user=True):
+    def start(self, *flags, environ=(), as_user=True, job=None):
         """A run whose program says when it has begun, and ends with its input."""
         options = (AS_NOBODY if as_user else {}) | {"cwd": self.folder / "work", "text": True}
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [HPCTUNE, "run", *flags, "--", "sh", "-c", "echo started; cat; echo result"]
-        job = subprocess.Popen(command, env=self.environ | self.job | dict(environ), **pipes, **options)
-        assert job.stdout.readline() == "started\n"
-        return job
+        environ = self.environ | (job or self.job) | dict(environ)
+        process = subprocess.Popen(command, env=environ, **pipes, **options)
+        assert process.stdout.readline() == "started\n"
+        return process
 
     def setter(self):
         return processes_of(self.node).get("hpctune-setter", [])
 
 
 @contextlib.contextmanager
-def gpu_node():
+def gpu_node(is_powered=True):
     need_nobody()
     with public_folder() as folder:
         node = GpuNode(folder)
         try:
-            with node.node.powered():
+            with node.node.powered() if is_powered else contextlib.nullcontext():
                 yield node
         finally:
             kill_all(node.node)
@@ -135,7 +163,7 @@ def fault_trial(node, seed, fault=None):
     if outlasts := (gpu.hangs or gpu.is_lost) and luck.random() < 0.3:
         node.hook("epilog")
     is_owed = outlasts and any(node.limits())
-    harms += ["a lock was forgotten"] * bool(is_owed and not allocation.current_loan(node.node.roots))
+    harms += ["a lock was forgotten"] * bool(is_owed and not allocation.node_loan(node.node.roots))
     gpu.hangs = gpu.is_lost = 0
     node.hook("epilog")
     harms += ["a clock is locked"] * any(node.limits()) + ["the setter lives"] * bool(node.setter())

@@ -77,7 +77,7 @@ class HookedCluster:
 
 
 @contextmanager
-def hooked_cluster(settings=(), cpus=None, threads=1, **options):
+def hooked_cluster(settings=(), cpus=None, threads=1, variables=(), **options):
     need_nobody()
     with public_folder() as folder, ExitStack() as stack:
         scripts = install(folder / "prefix")
@@ -91,6 +91,7 @@ def hooked_cluster(settings=(), cpus=None, threads=1, **options):
             for name, path in nodes["n1"].environ.items()
         ]
         exports.append(f"export HPCTUNE_SITE_CONFIG={folder}/site.toml")
+        exports += [f"export {name}={value}" for name, value in dict(variables).items()]
         bodies = {
             "Prolog": [*exports, f"exec {scripts}/prolog.sh"],
             "Epilog": [*exports, f"exec {scripts}/epilog.sh"],

@@ -14,13 +14,14 @@ from pathlib import Path
 from hpctune.hardware import allocation
 from hpctune.hardware.devices import CALL_LIMIT_S
 from hpctune.hardware.roots import Roots
+from hpctune.store.journal import Loan
 
 SETTLE = bytes((255, 0))  # asks for an answer once all earlier requests are carried out
 WELCOME, FAILED, SETTLED, RESET = range(4)
 
 
-def socket_path(roots: Roots) -> Path:
-    return allocation.hooks_dir(roots) / "setter"
+def socket_path(roots: Roots, loan: Loan) -> Path:
+    return allocation.loan_dir(roots, loan) / "setter"
 
 
 @contextlib.contextmanager
@@ -36,18 +37,16 @@ def short(path: Path) -> Iterator[str]:
 class SetterLink:
     """Works as a `Mover` does. It connects at the first request."""
 
-    def __init__(self, roots: Roots) -> None:
-        self._path, self._socket, self._failure = (
-            socket_path(roots),
-            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET),
-            0,
-        )
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._failure = 0
         self._is_open = False
 
     def open(self) -> None:
         if not self._is_open:
             self._socket.settimeout(2 * CALL_LIMIT_S)
-            with short(self._path) as address:
+            with short(self.path) as address:
                 self._socket.connect(address)
             if self._await(WELCOME):
                 raise OSError(errno.EBUSY, "the root setter does not answer, or serves another run")
@@ -77,7 +76,8 @@ class SetterLink:
         self._socket.settimeout(limit_s)
         try:
             while len(answer := self._socket.recv(2)) == 2:
-                self._failure = self._failure or answer[1] * (answer[0] == FAILED)
+                if answer[0] == FAILED:
+                    self._failure = self._failure or answer[1]
                 if answer[0] == kind:
                     return answer[1]
         except BlockingIOError:

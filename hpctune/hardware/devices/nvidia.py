@@ -5,7 +5,7 @@ import ctypes
 import errno
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpctune.config.site import Site
 from hpctune.hardware import topology
@@ -14,6 +14,15 @@ from hpctune.store.journal import DeviceClock
 
 STEP_COUNT = 10  # from the upper half of the range: below that a GPU only gets slower
 NO_PERMISSION = 4
+# NVML's reasons for a slow clock: hardware slowdown, heat as software and as hardware see it, and the power
+# brake. The power limit, 0x4, is not among them: a busy GPU is usually at it.
+THROTTLE_REASONS = 0x8 | 0x20 | 0x40 | 0x80
+
+
+class Gpu(NamedTuple):
+    uuid: str
+    minor: int | None  # the N of /dev/nvidiaN
+    is_divided: bool
 
 
 def open_nvml() -> Any:
@@ -46,6 +55,27 @@ def handles(nvml: Any) -> Iterator[tuple[int, Any]]:
         for index in range(nvml.nvmlDeviceGetCount()):
             with contextlib.suppress(nvml.NVMLError):
                 yield index, nvml.nvmlDeviceGetHandleByIndex(index)
+
+
+def inventory() -> tuple[int, dict[int, Gpu]]:
+    """How many GPUs the driver has, and by index those that answer."""
+    gpus = {}
+    with as_os_errors(nvml := open_nvml()):
+        for index, gpu in handles(nvml):
+            minor = None
+            with contextlib.suppress(nvml.NVMLError):
+                minor = nvml.nvmlDeviceGetMinorNumber(gpu)
+            with contextlib.suppress(nvml.NVMLError):
+                gpus[index] = Gpu(nvml.nvmlDeviceGetUUID(gpu), minor, _is_divided(nvml, gpu))
+        return nvml.nvmlDeviceGetCount(), gpus
+
+
+def is_throttled(nvml: Any, gpu: Any) -> bool:
+    """Whether heat or firmware holds its clock down. Older drivers know only the second name."""
+    for name in ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"):
+        with contextlib.suppress(nvml.NVMLError, AttributeError):
+            return bool(getattr(nvml, name)(gpu) & THROTTLE_REASONS)
+    return False
 
 
 def is_persistent(nvml: Any, gpu: Any) -> bool:

@@ -93,24 +93,22 @@ _peers: dict[str, list[DeviceKnob]] = {}
 
 
 def find(roots: Roots, axis: str) -> list[Knob]:
-    loan = allocation.current_loan(roots)
+    loan, own_gpus = allocation.job_loan(roots), allocation.own_gpus(roots)
     mover: Mover | SetterLink
     if loan and not loan.withdrawn and any(clock.axis == axis for clock in loan.devices):
         clocks = loan.devices
-        mover = _links.get(loan.token) or _links.setdefault(loan.token, SetterLink(roots))
+        mover = _links.get(loan.token) or _links.setdefault(loan.token, SetterLink(socket_path(roots, loan)))
         peers = _peers.setdefault(loan.token, [])
+    elif own_gpus:  # Even root's job must leave the other jobs' devices alone.
+        return []
     else:
         clocks = devices.find(roots, read_site(), axis)
         mover, peers = Mover(clocks), []
     knobs: list[Knob] = []
     for place, clock in enumerate(clocks):
-        if clock.axis != axis or not _is_visible(clock):
+        if clock.axis != axis or not _is_visible(clock) or (own_gpus and clock.name not in own_gpus.uuids):
             continue
-        path = (
-            socket_path(roots)
-            if isinstance(mover, SetterLink)
-            else Path(clock.path or "NVML", axis, clock.name)
-        )
+        path = mover.path if isinstance(mover, SetterLink) else Path(clock.path or "NVML", axis, clock.name)
         knob = DeviceKnob(
             name=clock.name,
             driver="NVML" if axis == "gpu" else "HSMP",

@@ -1,11 +1,16 @@
 """A node's power and energy. A back end is a module with a `find`, named in `choice.BACK_ENDS`."""
 
+from contextlib import suppress
+from functools import partial
+
+from hpctune.hardware import allocation
+from hpctune.hardware.meters import missing, nvml
 from hpctune.hardware.meters.background import MIN_PERIOD_S
 from hpctune.hardware.meters.choice import Choice, choose_meters
 from hpctune.hardware.meters.meter import Meter, Scope
-from hpctune.hardware.meters.missing import estimate_offset_w, find_missing, find_parts
 from hpctune.hardware.meters.series import Series
 from hpctune.hardware.roots import Roots
+from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import AxisScope
 from hpctune.store.records import Domain
@@ -24,9 +29,17 @@ SEEN_BY: dict[AxisScope, set[Scope]] = {
 class Meters:
     """All the readable meters of a node. Energy counts from the first call that is given a time."""
 
-    def __init__(self, roots: Roots, choice: Choice, notify: Notify) -> None:
+    def __init__(
+        self, roots: Roots, choice: Choice, notify: Notify, own_gpus: allocation.OwnGpus | None = None
+    ) -> None:
+        self.own_gpus = own_gpus  # On a shared node, only these are metered.
         self.gaps = 0  # how often the total has been unfit to compare settings by
-        self._roots, self._parts, self._first_choice, self._notify = roots, find_parts(roots), choice, notify
+        self._roots, self._parts, self._first_choice, self._notify = (
+            roots,
+            missing.find_parts(roots),
+            choice,
+            notify,
+        )
         self._series = [Series(meter) for meter in choice.meters]
         self._silent: list[Meter] = []
         platform = [series for series in self._series if series.meter.scope is Scope.PLATFORM]
@@ -37,11 +50,27 @@ class Meters:
 
     def _adopt(self, choice: Choice) -> None:
         self.choice = choice
-        self.missing = find_missing(self._roots, self._parts, choice)
+        if self.own_gpus:
+            self.missing = missing.find_missing_own_gpus(self._roots, len(self.own_gpus.uuids), choice)
+            host_w = self.own_gpus.node_share * self._host_w()
+            self._estimated_offset_w = host_w + sum(part.watts for part in self.missing)
+        else:
+            self.missing = missing.find_missing(self._roots, self._parts, choice)
+            self._estimated_offset_w = missing.estimate_offset_w(self._parts, choice, self.missing)
         self.domains = [Domain(m.name, m.source, m in choice.total) for m in self._first_choice.meters]
         self._total = [series for series in self._series if series.meter in choice.total]
-        self._estimated_offset_w = estimate_offset_w(self._parts, choice, self.missing)
         self._excess_j = self._compared_s = 0.0
+
+    def _host_w(self) -> float:
+        with suppress(HpctuneError):  # Whoever takes the knobs reports a faulty site file.
+            if host_w := allocation.job_site(self._roots).host_watts:
+                return host_w
+        return missing.estimate_host_w(self._parts)
+
+    @property
+    def throttled_at_s(self) -> float | None:
+        """When heat or firmware was last seen to hold a GPU back."""
+        return max(filter(None, (series.throttled_at_s for series in self._series)), default=None)
 
     @property
     def partial(self) -> bool:
@@ -145,11 +174,16 @@ class Meters:
 
 
 def open_meters(roots: Roots, notify: Notify) -> Meters:
-    meters = Meters(roots, choose_meters(roots), notify)
+    own_gpus = None
+    with suppress(HpctuneError):  # Whoever takes the knobs reports an unreadable loan.
+        own_gpus = allocation.own_gpus(roots)
+    if own_gpus:  # Any other meter would also count the node's other jobs.
+        choice = choose_meters(roots, {"NVIDIA": (partial(nvml.find, only=own_gpus.uuids),)})
+    else:
+        choice = choose_meters(roots)
+    meters = Meters(roots, choice, notify, own_gpus)
     effect = "energy is partial" if meters.choice.total else "energy is not measured"
-    # Many parts have one cause, such as all of RAPL's counters.
-    by_fix = {part.fix: part for part in reversed(meters.missing)}
-    for part in reversed(by_fix.values()):
+    for part in missing.one_for_each_fix(meters.missing):
         notify(Notice("meter", f"{effect}: {part.cause}: {part.fix}."))
     if not meters.choice.total and not meters.missing:
         notify(Notice("no-meter", f"{effect}: this node has no power meter: see `hpctune doctor`."))

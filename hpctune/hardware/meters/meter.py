@@ -24,6 +24,7 @@ class Reading(NamedTuple):
 
     joules: float | None = None
     watts: float | None = None
+    throttled_at_s: float | None = None  # the monotonic time when heat or firmware last held the part back
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Meter:
     close: Callable[[], None] | None = None
     rated_w: float = 0.0  # the part's thermal design power, where it is known
     pci_addresses: tuple[str, ...] = ()  # of the GPUs that it covers
+    uuid: str = ""  # of an NVIDIA GPU
     may_hold_still: bool = False  # its power is so coarse that it can be the same for minutes
     restarts: bool = False  # its counter starts again whenever no process has the device open
     fix: str = ""  # what to do if it cannot be read, unless that is to lend it

@@ -76,6 +76,26 @@ def find_missing(roots: Roots, parts: NodeParts, choice: Choice) -> list[Missing
     return missing
 
 
+def find_missing_own_gpus(roots: Roots, count: int, choice: Choice) -> list[Missing]:
+    """On a shared node, only the job's own GPUs can be missing."""
+    if count <= len(choice.total):
+        return []
+    return [_nvidia_gpus(roots, count, len(choice.total), choice.nvml_error)]
+
+
+def estimate_host_w(parts: NodeParts) -> float:
+    """All of a busy node but its GPUs."""
+    return BOARD_W + parts.packages * (PER_PACKAGE_W + GUESS_W[Scope.PACKAGE] + GUESS_W[Scope.DRAM])
+
+
+def one_for_each_fix(missing: list[Missing]) -> list[Missing]:
+    """Many parts have one cause, such as all of RAPL's counters."""
+    first: dict[str, Missing] = {}
+    for part in missing:
+        first.setdefault(part.fix, part)
+    return list(first.values())
+
+
 def estimate_offset_w(parts: NodeParts, choice: Choice, missing: list[Missing]) -> float:
     known = [*choice.total, *_unreadable_parts(choice)]
     packages = max(parts.packages, _packages_with(known, Scope.PACKAGE))

@@ -1,6 +1,7 @@
 """NVIDIA GPUs through NVML. It needs the `gpu` extra."""
 
-from functools import partial
+import time
+from collections.abc import Callable, Collection
 from typing import Any
 
 from hpctune.hardware import files, topology
@@ -13,8 +14,8 @@ PERSISTENCE_FIX = "turn persistence mode on, with nvidia-persistenced or `nvidia
 START_LIMIT_S = 6.0
 
 
-def find(roots: Roots, limit_s: float = START_LIMIT_S) -> list[Meter]:
-    """Raises OSError with the reason and the fix if NVML does not start."""
+def find(roots: Roots, limit_s: float = START_LIMIT_S, only: Collection[str] | None = None) -> list[Meter]:
+    """`only` has UUIDs. Raises OSError with the reason and the fix if NVML does not start."""
     if not topology.numbered(roots.dev, "nvidia"):
         return []
     from hpctune.hardware import devices
@@ -22,19 +23,21 @@ def find(roots: Roots, limit_s: float = START_LIMIT_S) -> list[Meter]:
 
     def meters() -> list[Meter]:
         nvml = nvidia.open_nvml()
-        return [
+        found = [
             Meter(
                 f"gpu-{index}",
                 SOURCE,
                 Scope.GPU,
-                partial(_read, nvml, gpu, _counts_energy(nvml, gpu)),
+                _GpuReader(nvml, gpu, nvidia.is_throttled).read,
                 period_s=0.1,
                 blocks=True,
                 restarts=not nvidia.is_persistent(nvml, gpu),
+                uuid=_uuid(nvml, gpu),
                 fix=FIX,
             )
             for index, gpu in nvidia.handles(nvml)
         ]
+        return [meter for meter in found if only is None or meter.uuid in only]
 
     try:
         return devices.within(limit_s, meters)
@@ -49,18 +52,31 @@ def why_unavailable(error: OSError) -> str:
     return f"NVML does not start ({files.reason(error)}), so {FIX}"
 
 
-def _counts_energy(nvml: Any, gpu: Any) -> bool:
-    """GPUs before Volta give only power."""
+def _uuid(nvml: Any, gpu: Any) -> str:
     try:
-        nvml.nvmlDeviceGetTotalEnergyConsumption(gpu)
+        return str(nvml.nvmlDeviceGetUUID(gpu))
     except nvml.NVMLError:
-        return False
-    return True
+        return ""
 
 
-def _read(nvml: Any, gpu: Any, counts_energy: bool) -> Reading:
-    try:
-        joules = nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000 if counts_energy else None
-        return Reading(joules, nvml.nvmlDeviceGetPowerUsage(gpu) / 1000)
-    except nvml.NVMLError as error:
-        raise OSError(str(error)) from error
+class _GpuReader:
+    """It remembers a throttle, since the GPU is read more often than anyone looks at the readings."""
+
+    def __init__(self, nvml: Any, gpu: Any, is_throttled: Callable[[Any, Any], bool]) -> None:
+        self._nvml, self._gpu, self._is_throttled = nvml, gpu, is_throttled
+        self._throttled_at_s: float | None = None
+        self._counts_energy = True
+        try:
+            nvml.nvmlDeviceGetTotalEnergyConsumption(gpu)
+        except nvml.NVMLError:  # GPUs before Volta give only power.
+            self._counts_energy = False
+
+    def read(self) -> Reading:
+        nvml, gpu = self._nvml, self._gpu
+        if self._is_throttled(nvml, gpu):
+            self._throttled_at_s = time.monotonic()
+        try:
+            joules = nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000 if self._counts_energy else None
+            return Reading(joules, nvml.nvmlDeviceGetPowerUsage(gpu) / 1000, self._throttled_at_s)
+        except nvml.NVMLError as error:
+            raise OSError(str(error)) from error

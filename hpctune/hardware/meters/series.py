@@ -18,6 +18,7 @@ class Series:
         self.has_moved = False
         self.in_gap = False  # as of the latest update
         self.fault = ""  # set once energy has gone uncounted
+        self.throttled_at_s: float | None = None
         self._counted_j = 0.0  # up to `_good_s`
         self._good_s: float | None = None  # the time of the latest reading that told something new
         self._counter_j: float | None = None
@@ -68,7 +69,7 @@ class Series:
         return None if is_gap else watts
 
     def _take(self, reading: Reading, now_s: float, elapsed_s: float) -> None:
-        watts = reading.watts
+        watts, self.throttled_at_s = reading.watts, reading.throttled_at_s
         if watts is not None and not is_plausible_power(self.meter, watts):
             watts = None
         if reading.joules is not None:

@@ -1,0 +1,50 @@
+"""What a run keeps on disk while it holds knobs, so that its death can be undone."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpctune.hardware import public_journal, restoring
+from hpctune.hardware.trail import Trail
+from hpctune.store.journal import Journal, Loan, Saved, boot_id, write_record
+
+
+class RunJournal:
+    """It takes over `locks` once it is on disk, and holds them until it is closed."""
+
+    def __init__(
+        self, path: Path, values: list[Saved], job_id: str | None, loan: Loan | None, locks: ExitStack
+    ) -> None:
+        self._path = path
+        self._record = Journal(
+            boot_id=boot_id(),
+            pid=os.getpid(),
+            job_id=job_id,
+            loan_token=loan.token if loan else None,
+            values=values,
+        )
+        self.writes = locks.enter_context(closing(Trail(path, values)))
+        self._save()
+        self._locks = locks.pop_all()
+
+    def correct(self, values: Iterable[Saved]) -> None:
+        """A cap that was taken for the node's own value must not be what a repair writes back."""
+        by_path = {saved.path: saved for saved in values}
+        corrected = [by_path.get(saved.path, saved) for saved in self._record.values]
+        if corrected != self._record.values:
+            self._record = replace(self._record, values=corrected)
+            self._save()
+
+    def close(self, *, is_restored: bool) -> None:
+        """After a failed restore the journal stays, for `repair`."""
+        with self._locks:
+            if is_restored:
+                restoring.forget(self._path)
+
+    def _save(self) -> None:
+        write_record(self._path, self._record, 0o600)
+        if not self._record.loan_token:
+            public_journal.publish(self._path)
