@@ -11,6 +11,7 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -53,12 +54,16 @@ def start(roots: Roots, loan: Loan) -> None:
             os.chown(path, loan.uid, -1)
             listener.listen(4)
             # Slurm ends a hook's process group, and waits for all who hold its output.
-            actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0)]
-            actions += [(os.POSIX_SPAWN_OPEN, output, os.devnull, os.O_WRONLY, 0) for output in (1, 2)]
-            actions.append((os.POSIX_SPAWN_DUP2, lock, 3))
-            command = [sys.executable, "-I", "-m", "hpctune", "_setter"]
-            pid = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
-            _lock_path(roots, loan).write_text(f"{pid}\n")
+            setter = subprocess.Popen(
+                [sys.executable, "-I", "-m", "hpctune", "_setter"],
+                env=os.environ,
+                stdin=listener.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+            _lock_path(roots, loan).write_text(f"{setter.pid}\n")
         finally:
             os.close(lock)
 

@@ -38,7 +38,7 @@ def test_both_dies_move_and_return_whatever_was_left_staged(node, monkeypatch, o
     held.apply(Setting(gpu=1000))
     assert states(kernel) == [own, *[("manual", (own[1][0], 1000))] * 2]  # the first is no Instinct
     if is_killed:
-        held._locks.close()
+        held._journal.close(is_restored=False)
     assert (repair(node.roots) if is_killed else held.restore(), states(kernel)) == ([], [own] * 3)
 
 
