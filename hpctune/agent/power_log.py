@@ -36,7 +36,8 @@ class PowerLog:
         if now_s - self._read_s > FRESH_S:
             self._note(now_s, self.meters.energy_j(now_s))
         offset_w, totals_j, self._totals_j = self.offset[0], self._totals_j, []
-        return [(MeterRead(total_j, offset_w), time_s) for total_j, time_s in totals_j]
+        throttled_until_s = self.meters.throttled_until_s
+        return [(MeterRead(total_j, offset_w, throttled_until_s), time_s) for total_j, time_s in totals_j]
 
     def _note(self, now_s: float, total_j: float | None) -> None:
         is_whole, self._gaps = self.meters.gaps == self._gaps, self.meters.gaps

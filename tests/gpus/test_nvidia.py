@@ -5,6 +5,7 @@ import random
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -163,6 +164,37 @@ def test_no_bytes_make_the_setter_do_more_than_it_offers(node):
         client.send(link.SETTLE)
         assert client.recv(2) == bytes((link.SETTLED, 0))
     assert node.gpus[3].writes < 100
+
+
+THROTTLE_WATCH = """
+import sys, time
+from hpctune.agent.power_log import PowerLog
+from hpctune.hardware import meters, roots
+notices = []
+log = PowerLog(meters.open_meters(roots.Roots.from_environ(), notices.append), None, time.monotonic())
+for line in sys.stdin:
+    log.sample(time.monotonic())
+    reading, _ = log.take_readings(time.monotonic())[-1]
+    print(reading.throttled_until_s or 0, sum("throttled" in n.line for n in notices), flush=True)
+"""
+
+
+def test_heat_and_the_power_brake_are_a_throttle_but_the_power_limit_is_not(node):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", THROTTLE_WATCH], env=node.environ, **pipes) as watch:
+
+        def look():
+            print(file=watch.stdin, flush=True)
+            return tuple(map(float, watch.stdout.readline().split()))
+
+        node.gpus[0].throttle_reasons = 0x1 | 0x4
+        look()
+        time.sleep(0.3)
+        assert look() == (0, 0)
+        for reason in (0x8, 0x20, 0x40, 0x80):
+            node.gpus[2].throttle_reasons, since_s = 0x4 | reason, time.monotonic()
+            wait_for(lambda since_s=since_s: look()[0] > since_s + 0.3, "the throttle")
+        assert look()[1] == 1
 
 
 def test_the_doctor_lists_and_probes_them(node):

@@ -165,7 +165,7 @@ def a_repair_spares_an_administrators_limit_and_is_not_fooled_by_a_cap(node):
     def tune():
         held = take(node)
         held.apply(Setting(core=2000, uncore=1600))
-        held._locks.close()
+        held._journal.close(is_restored=False)
         node.settle()
 
     tune()

@@ -142,4 +142,4 @@ class QuickNode(Node):
         with self.as_user():
             held = work()
         if held:
-            held._locks.close()
+            held._journal.close(is_restored=False)

@@ -17,6 +17,10 @@ from hpctune.store.records import Domain
 
 PLATFORM_LAG_S = 2.0  # firmware averages over seconds, whatever the rate of its readings
 MIN_COMPARISON_S = 5.0  # between a platform meter and the others
+THROTTLED = (
+    "heat or firmware throttled a GPU, so no clocks were compared at those times: "
+    "if this recurs, have the node's cooling and power supply checked."
+)
 # The meters that show what a knob does.
 _WHOLE = {Scope.NODE, Scope.PLATFORM, Scope.MODULE}
 SEEN_BY: dict[AxisScope, set[Scope]] = {
@@ -46,6 +50,7 @@ class Meters:
         self._platform = [series for series in platform if series.meter.source == platform[0].meter.source]
         self._sampled_s: float | None = None
         self._reported: set[Series] = set()
+        self._has_reported_throttle = False
         self._adopt(choice)
 
     def _adopt(self, choice: Choice) -> None:
@@ -68,9 +73,10 @@ class Meters:
         return missing.estimate_host_w(self._parts)
 
     @property
-    def throttled_at_s(self) -> float | None:
-        """When heat or firmware was last seen to hold a GPU back."""
-        return max(filter(None, (series.throttled_at_s for series in self._series)), default=None)
+    def throttled_until_s(self) -> float | None:
+        """When the latest throttle of a GPU ended, at the latest. It may last until the next reading."""
+        seen_s = [series.throttled_at_s for series in self._series if series.throttled_at_s is not None]
+        return max(seen_s) + 2 * MIN_PERIOD_S if seen_s else None
 
     @property
     def partial(self) -> bool:
@@ -117,6 +123,9 @@ class Meters:
         if previous_s is None:
             return []
         self._compare(watts, now_s - previous_s)
+        if self.throttled_until_s is not None and not self._has_reported_throttle:
+            self._has_reported_throttle = True
+            self._notify(Notice("other", THROTTLED))
         for series in self._series:
             if series.fault and series not in self._reported:
                 self._reported.add(series)
