@@ -7,13 +7,14 @@ from os.path import basename
 import numpy as np
 
 from hpctune.analysis.job import JobSummary
+from hpctune.analysis.job.region_names import region_names
 from hpctune.model.coverage import kind_of
 from hpctune.model.settings import CallPath
 from hpctune.phases.job import LabelTotal
 from hpctune.phases.naming.regions import SampledCode, short_names
 from hpctune.phases.series import Floats, Indices, PowerTrace
 from hpctune.store.records import NodeRecord
-from hpctune.store.run_folder.clock_changes import clock_changes_before
+from hpctune.store.run_folder.clocks import clock_changes_before
 from hpctune.store.run_folder.reader import NodeFiles
 from hpctune.store.run_folder.series import read_overview, regions_at
 
@@ -35,7 +36,7 @@ def sampled_code(
     paths = reported + [
         regions[code] for code in np.unique(region[region >= 0]) if regions[code] not in reported
     ]
-    names = short_names(paths)
+    names = region_names(JobSummary(records), paths) if records else short_names(paths)
 
     # A region's name is kept for the time that the report counts for it. Other time goes to its caller.
     taken = {path[-1] for path in paths}
@@ -59,7 +60,7 @@ def label_totals(records: Sequence[NodeRecord], series: PowerTrace, sampled: Sam
     regions = job.regions
     if not regions or len(regions) != sampled.region_count or any(each.energy_j is None for each in regions):
         return []
-    names = short_names([region.path for region in regions])
+    names = region_names(job, [region.path for region in regions])
     totals = [
         LabelTotal(name, 0, job.time_in(region), region.energy_j or 0.0)
         for name, region in zip(names, regions, strict=True)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hpctune.model.account import Estimate, Saving
 
-Action = Literal["keep", "drop", "undecided", "untuned"]
+Action = Literal["keep", "drop", "undecided", "untuned", "over-cap"]
 
 WORTHWHILE_PERCENT = 1.0  # A smaller saving is not worth a line in the job script.
 WORTHWHILE_SHARE_OF_SLOWDOWN = 1 / 3  # Nor is one that is small beside the time that it cost.
@@ -39,9 +39,9 @@ def decide(
         return Verdict("undecided", "too little was measured to tell", _rounded(max(LEARNING_S, 3 * tuned_s)))
     energy, slowdown = saving.energy, saving.slowdown.percent
     action = _action(energy, slowdown, tuned_s)
-    pace = f"took {slowdown:.1f}% longer" if slowdown >= 0.05 else "took no longer"
+    pace = pace_in_words(slowdown)
     if action == "keep":
-        return Verdict(action, f"it {_effect(energy)}, and the job {pace}")
+        return Verdict(action, f"it {effect_in_words(energy)}, and the job {pace}")
     if action == "undecided":
         if energy.high < _worthwhile_percent(slowdown):
             doubt = "but the run was too short to learn from"
@@ -49,7 +49,7 @@ def decide(
             doubt = f"and the job {pace}, which may not be worth it"
         else:
             doubt = "which is too uncertain to act on"
-        return Verdict(action, f"it {_effect(energy)}, {doubt}", _needs_s(energy, slowdown, tuned_s))
+        return Verdict(action, f"it {effect_in_words(energy)}, {doubt}", _needs_s(energy, slowdown, tuned_s))
     if energy.high >= 0:
         best = f"even at best it saved under {_worthwhile_percent(slowdown):.2g}% of the energy"
         return Verdict(action, f"{best}, and the job {pace}")
@@ -57,7 +57,11 @@ def decide(
         cause = f"its own work took {overhead_percent:.1f}% of the job's time"
     else:
         cause = "the lower clocks that it tried did not pay"
-    return Verdict(action, f"it {_effect(energy)}, because {cause}")
+    return Verdict(action, f"it {effect_in_words(energy)}, because {cause}")
+
+
+def pace_in_words(slowdown_percent: float) -> str:
+    return f"took {slowdown_percent:.1f}% longer" if slowdown_percent >= 0.05 else "took no longer"
 
 
 def _over_bound(saving: Saving, tuned_s: float, bound_percent: float) -> Verdict:
@@ -65,7 +69,7 @@ def _over_bound(saving: Saving, tuned_s: float, bound_percent: float) -> Verdict
     reason = f"the job took {slowdown.percent:.1f}% longer {_interval(slowdown)}"
     reason += f", over its limit of {bound_percent:g}%"
     if energy:
-        reason += f"; hpctune {_effect(energy)}"
+        reason += f"; hpctune {effect_in_words(energy)}"
     is_poor = energy and _action(energy, slowdown.percent, tuned_s) == "drop"
     return Verdict("drop" if slowdown.low > bound_percent or is_poor else "undecided", reason)
 
@@ -100,7 +104,7 @@ def _rounded(seconds: float) -> float:
     return float(step_s * math.ceil(seconds / step_s))
 
 
-def _effect(energy: Estimate) -> str:
+def effect_in_words(energy: Estimate) -> str:
     if round(energy.percent, 1) >= 0:
         return f"saved {energy.percent:z.1f}% of the energy {_interval(energy)}"
     loss = Estimate(-energy.percent, -energy.high, -energy.low)

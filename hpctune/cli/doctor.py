@@ -14,7 +14,7 @@ def doctor(
         list[str] | None, typer.Argument(metavar="-- PROGRAM", help="What --sweep measures.")
     ] = None,
     probe: Annotated[
-        bool, typer.Option("--probe", help="Load the node, prove that the knobs work, and restore it.")
+        bool, typer.Option("--probe", help="Load the node, prove that its clocks can be set, and restore it.")
     ] = False,
     sweep: Annotated[
         Path | None,

@@ -65,8 +65,10 @@ def _is_near(limits: dict[str, int]) -> bool:
 
 
 def _in_child(command: Callable[[], int], limits: dict[str, int]) -> int:
+    import tempfile  # Most commands run with no limit, and need not pay for the import.
+
     # What libraries write to descriptor 2 is held back, and shown unless memory ran out.
-    with open(os.memfd_create("libraries' messages"), "w+b") as messages:
+    with tempfile.TemporaryFile() as messages:
         finished, say_finished = os.pipe()
         if (child := os.fork()) == 0:
             _be_child(command, limits, messages.fileno(), say_finished)

@@ -7,7 +7,7 @@ from hpctune.cli.json_option import Json
 
 def restore(
     force: Annotated[
-        bool, typer.Option("--force", help="Also take the knobs back from a job that still runs.")
+        bool, typer.Option("--force", help="Also reset the clocks of a job that still runs.")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -27,6 +27,11 @@ class RegionRecord(Struct, frozen=True):
     windows: int
     work_s: float = 0.0  # the time of the windows that `work` was counted in; 0 where that was not kept
 
+    @property
+    def estimated_work(self) -> float:
+        """What the average rank did in all of `time_s`, at the pace of the windows."""
+        return self.work * self.time_s / self.work_s if self.work_s else self.work
+
 
 class StackRecord(Struct, frozen=True):
     """Sampled time with exactly this stack, summed over the node's observed ranks."""
@@ -136,7 +141,7 @@ class NodeRecord(Struct, kw_only=True):
         """In the regions that take most time, by what is counted. The windows stand for all of that time."""
         longest_s = max((region.time_s for region in self.regions), default=0.0)
         return {
-            f"{r.work_unit} in {r.path[-1]}": r.work * r.time_s / (r.work_s or r.time_s)
+            f"{r.work_unit} in {r.path[-1]}": r.estimated_work
             for r in sorted(self.regions, key=lambda region: -region.time_s)
             if r.work_unit and r.work and r.path and r.time_s > longest_s / 2
         }

@@ -6,7 +6,6 @@ from typing import Any
 from hpctune.analysis.comparison.cautions import (
     STOPPED_EARLY,
     UNSEEN_STATUS,
-    lacks_job_energy,
     may_have_stopped_early,
 )
 from hpctune.analysis.job import JobSummary, RegionUse
@@ -16,7 +15,7 @@ from hpctune.store.run_folder.reader import Run
 from hpctune.views import units, words
 from hpctune.views.layout import Answer, Listing
 from hpctune.views.report import as_json, headline
-from hpctune.views.report.listings import MAX_ROWS, region_names
+from hpctune.views.report.listings import MAX_ROWS, names_of_regions
 from hpctune.views.tariff import Tariff
 
 
@@ -28,7 +27,7 @@ class Comparison:
         self._times_match = a.simulated == b.simulated and a.ending == b.ending == "completed"
         self._stopped_early = may_have_stopped_early(a, [b]) or may_have_stopped_early(b, [a])
         self._times_match &= not (a.suspended_s or b.suspended_s or self._stopped_early)
-        self._lacks_energy = lacks_job_energy(a) or lacks_job_energy(b)
+        self._lacks_energy = a.lacks_energy or b.lacks_energy
         self._energies_match = self._times_match and a.coverage == b.coverage and not self._lacks_energy
         self._regions = [{region.path: region for region in job.regions} for job in self._jobs]
         self._axes = (
@@ -134,7 +133,7 @@ class Comparison:
         return Listing(title, [" ", "A", "B", "Change"], [row for row in rows if row[1] or row[2]], caption)
 
     def regions(self) -> Listing:
-        names = region_names(self._paths)
+        names = names_of_regions(self._jobs[1]) | names_of_regions(self._jobs[0])
         rows = [[names[path], *self._region_cells(path)] for path in self._paths[:MAX_ROWS]]
         header = ["Region", *(f"{plain(axis)} GHz" for axis in self._axes), "Time", "Energy"]
         caption = "Each column goes from A to B." + " own is the node's own clock." * bool(self._axes)

@@ -105,10 +105,23 @@ def _description(job: JobPhases, node: NodePhases) -> str:
     )
 
 
+def plot_columns(width: int) -> int:
+    return max(width - 10, 10)
+
+
+def bars(shares: Floats, ticks: list[str], styles: list[str], ascii_only: bool) -> Iterator[Text]:
+    """A bar chart with a line for each tick, from the top down. A share of 1 fills its column."""
+    blocks = " ...::###" if ascii_only else BLOCKS
+    eighths = np.maximum(np.rint(shares * len(ticks) * 8), 1).astype(int)
+    for row, tick in zip(reversed(range(len(ticks))), ticks, strict=True):
+        fills = zip(np.clip(eighths - 8 * row, 0, 8), styles, strict=True)
+        yield Text.assemble((f"{tick:>9} ", "dim"), *((blocks[fill], style) for fill, style in fills))
+
+
 def power_plot(node: NodePhases, colours: dict[str, str], width: int, ascii_only: bool) -> Iterator[Text]:
     """Bars of mean power in each phase's colour, over a strip of names that needs no colour."""
-    blocks, mark, rule = (" ...::###", "|", "-") if ascii_only else (BLOCKS, "├", "─")
-    columns = max(width - 10, 10)
+    mark, rule = "|-" if ascii_only else "├─"
+    columns = plot_columns(width)
     end_s = node.phases[-1].end_s
     edges_s = np.linspace(0, end_s, columns + 1)
     energy_j = np.cumsum([0, *(node.curve_w * np.diff(node.curve_s, append=end_s))])
@@ -120,13 +133,10 @@ def power_plot(node: NodePhases, colours: dict[str, str], width: int, ascii_only
     top = watts.max()
     bottom = watts.min() - max(np.ptp(watts) / 6, 0.02 * abs(top))
     bottom = max(bottom, 0) if watts.min() >= 0 else bottom
-    eighths = np.maximum(np.rint((watts - bottom) / (top - bottom or 1) * PLOT_ROWS * 8), 1).astype(int)
-    for row in reversed(range(PLOT_ROWS)):
-        tick = {PLOT_ROWS - 1: _watts(top), 0: _watts(bottom)}.get(row, "")
-        fills = zip(np.clip(eighths - 8 * row, 0, 8), labels, strict=True)
-        yield Text.assemble(
-            (f"{tick:>9} ", "dim"), *((blocks[fill], colours[label]) for fill, label in fills)
-        )
+    ticks = [_watts(top), *[""] * (PLOT_ROWS - 2), _watts(bottom)]
+    yield from bars(
+        (watts - bottom) / (top - bottom or 1), ticks, [colours[each] for each in labels], ascii_only
+    )
     runs = [(label, len(list(group))) for label, group in groupby(names)]
     roomy = 2 * sum(cells >= MIN_NAME_CELLS for _, cells in runs) > len(runs)
     letters = dict(zip(dict.fromkeys(names), cycle(ascii_letters)))

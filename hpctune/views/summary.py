@@ -22,7 +22,15 @@ def summary_lines(records: Iterable[NodeRecord], folder: Path | str) -> list[str
     if job.missing.nodes:
         verdict = f"Judged by {len(job.nodes):,} of {job.node_count:,} nodes. {verdict}"
     prefix = "simulated: " if job.simulated else ""
-    return [*(prefix + line for line in (verdict, _energy(job), _estimate(job)) if line), details]
+    lines = [verdict, _energy(job)]
+    if job.power_cap and job.power_cap.mean_w is not None:
+        cost = units.interval(job.slowdown) if job.slowdown else units.NOT_MEASURED
+        lines.append(f"power: {words.power_under_cap(job.power_cap)}; time that the cap cost: {cost}")
+    if (work := job.work) and not work.is_estimated:
+        lines.append(words.steps(work))
+    if modelled := job.modelled_saving:
+        lines.append(f"by the virtual node's own model, the run {words.modelled(*modelled)}")
+    return [*(prefix + line for line in lines), details]
 
 
 def _energy(job: JobSummary) -> str:
@@ -35,11 +43,6 @@ def _energy(job: JobSummary) -> str:
     at_least = "at least " if any(record.energy_partial for record in job.records) else ""
     return (
         f"{at_least}{units.joules(job.energy_j)} ({units.watt_hours(job.energy_j)}) "
-        f"in {units.duration(job.runtime_s)}, for {plain(job.coverage)} on {nodes}{absent}"
+        f"in {units.duration(job.runtime_s)}, for {plain(job.coverage)} on {nodes}"
+        f"{words.with_host_share(job)}{absent}"
     )
-
-
-def _estimate(job: JobSummary) -> str:
-    if own := job.modelled_saving:
-        return "saved {:z.1f}%, slowdown {:z.1f}%, by the virtual node's own model".format(*own)
-    return ""

@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterable
 
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.verdict import Verdict
+from hpctune.analysis.job.power_cap import PowerCap
+from hpctune.analysis.job.work import Work
+from hpctune.analysis.verdict import Verdict, effect_in_words, pace_in_words
+from hpctune.model.account import Estimate
 from hpctune.model.events import VISIT
 from hpctune.model.text import plain
 from hpctune.views import units
@@ -16,6 +19,7 @@ _OPENINGS = {
     "drop": "Drop hpctune for this job",
     "undecided": "Undecided",
     "untuned": "Not tuned",
+    "over-cap": "Over the power cap",
 }
 _POLICIES = {"monitor": "watched only", "static": "fixed clocks", "paper": "tuned by Q-learning"}
 _AXES = {"uncore": "the clock of a processor's shared cache and memory links"}
@@ -43,6 +47,42 @@ def policy(name: str) -> str:
 
 def work(unit: str | None) -> str:
     return "pass through the region" if unit == VISIT else plain(unit or "unit of work")[:80]
+
+
+def steps(work: Work) -> str:
+    """Such as "1,200 steps: 9.80 a second, 31.2 J each"."""
+    noun, joint, rest = re.split(r"( of | in |$)", plain(work.unit)[:80], maxsplit=1)
+    count = units.counted(round(work.total), noun) + joint + rest
+    each = "" if work.joules_per_unit is None else f", {units.joules(work.joules_per_unit)} each"
+    return f"{'about ' if work.is_estimated else ''}{count}: {units.significant(work.per_s)} a second{each}"
+
+
+def power_under_cap(cap: PowerCap) -> str:
+    if cap.mean_w is None:
+        return units.NOT_MEASURED
+    over = f"over the cap of {cap.watts:,.0f} W for {cap.share_over:.1%} of the time"
+    return f"{cap.mean_w:,.1f} W a node, and {over}"
+
+
+def with_host_share(job: JobSummary) -> str:
+    """A clause to follow the metered energy of a job on a shared node. It is empty for any other job."""
+    if job.host_share is None:
+        return ""
+    host_j = sum(node.offset_w * node.runtime_s for node in job.nodes.values())
+    return (
+        f", plus an estimated {units.joules(host_j)} for its {job.host_share:.0%} share of the host, "
+        "which the saving counts too"
+    )
+
+
+def saving(saved: Estimate) -> str:
+    return units.interval(saved) if round(saved.percent, 1) >= 0 else f"nothing: it {effect_in_words(saved)}"
+
+
+def modelled(saving_percent: float, slowdown_percent: float) -> str:
+    if round(saving_percent, 1) < 0:
+        return f"used {-saving_percent:.1f}% more energy and {pace_in_words(slowdown_percent)}"
+    return f"saved {saving_percent:z.1f}% of the energy and {pace_in_words(slowdown_percent)}"
 
 
 def axes_explained(axes: Iterable[str]) -> str:

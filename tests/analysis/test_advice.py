@@ -6,12 +6,13 @@ from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Entry, NodeAccount
 from hpctune.model.notices import clock_lost
-from hpctune.store.records import RegionRecord, StackRecord
+from hpctune.store.records import PowerCapRecord, RegionRecord, StackRecord
 from tests.support.runs import COMPUTE, node_data
 
 UNTUNED = {"tuned": False, "account": None}
 HELD = {"account": NodeAccount([Entry(None, 100, 18_000)], tuned_s=100)}  # with nothing compared
 UNCOUNTED = [RegionRecord(COMPUTE, 1, 1, None, 0, 0)]
+MOSTLY_UNCOUNTED = [RegionRecord(COMPUTE, 90, 1, None, 0, 0), RegionRecord(("a",), 2, 1, "visit", 2, 2)]
 UNSEEN = {"sampler": "proc", "regions": [], "stacks": [StackRecord(("[app]",), 5)]}
 CORE_LOST = {"notices": [clock_lost("core", "another tool set it").line], "notice_kinds": ["knobs"]}
 
@@ -31,11 +32,12 @@ def noticed(kind):
         (UNTUNED | {"policy": "monitor"}, "untuned", "only watches", "Leave out"),
         (UNTUNED | noticed("no-rights"), "untuned", "no rights", "doctor"),
         (UNTUNED | noticed("no-knobs"), "untuned", "cannot be set", "doctor"),
-        (HELD | {"sampler": None, "stacks": [], "regions": []}, "untuned", "could not see", "doctor"),
+        (HELD | {"sampler": None, "stacks": [], "regions": []}, "untuned", "could not see", "--progress"),
         (HELD | {"stacks": [], "regions": []} | noticed("sampling"), "untuned", "no look", "note"),
         (HELD | {"regions": [], "runtime_s": 3}, "untuned", "too soon", "a minute or more"),
         (HELD | {"regions": [], "runtime_s": 0.1, "exit_status": 1}, "untuned", "exit status 1", "Fix the"),
-        (HELD | {"regions": []}, "untuned", "100 ms", "hpctune_progress"),
+        (HELD | {"regions": [], "runtime_s": 35}, "untuned", "nothing to count", "--progress 'step"),
+        (HELD | {"regions": MOSTLY_UNCOUNTED}, "undecided", "for most of the job", "--progress 'step"),
         (HELD | {"regions": UNCOUNTED}, "untuned", "count the program's progress", "hpctune_progress"),
         (HELD | UNSEEN | {"runtime_s": 5}, "untuned", "without perf events", "allow perf events"),
         (HELD, "undecided", "too little", "longer"),
@@ -82,3 +84,23 @@ def test_a_short_run_that_lost_energy_gets_no_firm_verdict():
 )
 def test_the_bound_is_judged_only_where_there_is_one_and_the_slowdown_is_measured(options, kept):
     assert job(**options).bound_kept is kept
+
+
+HOLDS, MISSES = PowerCapRecord(200, 100, 19_800, 0), PowerCapRecord(200, 100, 23_000, 90)
+
+
+@pytest.mark.parametrize(
+    ("options", "action", "reason", "next_step"),
+    [
+        ({"max_slowdown_percent": 0.1, "figures": {"saved": -5}}, "keep", "held the cap of 200 W", "Nothing"),
+        (HELD | {"regions": []}, "keep", "drew 198 W", "--progress"),
+        ({"power_cap": MISSES}, "over-cap", "for 90% of the time", "Raise --power-cap"),
+        ({"power_cap": MISSES} | noticed("stopped"), "over-cap", "stopped early", "Remove the cause"),
+        (UNTUNED | noticed("no-rights"), "untuned", "did not hold the cap", "doctor"),
+        ({"power_cap": PowerCapRecord(200, 0, 0, 0)}, "undecided", "no power was measured", "doctor"),
+        ({"exit_status": 3}, "undecided", "exit status 3", "Fix the"),
+    ],
+)
+def test_a_capped_job_is_judged_by_its_cap(options, action, reason, next_step):
+    verdict, advised = advise(job(**{"power_cap": HOLDS} | options))
+    assert verdict.action == action and reason in verdict.reason and next_step in advised

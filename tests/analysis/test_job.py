@@ -110,6 +110,13 @@ def test_a_stack_gets_the_energy_of_its_innermost_region():
     assert {"".join(path): j for path, j in energies_j.items()} == {"a": 10, "ab": 20, "abc": 60, "z": 10}
 
 
+def test_a_function_gets_the_energy_of_its_time_before_it_became_a_region():
+    stacks = [StackRecord(("imports",), 2), StackRecord(("step",), 8)]
+    record = make_record(runtime_s=10, energy_j=100, stacks=stacks)
+    record.regions = [RegionRecord(("step",), 5, 50, None, 0, 0)]
+    assert call_tree.stack_energies(JobSummary([record])) == {("imports",): 20, ("step",): 80}
+
+
 @given(st.dictionaries(st.text("abc", min_size=1, max_size=5), st.floats(0.01, 99), min_size=1), st.data())
 def test_the_tree_keeps_all_energy_and_shows_every_region(stacks, data):
     paths = data.draw(st.sets(st.sampled_from(sorted(stacks))))

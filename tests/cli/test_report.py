@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from hpctune.cli.app import main
 from hpctune.model.outcome import Outcome, RegionMap
 from hpctune.model.settings import Setting
-from hpctune.store.records import Domain, VirtualAccount
+from hpctune.store.records import Domain, PowerCapRecord, VirtualAccount
 from hpctune.store.run_folder.writer import RunWriter
 from tests.support.runs import COMPUTE, STARTED_UNIX_S, node_data, write_node, write_run
 
@@ -85,7 +85,7 @@ def test_every_figure_and_section_of_a_simulated_run_says_so(hpctune):
     write_run("r", nodes=2, simulated=True, virtual=VirtualAccount(30, 5400, 29, 6000, 50))
     verdict, _, first_screen, *sections, _legend = hpctune("report", "r").split("\n\n")
     answers = [line for line in first_screen.splitlines() if re.match(r"\w+ .*\d", line)]
-    assert (len(answers), len(sections)) == (6, 9)
+    assert (len(answers), len(sections)) == (7, 9)
     assert all("(simulated)" in line for line in answers + [text.splitlines()[0] for text in sections])
     assert "(simulated)" in verdict and "model" not in first_screen  # one saving on a screen
 
@@ -123,7 +123,7 @@ def test_the_report_says_what_it_observed_and_started_from_and_left_out(hpctune)
     text, report = " ".join(hpctune("report", "r").split()), hpctune("report", "r", "--json")
     for words in (
         "8 ranks (2 observed)",
-        'in 3 earlier runs of case "big"',
+        'in 3 earlier runs of this input `hpctune learned` lists this input as "big"',
         "suspended for 12.0 s, which is left out",
         "within the limit of 5%",
     ):
@@ -146,7 +146,8 @@ def test_no_share_is_over_the_whole(hpctune):
 
 def test_any_axis_is_shown_by_its_name_and_an_address_gets_a_hint(hpctune):
     path = ("main", "libgromacs.so@a2390ca9+0xc2eed0")
-    write_run("r", turn=[(path, 10.0, 200.0)], outcome=Outcome([RegionMap(path, None, Setting(fabric=900))]))
+    outcome = Outcome([RegionMap(path, None, Setting(fabric=900))])
+    write_run("r", turn=[(path, 10.0, 200.0)], outcome=outcome, grid={"fabric_mhz": (900, 1800)})
     text = " ".join(hpctune("report", "r").split())
     assert "fabric GHz" in text and "core" not in text and "libgromacs.so, install its debug package" in text
     assert hpctune("report", "r", "--json")["regions"][0]["fabric_mhz"] == 900
@@ -276,3 +277,39 @@ def test_time_outside_the_regions_does_not_count_as_tuned(hpctune):
     write_node("r", regions=record.regions[:1])
     text = " ".join(hpctune("report", "r").split())
     assert "Tuned 60% of the job's time hpctune held the clocks for 100%" in text
+
+
+def test_steps_are_the_same_in_the_terminal_the_json_and_the_page(hpctune):
+    write_run("r", nodes=2, work_totals={"step": 1200})
+    report, text = hpctune("report", "r", "--json"), hpctune("report", "r", "--html", "page.html")
+    assert report["work"] == {"unit": "step", "count": 1200, "joules_per_unit": pytest.approx(9)}
+    assert (report["work_per_s"], report["work_is_estimated"]) == (40, False)
+    assert all(
+        "1,200 steps: 40.0 a second, 9.00 J each" in shown for shown in (text, Path("page.html").read_text())
+    )
+
+
+def test_a_capped_job_has_no_bound_and_shows_what_the_cap_cost(hpctune):
+    write_node("r", power_cap=PowerCapRecord(240, 30, 30 * 230, 0.0), max_slowdown_percent=1)
+    write_node("r", "n2", ranks=(1,), power_cap=PowerCapRecord(240, 10, 10 * 238, 1.0))
+    report = hpctune("report", "r", "--json")
+    assert report["power_cap"] == {"watts": 240, "mean_w": 232, "share_over": 0.025}
+    assert (report["bound_kept"], report["verdict"]["action"]) == (None, "keep")
+    for text in hpctune("report", "r", "--html", "page.html"), Path("page.html").read_text():
+        for words in "232.0 W a node, and over the cap of 240 W for 2.5%", "what the cap cost", "2.0% longer":
+            assert words in " ".join(text.split())
+    assert hpctune("usage", ".", "--json")["total"]["jobs_over_bound"] == 0
+
+
+def test_jobs_with_their_own_gpus_say_so_and_do_not_share_joules(hpctune):
+    for folder, run_id in ("a", "1.0"), ("b", "2.0"):
+        write_run(folder, run_id=run_id, host_share=0.25, domains=[Domain(f"gpu-{folder}", "NVML", True)])
+    text = " ".join(hpctune("report", "a").split())
+    assert "covers the job's own GPUs, plus an estimated 1.50 kJ for its 25% share of the host" in text
+    assert hpctune("report", ".", "--json")["total"]["energy_j"] == pytest.approx(10_800)
+
+
+def test_a_loss_is_not_called_a_saving(hpctune):
+    write_run("r", figures={"saved": -1.6})
+    text = hpctune("report", "r")
+    assert "Saved     nothing: it used 1.6% more energy" in text and "-1.6" not in text

@@ -14,7 +14,7 @@ from hpctune.protocol.messages import Costs, Sampled
 from hpctune.regions.activity import ActivityLog
 from hpctune.sampling.sampler import Frame, Sample
 from hpctune.store.records import RegionRecord
-from hpctune.store.run_folder.clock_changes import clock_changes_before
+from hpctune.store.run_folder.clocks import clock_changes_before
 from hpctune.store.run_folder.reader import open_run
 from hpctune.store.run_folder.writer import RunWriter
 from tests.support.runs import CHOSEN, COMPUTE, MEMORY, STARTED_UNIX_S, node_data

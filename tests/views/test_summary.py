@@ -40,7 +40,9 @@ def test_with_no_meter_nothing_reads_zero():
 def test_the_virtual_nodes_figures_count_unmetered_power_and_stand_only_for_a_missing_saving():
     own = VirtualAccount(time_s=11, energy_j=700, untuned_time_s=10, untuned_energy_j=1000, unmetered_w=100)
     held = NodeAccount([Entry(None, 10, 1800)], tuned_s=10)
-    line = "simulated: saved 10.0%, slowdown 10.0%, by the virtual node's own model"
+    line = (
+        "simulated: by the virtual node's own model, the run saved 10.0% of the energy and took 10.0% longer"
+    )
     assert line in lines(simulated=True, virtual=own, account=held)
     assert line not in lines(simulated=True, virtual=own, account=held, regions=[])
     assert line not in lines(simulated=True, virtual=own)

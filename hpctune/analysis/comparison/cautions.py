@@ -15,11 +15,6 @@ UNSEEN_STATUS = (
 )
 
 
-def lacks_job_energy(job: JobSummary) -> bool:
-    """Whether the meters missed something that the job drew. GPUs that it was not given do not count."""
-    return 0 < job.metered_nodes < job.node_count or any(record.lacks_job_energy for record in job.records)
-
-
 def may_have_stopped_early(job: JobSummary, others: Iterable[JobSummary]) -> bool:
     """Where exit statuses were not seen, a failure shows only as a run that is far shorter than its like."""
     return bool(job.ranks_without_status) and any(

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctune.analysis.comparison.cautions import lacks_job_energy
 from hpctune.analysis.finding import find_runs
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Estimate
@@ -46,7 +45,7 @@ def _of_run(run: Run) -> Repeat:
         if not job.missing.nodes and all(node.domain_energy_j[domain] for node in job.nodes.values())
     }
     is_sound = job.ending == "completed" and not job.suspended_s
-    own_j = None if lacks_job_energy(job) else job.energy_j
+    own_j = None if job.lacks_energy else job.energy_j
     return Repeat(
         job.started_unix_s, job.runtime_s, independent_j, own_j, first.work_done(), job.saved, is_sound, job
     )
@@ -77,7 +76,7 @@ def _of_trial(folder: Path) -> Repeat:
         record.start_unix_s,
         time_s,
         {name: joules for name, joules in found.items() if joules},
-        None if lacks_job_energy(job) else total_j(None),
+        None if job.lacks_energy else total_j(None),
         {"unit of the job's own": record.work} if record.work else {},
         tuned.saved if tuned else None,
         time_s > 0 and not record.exit_status,

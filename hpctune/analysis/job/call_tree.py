@@ -42,17 +42,27 @@ class Line(NamedTuple):
 
 
 def stack_energies(job: JobSummary) -> dict[CallPath, float]:
-    """The metered joules shared out: each region's among its stacks by time, and the rest likewise."""
-    if job.energy_j is None:
+    """Shares out each region's metered joules among its stacks by time, and the rest likewise."""
+    total_s = sum(job.stacks.values())
+    if job.energy_j is None or not total_s:
         return {}
-    budgets = {region.path: region.energy_j for region in job.regions if region.energy_j is not None}
-    depths = sorted({len(path) for path in budgets}, reverse=True)
-    owners = {path: next((path[:n] for n in depths if path[:n] in budgets), ()) for path in job.stacks}
+    regions = {region.path: region for region in job.regions if region.path and region.energy_j is not None}
+    depths = sorted({len(path) for path in regions}, reverse=True)
+    owners = {path: next((path[:n] for n in depths if path[:n] in regions), ()) for path in job.stacks}
     sampled_s: dict[CallPath, float] = defaultdict(float)
     for path, owner in owners.items():
         sampled_s[owner] += job.stacks[path]
-    budgets[()] = max(0.0, job.energy_j - sum(budgets[owner] for owner in sampled_s if owner))
-    return {path: budgets[own] * job.stacks[path] / (sampled_s[own] or 1.0) for path, own in owners.items()}
+    joules = dict.fromkeys(sampled_s, 0.0)
+    # A function also runs before it is known as a region, and that time has its part of the rest.
+    unbooked_s = dict(sampled_s)
+    for owner in sampled_s.keys() & regions.keys():
+        joules[owner] = regions[owner].energy_j or 0.0
+        booked_s = total_s * job.time_in(regions[owner]) / job.runtime_s
+        unbooked_s[owner] = max(0.0, sampled_s[owner] - booked_s)
+    rest_j, rest_s = max(0.0, job.energy_j - sum(joules.values())), sum(unbooked_s.values())
+    for owner, seconds in unbooked_s.items():
+        joules[owner] += rest_j * seconds / (rest_s or 1.0)
+    return {path: joules[own] * job.stacks[path] / (sampled_s[own] or 1.0) for path, own in owners.items()}
 
 
 def self_shares(job: JobSummary) -> list[tuple[str, float]]:
@@ -66,17 +76,18 @@ def self_shares(job: JobSummary) -> list[tuple[str, float]]:
 
 
 def build_tree(job: JobSummary) -> Call:
+    """With the inner calls of Python's libraries folded away."""
     root = Call("all")
     energies_j = stack_energies(job)
     for path, time_s in job.stacks.items():
         energy_j = energies_j.get(path, 0.0)
-        for call in root.descend(path):
+        for call in root.descend(job.folded(path)):
             call.time_s += time_s
             call.energy_j += energy_j
     for region in job.regions:
-        for call in root.descend(region.path):
+        for call in root.descend(job.folded(region.path)):
             call.leads_to_region = True
-        call.region = region
+        call.region = call.region or region
     return root
 
 

@@ -4,11 +4,15 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from msgspec.structs import replace
 
+from hpctune.analysis.job.folding import fold
 from hpctune.analysis.job.format_1 import stored_saving
 from hpctune.analysis.job.nodes import NodeUse, metered_j, missing_nodes, plus
+from hpctune.analysis.job.power_cap import power_cap
+from hpctune.analysis.job.work import Work, WorkCounter
 from hpctune.analysis.verdict import is_within_bound
 from hpctune.model.account import job_saving
 from hpctune.model.coverage import in_words
@@ -63,12 +67,15 @@ class JobSummary:
         self.nodes: dict[str, NodeUse] = {}
         self.stacks: dict[CallPath, float] = defaultdict(float)  # seconds, summed over observed ranks
         self._regions: dict[CallPath, RegionUse] = {}
+        self._is_library: dict[str, bool] = {}  # by the name of each Python function
+        self._work = WorkCounter()
         for record in records:
             self._add(record)
         self.records.sort(key=lambda record: min(record.ranks, default=0))
         records = self.records
         self.first = records[0]
         self.regions = sorted(self._regions.values(), key=lambda region: -region.rank_time_s)
+        self._region_functions = {path[-1] for path in self._regions if path}
         self.simulated = any(record.simulated for record in records)
         self.missing = missing_nodes(records, self.nodes)
         self.node_count = len(self.nodes) + self.missing.nodes
@@ -89,11 +96,14 @@ class JobSummary:
         self.energy_partial = bool(metered) and (
             len(metered) < self.node_count or any(record.energy_partial for record in records)
         )
+        self.power_cap = power_cap(records)
         self.is_format_1 = self.first.version == 1
         self._settle_accounts(0 if is_sample else self.missing.nodes)
 
     def _add(self, record: NodeRecord) -> None:
         share = self.nodes.setdefault(record.node, NodeUse(record.node)).add(record)
+        self._work.add(record, share)
+        self._is_library |= record.python_functions
         for stack in record.stacks:
             self.stacks[stack.path] += stack.time_s
         for met in record.regions:
@@ -105,7 +115,11 @@ class JobSummary:
             # A stored map may name a region that this run never entered.
             if learned.path in self._regions:
                 self._regions[learned.path].add_map(learned)
-        self.records.append(replace(record, stacks=[], regions=[], outcome=replace(record.outcome, maps=[])))
+        self.records.append(
+            replace(
+                record, stacks=[], python_functions={}, regions=[], outcome=replace(record.outcome, maps=[])
+            )
+        )
 
     def _settle_accounts(self, missing: int) -> None:
         accounts = [(node.account, node.offset_w) for node in self.nodes.values()]
@@ -115,7 +129,7 @@ class JobSummary:
         self.overhead_percent: float | None = None  # of the job's time, which hpctune's own work took
         if self.is_format_1:  # it kept neither for how long it tuned, nor any overhead but its CPU time
             self.saving, self.saving_nodes = stored_saving(self.records, len(accounts) + missing)
-            tuned_s = [record.runtime_s * record.tuned for record in self.records]
+            tuned_s = [record.runtime_s if record.tuned else 0.0 for record in self.records]
             self.overhead_percent = self.own_cpu_percent
         else:
             self.saving = job_saving(accounts, missing)
@@ -140,11 +154,44 @@ class JobSummary:
         """The seconds that the average rank spent there."""
         return region.rank_time_s / self.rank_count
 
+    def folded(self, path: CallPath) -> CallPath:
+        """The path as the report shows it, without the inner calls of Python's libraries."""
+        return fold(path, self._is_library, self._region_functions) if self._is_library else path
+
+    @property
+    def has_libraries(self) -> bool:
+        return any(self._is_library.values())
+
+    @property
+    def work(self) -> Work | None:
+        regions_j = [region.energy_j for region in self.regions if region.energy_j]
+        is_metered = self.energy_j and not self.lacks_energy
+        return self._work.result(
+            job=(self.runtime_s - self.suspended_s, self.energy_j if is_metered else None),
+            regions=(sum(map(self.time_in, self.regions)), sum(regions_j) if is_metered else None),
+        )
+
+    @property
+    def lacks_energy(self) -> bool:
+        """Whether the meters missed something that the job drew. GPUs that it was not given do not count."""
+        lacks_nodes = 0 < self.metered_nodes < self.node_count
+        return lacks_nodes or any(record.lacks_job_energy for record in self.records)
+
+    @property
+    def host_share(self) -> float | None:
+        """The mean share of a host's power that the job is charged, on nodes that it shared with others."""
+        shares = [record.host_share for record in self.records if record.host_share is not None]
+        return fmean(shares) if shares else None
+
     @property
     def changed_clocks(self) -> bool:
-        """Holding the knobs is not enough: a learning policy also needs a region with a measure of work."""
-        is_tunable = self.first.policy == "static" or any(region.work_unit for region in self.regions)
-        return self.tuned_s > 0 and is_tunable
+        """Whether hpctune held the clocks, and had a region in which to set them."""
+        return self.tuned_s > 0 and (not self.needs_work or any(region.work_unit for region in self.regions))
+
+    @property
+    def needs_work(self) -> bool:
+        """Whether clocks are changed only where there is a measure of work."""
+        return self.first.policy != "static" and self.power_cap is None
 
     @property
     def tunable_share(self) -> float:
@@ -155,8 +202,9 @@ class JobSummary:
 
     @property
     def bound_percent(self) -> float | None:
-        """The limit on the slowdown, under a policy that keeps one."""
-        return self.first.max_slowdown_percent if self.first.policy == "guarded" else None
+        """The limit on the slowdown, under a policy that keeps one. A power cap replaces it."""
+        has_bound = self.first.policy == "guarded" and self.power_cap is None
+        return self.first.max_slowdown_percent if has_bound else None
 
     @property
     def bound_kept(self) -> bool | None:
@@ -197,9 +245,8 @@ class JobSummary:
     @property
     def coverage(self) -> str:
         """What the meters cover, such as "CPU packages and DRAM"."""
-        return in_words(
-            domain.name for record in self.records for domain in record.domains if domain.in_total
-        )
+        covered = in_words(domain.name for r in self.records for domain in r.domains if domain.in_total)
+        return covered if self.host_share is None else f"the job's own {covered}"
 
     @property
     def domain_energies_j(self) -> dict[Domain, float | None]:

@@ -20,7 +20,7 @@ class MeteredSpan(NamedTuple):
 
 
 def metered_spans(run: Run, job: JobSummary) -> list[MeteredSpan]:
-    """None for a simulated run, whose nodes are its own."""
+    """There are none where the nodes are simulated, or where only the job's own GPUs were metered."""
     starts = {r.node: r for r in sorted(job.records, key=lambda record: -record.started_unix_s)}
     ends = {
         r.node: r.started_unix_s + r.runtime_s for r in sorted(job.records, key=lambda r: r.started_unix_s)
@@ -30,7 +30,7 @@ def metered_spans(run: Run, job: JobSummary) -> list[MeteredSpan]:
             (name, starts[name].cpu_model), starts[name].started_unix_s, ends[name], node.energy_j, run
         )
         for name, node in job.nodes.items()
-        if node.energy_j and not job.simulated
+        if node.energy_j and not job.simulated and starts[name].host_share is None
     ]
 
 

@@ -74,11 +74,11 @@ def read_power(files: NodeFiles, origin_unix_s: float, only_total: bool = False)
     pieces: dict[str, list[Floats]] = defaultdict(list)
     totalled: set[str] = set()
     for path in files.power:
-        table = _read_parts([path], ["time", "domain", "watts", "interval_s", "in_total"], "domain")
+        table = read_parts([path], ["time", "domain", "watts", "interval_s", "in_total"], "domain")
         if table is None:
             continue
         columns = np.array(
-            [_seconds(table, origin_unix_s), table["interval_s"].to_numpy(), table["watts"].to_numpy()]
+            [seconds_since(table, origin_unix_s), table["interval_s"].to_numpy(), table["watts"].to_numpy()]
         )
         codes, names = _codes(table["domain"])
         totalled |= {names[code] for code in np.unique(codes[table["in_total"].to_numpy()])}
@@ -174,10 +174,10 @@ def _timelines(batches: list[list[Path]], origin_unix_s: float) -> Iterator[Regi
     known: dict[str, int] = {}
     latest: dict[int, int] = {}  # each rank's state
     for batch in batches:
-        table = _read_parts(batch, ["time", "rank", "region", "followed"], "region")
+        table = read_parts(batch, ["time", "rank", "region", "followed"], "region")
         if table is None:
             continue
-        time_s = _seconds(table, origin_unix_s)
+        time_s = seconds_since(table, origin_unix_s)
         order = np.argsort(time_s, kind="stable")
         codes, names = _codes(table["region"])
         codes = np.array([*(known.setdefault(name, len(known)) for name in names), -1])[codes]
@@ -206,21 +206,21 @@ def _leaders(ranks: NDArray[Any], states: NDArray[np.int64]) -> NDArray[np.int64
     return leaders
 
 
-def _read_parts(paths: list[Path], columns: list[str], text_column: str) -> Any:
+def read_parts(paths: list[Path], columns: list[str] | None, text_column: str) -> Any:
     """The parts as one Arrow table, or None if they hold no row."""
     tables = []
     for path in paths:
         try:
             # One read of the whole file, which an agent may replace at any moment.
             part = pq.ParquetFile(pa.BufferReader(path.read_bytes()), read_dictionary=[text_column])
-            tables.append(part.read(columns, use_threads=False).select(columns))
+            tables.append(part.read(columns, use_threads=False).select(columns or part.schema_arrow.names))
         except (OSError, KeyError, pa.ArrowException) as error:
             raise HpctuneError(f"{path} is damaged or unreadable: move it away to see the rest.") from error
     tables = [table for table in tables if table.num_rows]
     return pa.concat_tables(tables) if tables else None
 
 
-def _seconds(table: Any, origin_unix_s: float) -> Floats:
+def seconds_since(table: Any, origin_unix_s: float) -> Floats:
     time_us: NDArray[np.int64] = table["time"].to_numpy().view(np.int64)
     return (time_us - round(origin_unix_s * 1e6)) / 1e6
 

@@ -29,6 +29,7 @@ def energy_figures(energy_j: float | None, tariff: Tariff) -> dict[str, Any]:
 
 def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
     """The figures of the first screen."""
+    work = job.work
     return {
         "folder": run.folder,
         "run_id": job.first.run_id,
@@ -49,11 +50,16 @@ def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
         "energy_partial": job.energy_partial,
         "power_offset_w": job.offset_w,
         "power_offset_source": job.offset_source,
+        "host_share": job.host_share,
         "saving": job.saved,
         "saving_node_count": job.saving_nodes,
         "saved_j": job.saved_j,
         "slowdown": job.slowdown,
         "bound_kept": job.bound_kept,
+        "power_cap": job.power_cap and job.power_cap._asdict(),
+        "work": work and {"unit": work.unit, "count": work.total, "joules_per_unit": work.joules_per_unit},
+        "work_per_s": work and work.per_s,
+        "work_is_estimated": work and work.is_estimated,
         "overhead_percent": job.overhead_percent,
         "own_cpu_percent": job.own_cpu_percent,
         "tuned_share": job.tuned_share,

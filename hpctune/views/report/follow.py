@@ -9,7 +9,7 @@ from rich.live import Live
 
 from hpctune.analysis.job.summary import STALE_AFTER_S, JobSummary
 from hpctune.store.run_folder.reader import Run, open_run
-from hpctune.views import drawing, units
+from hpctune.views import drawing, units, words
 from hpctune.views.layout import Answer
 from hpctune.views.report import headline
 from hpctune.views.tariff import Tariff
@@ -50,6 +50,6 @@ def follow(folder: Path, console: Console, tariff: Tariff) -> Run:
 
 
 def _progress_line(job: JobSummary) -> str:
-    saving = units.interval(job.saved) if job.saved else units.NOT_MEASURED
-    line = f"{units.duration(job.runtime_s)}: energy {units.joules(job.energy_j)}, saving {saving}"
+    saving = words.saving(job.saved) if job.saved else units.NOT_MEASURED
+    line = f"{units.duration(job.runtime_s)}: energy {units.joules(job.energy_j)}, saved {saving}"
     return units.marked(line, job.simulated)

@@ -6,7 +6,6 @@ import time
 
 from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary
-from hpctune.model.account import Estimate
 from hpctune.model.text import plain
 from hpctune.views import units, words
 from hpctune.views.layout import Answer
@@ -66,11 +65,13 @@ def figures(job: JobSummary, tariff: Tariff) -> list[Answer]:
     left_out = f"with {units.duration(job.suspended_s)} suspended" if job.suspended_s else ""
     found = [
         _energy(job),
-        Answer("Cost", cost := tariff.describe(job.energy_j), "of that metered energy" if cost else ""),
-        _estimate("Saved", job.saved, _saving_detail(job, tariff)),
-        _estimate("Slowdown", job.slowdown, _bound(job)),
+        Answer("Cost", tariff.describe(job.energy_j), "of that metered energy"),
+        _power_cap(job),
+        _saved(job, tariff),
+        _slowdown(job),
         _model(job),
         Answer("Time", units.duration(job.runtime_s), left_out),
+        _work(job),
         _tuned(job),
         _overhead(job),
     ]
@@ -88,50 +89,63 @@ def _energy(job: JobSummary) -> Answer:
     detail = f"covers {plain(job.coverage)}"
     if job.metered_nodes < job.node_count:
         detail += f" on {job.metered_nodes} of {job.node_count} nodes"
+    detail += words.with_host_share(job)
     if any(record.energy_partial for record in job.records):
         detail += "; some of it was not metered"
     return Answer("Energy", f"at least {text}" if job.energy_partial else text, detail)
 
 
-def _estimate(question: str, estimate: Estimate | None, detail: str) -> Answer:
-    return (
-        Answer(question, units.interval(estimate), detail)
-        if estimate
-        else Answer(question, units.NOT_MEASURED)
-    )
+def _power_cap(job: JobSummary) -> Answer:
+    if job.power_cap is None:
+        return Answer("Power", "")
+    detail = f"the mean under the cap, with {job.offset_w:.0f} W a node that no meter covers"
+    return Answer("Power", words.power_under_cap(job.power_cap), detail if job.offset_w else "")
 
 
-def _bound(job: JobSummary) -> str:
-    if job.bound_percent is None:
-        return ""
-    if job.bound_kept is None:
-        return f"the limit was {job.bound_percent:g}%"
-    return f"{'within' if job.bound_kept else 'over'} the limit of {job.bound_percent:g}%"
-
-
-def _saving_detail(job: JobSummary, tariff: Tariff) -> str:
+def _saved(job: JobSummary, tariff: Tariff) -> Answer:
+    if job.saved is None:
+        return Answer("Saved", units.NOT_MEASURED)
     parts = []
     if job.saved_j is not None and job.saved_j > 0:
         parts += [f"about {units.joules(job.saved_j)}", tariff.describe(job.saved_j)]
     parts.append("after learning" if job.is_format_1 else "after learning and overhead")
     if job.offset_w:
-        parts.append(
-            f"counting {job.offset_w:.0f} W a node that no meter covers ({plain(job.offset_source)})"
-        )
-    return ", ".join(filter(None, parts))
+        source = plain(job.offset_source)
+        parts.append(f"counting {job.offset_w:.0f} W a node that no meter covers ({source})")
+    return Answer("Saved", words.saving(job.saved), ", ".join(filter(None, parts)))
+
+
+def _slowdown(job: JobSummary) -> Answer:
+    if job.slowdown is None:
+        return Answer("Slowdown", units.NOT_MEASURED)
+    detail = ""
+    if job.power_cap:
+        detail = "what the cap cost, against the same work with no cap; --max-slowdown does not apply"
+    elif job.bound_percent is not None:
+        detail = f"{'within' if job.bound_kept else 'over'} the limit of {job.bound_percent:g}%"
+    return Answer("Slowdown", units.interval(job.slowdown), detail)
 
 
 def _model(job: JobSummary) -> Answer:
-    own = job.modelled_saving
-    text = "saved {:z.1f}%, slowdown {:z.1f}%".format(*own) if own else ""
+    text = words.modelled(*job.modelled_saving) if job.modelled_saving else ""
     return Answer("Model", text, "by the virtual node's own model, which knows what the work costs untuned")
+
+
+def _work(job: JobSummary) -> Answer:
+    if (work := job.work) is None:
+        return Answer("Work", "")
+    if work.is_estimated:
+        return Answer(
+            "Work", words.steps(work), "within the regions, from the stretches that hpctune counted"
+        )
+    return Answer("Work", words.steps(work), "over the whole job, with its start")
 
 
 def _tuned(job: JobSummary) -> Answer:
     if not job.changed_clocks or job.tuned_share is None:
         return Answer("Tuned", "")
     share, detail = job.tuned_share, ""
-    if job.first.policy != "static" and job.tunable_share < share - NOTABLE_SHARE:
+    if job.needs_work and job.tunable_share < share - NOTABLE_SHARE:
         share = job.tunable_share
         detail = (
             f"hpctune held the clocks for {job.tuned_share:.0%}, "
@@ -153,18 +167,14 @@ def _overhead(job: JobSummary) -> Answer:
 def _origin(job: JobSummary) -> Answer:
     outcome = job.first.outcome
     if not (outcome.case and job.changed_clocks):
-        text = ""
-    elif outcome.earlier_runs:
-        earlier = units.counted(outcome.earlier_runs, "earlier run")
-        text = f'from what it learned in {earlier} of case "{plain(outcome.case)}"'
+        return Answer("Started", "")
+    if outcome.earlier_runs:
+        text = f"from what it learned in {units.counted(outcome.earlier_runs, 'earlier run')} of this input"
     elif outcome.started_from:
-        text = (
-            f"from the clocks that suited another input of this program, "
-            f'"{plain(outcome.started_from)}"; this input is now case "{plain(outcome.case)}"'
-        )
+        text = "from the clocks that suited another input of this program"
     else:
-        text = f'with nothing learned yet; this input is now case "{plain(outcome.case)}"'
-    return Answer("Started", text)
+        text = "with nothing learned yet"
+    return Answer("Started", text, f'`hpctune learned` lists this input as "{plain(outcome.case)}"')
 
 
 def shortfalls(job: JobSummary) -> list[str]:

@@ -10,7 +10,7 @@ from hpctune.model.outcome import Cell, RegionMap
 from hpctune.model.settings import Setting
 from hpctune.model.text import plain
 from hpctune.views import units, words
-from hpctune.views.report.listings import region_names
+from hpctune.views.report.listings import names_of_regions
 
 SHADES = 4
 MAX_SURE_MARGIN = 0.03  # of the untuned energy
@@ -48,7 +48,7 @@ class HeatMap(NamedTuple):
 
 def heat_maps(job: JobSummary, max_columns: int) -> list[HeatMap]:
     """A map for each region in which settings were tried, the longest region first."""
-    names = region_names([region.path for region in job.regions])
+    names = names_of_regions(job)
     return [
         _heat_map(names[region.path], region, region.map, max_columns)
         for region in job.regions

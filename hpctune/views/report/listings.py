@@ -2,9 +2,9 @@
 
 from hpctune.analysis.job import JobSummary, call_tree, virtual_percentages
 from hpctune.analysis.job.nodes import NodeUse, outliers
+from hpctune.analysis.job.region_names import region_names
 from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
-from hpctune.phases.naming.regions import short_names
 from hpctune.views import units, words
 from hpctune.views.layout import Listing
 
@@ -13,9 +13,9 @@ MAX_TREE_LINES = 40
 MAX_CHAIN_LENGTH = 54  # what 80 columns leave for names
 
 
-def region_names(paths: list[CallPath]) -> dict[CallPath, str]:
-    """The names that `hpctune phases` gives the regions too."""
-    return dict(zip(paths, map(plain, short_names(paths)), strict=True))
+def names_of_regions(job: JobSummary) -> dict[CallPath, str]:
+    paths = [region.path for region in job.regions]
+    return dict(zip(paths, map(plain, region_names(job, paths)), strict=True))
 
 
 def breakdowns(job: JobSummary) -> list[Listing]:
@@ -30,12 +30,14 @@ def tree(job: JobSummary) -> Listing:
     root = call_tree.build_tree(job)
     rows = []
     for branches, names, call in call_tree.outline(root):
-        chain = names if len(names) < 3 else [names[0], "…", names[-1]]
-        if len(chain) > 1 and len(branches + " > ".join(chain)) > MAX_CHAIN_LENGTH:
-            chain = ["…", names[-1]]
+        chain = names
+        if len(names) > 2 and len(branches + " > ".join(names)) > MAX_CHAIN_LENGTH:
+            chain = [names[0], "…", names[-1]]
         mark = "region" if call.region else ""
         rows.append([branches + plain(" > ".join(chain)), units.share(call.time_s, root.time_s), mark])
     caption = "Time includes the functions called."
+    if job.has_libraries:
+        caption += " A library's inner calls are folded into the first; --speedscope has them all."
     if job.regions:
         caption += " A region is a function that runs long enough to get clocks of its own."
     if len(rows) > MAX_TREE_LINES:
@@ -55,7 +57,7 @@ def functions(job: JobSummary) -> Listing:
 
 
 def regions(job: JobSummary) -> Listing:
-    names = region_names([region.path for region in job.regions])
+    names = names_of_regions(job)
     metered, axes = job.energy_j is not None, job.axes
     inside_j = sum(region.energy_j or 0.0 for region in job.regions)
     whole_j = max(job.energy_j or 0.0, inside_j)
@@ -72,12 +74,13 @@ def regions(job: JobSummary) -> Listing:
             rows.append(["(outside regions)", "", units.joules(outside_j), units.share(outside_j, whole_j)])
         caption += f"Covers {plain(job.coverage)}, shared among the ranks by time. "
     if axes:
-        own = "; own is the node's own" if any("own" in row[-len(axes) :] for row in rows) else ""
-        caption += f"The clocks are the chosen upper limits{own}.{words.axes_explained(axes)} "
-    if idle := [names[region.path][:60] for region in job.regions[:MAX_ROWS] if not region.work_unit]:
-        caption += (
-            f"hpctune found nothing to count progress by in {words.listed(idle)}, and cannot tune there."
+        own = (
+            '; "own" means that it was left alone' if any("own" in row[-len(axes) :] for row in rows) else ""
         )
+        caption += f"Each clock is the upper limit that hpctune chose{own}.{words.axes_explained(axes)} "
+    uncounted = [names[region.path][:60] for region in job.regions[:MAX_ROWS] if not region.work_unit]
+    if uncounted and job.needs_work:
+        caption += f"hpctune cannot tune {words.listed(uncounted)}: it found nothing to count progress by."
     title = "Energy by region" if metered else "Time by region"
     return Listing(units.marked(title, job.simulated), header, rows, caption.strip())
 
@@ -90,9 +93,10 @@ def virtual_node(job: JobSummary) -> Listing:
             ["Untuned", units.duration(account.untuned_time_s), units.joules(account.untuned_energy_j)],
         ]
         caption = (
-            "Unlike hardware, the model knows what the same work costs untuned. With {:.0f} W that no "
-            "meter covers, it makes the saving {:z.1f}% and the slowdown {:z.1f}%, before hpctune's overhead."
-        ).format(account.unmetered_w, *own)
+            "Unlike hardware, the model knows what the same work costs untuned. "
+            f"With {account.unmetered_w:.0f} W that no meter covers, "
+            f"and before hpctune's overhead, the run {words.modelled(*own)}."
+        )
     return Listing(
         "A check by the virtual node's model (simulated)", ["Work", "Time", "Energy"], rows, caption
     )
@@ -111,7 +115,7 @@ def domains(job: JobSummary) -> Listing:
         for domain, energy_j in energies.items()
     ]
     overlaps = any(row[-1] == "-" for row in rows)
-    caption = "A meter with no share overlaps others, and is left out of the total." * overlaps
+    caption = "A meter with no share overlaps others, and is left out of the total." if overlaps else ""
     return Listing(
         units.marked("Energy by meter", job.simulated), ["Meter", "Energy", "Share"], rows, caption
     )

@@ -1,19 +1,26 @@
-"""Power over time, with its phases, on the node that best stands for the job.
+"""Power and clocks over time, with the phases, on the node that best stands for the job.
 
 Only that node's samples are read, so a report's time does not grow with the job's node-hours.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from hpctune.analysis.job import JobSummary
 from hpctune.analysis.phases_reading import Labeller, label_nodes, read_node
 from hpctune.model.text import plain
 from hpctune.phases.job import JobPhases, NodePhases
+from hpctune.store.run_folder.clocks import limits_at
 from hpctune.store.run_folder.reader import Run
+from hpctune.store.run_folder.series import Floats
 from hpctune.views import units
 
-MIN_GAP_S = 2.0  # less may be only the time before the first reading
+MIN_GAP_S = 2.0  # A shorter gap may be only the time before the first reading.
+MAX_POINTS = 40_000  # of one line in a plot; an hour at 10 Hz keeps every sample
+CLOCK_STEP_S = 0.02
 
 
 class PowerHistory(NamedTuple):
@@ -21,6 +28,8 @@ class PowerHistory(NamedTuple):
     caption: str
     job_phases: JobPhases
     node: NodePhases
+    clock_s: Floats
+    clocks_mhz: dict[str, Floats]  # each axis's upper limit from those times on; empty if none was set
 
 
 def power_history(run: Run, job: JobSummary) -> PowerHistory | None:
@@ -39,4 +48,21 @@ def power_history(run: Run, job: JobSummary) -> PowerHistory | None:
     unlogged_s = summary.gap_s + max(0.0, job.nodes[name].runtime_s - found.typical.phases[-1].end_s)
     if unlogged_s >= MIN_GAP_S:
         caption += f" The log has no power for {units.duration(unlogged_s)}."
-    return PowerHistory(units.marked("Power over time", job.simulated), caption, found, found.typical)
+    clock_s = np.linspace(0, job.runtime_s, min(MAX_POINTS, math.ceil(job.runtime_s / CLOCK_STEP_S)) + 1)
+    clocks_mhz = _clocks_mhz(run, job, name, clock_s)
+    if clocks_mhz:
+        caption += " The clocks are the upper limits that hpctune set for the node's first rank."
+    title = units.marked("Power and clocks over time" if clocks_mhz else "Power over time", job.simulated)
+    return PowerHistory(title, caption, found, found.typical, clock_s, clocks_mhz)
+
+
+def _clocks_mhz(run: Run, job: JobSummary, node: str, time_s: Floats) -> dict[str, Floats]:
+    """While hpctune sets no limit, the node's own one holds: the highest step of the axis."""
+    if not job.changed_clocks:
+        return {}
+    grid = {key: steps for r in job.records if r.node == node for key, steps in r.grid.items() if steps}
+    return {
+        axis: np.nan_to_num(mhz, nan=max(grid[f"{axis}_mhz"]))
+        for axis, mhz in limits_at(run.files_of(node), run.started_unix_s, time_s).items()
+        if f"{axis}_mhz" in grid
+    }

@@ -1,20 +1,24 @@
 """The report of one run, in the terminal."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
 from hpctune.analysis.job import JobSummary
+from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run, open_run
 from hpctune.views import drawing, units
 from hpctune.views.console import make_console
-from hpctune.views.phases import label_colours, power_plot
+from hpctune.views.phases import bars, label_colours, plot_columns, power_plot
 from hpctune.views.report import headline, heat_map, listings
 from hpctune.views.report.power_history import PowerHistory, power_history
 from hpctune.views.tariff import Tariff
 
 MAX_HEAT_MAPS = 4
+CLOCK_BAR_HEIGHT = 0.85  # of its plot, which leaves a gap to the plot above
 # Each shade is a colour, and a glyph for where there are none.
 _SHADES = (
     ("░", "white on grey23"),
@@ -40,9 +44,13 @@ def draw_report(
     if history:
         drawing.heading(console, history.title)
         colours = label_colours(history.job_phases)
-        for line in power_plot(history.node, colours, console.width, console.options.ascii_only):
+        ascii_only = console.options.ascii_only
+        for line in (
+            *_clock_plots(history, console.width, ascii_only),
+            *power_plot(history.node, colours, console.width, ascii_only),
+        ):
             console.print(line, no_wrap=True, crop=True)
-        drawing.caption(console, f"{history.caption} `hpctune phases` lists them.")
+        drawing.caption(console, f"{history.caption} `hpctune phases` lists the phases.")
     for listing in listings.breakdowns(job):
         drawing.draw_listing(console, listing)
     _draw_heat_maps(console, job)
@@ -57,6 +65,22 @@ def _draw_first_screen(console: Console, run: Run, job: JobSummary, tariff: Tari
         console.print(Text(headline.SIMULATED_WARNING, "yellow"))
     console.print()
     drawing.draw_answers(console, headline.first_screen(job, tariff, run.replaced_runs))
+
+
+def _clock_plots(history: PowerHistory, width: int, ascii_only: bool) -> Iterator[Text]:
+    """Bars of each clock's mean limit, in the columns of the power plot below them."""
+    edges_s = np.linspace(0, history.node.phases[-1].end_s, plot_columns(width) + 1)
+    for axis, mhz in history.clocks_mhz.items():
+        cycles = np.interp(edges_s, history.clock_s, np.cumsum(mhz) * history.clock_s[1])
+        means = np.clip(np.diff(cycles) / np.diff(edges_s), mhz.min(), mhz.max())
+        bottom_mhz = 100 * int(0.009 * mhz.min())  # A round figure just below the lowest limit.
+        ticks = [
+            f"{units.gigahertz(int(mhz.max()))} GHz",
+            plain(axis)[:9],
+            f"{units.gigahertz(bottom_mhz)} GHz",
+        ]
+        shares = CLOCK_BAR_HEIGHT * (means - bottom_mhz) / (mhz.max() - bottom_mhz)
+        yield from bars(shares, ticks, ["grey62"] * len(shares), ascii_only)
 
 
 def _draw_heat_maps(console: Console, job: JobSummary) -> None:

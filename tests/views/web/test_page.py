@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from hpctune.cli.app import main
+from hpctune.model.settings import Setting
 from hpctune.store.run_folder.writer import RunWriter
 from tests.support.runs import node_data, write_node, write_run
 
@@ -41,6 +42,12 @@ addEventListener("load", async () => {
   document.documentElement.textContent = JSON.stringify(seen);
 });
 </script>"""
+
+
+def timeline_figure(tmp_path):
+    assert main(["report", str(tmp_path / "r"), "--html", str(tmp_path / "page.html")]) == 0
+    figures = re.search(r"Object.entries\((\{.*\})\)\) \{\n  Plotly", (tmp_path / "page.html").read_text())[1]
+    return json.loads(figures)["timeline"]
 
 
 @pytest.mark.needs("chromium")
@@ -95,6 +102,17 @@ def test_power_is_drawn_at_one_pace_although_the_log_slows_down(tmp_path):
     early = [((tick + 1) / 10, 0.1, "package-0", 100.0 + 80 * (tick % 2)) for tick in range(100)]
     late = [(second + 1.0, 1.0, "package-0", 140.0) for second in range(10, 30)]
     RunWriter(tmp_path / "r", record).flush(record, early + late, timeline)
-    assert main(["report", str(tmp_path / "r"), "--html", str(tmp_path / "page.html")]) == 0
-    figures = re.search(r"Object.entries\((\{.*\})\)\) \{\n  Plotly", (tmp_path / "page.html").read_text())[1]
-    assert json.loads(figures)["timeline"]["data"][0]["y"] == pytest.approx([140] * 31)
+    assert timeline_figure(tmp_path)["data"][0]["y"] == pytest.approx([140] * 31)
+
+
+def test_the_clocks_are_drawn_beside_the_power_and_the_nodes_own_is_its_highest(tmp_path):
+    record, power, _ = node_data()
+    timeline = [
+        (2.0, 0, None, Setting(core=1600)),
+        (5.0, 1, None, Setting(core=1200)),
+        (7.0, 0, None, Setting()),
+    ]
+    RunWriter(tmp_path / "r", record).flush(record, power, timeline)
+    lines = {line["name"]: line for line in timeline_figure(tmp_path)["data"]}
+    assert (lines["core clock"]["x"], lines["core clock"]["y"]) == ([0, 2, 7, 30], [2.4, 1.6, 2.4, 2.4])
+    assert lines["uncore clock"]["y"] == [2.4, 2.4]

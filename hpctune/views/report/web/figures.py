@@ -12,18 +12,18 @@ from hpctune.analysis.job.nodes import outliers
 from hpctune.model.text import plain
 from hpctune.phases.table import Phase
 from hpctune.store.run_folder.reader import Run
-from hpctune.store.run_folder.series import PowerSeries, read_overview
+from hpctune.store.run_folder.series import Floats, PowerSeries, read_overview
 from hpctune.views import units
 from hpctune.views.phases import label_colours
-from hpctune.views.report.power_history import PowerHistory
+from hpctune.views.report.power_history import MAX_POINTS, PowerHistory
 
-MAX_POINTS = 40_000  # of one line; an hour at 10 Hz keeps every sample
 PACE_SAMPLES = 11  # that show how often power is logged
 MAX_OUTLIER_LINES = 3
 MAX_PHASES = 10_000
 MIN_FLAME_SHARE = 0.0005
 MAX_FLAME_DEPTH = 100
 FLAME_ROW_PIXELS = 26
+CLOCK_COLOURS = {"core": "#0b5394", "uncore": "#b45f06", "gpu": "#38761d"}
 
 Figure = dict[str, Any]
 _LAYOUT = {"font": {"family": "system-ui, sans-serif"}, "paper_bgcolor": "#fff", "plot_bgcolor": "#fff"}
@@ -37,7 +37,7 @@ def _label(text: str, length: int = 200) -> str:
 
 
 def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
-    """The typical node's power and domains, any outliers' power, and a band of phases on the same axis."""
+    """The typical node's power, any outliers' power, its clocks and its phases, over one axis of time."""
     name = history.node.summary.node
     power = read_overview(run.files_of(name), run.started_unix_s, job.runtime_s)
     lines = [
@@ -54,6 +54,9 @@ def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
                 read_overview(run.files_of(outlier), run.started_unix_s, job.runtime_s).total,
             )
         )
+    if job.power_cap:
+        lines.append(_cap_line(job.power_cap.watts, job.nodes[name].offset_w, job.runtime_s))
+    clocks = [_clock_line(axis, history.clock_s, mhz) for axis, mhz in history.clocks_mhz.items()]
     by_label: dict[str, list[Phase]] = defaultdict(list)
     for phase in sorted(history.node.phases, key=lambda phase: -phase.duration_s)[:MAX_PHASES]:
         by_label[phase.label].append(phase)
@@ -63,20 +66,25 @@ def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
         _band(label, phases, origin_s, colours[label], job.simulated) for label, phases in by_label.items()
     ]
     return {
-        "data": lines + bands,
+        "data": lines + clocks + bands,
         "layout": _LAYOUT
         | {
-            "height": 460,
+            "height": 620 if clocks else 460,
             "margin": {"t": 30, "r": 10, "b": 50, "l": 60},
             "barmode": "overlay",
-            "legend": {"orientation": "h", "y": -0.18},
+            "legend": {"orientation": "h", "y": -0.14},
             "xaxis": {"title": {"text": "seconds"}, "anchor": "y2", "zeroline": False},
             "yaxis": {
                 "title": {"text": units.marked("watts", job.simulated)},
-                "domain": [0.12, 1],
+                "domain": [0.42 if clocks else 0.12, 1],
                 "rangemode": "tozero",
             },
             "yaxis2": {"domain": [0, 0.08], "visible": False, "fixedrange": True},
+            "yaxis3": {
+                "title": {"text": "clock limit, GHz"},
+                "domain": [0.12, 0.37],
+                "visible": bool(clocks),
+            },
         },
     }
 
@@ -105,6 +113,26 @@ def _line(name: str, series: PowerSeries) -> Figure:
         "y": [None if w != w else w for w in np.append(watts, watts[-1:]).round(2).tolist()],
         "line": {"width": 1, "shape": "hv"},
         "hovertemplate": "%{y:.1f} W at %{x:.1f} s",
+    }
+
+
+def _cap_line(cap_w: float, offset_w: float, end_s: float) -> Figure:
+    """The plot shows metered power, so the part of the cap that no meter sees is taken off."""
+    name = f"cap, less {offset_w:.0f} W unmetered" if offset_w else "cap"
+    line = {"color": "#c0392b", "dash": "dash", "width": 1.5}
+    return {"mode": "lines", "name": name, "x": [0, end_s], "y": [cap_w - offset_w] * 2, "line": line}
+
+
+def _clock_line(axis: str, time_s: Floats, mhz: Floats) -> Figure:
+    corners = np.append(np.flatnonzero(np.diff(mhz, prepend=0)), len(mhz) - 1)
+    return {
+        "mode": "lines",
+        "name": _label(f"{axis} clock", 60),
+        "yaxis": "y3",
+        "x": time_s[corners].round(3).tolist(),
+        "y": (mhz[corners] / 1000).tolist(),
+        "line": {"width": 1.5, "shape": "hv", "color": CLOCK_COLOURS.get(axis)},
+        "hovertemplate": "%{y:.2f} GHz from %{x:.1f} s",
     }
 
 

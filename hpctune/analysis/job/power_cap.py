@@ -1,0 +1,39 @@
+"""How well a job kept its power cap."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hpctune.store.records import NodeRecord
+
+TOLERANCE = 1.02  # of the cap, as in the nodes' own count of the time over it
+MAX_SHARE_OVER = (
+    0.1  # The first seconds of a short job may be over the cap, before the clocks have come down.
+)
+
+
+class PowerCap(NamedTuple):
+    """Of the average node, with its power offset. A node with no meter measures neither of the last two."""
+
+    watts: float
+    mean_w: float | None
+    share_over: float | None
+
+    @property
+    def is_held(self) -> bool:
+        if self.mean_w is None or self.share_over is None:
+            return False
+        return self.mean_w <= TOLERANCE * self.watts and self.share_over <= MAX_SHARE_OVER
+
+
+def power_cap(records: Iterable[NodeRecord]) -> PowerCap | None:
+    caps = [record.power_cap for record in records if record.power_cap]
+    if not caps:
+        return None
+    capped_s = sum(cap.capped_s for cap in caps)
+    if capped_s <= 0:
+        return PowerCap(caps[0].watts, None, None)
+    return PowerCap(
+        watts=round(sum(cap.watts * cap.capped_s for cap in caps) / capped_s, 3),
+        mean_w=sum(cap.energy_j for cap in caps) / capped_s,
+        share_over=min(1.0, sum(cap.over_s for cap in caps) / capped_s),
+    )

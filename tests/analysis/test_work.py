@@ -1,0 +1,42 @@
+import pytest
+
+from hpctune.analysis.job import JobSummary
+from hpctune.store.records import RegionRecord
+from tests.support.runs import STARTED_UNIX_S, make_record
+
+
+def node(name="n1", ranks=(0,), regions=(), **fields):
+    return make_record(
+        name, ranks=list(ranks), runtime_s=100, energy_j=20_000, regions=list(regions), **fields
+    )
+
+
+def region(name, time_s, unit, per_s, counted_s):
+    return RegionRecord((name,), time_s, 200 * time_s, unit, per_s * counted_s, 9, counted_s)
+
+
+@pytest.mark.parametrize("counted_s", [8, 80, 320], ids=["sampled", "one rank", "four ranks"])
+def test_the_steps_do_not_grow_with_the_ranks_or_nodes_but_their_energy_does(counted_s):
+    regions = [region("solve", 80, "call of step", 5, counted_s)]
+    work = JobSummary([node(ranks=range(4), regions=regions), node("n2", range(4, 8), regions)]).work
+    assert work == ("call of step", 400, 5, 80, True)
+
+
+def test_one_counter_adds_up_over_regions_but_visits_of_different_regions_do_not():
+    def work(unit):
+        return JobSummary([node(regions=[region("a", 60, unit, 2, 30), region("b", 40, unit, 1, 40)])]).work
+
+    assert work("progress mark")[:2] == ("progress mark", 160)
+    assert work("visit")[:3] == ("call of a", 120, 1.2)
+    assert work("instruction outside waits") is None
+
+
+def test_a_whole_count_beats_an_estimate_and_adds_up_over_the_agents_of_a_node():
+    first = node(regions=[region("a", 60, "call of f", 9, 30)], work_totals={"step": 30})
+    later = node(work_totals={"step": 20}, started_unix_s=STARTED_UNIX_S + 100)
+    assert JobSummary([first, later]).work == ("step", 50, 0.25, 800, False)
+
+
+def test_a_step_has_no_joules_where_a_meter_or_a_node_is_missing():
+    for fields in {"energy_partial": True}, {"node_count": 2}:
+        assert JobSummary([node(work_totals={"step": 30}, **fields)]).work[1:4] == (30, 0.3, None)
