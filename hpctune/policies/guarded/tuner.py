@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -81,7 +81,7 @@ class GuardedTuner(Tuner):
 
     def bases(self, outlook: Outlook) -> Iterator[Settings]:
         """All regions buy time at one price: the lowest at which they keep within the allowed loss."""
-        self._outlook, self._prospects = outlook, self._assess(outlook)
+        self.assess(outlook, OBJECTIVES[self._options.objective])
         costs = self._costs(outlook, measured_only=True)
         choices: list[tuple[float, Choice]] = []
         for price in PRICES:
@@ -106,11 +106,17 @@ class GuardedTuner(Tuner):
         return float(max(0.0, forgone_w) / price_w) if price_w else 0.0
 
     def trials(self, outlook: Outlook, base: Settings, count: int, max_loss: float) -> list[Settings]:
+        return self.trials_at(self._lasting_price(outlook), outlook, base, count, max_loss)
+
+    def trials_at(
+        self, price: float, outlook: Outlook, base: Settings, count: int, max_loss: float
+    ) -> list[Settings]:
+        """A power cap sets the price of time itself. Under a low cap it is negative, down to -1."""
         arms = self._arms
         affordable = arms.worst_losses(outlook.worst_case) <= max_loss
         affordable[REFERENCE] = False
         affordable[TOP] &= self._top_differs(outlook)
-        price = self._lasting_price(outlook) * self._mean_w()
+        price *= self._mean_w()
         wanted = {
             path: worthwhile_trials(
                 each,
@@ -146,12 +152,20 @@ class GuardedTuner(Tuner):
             for _, _, path, arm in queue[:count]
         ]
 
-    def _assess(self, outlook: Outlook) -> dict[CallPath, Prospects]:
-        worst_losses, exponent = (
-            self._arms.worst_losses(outlook.worst_case),
-            OBJECTIVES[self._options.objective],
-        )
-        return {
+    def choices_at(self, prices: Iterable[float], outlook: Outlook) -> list[Choice]:
+        """What is believed best at each price of time, tried or not. Call `assess` first."""
+        costs = self._costs(outlook, measured_only=False)
+        return [self._cheapest(costs, price, outlook) for price in prices]
+
+    @property
+    def arms(self) -> Arms:
+        return self._arms
+
+    def assess(self, outlook: Outlook, exponent: int) -> dict[CallPath, Prospects]:
+        """The objective is energy times time to the power of `exponent`."""
+        worst_losses = self._arms.worst_losses(outlook.worst_case)
+        self._outlook = outlook
+        self._prospects = {
             path: prospects(
                 phase,
                 self._top_differs(outlook),
@@ -161,6 +175,7 @@ class GuardedTuner(Tuner):
             )
             for path, phase in self._current.items()
         }
+        return self._prospects
 
     def _top_differs(self, outlook: Outlook) -> bool:
         return outlook.are_coupled or outlook.worst_case.core_scale < 1
