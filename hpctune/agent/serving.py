@@ -102,6 +102,8 @@ class Server:
             self._sample_s = _aligned_s(node, sampled_s, 1 / rate_hz)
             node.sample_power()
         node.settle(due_beat_s)
+        while node.alerts and self._ranks:
+            _send(next(iter(self._ranks)), messages.Alert(node.alerts.pop(0)))
         if self._held and not node.driver.is_starting:
             node.driver.settle(now_s)
         while self._held and not node.driver.is_starting:

@@ -36,10 +36,12 @@ class Hello(_Message):
 
 
 class Program(_Message):
-    """Sent once the rank has spent some time in one program, which a launcher script does not."""
+    """What the job is filed under. A script's name follows its first program's if it goes on to a second."""
 
     build_id: str
     name: str
+    command: str = ""  # a digest of the command line, its folder and the number of ranks
+    script_ids: list[str] = []  # the build ids of the scripts that started this program
 
 
 class Costs(NamedTuple):
@@ -104,6 +106,12 @@ class ClocksSet(_Message):
     """Or known not to be. A program that was held for them may start."""
 
 
+class Alert(_Message):
+    """A line for the job's standard error that cannot wait until the job ends."""
+
+    line: str
+
+
 class Farewell(_Message):
     """The wrapper may end, once it has printed these lines."""
 
@@ -112,7 +120,7 @@ class Farewell(_Message):
 
 _OfTheEnd = FollowersEnded | Stopping | Cancelled | WrapperLeaves | Goodbye
 FromWatcher = FromRank | Hello | Program | Sampled | Followed | Noticed | LaunchesByItself | _OfTheEnd
-FromAgent = ClocksSet | Farewell
+FromAgent = ClocksSet | Alert | Farewell
 Incoming = TypeVar("Incoming")
 
 

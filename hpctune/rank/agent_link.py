@@ -54,13 +54,19 @@ def repair_node() -> None:
 
 def _start_agent(rendezvous: Rendezvous) -> None:
     """It gets its socket already listening, as stdin, so no rank waits for it to load."""
+    import subprocess  # Only the node's first watcher pays for the import.
+
     rendezvous.folder.mkdir(mode=0o700, exist_ok=True)
     rendezvous.agent_socket.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(rendezvous.agent_socket))
         listener.listen(4096)
-        files: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, listener.fileno(), 0)]
-        if not os.environ.get("HPCTUNE_DEBUG"):  # a launcher waits for all who hold the job's stderr
-            files.append((os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0))
-        command = [sys.executable, "-E", "-P", "-m", "hpctune", "_agent"]
-        os.posix_spawn(command[0], command, os.environ | _AGENT_ENVIRONMENT, file_actions=files, setsid=True)
+        # Unlike os.posix_spawn, this can start a new session under conda's Python too.
+        subprocess.Popen(
+            [sys.executable, "-E", "-P", "-m", "hpctune", "_agent"],
+            stdin=listener.fileno(),
+            # A launcher waits for every process that holds the job's stderr.
+            stderr=None if os.environ.get("HPCTUNE_DEBUG") else subprocess.DEVNULL,
+            env=os.environ | _AGENT_ENVIRONMENT,
+            start_new_session=True,
+        )

@@ -5,8 +5,10 @@ import fcntl
 import os
 import struct
 
+from hpctune.sampling.memory import libc
 from hpctune.sampling.threads import read_proc_file
 
+_SYS_PIDFD_OPEN = 434  # on x86-64 and aarch64
 # From linux/pidfd.h: _IOWR(0xFF, 11, struct pidfd_info), whose first 64 bytes start with `mask` and end with
 # `exit_code`. Linux fills that in since 6.15.
 PIDFD_GET_INFO = 0xC040FF0B
@@ -25,9 +27,8 @@ class ExitStatus:
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._pidfd: int | None = None
-        with contextlib.suppress(OSError, AttributeError):  # a Python built for an old kernel lacks the call
-            self._pidfd = os.pidfd_open(pid)
+        pidfd = libc.syscall(_SYS_PIDFD_OPEN, pid, 0)  # Conda's Python has no os.pidfd_open.
+        self._pidfd: int | None = pidfd if pidfd >= 0 else None
 
     def take(self) -> int | None:
         """Older kernels tell only until the parent has collected it, so they mostly give None."""

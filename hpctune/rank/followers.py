@@ -1,4 +1,7 @@
-"""The ranks that became their program with no Python, and take their settings from an observed one."""
+"""The ranks that have no watcher, and take their settings from an observed one.
+
+They are the ranks that the start script replaced by their program, or the workers of torchrun and its like.
+"""
 
 import contextlib
 import os
@@ -11,6 +14,7 @@ from hpctune.model.notices import Notice
 from hpctune.protocol import messages
 from hpctune.rank.exit_status import ExitStatus
 from hpctune.rank.notes import Note, read_notes
+from hpctune.rank.workers import Workers
 from hpctune.sampling.marks import has_marks
 from hpctune.sampling.threads import process_tree, read_proc_file, read_status, thread_ids
 
@@ -19,13 +23,14 @@ SURVEYS_S = 40.0  # programs bind their threads and exec one another early; late
 SETTLED_S = 2.0  # a program that differs for this long is not just slower to start
 READS_PER_S = 8.0  # of the followers' waiting times
 MAX_PROMOTED = 3
+DATA_LOADER_NAME = b"pt_data_worker\n"  # what PyTorch calls the processes of a DataLoader
 
 
 @dataclass(eq=False)
 class Follower:
     note: Note
     pid: int  # of its busiest process, which behind a script is not the first
-    exit_status: ExitStatus
+    exit_status: ExitStatus | None  # None for a worker, whose launcher decides whether the job has failed
     cpus: frozenset[int] = frozenset()
     leader: int | None = None
     is_placed: bool = False  # by a look at it, and not by what most others do
@@ -44,7 +49,8 @@ class Follower:
 
 def busiest_process(pid: int) -> int:
     tree = process_tree(pid)
-    return max(tree, key=lambda each: tree[each].cpu_ticks, default=pid)
+    working = [each for each in tree if read_proc_file(f"{each}/comm") != DATA_LOADER_NAME]
+    return max(working, key=lambda each: tree[each].cpu_ticks, default=pid)
 
 
 def program_of(pid: int) -> str:
@@ -64,11 +70,13 @@ class Followers:
         send: Callable[[messages.FromWatcher], None],
         promote: Callable[[Follower], bool],
         now_s: float,
+        workers: Workers | None = None,
     ) -> None:
         self.running: list[Follower] = []
         self.leader_rank, self._leader_pid = leader
         self.leader_program = ""
         self._claim, self._send, self._promote = claim, send, promote
+        self._workers = workers
         self._start_s = self._read_s = now_s
         self._survey_s = now_s
         self._marks_s = [now_s + SETTLED_S, now_s + SURVEYS_S / 2]
@@ -79,6 +87,10 @@ class Followers:
         self._usual: int | None = self.leader_rank
 
     def tend(self, now_s: float) -> None:
+        if self._workers and (found := self._workers.find_new(now_s)):
+            self.drop_ended()  # A launcher may have started them again under the same numbers.
+            self._add([Follower(note, note.pid, None, leader=self._usual) for note in found])
+            self._start_s = self._survey_s = now_s
         if now_s >= self._survey_s:
             age_s = now_s - self._start_s
             self._survey_s = now_s + min(max(FIRST_SURVEY_S, age_s / 2), SURVEYS_S)
@@ -101,12 +113,16 @@ class Followers:
 
     def admit(self) -> list[Follower]:
         notes = [note for note in read_notes(self._claim) if note not in self._admitted]
-        self._admitted.update(notes)
         newcomers = [Follower(note, note.pid, ExitStatus(note.pid), leader=self._usual) for note in notes]
-        if newcomers:
-            self._send(messages.Followed([(each.rank, each.note.local_rank) for each in newcomers]))
-        self.running += newcomers
+        self._add(newcomers)
         return newcomers
+
+    def _add(self, newcomers: list[Follower]) -> None:
+        known = {note.rank for note in self._admitted}
+        if joined := [(each.rank, each.note.local_rank) for each in newcomers if each.rank not in known]:
+            self._send(messages.Followed(joined))
+        self._admitted.update(each.note for each in newcomers)
+        self.running += newcomers
 
     def admit_waiting(self) -> None:
         """They are still the start script, so only their CPUs tell anything."""
@@ -116,12 +132,13 @@ class Followers:
                 self._send(RankSeen(follower.rank, follower.cpus, follower.leader))
 
     def drop_ended(self) -> None:
-        ended = [follower for follower in self.running if follower.has_ended]
+        """The run ends with the launcher, even if that leaves workers behind."""
+        lacks_launcher = self._workers is not None and read_status(self._leader_pid) is None
+        ended = [each for each in self.running if each.has_ended or (lacks_launcher and not each.exit_status)]
         for follower in ended:
             self.running.remove(follower)
             self._send(RankLeft(follower.rank))
-        if ended:
-            taken = [follower.exit_status.take() for follower in ended]
+        if taken := [follower.exit_status.take() for follower in ended if follower.exit_status]:
             self._send(
                 messages.FollowersEnded([each for each in taken if each is not None], taken.count(None))
             )

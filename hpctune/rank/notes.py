@@ -39,14 +39,15 @@ def let_start(claim: str) -> None:
 
 def stop_inviting(claim: str) -> None:
     """Every rank that has become a follower has its note in place after this."""
-    with contextlib.suppress(OSError):
-        os.rmdir(f"{claim}.notes/go")
+    if claim:
+        with contextlib.suppress(OSError):
+            os.rmdir(f"{claim}.notes/go")
 
 
 def read_notes(claim: str) -> list[Note]:
     notes = []
     with contextlib.suppress(OSError):
-        for name in os.listdir(f"{claim}.notes"):
+        for name in os.listdir(f"{claim}.notes") if claim else ():
             with contextlib.suppress(ValueError):
                 pid, rank, local_rank = map(int, name.split())
                 notes.append(Note(pid, rank, local_rank))
@@ -64,6 +65,8 @@ def give_up(claim: str, owner: int) -> None:
 
 def clear_ended_launches(claim: str) -> None:
     """Removes what other launches have left: their marks, and the claims of killed wrappers."""
+    if not claim:
+        return
     with contextlib.suppress(OSError), os.scandir(os.path.dirname(os.path.dirname(claim))) as launches:
         for launch in launches:
             with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ import msgspec
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import CallPath, Setting
 from hpctune.store import codec, learned_folder
-from hpctune.store.learned_merging import merged
+from hpctune.store.learned_merging import case_of_command, merged
 from hpctune.store.learned_reading import read_versioned
 from hpctune.store.learned_records import Case, LearnedFile, TuningModel
 from hpctune.store.whole import cannot_write, write_whole
@@ -66,6 +66,19 @@ def load_with_the_sites(build_id: str, cpu_model: str, site_folder: str) -> list
     return list(cases.values())
 
 
+def load_for_command(build_ids: list[str], command: str, cpu_model: str, site_folder: str) -> list[Case]:
+    """A job may be filed under its first program, or under a script that goes on to run others.
+
+    This gives the cases of the one that last ran this command, or else of the first that has any.
+    """
+
+    def preference(cases: list[Case]) -> tuple[float, bool]:
+        same = case_of_command(cases, command)
+        return (same.used_unix_s if same else 0.0), bool(cases)
+
+    return max((load_with_the_sites(each, cpu_model, site_folder) for each in build_ids), key=preference)
+
+
 def save(
     build_id: str, cpu_model: str, program: str, case: Case, run_id: str = "", has_ended: bool = True
 ) -> None:
@@ -95,9 +108,11 @@ def find(wanted: str | None) -> list[Path]:
 
     def is_for_program(path: Path) -> bool:
         try:
-            return os.path.basename(read_file(path).program) == os.path.basename(wanted)
+            program = read_file(path).program
         except HpctuneError:
             return False
+        # "python3.11 train.py" also goes by its script alone, and "python3.11 -m app" by its module.
+        return os.path.basename(wanted) in (program, program.partition(" ")[2].removeprefix("-m "))
 
     found = [path for path in files if path.stem == wanted] or list(filter(is_for_program, files))
     if not found:

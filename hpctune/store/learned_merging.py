@@ -12,6 +12,7 @@ MAX_CASES = 200  # of one program; those unused for longest go first
 MAX_MAPS = 512  # of each policy in one case; likewise
 MAX_PHASES = 8  # of one region; likewise
 MAX_SETTINGS = 48  # of one phase; those with the least evidence go first
+MAX_COMMANDS = 32  # of one case; the oldest go first
 AGEING = 0.95  # the weight that stored evidence keeps when a run adds to it
 SAME_PHASE_LOG_WATTS = 0.04
 SAME_INPUT_LOG_TIME = 0.3
@@ -33,6 +34,7 @@ def merged(cases: list[Case], new: Case) -> list[Case]:
         # The new case must count as the latest, even if the clock of its node is behind.
         used_unix_s=max([new.used_unix_s, *(case.used_unix_s + 1e-3 for case in cases)]),
         runtime_s=new.runtime_s or old.runtime_s,
+        commands=list(dict.fromkeys(new.commands + old.commands))[:MAX_COMMANDS],
     )
     others = sorted((other for other in cases if other is not old), key=lambda other: other.used_unix_s)
     return [*others, case][-MAX_CASES:]
@@ -54,6 +56,8 @@ def name_among(cases: list[Case], new: Case) -> str:
     """
     if new.is_named or not new.memories:
         return new.name
+    if new.commands and (same := case_of_command(cases, new.commands[0])):
+        return same.name
     alike = {
         case.name: distance
         for case in cases
@@ -64,6 +68,12 @@ def name_among(cases: list[Case], new: Case) -> str:
     if not any(case.name == new.name and case.memories for case in cases):
         return new.name
     return unused_name(cases)
+
+
+def case_of_command(cases: list[Case], command: str) -> Case | None:
+    """The command line is better evidence than pace and power, which also depend on the node's load."""
+    fitting = [case for case in cases if command in case.commands and not case.is_named]
+    return max(fitting, key=lambda case: case.used_unix_s, default=None)
 
 
 def unused_name(cases: list[Case]) -> str:

@@ -74,6 +74,7 @@ class Case(Struct, frozen=True):
     saved_j: float = 0.0  # as those runs measured it
     used_unix_s: UnixTime = 0.0
     runtime_s: float = 0.0  # of the latest run
+    commands: list[str] = []  # digests of the command lines of its runs, the latest first
 
     def chosen_settings(self) -> dict[CallPath, Setting]:
         """Each region's setting: `guarded`'s for its longest phase, else that of `paper`'s first rank."""

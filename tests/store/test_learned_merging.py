@@ -86,3 +86,12 @@ def test_a_region_keeps_its_latest_phases_and_takes_the_setting_of_the_longest()
 def test_a_run_joins_the_case_that_it_resembles(new, name):
     stored = [run_of(memory()), run_of(memory(log_time=-1.0), name="big", is_named=True)]
     assert name_among(stored, new) == name
+
+
+def test_one_command_is_one_case_however_loaded_its_node_was():
+    cases = []
+    for number, log_time in enumerate([-3.0, -2.2, -2.9, -1.6, -3.0, -2.4]):
+        run = run_of(memory(log_time=log_time), name=f"input {number + 1}", commands=["same"])
+        cases = merged(cases, replace(run, name=name_among(cases, run)))
+    assert [(case.name, case.runs, case.commands) for case in cases] == [("input 1", 6, ["same"])]
+    assert name_among(cases, run_of(memory(log_time=-1.0), commands=["other"])) == "input 2"
