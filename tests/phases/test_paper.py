@@ -2,7 +2,6 @@ from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
-import ruptures
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
@@ -34,17 +33,18 @@ def statistics(watts):
 
 def test_the_cusum_statistic_is_the_root_of_the_drop_in_squared_error():
     watts = np.random.default_rng(0).normal(0, 1, 50)
-    cost = ruptures.costs.CostL2().fit(watts)
-    drops = {
-        split: cost.error(5, 45) - cost.error(5, split) - cost.error(split, 45) for split in range(6, 45)
-    }
+
+    def error(start, end):
+        return (end - start) * watts[start:end].var()
+
+    drops = {split: error(5, 45) - error(5, split) - error(split, 45) for split in range(6, 45)}
     statistic, split = best_split(prefix(watts), 5, 45)
     assert (split, statistic**2) == (max(drops, key=drops.get), pytest.approx(max(drops.values())))
 
 
 def test_wild_segmentation_finds_a_short_burst_as_the_exact_search_does():
     watts = np.repeat([0.0, 5, -5, 0], [300, 6, 6, 300]) + np.random.default_rng(1).normal(0, 1, 612)
-    exact = ruptures.KernelCPD("linear").fit(watts).predict(n_bkps=3)
+    exact = pytest.importorskip("ruptures").KernelCPD("linear").fit(watts).predict(n_bkps=3)
     assert wild_binary_segmentation(watts).tolist() == [0, *exact] == [0, 300, 306, 312, 612]
 
 

@@ -1,5 +1,7 @@
 """Cutting and naming with no model, with the faults that users met in other tools."""
 
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,6 +15,10 @@ from hpctune.phases.segmentation.merging import segment
 from hpctune.phases.series import PowerTrace
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+needs_ruptures = pytest.mark.skipif(sys.version_info >= (3, 14), reason="ruptures has no release for it")
+EVERY_DETECTOR = [
+    pytest.param(name, marks=() if name in ("merge", "wild") else needs_ruptures) for name in DETECTOR_NAMES
+]
 
 
 def noise(deviation, samples):
@@ -33,7 +39,7 @@ def test_an_empty_trace_has_no_phases_and_says_so():
     assert "no power samples" in result["notices"][0]
 
 
-@pytest.mark.parametrize("detector", DETECTOR_NAMES)
+@pytest.mark.parametrize("detector", EVERY_DETECTOR)
 @pytest.mark.parametrize(
     ("samples", "watts"), [(1, 100), (2, 100), (5, 100), (9, 100), (500, 150), (500, 0), (60, 0.1)]
 )
@@ -41,11 +47,17 @@ def test_a_short_or_constant_trace_is_one_segment(detector, samples, watts):
     assert DETECTORS[detector](np.full(samples, float(watts))).tolist() == [0, samples]
 
 
-@pytest.mark.parametrize("detector", DETECTORS)
+@pytest.mark.parametrize("detector", EVERY_DETECTOR)
 def test_every_detector_finds_clear_steps(detector):
     watts = np.repeat([100.0, 160, 120], [70, 50, 80]) + noise(2, 200)
     off = np.abs(DETECTORS[detector](watts)[:, None] - [0, 70, 120, 200])
     assert max(*off.min(axis=0), *off.min(axis=1)) <= (2 if detector == "bottomup" else 0)
+
+
+def test_without_ruptures_its_detectors_are_refused_in_one_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ruptures", None)
+    with pytest.raises(api.HpctuneError, match="needs ruptures"):
+        DETECTORS["pelt"](np.ones(10))
 
 
 def test_missing_readings_are_counted_and_keep_their_place():

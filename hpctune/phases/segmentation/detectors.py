@@ -21,8 +21,12 @@ def bic_penalty(watts: Floats) -> float:
 
 
 def _from_ruptures(search: str, watts: Floats, **options: object) -> Indices:
-    import ruptures  # takes a second
-
+    try:
+        import ruptures  # The import takes a second, and few commands need it.
+    except ModuleNotFoundError as error:
+        raise HpctuneError(
+            "this detector needs ruptures, which installs only on Python 3.13 or older: use --detector merge."
+        ) from error
     if len(watts) > MAX_RUPTURES_SAMPLES:
         raise HpctuneError(
             f"this detector is too slow for over {MAX_RUPTURES_SAMPLES:,} samples: use --detector merge."
