@@ -41,7 +41,9 @@ def as_git_url(folder):
 
 
 @pytest.mark.needs(*TOOLS, "git")
-@pytest.mark.parametrize(("source", "version"), [(as_wheel, "3.13"), (as_git_url, "3.11")])
+@pytest.mark.parametrize(
+    ("source", "version"), [(as_wheel, "3.13"), pytest.param(as_git_url, "3.11", marks=pytest.mark.long)]
+)
 def test_a_clean_install_runs_the_demo_and_a_slurm_job(slurm, tmp_path, source, version):
     home, python = tmp_path / "a folder", interpreter(version)
     subprocess.run([*UV, "venv", "--python", python, home], check=True)

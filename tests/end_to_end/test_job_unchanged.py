@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -64,19 +63,19 @@ for step in {1..20}; do
 done
 """
 LAMMPS = f"exec lmp -in {MELT} -var steps 100 -log none > >(grep -A2 '^ *Step')"
-long = pytest.mark.long
+long, needs = pytest.mark.long, pytest.mark.needs
 PROGRAMS = {
     "dd": (["dd", "if=/dev/urandom", "of=/dev/null", "bs=16M", "count=8", "status=noxfer"], ()),
     "python -u": ([sys.executable, "-u", "-c", "for step in range(150): print(f'{step:<999999}')"], ()),
     "python signals": ([sys.executable, "-c", PYTHON_SIGNALS], ()),
-    "perl": (["perl", "-e", PERL], ()),
-    "node": (["node", "-e", NODE], ()),
-    "java": (["java", "Faults.java"], long),
+    "perl": (["perl", "-e", PERL], needs("perl")),
+    "node": (["node", "-e", NODE], needs("node")),
+    "java": (["java", "Faults.java"], (long, needs("java"))),
     "bash": (["bash", "-c", BASH], long),
     "pipeline": (["sh", "-c", "seq 2000000 | sort -r --parallel=2 | gzip -1 | tee saved | gzip -d"], long),
     "copies": (["sh", "-c", "seq 9000000 >a; cp a b; cat a b >c; dd if=c bs=64M status=noxfer"], long),
-    "xz": (["sh", "-c", "seq 3000000 >a; exec xz -1 -T2 a"], long),
-    "lammps": (["bash", "-c", LAMMPS], long),
+    "xz": (["sh", "-c", "seq 3000000 >a; exec xz -1 -T2 a"], (long, needs("xz"))),
+    "lammps": (["bash", "-c", LAMMPS], (long, needs("lmp"))),
 }
 
 
@@ -133,8 +132,6 @@ def calls(tmp_path_factory):
     "command", [pytest.param(command, id=name, marks=marks) for name, (command, marks) in PROGRAMS.items()]
 )
 def test_a_real_program_is_unchanged(command, tmp_path):
-    if not shutil.which(tool := "lmp" if LAMMPS in command else command[0]):
-        pytest.skip(f"needs {tool}")
     assert assert_unchanged(command, tmp_path).status in (0, 3, 4, 5, -15)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.jobs import EXAMPLES, MELT, as_json, compile_c, records, run, shares, wrap
-from tests.support.slurm import MPI_ENVIRONMENT
+from tests.support.slurm import MPI_ENVIRONMENT, wait_for
 
 PROGRAMS = Path(__file__).with_name("programs")
 pytestmark = pytest.mark.needs("gcc")
@@ -80,11 +80,24 @@ def test_openmp_work_belongs_to_the_function_that_opened_it(tmp_path, monkeypatc
     assert run(*wrap(tmp_path / "r"), compile_c(PROGRAMS / "threads.c", tmp_path, "-fopenmp")).returncode == 0
     (record,) = records(tmp_path / "r")
     assert {region.path for region in record.regions} == {("main", "pressure"), ("main", "velocity")}
-    assert all(region.windows for region in record.regions)
     total_s = sum(stack.time_s for stack in record.stacks)
     for name in "pressure", "velocity":
         under_s = sum(stack.time_s for stack in record.stacks if stack.path[:2] == ("main", name))
         assert under_s / total_s == pytest.approx(0.5, abs=0.12)
+
+
+@pytest.mark.long
+def test_functions_that_open_openmp_regions_are_measured(tmp_path, monkeypatch):
+    """Uneven visits, as on a busy machine, delay the choice of a measure of work, so the job waits for it."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    folder, program = tmp_path / "r", compile_c(PROGRAMS / "threads.c", tmp_path, "-fopenmp")
+
+    def measured():
+        regions = records(folder)[0].regions if any(folder.glob("nodes/*.json")) else []
+        return {region.path[-1] for region in regions if region.windows}
+
+    with subprocess.Popen([*wrap(folder), program], stdin=subprocess.PIPE):
+        wait_for(lambda: measured() == {"pressure", "velocity"}, "windows of both regions", limit_s=120)
 
 
 @pytest.mark.needs("mpirun", "lmp")

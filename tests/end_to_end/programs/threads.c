@@ -1,4 +1,5 @@
-/* Two functions that each open OpenMP regions. */
+/* Two functions that each open OpenMP regions. It runs for twelve rounds, and then until its input ends. */
+#include <poll.h>
 #include <stdio.h>
 
 #define SOLVER(name)                                                                \
@@ -19,7 +20,8 @@ SOLVER(velocity)
 int main(void)
 {
     unsigned long sum = 0;
-    for (int round = 0; round < 12; round++)
+    struct pollfd input = {.fd = 0, .events = POLLIN};
+    for (int round = 0; round < 12 || !poll(&input, 1, 0); round++)
         sum = velocity(pressure(sum));
     printf("%lu\n", sum);
 }
