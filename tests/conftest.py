@@ -15,9 +15,33 @@ from tests.support.slurm import cluster
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 
+TESTS = Path(__file__).parent
+# What `--quick` leaves out: tests that start real jobs or daemons, and those that compute for seconds.
+NOT_QUICK = (
+    "agent", "doctor", "end_to_end", "faults", "gpus", "kernel", "privileged", "protocol", "rank", "release",
+    "test_examples.py", "sampling/python/test_frames.py", "sampling/test_marks.py", "simulation/virtual",
+    "control/test_account.py", "control/test_bound.py", "control/test_many_nodes.py", "policies/guarded",
+    "phases/test_commands.py", "phases/test_model_file.py", "power_logs/test_pieces.py",
+)  # fmt: skip
+
 # A shell starts a background command with these ignored, and the tests' jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the tests that start no job and are fast")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and any(collection_path == TESTS / name for name in NOT_QUICK):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not any(map(item.get_closest_marker, ("needs", "long")))]
 
 
 def pytest_runtest_setup(item):
