@@ -26,14 +26,15 @@ import msgspec
 from benchmarks.agreement import CODES
 from hpctune.config.run_options import RunOptions
 from hpctune.model.events import RegionEntered, Window
+from hpctune.proc_stat import TICK_S, read_status
 from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.rank.observer import Observer
 from hpctune.rank.spot_check import SpotCheck
+from hpctune.rank.watched_rank import WatchedRank
 from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Hit, Probe, Sample
-from hpctune.sampling.threads import TICK_S, read_status
 from hpctune.slurm.placement import locate
 from tests.support.sampled import SampledJob
 
@@ -133,7 +134,9 @@ def report_settled(code: str) -> None:
     channel = messages.Channel(near, msgspec.json.Decoder(messages.Farewell))
     placement, heard = locate(os.environ), []
     with SampledJob("perf", ["sh", "-c", f"exec {line} >out 2>&1"], rate_hz=50) as job:
-        observer = Observer(job.sampler, channel, RunOptions(), 0, Rendezvous(placement), 50, 1)
+        observer = Observer(
+            WatchedRank(job.pid, [], RunOptions(), placement), job.sampler, channel, Rendezvous(placement), 1
+        )
 
         def look() -> float:
             before_s = time.process_time()

@@ -102,13 +102,21 @@ def _map() -> mmap.mmap | bytearray:
     """hpctune finds the mapping by its name. It is private, so a forked child gets its own copy."""
     size = _CHANGES_BEGUN + _COUNT.size
     try:
-        with open(os.memfd_create("hpctune-marks"), "wb") as file:
+        with open(_memfd_create("hpctune-marks"), "wb") as file:
             file.truncate(size)
             memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
-    except (AttributeError, OSError):  # not Linux, or no descriptor is left
+    except (AttributeError, ImportError, OSError, ValueError):  # This is not Linux, or no descriptor is left.
         return bytearray(size)
     _COUNT.pack_into(memory, 0, 1)
     return memory
+
+
+def _memfd_create(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    import ctypes  # Conda's Python lacks the call, since it is built against an old C library.
+
+    return int(ctypes.CDLL(None).memfd_create(name.encode(), 1))  # 1 is MFD_CLOEXEC.
 
 
 def _encode(text: object) -> bytes:

@@ -1,18 +1,21 @@
 """The watcher's look at its rank: take the sampler's events, re-arm the probes, and tell the agent."""
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Sequence
 
-from hpctune.config.run_options import RunOptions
 from hpctune.model.events import RankSeen, RegionEntered, Window
 from hpctune.model.notices import Notice
 from hpctune.model.plan import BEAT_S
 from hpctune.model.settings import CallPath
 from hpctune.protocol import messages
 from hpctune.protocol.rendezvous import Rendezvous
+from hpctune.protocol.stderr import say
 from hpctune.protocol.tap import Tap
+from hpctune.rank.progress import JobProgress
+from hpctune.rank.watched_rank import WatchedRank
 from hpctune.regions.activity import ActivityLog
 from hpctune.regions.rank import RankTracker
 from hpctune.regions.rate_control import RateControl
@@ -20,8 +23,11 @@ from hpctune.regions.tracker import RegionChange
 from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.checks import SampleChecks
 from hpctune.sampling.identity import identify_program
+from hpctune.sampling.progress.follower import Counted, Moved
+from hpctune.sampling.progress.loop_choice import SampleFacts
+from hpctune.sampling.progress.loops import PythonThread
 from hpctune.sampling.sampler import Event, Sample, Sampler, SamplingNotice
-from hpctune.sampling.threads import read_task_file, thread_ids
+from hpctune.sampling.threads import read_proc_file, read_task_file, thread_ids
 
 WINDOW_S = 0.1
 BEFORE_BEAT_S = 0.02  # so that the agent has a beat's windows when it decides
@@ -31,7 +37,11 @@ MAX_HIT_RATE_HZ = 400  # a hit costs the job some 15 µs
 PTRACE_RATE_HZ = 20.0  # each of its samples stops the thread
 VIRTUAL_PROFILE_RATE_HZ = 12.5  # the virtual node learns from the samples which function runs
 NAMING_S = 0.3
-UNMEASURED_S = 3.0  # of a region's own time, before its lack of a measure is explained
+MAX_THREADS = 4096
+# A job with less than this share of its time in windows at this age is told what would help.
+ADVICE_S, MEASURED_SHARE = 25.0, 0.1
+SHORTEST_ADVISED_S = 10.0
+POLLING_SHARE, ALONE_SHARE, GPU_SHARE = 0.1, 0.8, 0.1  # of the latest samples
 
 
 def until_beat_s(unix_s: float, period_s: float = BEAT_S) -> float:
@@ -42,19 +52,23 @@ def until_beat_s(unix_s: float, period_s: float = BEAT_S) -> float:
 class Observer:
     def __init__(
         self,
+        rank: WatchedRank,
         sampler: Sampler,
         channel: messages.Channel[messages.FromAgent],
-        options: RunOptions,
-        number: int,
         rendezvous: Rendezvous,
-        rate_hz: float,
         watchers: int,
     ) -> None:
+        options, number, rate_hz = rank.options, rank.placement.rank, rank.rate_hz
         now_s = time.monotonic()
         self._native, self._sampler = sampler, AnnotatingSampler(sampler)
         self._channel, self._number = channel, number
         pace = max(1.0, watchers / WATCHERS_AT_FULL_PACE)
-        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATE_HZ)
+        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATE_HZ, _may_lead)
+        self._progress = JobProgress(rank, pace)
+        self._started_s = self._moved_s = now_s
+        self._measured_s = 0.0
+        self._needs_work = options.policy not in ("monitor", "static") or bool(options.progress)
+        self._advice_due_s = now_s + ADVICE_S if self._needs_work else math.inf
         self._activity = ActivityLog()
         self._checks = SampleChecks(sampler.pid, sampler.name, now_s)
         self._tap = Tap(rendezvous.tap_socket, number) if options.virtual_node else None
@@ -66,7 +80,7 @@ class Observer:
         self._rate = None if options.sample_rate else RateControl(self._rank, rate_hz)
         self._profile_s = PROFILE_S * pace
         self._reported_s = now_s
-        self._queued_s: dict[tuple[int, int], float] = {}
+        self._queued_s: dict[int, float] = {}
         self._named = self._has_progress = False
         self._noticed: set[str] = set()
         self._told_functions: dict[str, bool] = {}
@@ -77,7 +91,7 @@ class Observer:
 
     @property
     def regions(self) -> list[CallPath]:
-        return [call.path for call in self._rank.tracker.regions]
+        return list({call.path for call in self._rank.tracker.regions} | self._progress.regions)
 
     @property
     def path(self) -> CallPath:
@@ -87,8 +101,9 @@ class Observer:
     def look(self, wake_fds: Sequence[int], period_s: float = BEAT_S) -> None:
         """`period_s` is the time between beats, for which a settled rank may be left alone."""
         rank, tracker = self._rank, self._rank.tracker
-        self._feed(self._wait(wake_fds, period_s))
+        self._feed(self._wait((*wake_fds, self._progress.wake_fd), period_s))
         now_s = time.monotonic()
+        self._pass_progress(now_s)
         if rank.lead:
             pid, tid = rank.lead
             if progress := self._sampler.progress(pid):
@@ -99,11 +114,14 @@ class Observer:
                 tracker.instructions(reading, time.monotonic())
             if not self._named and rank.lead_time_s > NAMING_S:
                 self._name_program(pid)
+            self._follow_loops(pid, tid)
             self._pass_events()
             if self._tap and tracker.position:
                 self._tap.tell(pid, tid, self.path)
             tracker.review(now_s, has_instructions=self._native.counts_instructions)
             self._sampler.arm(pid, tid, tracker.probes())
+        if now_s >= self._advice_due_s:
+            self._advise(now_s)
         if now_s >= self._checks.due_s:
             self._feed(self._checks.notices(now_s, self._rate_hz))
         if now_s - self._reported_s > self._profile_s:
@@ -116,10 +134,21 @@ class Observer:
     def finish(self) -> None:
         self._feed(self._sampler.wait(0, ()))
         now_s = time.monotonic()
+        self._progress.close()
+        self._pass_progress(now_s, is_last=True)
         self._rank.tracker.review_regions(now_s)
         self._pass_events()
+        age_s = now_s - self._started_s
+        is_unmeasured = (
+            self._needs_work and age_s > SHORTEST_ADVISED_S and self._measured_s < MEASURED_SHARE * age_s
+        )
+        if is_unmeasured and (line := self._progress.advice()):
+            self._channel.queue(messages.Noticed(Notice("sampling", line)))
         self._feed(self._checks.notices(now_s, self._rate_hz))
         self._report(now_s)
+
+    def close(self) -> None:
+        self._progress.close()
 
     def _wait(self, wake_fds: Sequence[int], period_s: float) -> list[Event]:
         tracker = self._rank.tracker
@@ -150,15 +179,56 @@ class Observer:
             if isinstance(event, Sample) and (event.pid, event.tid) == self._rank.lead:
                 self._activity.add(event)
 
+    def _follow_loops(self, pid: int, tid: int) -> None:
+        if self._has_progress:  # The program's own marks know best.
+            self._progress.stop_following_loops()
+        elif interpreter := self._sampler.interpreter(pid):
+            share = self._rank.recent_share
+            facts = SampleFacts(
+                is_measured=self._rank.tracker.is_measured,
+                has_marks=self._sampler.has_marks(pid),
+                uses_gpu=share("waits for gpu") > GPU_SHARE,
+                polls=share("polls") > POLLING_SHARE,
+                works_alone=share("works") > ALONE_SHARE,
+            )
+            self._progress.follow_loops(PythonThread(interpreter, pid, tid), facts)
+
+    def _pass_progress(self, now_s: float, is_last: bool = False) -> None:
+        tracker, events = self._rank.tracker, self._progress.take_events()
+        for event in events:
+            if isinstance(event, Counted):
+                wait_share = self._rank.recent_share("waits") / max(
+                    0.1, 1 - self._rank.recent_share("another thread")
+                )
+                self._send_window(Window(self._number, event.region, event.unit, *event.stretch, wait_share))
+            elif not isinstance(event, Moved):
+                self._channel.queue(messages.Noticed(Notice("sampling", event.line)))
+                if not is_last:
+                    self._say(event.line)
+            elif event.region:
+                tracker.pause(now_s)
+                tracker.take_events()  # They are of the time that the count now covers.
+                self._enter(event.time_s, event.region)
+            elif not is_last:
+                tracker.resume(now_s)
+                self._enter(event.time_s, None)
+
+    def _send_window(self, window: Window) -> None:
+        self._measured_s += window.end_s - window.start_s
+        self._channel.queue(window)
+
+    def _enter(self, time_s: float, region: CallPath | None) -> None:
+        self._moved_s = max(self._moved_s, time_s)
+        self._channel.queue(RegionEntered(self._number, self._moved_s, region))
+
     def _pass_events(self) -> None:
         events = self._rank.tracker.take_events()
         for index, event in enumerate(events):
             if not isinstance(event, RegionChange):
-                self._channel.queue(Window(self._number, event.region.path, *event[1:]))
+                self._send_window(Window(self._number, event.region.path, *event[1:]))
             # The instant between one region's return and the next one's entry is not worth a setting.
             elif event.region or not any(isinstance(later, RegionChange) for later in events[index + 1 :]):
-                path = event.region.path if event.region else None
-                self._channel.queue(RegionEntered(self._number, event.time_s, path))
+                self._enter(event.time_s, event.region.path if event.region else None)
         if events:
             with contextlib.suppress(OSError):  # the watcher's own flush reports it
                 self._channel.flush()
@@ -180,35 +250,45 @@ class Observer:
         self._told_functions |= new_functions
         activity = self._activity.take()
         self._channel.queue(
-            messages.Sampled(stacks, self.regions, costs, activity, new_functions, self._work_totals)
+            messages.Sampled(
+                stacks,
+                self.regions,
+                costs,
+                activity,
+                new_functions,
+                self._work_totals | self._progress.totals,
+            )
         )
         if self._rate:
             self._rate.keep_in_budget(now_s, cpu_s)
-        if not self._native.probe_slots and "no perf" not in self._noticed:  # that notice has said it all
-            self._explain_unmeasured(now_s)
 
-    def _explain_unmeasured(self, now_s: float) -> None:
-        names = [call.name for call in self._rank.tracker.unmeasured_regions() if call.time_s > UNMEASURED_S]
-        if names:
-            lacking = "this node" if self._native.name == "perf" else f"--sampler {self._native.name}"
-            line = (
-                f"{min(names)} is not tuned, since its work cannot be measured: {lacking} offers no "
-                "hardware breakpoints to count it. Add a progress mark."
-            )
-            self._feed([SamplingNotice(now_s, "no probes", line)])
+    def _advise(self, now_s: float) -> None:
+        """Says at once what would let the job be tuned, as its user may be waiting to see."""
+        self._advice_due_s = math.inf
+        if (
+            self._measured_s < MEASURED_SHARE * ADVICE_S
+            and not self._progress.region
+            and (line := self._progress.advice())
+        ):
+            self._say(line)
+
+    def _say(self, line: str) -> None:
+        if self._number == 0:
+            say(line)
 
     def _take_queued_s(self) -> float | None:
-        """How long the scheduler kept the leading thread waiting since this was last asked."""
-        lead = self._rank.lead
-        if (
-            lead is None
-            or len(self._rank.threads) > 1
-            or not (schedule := read_task_file(*lead, "schedstat"))
-        ):
+        """How long the scheduler has kept the leading process's threads waiting since this was last asked."""
+        if self._rank.lead is None:
             return None
-        before_s = self._queued_s.get(lead, 0.0)
-        self._queued_s = {lead: int(schedule.split()[1]) / 1e9}
-        return self._queued_s[lead] - before_s
+        pid = self._rank.lead[0]
+        tids = self._rank.threads.intersection(thread_ids(pid)) | {self._rank.lead[1]}
+        schedules = {tid: read_task_file(pid, tid, "schedstat").split() for tid in tids}
+        queued_s = {tid: int(fields[1]) / 1e9 for tid, fields in schedules.items() if fields}
+        if not queued_s:
+            return None
+        waited_s = sum(total_s - self._queued_s.get(tid, 0.0) for tid, total_s in queued_s.items())
+        self._queued_s = queued_s if len(self._queued_s) > MAX_THREADS else self._queued_s | queued_s
+        return waited_s
 
     def _check_binding(self) -> None:
         """MPI and OpenMP runtimes bind their threads after the start."""
@@ -222,3 +302,8 @@ class Observer:
         if cpus and cpus != self._cpus:
             self._cpus = cpus
             self._channel.queue(RankSeen(self._number, frozenset(cpus), self._number))
+
+
+def _may_lead(pid: int) -> bool:
+    """The workers of PyTorch's DataLoader may be busier than the process that trains."""
+    return not read_proc_file(f"{pid}/comm").startswith(b"pt_data_worker")

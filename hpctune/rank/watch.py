@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -22,7 +23,7 @@ from hpctune.rank.followers import Follower, Followers
 from hpctune.rank.observer import Observer, until_beat_s
 from hpctune.rank.own_launches import OwnLaunches
 from hpctune.rank.visits import Visits
-from hpctune.rank.watcher import DEFAULT_RATE_HZ, WatchedRank, watch_rank
+from hpctune.rank.watched_rank import WatchedRank
 from hpctune.sampling.sampler import Sampler
 from hpctune.store.run_folder.home import runs_home
 
@@ -37,7 +38,15 @@ STAY_S = {"failed": 0.3, "awaited": 3.0, "srun's task": 30.0}
 class Watch:
     """`sampler` is the reason, where there is none."""
 
-    def __init__(self, rank: WatchedRank, rendezvous: Rendezvous, sampler: Sampler | str, news: int) -> None:
+    def __init__(
+        self,
+        rank: WatchedRank,
+        rendezvous: Rendezvous,
+        sampler: Sampler | str,
+        news: int,
+        watch_follower: Callable[[WatchedRank, int], None],
+    ) -> None:
+        self._watch_follower = watch_follower
         self._rank, self._rendezvous, self._wrapper = rank, rendezvous, _WrapperNews(news)
         self._sampler: Sampler | None = None if isinstance(sampler, str) else sampler
         self._notices = [sampler] if isinstance(sampler, str) else []
@@ -77,7 +86,7 @@ class Watch:
             notes.give_up(self._claim, self._wrapper_pid)
 
     def _begin(self, started_s: float) -> None:
-        pid, command, options, placement, has_wrapper = self._rank
+        pid, command, options, placement, has_wrapper, _ = self._rank
         sampler, send, cpus = self._sampler, self._channel.queue, frozenset(os.sched_getaffinity(0))
         folder = os.fsencode(
             options.out or os.path.join(runs_home(options.runs_dir), placement.default_folder_name)
@@ -95,10 +104,7 @@ class Watch:
         are_few = bool(self._claim) or not has_wrapper
         if sampler:
             watchers = 1 if are_few else placement.local_size or 1
-            rate_hz = options.sample_rate or DEFAULT_RATE_HZ
-            self._observer = Observer(
-                sampler, self._channel, options, placement.rank, self._rendezvous, rate_hz, watchers
-            )
+            self._observer = Observer(self._rank, sampler, self._channel, self._rendezvous, watchers)
         if are_few:
             with contextlib.suppress(OSError):  # so that it can use a CPU that the job leaves idle
                 os.sched_setaffinity(0, range(os.cpu_count() or 1))
@@ -216,7 +222,7 @@ class Watch:
             let_go_of_stderr()
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, follower.cpus)
-            watch_rank(rank, news)
+            self._watch_follower(rank, news)
 
         self._promoted[follower] = fork_helper("hpctune-watcher", watch, (news,)), tell
         os.close(news)
@@ -238,6 +244,8 @@ class Watch:
                 self._taps[follower.rank].tell(follower.pid, follower.pid, path)
 
     def _stop_sampling(self) -> None:
+        if self._observer:
+            self._observer.close()
         sampler, self._sampler, self._observer, self._visits = self._sampler, None, None, None
         if sampler:
             with contextlib.suppress(Exception):

@@ -1,21 +1,34 @@
 """All the threads and processes of one rank: their profile, and which of them leads."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Literal
 
 from hpctune.regions.tracker import RegionTracker
-from hpctune.regions.tree import CallNode, CallTree
+from hpctune.regions.tree import CallNode, CallStack, CallTree
 from hpctune.sampling.sampler import Event, Exec, Hit, Sample
 
 ELECTION_S = 0.5
 ELECTION_SAMPLES = 8
 # OpenMP's main thread may do less than its workers, and should lead all the same.
 LEAD_KEEPS_SHARE = 0.1
+RECENT_SAMPLES = 50
+
+Doing = Literal["works", "waits", "polls", "waits for gpu", "another thread"]
 
 
 class RankTracker:
     """Regions follow one thread, the leading one. The others only add to the profile."""
 
-    def __init__(self, probe_slots: int, window_s: float, max_hit_rate_hz: float) -> None:
+    def __init__(
+        self,
+        probe_slots: int,
+        window_s: float,
+        max_hit_rate_hz: float,
+        may_lead: Callable[[int], bool] = lambda pid: True,
+    ) -> None:
+        self._may_lead = may_lead
+        self._doings: deque[Doing] = deque(maxlen=RECENT_SAMPLES)
         self._tree = CallTree()
         self.tracker = RegionTracker(self._tree, probe_slots, window_s, max_hit_rate_hz)
         self.python_functions = self._tree.python_functions
@@ -39,6 +52,10 @@ class RankTracker:
         elif isinstance(event, Exec) and self.lead and event.pid == self.lead[0]:
             self._hand_over(None, event.time_s)
 
+    def recent_share(self, *doings: Doing) -> float:
+        """Of the latest samples."""
+        return sum(map(self._doings.count, doings)) / max(1, len(self._doings))
+
     def take_profile(self) -> dict[CallNode, float]:
         """Sampled time by innermost call, since this was last asked."""
         profile, self._profile = self._profile, defaultdict(float)
@@ -60,13 +77,17 @@ class RankTracker:
         self._profile[stack.calls[-1]] += sample.weight_s
         self.sampled_s += sample.weight_s
         self.threads.add(sample.tid)
+        self._doings.append(_doing(stack) if leads else "another thread")
         if leads:
             self.lead_time_s += sample.weight_s
             self.tracker.sample(sample, stack)
 
     def _elect(self, time_s: float) -> None:
-        recent_s, self._recent_s = self._recent_s, defaultdict(float)
+        sampled_s, self._recent_s = self._recent_s, defaultdict(float)
         self._elected_s, self._recent_samples = time_s, 0
+        recent_s = {thread: spent_s for thread, spent_s in sampled_s.items() if self._may_lead(thread[0])}
+        if not recent_s:
+            return
         floor_s = LEAD_KEEPS_SHARE * max(recent_s.values())
         busy = [thread for thread, spent_s in recent_s.items() if spent_s >= floor_s]
         mains = [thread for thread in busy if thread[0] == thread[1]]
@@ -79,3 +100,11 @@ class RankTracker:
             self._tree.forget_addresses()
             self.lead_time_s = 0.0
         self.lead = thread
+
+
+def _doing(stack: CallStack) -> Doing:
+    if stack.polling or stack.gpu == "poll":
+        return "polls"
+    if stack.gpu:
+        return "waits for gpu"
+    return "waits" if stack.waiting else "works"

@@ -32,6 +32,9 @@ class SampleDemand:
         self.is_settled = False
         self._searching_until_s = max(self._searching_until_s, time_s + SETTLE_S)
 
+    def settle(self) -> None:
+        self.is_settled, self.rate_for_changes_hz = True, 0.0
+
     def found_region(self, time_s: float) -> None:
         self._pause_s = self._paused_until_s = 0.0
         self.search(time_s)

@@ -3,6 +3,7 @@
 Samples discover regions. Probes, of which there are only a few, time them and count their work.
 """
 
+from collections import deque
 from math import inf
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ STALLED_COUNTER_S = 5.0
 LONGEST_STEP_S = 60.0  # A counted callee that runs for longer at a time is replaced.
 # A GPU's clock is slow to follow, and its program's stack runs ahead of it. So only whole loops are regions.
 GPU_LONG_VISIT_S = 1.5
+MEASURED_SAMPLES, MEASURED_SHARE = 100, 0.8
 GPU_PROGRAM_S, GPU_PROGRAM_SHARE = 0.3, 0.1  # of the time, in the GPU's runtime
 
 
@@ -53,6 +55,8 @@ class RegionTracker:
         self._returned_blind = False  # a region has just returned, and some entry had no probe
         self._reviewed_s = self._moved_s = 0.0
         self._events: list[RegionChange | WorkWindow] = []
+        self._recent: deque[CallNode | None] = deque(maxlen=MEASURED_SAMPLES)  # the latest samples' regions
+        self._is_paused = False
 
     @property
     def is_settled(self) -> bool:
@@ -68,11 +72,30 @@ class RegionTracker:
         return self._demand.rate_for_changes_hz
 
     @property
+    def is_measured(self) -> bool:
+        """Whether the thread has lately run in regions of the program's own that have a measure of work."""
+        is_library = self._tree.python_functions
+        measured = {
+            call for call in self.regions if self._known[call].measure and not is_library.get(call.name)
+        }
+        return sum(call in measured for call in self._recent) > MEASURED_SHARE * len(self._recent)
+
+    @property
     def reads_instructions(self) -> bool:
         return bool(self._active and self._active.instructions)
 
-    def unmeasured_regions(self) -> list[CallNode]:
-        return [call for call in self.regions if self._known[call].measure is None]
+    def pause(self, time_s: float) -> None:
+        """The job's own count measures its work, so no region is sought and no probe is armed."""
+        if not self._is_paused:
+            self._move(None, time_s, None)
+            self._is_paused, self.regions, self._previous = True, set(), None
+            self._demand.settle()
+            self._recent.clear()
+
+    def resume(self, time_s: float) -> None:
+        if self._is_paused:
+            self._is_paused, self._moved_s = False, time_s
+            self._demand.search(time_s)
 
     def take_events(self) -> list[RegionChange | WorkWindow]:
         events, self._events = self._events, []
@@ -80,11 +103,16 @@ class RegionTracker:
 
     def sample(self, sample: Sample, stack: CallStack) -> None:
         self.position = stack
+        if self._is_paused:
+            self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=True)
+            self._tree.add_time(stack, sample.weight_s)
+            return
         if stack.gpu and self._lengths.long_s < GPU_LONG_VISIT_S:
             self._consider_gpu(stack.calls, sample.time_s)
         self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=self._is_sparse(sample))
         self._tree.add_time(stack, sample.weight_s)
         seen, active = self._region_of(stack), self._active
+        self._recent.append(seen)
         self._demand.sample(stack, sample.time_s, seen is not None)
         if seen:
             self._known[seen].add_sample(stack, sample.weight_s)
@@ -170,11 +198,14 @@ class RegionTracker:
     def interrupt(self, time_s: float) -> None:
         """The thread is gone or runs another program."""
         self._move(None, time_s, None)
-        self._demand.search(time_s)
+        if not self._is_paused:
+            self._demand.search(time_s)
         self.position = None
 
     def review(self, now_s: float, *, has_instructions: bool) -> None:
         """Apply the rule for regions again, and move the search for a measure of work on."""
+        if self._is_paused:
+            return
         if now_s - self._reviewed_s >= (SETTLED_REVIEW_S if self.is_settled else 0.9 * SEARCH_LOOK_S):
             self._reviewed_s = now_s
             self.review_regions(now_s)
@@ -186,7 +217,7 @@ class RegionTracker:
 
     def probes(self) -> list[Probe]:
         """What to arm until the next look, most needed first."""
-        if not self._probes.slots:
+        if self._is_paused or not self._probes.slots:
             return []
         active = self._active
         successor = self._previous.successor if self._previous else None
@@ -223,6 +254,8 @@ class RegionTracker:
         return sample.weight_s > LONG_VISIT_S / 2 and self._demand.was_settled(sample.time_s)
 
     def review_regions(self, now_s: float) -> None:
+        if self._is_paused:
+            return
         self.regions = {c for c in self._lengths.long_calls if c.time_s > MIN_REGION_TIME_S and c.is_region()}
         for call in self.regions - self._known.keys():
             search = WorkSearch(call, self._window_s, self._max_hit_rate_hz)

@@ -10,13 +10,13 @@ from hpctune.sampling.modules import Modules
 from hpctune.sampling.python.interpreter import (
     Interpreter,
     PythonStack,
-    TornError,
     UnknownVersionError,
     find_interpreter,
     mapped_interpreter,
 )
 from hpctune.sampling.python.layout import KNOWN_VERSIONS
 from hpctune.sampling.python.merge import interpreter_module, merge
+from hpctune.sampling.python.objects import TornError
 from hpctune.sampling.sampler import Event, Exec, Frame, Hit, Probe, Sample, Sampler, SamplingNotice
 
 _MAX_PROCESSES = 64
@@ -64,6 +64,13 @@ class AnnotatingSampler:
         """None until the process has made a progress mark."""
         marks = self._process(pid, time.monotonic()).marks
         return marks.progress() if marks else None
+
+    def interpreter(self, pid: int) -> Interpreter | None:
+        """The one that samples have shown running in this process."""
+        return self._processes[pid].interpreter if pid in self._processes else None
+
+    def has_marks(self, pid: int) -> bool:
+        return pid in self._processes and bool(self._processes[pid].marks)
 
     def arm(self, pid: int, tid: int, probes: Sequence[Probe]) -> None:
         if probes:
@@ -113,6 +120,10 @@ class _ProcessAnnotator:
         self._is_embedded = False
         self._is_refused: bool | None = None
         self._readings: dict[int, tuple[float, PythonStack]] = {}  # each thread's latest
+
+    @property
+    def interpreter(self) -> Interpreter | None:
+        return next(filter(None, self._interpreters.values()), None)
 
     def stack(self, event: Sample | Hit, now_s: float) -> tuple[tuple[Frame, ...], bool]:
         frames, complete, callers = event.frames, event.complete, None

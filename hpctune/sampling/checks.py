@@ -2,9 +2,9 @@
 
 from collections import Counter
 
+from hpctune.proc_stat import TICK_S
 from hpctune.sampling.sampler import Sample, SamplingNotice
 from hpctune.sampling.threads import (
-    TICK_S,
     is_private,
     process_tree,
     program_name,

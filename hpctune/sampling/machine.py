@@ -17,6 +17,8 @@ class Machine(NamedTuple):
     address_mask: int  # clears the pointer authentication code from a return address
     perf_event_open: int  # system call number
     sched_setattr: int  # likewise
+    futex: int
+    timed_waits: tuple[int, ...]  # the system calls of the sleep, select, poll and epoll families
     perf_register_mask: int
     perf_register_order: tuple[int, ...]  # where a perf sample holds each register
     ptrace_register_order: tuple[int, ...]  # where NT_PRSTATUS holds each register
@@ -34,6 +36,8 @@ X86_64 = Machine(
     address_mask=2**64 - 1,
     perf_event_open=298,
     sched_setattr=314,
+    futex=202,
+    timed_waits=(7, 23, 35, 230, 232, 270, 271, 281, 441),
     perf_register_mask=0xFF01FF,
     perf_register_order=(0, 3, 2, 1, 4, 5, 6, 7, *range(9, 17), 8),
     ptrace_register_order=(10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16),
@@ -50,6 +54,8 @@ AARCH64 = Machine(
     address_mask=2**48 - 1,  # the kernel maps nothing higher unless a program asks for it
     perf_event_open=241,
     sched_setattr=274,
+    futex=98,
+    timed_waits=(22, 72, 73, 101, 115, 441),
     perf_register_mask=2**33 - 1,
     perf_register_order=tuple(range(33)),
     ptrace_register_order=tuple(range(33)),

@@ -12,7 +12,8 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from hpctune.sampling.threads import child_ids, read_proc_file, read_status, thread_ids
+from hpctune.proc_stat import read_status
+from hpctune.sampling.threads import child_ids, read_proc_file, thread_ids
 
 _TASK_VARIABLE = re.compile(rb"\w*(RANK|PROCID|JOB_?ID|STEP_?ID)")
 _CHANGED_BY_SHELLS = re.compile(rb"_|SHLVL|(OLD)?PWD|\w*PATH|.*\W.*")

@@ -9,10 +9,11 @@ import select
 import time
 from collections.abc import Sequence
 
+from hpctune.proc_stat import TICK_S, read_status
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.orphans import Orphans
 from hpctune.sampling.sampler import CounterReading, Event, Exec, Frame, Probe, Sample, SamplingNotice
-from hpctune.sampling.threads import TICK_S, JobThread, ThreadList, program_name, read_status
+from hpctune.sampling.threads import JobThread, ThreadList, program_name
 
 _MAIN_THREADS_PER_TICK, _OTHER_THREADS_PER_TICK = 2, 1
 _SHORTEST_SCAN_GAP_S, _LONGEST_SCAN_GAP_S = 0.02, 0.5

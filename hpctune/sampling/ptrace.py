@@ -12,13 +12,14 @@ import time
 from contextlib import suppress
 
 from hpctune.model.errors import HpctuneError
+from hpctune.proc_stat import read_status
 from hpctune.sampling.machine import X86_64, Machine
 from hpctune.sampling.memory import last_error, libc, read_memory
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.proc import ProcSampler
 from hpctune.sampling.sampler import Event, Frame, Sample
 from hpctune.sampling.stacks import StackReader
-from hpctune.sampling.threads import JobThread, child_ids, program_name, read_status
+from hpctune.sampling.threads import JobThread, child_ids, program_name
 
 STACK_BYTES = 32 << 10
 _REFRESH_S = 10.0

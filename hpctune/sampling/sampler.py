@@ -61,7 +61,7 @@ class SamplingNotice(NamedTuple):
     """Something that the user should know of, since it costs names, regions or their tuning."""
 
     time_s: float
-    kind: Literal["few samples", "cut-off stacks", "unknown python", "memory refused", "no probes", "no perf"]
+    kind: Literal["few samples", "cut-off stacks", "unknown python", "memory refused", "no perf", "progress"]
     line: str
 
 

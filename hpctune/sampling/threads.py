@@ -4,21 +4,14 @@ import os
 import time
 from collections.abc import Callable
 from itertools import islice
-from typing import NamedTuple
 
-TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+from hpctune.proc_stat import TICK_S, ProcessStatus
+from hpctune.proc_stat import read_status as read_status
+
 _THREADS_PER_SCAN = 16  # so that a scan costs the same however many threads there are
 _IDLE_SCANS = 2
 _IDLE_SHARE = 0.001  # of a CPU; the helper threads of MPI stay below it
 _WAITING_JOB_SHARE = 0.1  # of a CPU, for all of a job's threads together
-
-
-class ThreadStatus(NamedTuple):
-    state: bytes  # b"R" while it runs or waits for a CPU
-    user_ticks: int
-    cpu_ticks: int
-    started: int  # ticks after the boot; tells a thread from a later one with the same id
-    image: tuple[bytes, ...]  # addresses that an exec changes; empty when hidden or in flux
 
 
 def read_proc_file(path: str) -> bytes:
@@ -35,17 +28,6 @@ def read_proc_file(path: str) -> bytes:
 
 def read_task_file(pid: int, tid: int, name: str) -> bytes:
     return read_proc_file(f"{pid}/task/{tid}/{name}")
-
-
-def read_status(pid: int, tid: int | None = None) -> ThreadStatus | None:
-    """With no thread, the times are those of the whole process."""
-    text = read_task_file(pid, tid, "stat") if tid else read_proc_file(f"{pid}/stat")
-    fields = text.rpartition(b")")[2].split(None, 26)
-    if len(fields) < 26:
-        return None
-    image = () if b"0" in fields[23:26] else tuple(fields[23:26])
-    user_ticks = int(fields[11])
-    return ThreadStatus(fields[0], user_ticks, user_ticks + int(fields[12]), int(fields[19]), image)
 
 
 def program_name(pid: int) -> str:
@@ -76,7 +58,7 @@ def child_ids(pid: int, tid: int) -> list[int]:
     return [int(word) for word in read_task_file(pid, tid, "children").split()]
 
 
-def process_tree(pid: int, most: int = 16) -> dict[int, ThreadStatus]:
+def process_tree(pid: int, most: int = 16) -> dict[int, ProcessStatus]:
     """A process and what its main thread has started, and so on, nearest first."""
     found, pending = {}, [pid]
     for each in islice(pending, most):
@@ -95,7 +77,7 @@ class JobThread:
         self._cpu_s = self._scanned_s = 0.0
         self._image: tuple[bytes, ...] = ()
 
-    def has_made_exec(self, status: ThreadStatus) -> bool:
+    def has_made_exec(self, status: ProcessStatus) -> bool:
         """Since this was last asked."""
         before, self._image = self._image, status.image or self._image
         return self.is_main and bool(before) and before != self._image
@@ -105,7 +87,7 @@ class JobThread:
         """A thread counts as busy until it is seen not to be."""
         return self.idle_scans < _IDLE_SCANS
 
-    def measure(self, status: ThreadStatus) -> None:
+    def measure(self, status: ProcessStatus) -> None:
         # Ticks are too coarse for a thread that works in short bursts.
         schedule = read_task_file(self.pid, self.tid, "schedstat").split()
         cpu_s = max(int(schedule[0]) / 1e9 if schedule else 0, status.cpu_ticks * TICK_S)

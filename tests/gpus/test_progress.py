@@ -18,7 +18,7 @@ def test_the_whole_loop_is_the_region_and_its_steps_are_the_work(tmp_path):
     program, library = build_program(tmp_path)
     lines = {
         "call of step": (program, STEPS, "steps"),
-        "call of cudaDeviceSynchronize": (sys.executable, SOURCES / "train.py", library, STEPS),
+        "step of the loop in train_memory_bound": (sys.executable, SOURCES / "train.py", library, STEPS),
     }
     jobs = [
         subprocess.Popen([*wrap(tmp_path / unit, "--policy", "monitor"), *map(str, line)])

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from hpctune.model.errors import HpctuneError
+from hpctune.proc_stat import read_status
 from hpctune.rank.spot_check import SpotCheck
 from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Hit, Probe, Sample
-from hpctune.sampling.threads import read_status
 from tests.support.sampled import HeldJob, build, names, usual_sample
 
 pytestmark = pytest.mark.needs("gcc")

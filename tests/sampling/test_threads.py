@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from hpctune.proc_stat import read_status
 from hpctune.sampling.checks import SampleChecks
 from hpctune.sampling.perf.thread_events import ring_size
 from hpctune.sampling.sampler import Frame, Sample
-from hpctune.sampling.threads import read_status
 from tests.support.jobs import as_json, run, wrap
 from tests.support.sampled import SampledJob, build, names, samples_of, time_in, usual_sample
 

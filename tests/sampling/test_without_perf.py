@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from hpctune.proc_stat import TICK_S, read_status
 from hpctune.sampling.sampler import Exec, Sample
-from hpctune.sampling.threads import TICK_S, read_status
 from tests.support import deny_perf
 from tests.support.annotated import paths_to, samples_of
 from tests.support.jobs import INCLUDE, as_json, compile_c, records, run, wrap

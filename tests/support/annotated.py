@@ -3,6 +3,8 @@
 from collections import Counter
 
 from hpctune.sampling.annotating import AnnotatingSampler
+from hpctune.sampling.modules import Modules
+from hpctune.sampling.python.interpreter import find_interpreter, mapped_interpreter
 from hpctune.sampling.sampler import Sample
 from tests.support.sampled import SampledJob, names
 
@@ -26,3 +28,8 @@ def paths_to(samples, name):
     """How often each chain of names leads to a function, from `main` on where there is one."""
     chains = (names(sample.frames) for sample in samples)
     return Counter(tuple(chain[: chain.index(name) + 1]) for chain in chains if name in chain)
+
+
+def interpreter_of(pid):
+    modules = Modules()
+    return find_interpreter(pid, mapped_interpreter(pid, modules, set()), modules)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import struct
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from hpctune.sampling.binary.module import Module
 from hpctune.sampling.memory import Mapping, read_mappings, read_memory
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.python.layout import RUNTIME_HEAD_BYTES, InterpreterLayout, layout_of
+from hpctune.sampling.python.objects import TAG_BITS, ObjectReader, TornError, word
 from hpctune.sampling.sampler import Frame
 
 # The last two first appeared in 3.9 and 3.10, which have no Py_Version.
@@ -20,11 +20,8 @@ _TYPE_HEAD_BYTES = 48  # a type object's name is among these, in free-threaded b
 
 MAX_FRAMES = 1024
 MAX_THREADS = 4096
-_MAX_TEXT_LENGTH = 4096
-_PAGE_BYTES = 4096
 _PTHREAD_BYTES = 1024  # glibc keeps a thread's kernel id within this much of its pthread_t
 _FIRST_DUMMY_OWNER = 3  # from 3.12 on, such a frame stands for a native call of the evaluation loop
-_TAG_BITS = 3  # of the pointer to a frame's code, from 3.14 on
 _GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # generator, coroutine, asynchronous generator
 _REUSES_OF_NAMES = 10
 _MAX_CONFIRMED = 20_000
@@ -37,16 +34,19 @@ class CallSite(NamedTuple):
     identity: int  # the address of its code object; for a native call, its return address
 
 
+class RunningFrame(NamedTuple):
+    address: int
+    code: int
+    frame: Frame
+
+
 class _RawFrame(NamedTuple):
+    address: int
     code: int  # 0 for a dummy
     is_entry: bool  # a native call of the evaluation loop begins here
 
 
 PythonStack = list[list[CallSite]]  # outermost first: one list for each native call of the evaluation loop
-
-
-class TornError(Exception):
-    """The interpreter changed what was being read, or has ended."""
 
 
 class UnknownVersionError(Exception):
@@ -95,7 +95,7 @@ def _interpreter_at(pid: int, module: Module, bias: int) -> "Interpreter | None"
 
 def _is_code_type(pid: int, address: int) -> bool:
     head = read_memory(pid, address, _TYPE_HEAD_BYTES)
-    return any(read_memory(pid, _word(head, at), 5) == b"code\0" for at in range(0, len(head) - 7, 8))
+    return any(read_memory(pid, word(head, at), 5) == b"code\0" for at in range(0, len(head) - 7, 8))
 
 
 class Interpreter:
@@ -107,9 +107,13 @@ class Interpreter:
         self._states: dict[int, int] = {}
         self._tid_in_pthread: int | None = None
         self._calls: dict[int, CallSite | None] = {}
-        self._pages: dict[int, bytes] = {}
+        self.objects = ObjectReader(pid, layout)
         self._walks = 0
         self._confirmed: set[tuple[int, int]] = set()  # code of callee and caller
+
+    def copy(self) -> "Interpreter":
+        """For use by another thread."""
+        return Interpreter(self._pid, self._layout, self._runtime, self._code_type)
 
     def has_started(self) -> bool:
         return any(read_memory(self._pid, self._runtime + self._layout.runtime_interpreter, 8))
@@ -133,7 +137,7 @@ class Interpreter:
         seen: dict[int, CallSite | None] = {}
         stack: PythonStack = []
         calls: list[CallSite] = []
-        for code, is_entry in frames:
+        for _, code, is_entry in frames:
             if code:
                 if code not in seen:
                     seen[code] = known[code] if code in known else self._call(code)
@@ -147,25 +151,40 @@ class Interpreter:
         self._calls = seen
         return stack[::-1]
 
+    def running_frames(self, tid: int) -> list[RunningFrame]:
+        """Outermost first. Only those that the previous call gave too are sure to be real."""
+        frames = [frame for frame in reversed(self._walk(tid)) if frame.code]
+        known = self._calls
+        self._calls = {
+            code: known[code] if code in known else self._call(code)
+            for code in {each.code for each in frames}
+        }
+        return [
+            RunningFrame(address, code, call.frame)
+            for address, code, _ in frames
+            if (call := self._calls[code])
+        ]
+
     def _walk(self, tid: int) -> list[_RawFrame]:
         """Innermost first."""
-        self._pages.clear()
+        self.objects.refresh()
         layout, address = self._layout, self._thread_state(tid)
         for offset in layout.thread_frame:
-            address = address and self._pointer(address + offset)
+            address = address and self.objects.pointer(address + offset)
         frames: list[_RawFrame] = []
         while address:
             if len(frames) >= MAX_FRAMES:
                 raise TornError("the frames do not end")
-            frame = self._read(address, self._frame_bytes)
-            if layout.minor < 11 and not _word(frame, 0):  # its count of references
+            frame = self.objects.read(address, self._frame_bytes)
+            if layout.minor < 11 and not word(frame, 0):  # its count of references
                 raise TornError("a function has returned")
             flag = 1 if layout.frame_entry_flag is None else frame[layout.frame_entry_flag]
             is_dummy = layout.minor >= 12 and flag >= _FIRST_DUMMY_OWNER
-            code = 0 if is_dummy else _word(frame, layout.frame_code) & ~_TAG_BITS
-            frames.append(_RawFrame(code, is_dummy or (layout.minor < 12 and flag > 0)))
-            address = _word(frame, layout.frame_previous)
-        return frames
+            code = 0 if is_dummy else word(frame, layout.frame_code) & ~TAG_BITS
+            frames.append(_RawFrame(address, code, is_dummy or (layout.minor < 12 and flag > 0)))
+            address = word(frame, layout.frame_previous)
+        # From 3.15 on, every thread's chain ends in a further dummy, which stands for no native call.
+        return frames[:-1] if layout.minor >= 15 else frames
 
     def _doubtful_calls(self, frames: list[_RawFrame]) -> dict[tuple[int, int], int]:
         """The pairs of callee and caller that no two walks in a row have shown, with the callee's place."""
@@ -175,15 +194,18 @@ class Interpreter:
 
     def _is_generator(self, code: int) -> bool:
         flags = self._layout.code_flags
-        return flags is not None and bool(self._pointer(code + flags) & _GENERATOR_FLAGS)
+        return flags is not None and bool(self.objects.pointer(code + flags) & _GENERATOR_FLAGS)
 
     def _call(self, code: int) -> CallSite | None:
         """None for the machinery of `import` and `python -m`."""
         layout = self._layout
-        fields = self._read(code, max(layout.code_file, layout.code_name) + 8)
-        if _word(fields, layout.object_type) != self._code_type:
+        fields = self.objects.read(code, max(layout.code_file, layout.code_name) + 8)
+        if word(fields, layout.object_type) != self._code_type:
             raise TornError("not a code object")
-        path, name = self._text(_word(fields, layout.code_file)), self._text(_word(fields, layout.code_name))
+        path, name = (
+            self.objects.text(word(fields, layout.code_file)),
+            self.objects.text(word(fields, layout.code_name)),
+        )
         folder, file = os.path.split(path)
         if path.startswith(_HIDDEN_FILES) or file == "runpy.py":
             return None
@@ -193,22 +215,6 @@ class Interpreter:
         shown = file if name == "<module>" else name
         return CallSite(Frame(shown, file, kind="python", is_library=is_library), code)
 
-    def _text(self, address: int) -> str:
-        layout = self._layout
-        head = self._read(address, layout.text_ascii)
-        length, state = (
-            _word(head, layout.text_length),
-            _word(head, layout.text_state) >> layout.text_kind_bit,
-        )
-        width, is_compact, is_ascii = state & 7, state & 8, state & 16
-        if length > _MAX_TEXT_LENGTH or width not in (1, 2, 4):
-            raise TornError("not a string")
-        start = address + (layout.text_ascii if is_ascii else layout.text_wide)
-        if not is_compact:  # a subclass of str keeps its characters elsewhere
-            start = self._pointer(address + layout.text_wide)
-        encoding = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width]
-        return self._read(start, length * width).decode(encoding, "replace")
-
     def _thread_state(self, tid: int) -> int:
         state = self._states.get(tid, 0)
         if not state or self._tid_of(state) != tid:
@@ -217,44 +223,24 @@ class Interpreter:
 
     def _thread_states(self) -> list[int]:
         """Newest first, so the main thread comes last."""
-        word, layout = self._pointer, self._layout
-        interpreter = word(self._runtime + layout.runtime_interpreter)
-        state = interpreter and word(interpreter + layout.interpreter_threads)
+        pointer, layout = self.objects.pointer, self._layout
+        interpreter = pointer(self._runtime + layout.runtime_interpreter)
+        state = interpreter and pointer(interpreter + layout.interpreter_threads)
         states: list[int] = []
         while state and len(states) < MAX_THREADS:
             states.append(state)
-            state = word(state + layout.thread_next)
+            state = pointer(state + layout.thread_next)
         if states and layout.minor < 11 and self._tid_in_pthread is None:
             # Its place differs between C libraries and machines; the main thread's id is known.
-            main = self._read(word(states[-1] + layout.thread_id), _PTHREAD_BYTES)
+            main = self.objects.read(pointer(states[-1] + layout.thread_id), _PTHREAD_BYTES)
             fields = memoryview(main).cast("i").tolist()
             self._tid_in_pthread = 4 * fields.index(self._pid) if self._pid in fields else None
         return states
 
     def _tid_of(self, state: int) -> int:
-        thread_id = self._pointer(state + self._layout.thread_id)
+        thread_id = self.objects.pointer(state + self._layout.thread_id)
         if self._layout.minor >= 11:
             return thread_id
         if self._tid_in_pthread is None:
             raise TornError("no thread id")
-        return self._pointer(thread_id + self._tid_in_pthread) & 0xFFFFFFFF
-
-    def _pointer(self, address: int) -> int:
-        return _word(self._read(address, 8), 0)
-
-    def _read(self, address: int, size: int) -> bytes:
-        """By the page, kept for one walk: neighbouring frames then cost one system call, and agree."""
-        page, start = divmod(address, _PAGE_BYTES)
-        if start + size > _PAGE_BYTES:
-            data = read_memory(self._pid, address, size)
-        else:
-            if page not in self._pages:
-                self._pages[page] = read_memory(self._pid, address - start, _PAGE_BYTES)
-            data = self._pages[page][start : start + size]
-        if len(data) < size:
-            raise TornError("no such memory")
-        return data
-
-
-def _word(data: bytes, offset: int) -> int:
-    return int(struct.unpack_from("Q", data, offset)[0])
+        return self.objects.pointer(thread_id + self._tid_in_pthread) & 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""Where each CPython version keeps what a stack walk needs, in bytes, on 64-bit Linux."""
+"""Where each CPython version keeps what hpctune reads, in bytes, on 64-bit Linux."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,11 @@ class InterpreterLayout(NamedTuple):
     frame_entry_flag: int | None  # the byte that tells where a native call of the evaluation loop begins
     code_file: int
     code_name: int  # the qualified name from 3.11 on
+    frame_globals: int
+    frame_slots: int  # The local variables begin here, and the stack of values follows them.
+    code_stack_size: int
+    code_names: int  # of the globals and attributes that it uses
+    code_variables: tuple[int, ...]  # the tuples that hold the variables' names, in the order of the slots
     code_flags: int | None = None  # not needed where each chain of frames ends in a dummy
     object_type: int = 8
     text_length: int = 16
@@ -26,18 +31,23 @@ class InterpreterLayout(NamedTuple):
 
 # CPython keeps these fixed across the patch releases of a version.
 _FIXED = {
-    9: InterpreterLayout(9, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 36),
-    10: InterpreterLayout(10, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 36),
-    11: InterpreterLayout(11, 48, 16, 8, 160, (56, 8), 48, 32, 68, 112, 128, 48),
-    12: InterpreterLayout(12, 48, 72, 8, 144, (56, 0), 8, 0, 70, 112, 128, text_ascii=40, text_wide=56),
+    9: InterpreterLayout(9, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 48, 360, 32, 64, (72, 88, 80), 36),
+    10: InterpreterLayout(
+        10, 40, 8, 8, 176, (24,), 24, 32, None, 104, 112, 48, 352, 32, 64, (72, 88, 80), 36
+    ),
+    11: InterpreterLayout(11, 48, 16, 8, 160, (56, 8), 48, 32, 68, 112, 128, 8, 72, 68, 32, (96,), 48),
+    12: InterpreterLayout(
+        12, 48, 72, 8, 144, (56, 0), 8, 0, 70, 112, 128, 24, 72, 64, 32, (96,), text_ascii=40, text_wide=56
+    ),
 }
 
 # From 3.13 on, the runtime begins with its own table of offsets. These are the words of it that are read.
 _LISTED_AT = {
-    13: (5, 9, 21, 25, 23, 29, 30, 33, 35, 37, 45, 69, 68, 70),
-    14: (5, 9, 24, 28, 26, 32, 33, 36, 40, 42, 51, 79, 78, 80),
+    13: (5, 9, 21, 25, 23, 29, 30, 32, 33, 35, 37, 41, 45, 69, 68, 70),
+    14: (5, 9, 24, 28, 26, 32, 33, 35, 36, 40, 42, 46, 51, 79, 78, 80),
+    15: (5, 9, 24, 31, 26, 40, 41, 43, 44, 48, 50, 54, 59, 91, 90, 92),
 }
-RUNTIME_HEAD_BYTES = 8 * 81
+RUNTIME_HEAD_BYTES = 8 * 93
 KNOWN_VERSIONS = f"3.{min(_FIXED)} to 3.{max(_LISTED_AT)}"
 
 
@@ -49,8 +59,8 @@ def layout_of(minor: int, runtime_head: bytes) -> InterpreterLayout | None:
         return None
     words = memoryview(runtime_head)[:RUNTIME_HEAD_BYTES].cast("Q")
     (
-        interpreters, threads, next_thread, thread_id, current_frame, previous, executable, owner,
-        file_name, qualified_name, object_type, length, state, ascii_size,
+        interpreters, threads, next_thread, thread_id, current_frame, previous, executable, slots, owner,
+        file_name, qualified_name, variables, object_type, length, state, ascii_size,
     ) = (words[index] for index in _LISTED_AT[minor])  # fmt: skip
     is_free_threaded = bool(words[2])
     return InterpreterLayout(
@@ -65,6 +75,11 @@ def layout_of(minor: int, runtime_head: bytes) -> InterpreterLayout | None:
         frame_entry_flag=owner,
         code_file=file_name,
         code_name=qualified_name,
+        frame_globals=24,
+        frame_slots=slots,
+        code_stack_size=variables - 32,
+        code_names=variables - 64,
+        code_variables=(variables,),
         object_type=object_type,
         text_length=length,
         text_state=state,

@@ -1,0 +1,109 @@
+"""Chooses between the counts that a job keeps by itself: the lines that it prints, and its Python loop's."""
+
+import math
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from hpctune.model.settings import CallPath
+from hpctune.rank.watched_rank import WatchedRank
+from hpctune.sampling.progress.follower import Counted, FollowerEvent, Moved
+from hpctune.sampling.progress.log_file import output_file
+from hpctune.sampling.progress.loop_choice import SampleFacts
+from hpctune.sampling.progress.loops import LoopProgress, PythonThread
+from hpctune.sampling.sampler import SamplingNotice
+
+if TYPE_CHECKING:
+    from hpctune.sampling.progress.printed import PrintedProgress
+
+_NODES_AT_FULL_PACE = 4  # With more of them reading one file, each reads less often.
+_LAST_LINES_S = 0.6
+
+
+class JobProgress:
+    """Printed lines come first, as the user asked for them. Until they count, a Python loop stands in."""
+
+    def __init__(self, rank: WatchedRank, window_scale: float) -> None:
+        self.wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self.region: CallPath | None = None  # the one that a count covers just now
+        self.regions: set[CallPath] = set()
+        self._rank, self._window_scale = rank, window_scale
+        self._loops: LoopProgress | None = None
+        self._printed: PrintedProgress | None = None
+        self._uses_printed = False
+        if pattern := rank.options.progress:
+            from hpctune.sampling.progress import printed  # Other jobs are spared its library's import.
+
+            nodes = rank.placement.node_count or 1
+            scale = window_scale * math.sqrt(max(1.0, nodes / _NODES_AT_FULL_PACE))
+            path = rank.options.progress_file
+            self._printed = printed.PrintedProgress(
+                pattern, path, rank.pid, rank.old_output_bytes, self.wake_fd, scale
+            )
+            self._printed.start()
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """The work since the start by its unit, where all of it was seen."""
+        return self._printed.totals if self._printed and self._uses_printed else {}
+
+    def follow_loops(self, thread: PythonThread, facts: SampleFacts) -> None:
+        if self._uses_printed:
+            return
+        if self._loops is None:
+            self._loops = LoopProgress(thread, self.wake_fd, self._window_scale)
+            self._loops.start()
+        self._loops.thread, self._loops.facts = thread, facts
+
+    def stop_following_loops(self) -> None:
+        if self._loops:
+            self._loops.stop()
+
+    def take_events(self) -> list[FollowerEvent]:
+        with suppress(BlockingIOError):
+            os.eventfd_read(self.wake_fd)
+        events = self._printed_events()
+        if self._loops and not self._uses_printed:
+            events += self._loops.take_events()
+        for event in events:
+            if isinstance(event, Moved):
+                self.region = event.region
+                self.regions.update(filter(None, [event.region]))
+        return events
+
+    def advice(self) -> str | None:
+        """For a job of which no work has been counted."""
+        if self._printed:
+            return self._printed.why_nothing()
+        line = (
+            "nothing has been found so far to count this job's progress by, so it cannot be tuned. Run it "
+            "with --progress and a pattern for a line that it prints as it goes, such as "
+            "--progress 'step (\\d+)'"
+        )
+        if output_file(self._rank.pid, may_ask_slurm=False) or "SLURM_JOB_ID" in os.environ:
+            return f"{line}."
+        return f"{line}, and send its output to a file or name one with --progress-file."
+
+    def close(self) -> None:
+        self.stop_following_loops()
+        if self._printed:
+            self._printed.stop()
+            if self._uses_printed:
+                self._printed.join(_LAST_LINES_S)
+
+    def _printed_events(self) -> list[FollowerEvent]:
+        if self._printed is None:
+            return []
+        events = self._printed.take_events()
+        if self._uses_printed:
+            return events
+        notices: list[FollowerEvent] = [event for event in events if isinstance(event, SamplingNotice)]
+        if not any(isinstance(event, Counted) for event in events):
+            return notices
+        if self._printed.is_delayed and self.region:  # The loop's counter gives the same, and sooner.
+            self._printed.stop()
+            self._printed = None
+            return notices
+        self._uses_printed = True
+        self.stop_following_loops()
+        return events

@@ -1,0 +1,122 @@
+"""Counts a Python job's work by its main loop's own counter, which is read from the interpreter's memory."""
+
+import random
+import time
+from typing import NamedTuple
+
+from hpctune.model.settings import CallPath
+from hpctune.sampling.progress.follower import Counted, Follower
+from hpctune.sampling.progress.loop_choice import MIN_RUN_S, SampleFacts
+from hpctune.sampling.progress.loop_search import Loop, LoopSearch
+from hpctune.sampling.progress.timing import Reading, StepTimer
+from hpctune.sampling.python.counters import Counter
+from hpctune.sampling.python.interpreter import Interpreter
+
+_LOOK_S, _LONGEST_LOOK_S = 0.1, 1.0
+_EAGER_S = 30.0  # After a search of this length, the looks grow rarer in proportion.
+_LOOK_CPU_SHARE = 0.01
+_PAUSE_S = MIN_RUN_S + 0.5  # A shorter pause between two runs of a loop stays in its region.
+_STALL_STEPS = 2.5  # After this many steps' time with none, another loop is looked for.
+_STOPPED_S, _STOPPED_STEPS = 3.0, 4
+_JUDGED_S, _MIN_COVERAGE = 10.0, 0.5
+
+
+class PythonThread(NamedTuple):
+    interpreter: Interpreter
+    pid: int
+    tid: int
+
+
+class LoopProgress(Follower):
+    """The watcher keeps `thread` and `facts` up to date."""
+
+    def __init__(self, thread: PythonThread, wake_fd: int, window_scale: float) -> None:
+        super().__init__(wake_fd, window_scale)
+        self.thread, self.facts = thread, SampleFacts()
+        self._searched = thread.interpreter
+        self._search = LoopSearch(thread.interpreter.copy(), thread.pid)
+        self._tid = thread.tid
+        self._next_look_s = 0.0
+        self._coverage: dict[
+            tuple[CallPath, Counter], tuple[float, float]
+        ] = {}  # seconds counted and followed
+
+    def _follow(self) -> None:
+        loop = None
+        while loop := loop or self._find():
+            began_s = time.monotonic()
+            self._move(loop.since_s, loop.region)
+            following, counted_s = self._count(loop)
+            loop = following if self._is_worthwhile(loop, counted_s, time.monotonic() - began_s) else None
+
+    def _find(self) -> Loop | None:
+        """None once the follower is stopped."""
+        lost_s = time.monotonic()
+        while self._sleep(self._next_look_s - time.monotonic()):
+            interpreter, pid, self._tid = self.thread
+            if interpreter is not self._searched:
+                self._searched, self._search = interpreter, LoopSearch(interpreter.copy(), pid)
+            if loop := self._look(time.monotonic() - lost_s):
+                return loop
+            if time.monotonic() > lost_s + _PAUSE_S:
+                self._move(lost_s, None)
+        return None
+
+    def _look(self, searched_s: float) -> Loop | None:
+        cpu_s = time.thread_time()
+        loop = self._search.look(self._tid, self.facts)
+        gap_s = max(_LOOK_S * max(1.0, searched_s / _EAGER_S), (time.thread_time() - cpu_s) / _LOOK_CPU_SHARE)
+        # Uneven gaps cannot stay in step with a short inner loop.
+        self._next_look_s = time.monotonic() + min(gap_s, _LONGEST_LOOK_S) * random.uniform(0.7, 1.3)
+        return loop
+
+    def _count(self, loop: Loop) -> tuple[Loop | None, float]:
+        """Until it ends, restarts or gives way. Gives the loop that follows, and the time in windows."""
+        search, timer = self._search, StepTimer(self._window_s(time.monotonic()), loop.step_s)
+        search.start_over()
+        last: int | None = None
+        counted_s, is_confirmed = 0.0, False
+        wait_s = 0.0
+        while self._sleep(wait_s):
+            began_s = time.monotonic()
+            value = search.counters.read(loop.frame, loop.counter)
+            now_s = time.monotonic()
+            if value is None:
+                break
+            if last is not None and value < last:
+                return loop, counted_s
+            if value != last:
+                search.start_over()
+            last = value
+            if stretch := timer.add(Reading(value, began_s, now_s)):
+                duration_s = stretch.end_s - stretch.start_s
+                # A loop that begins anew may be another one of the same function, such as a wait.
+                if not (is_confirmed or loop.is_like(duration_s / stretch.work)):
+                    break
+                is_confirmed, counted_s = True, counted_s + duration_s
+                self._events.append(Counted(loop.region, loop.unit, stretch))
+                timer.window_s = self._window_s(now_s)
+            quiet_s = now_s - timer.changed_s
+            if quiet_s > max(_STOPPED_S, _STOPPED_STEPS * timer.period_s):
+                self._move(now_s, None)
+                break
+            if quiet_s > max(_LOOK_S / 2, _STALL_STEPS * timer.period_s) and now_s >= self._next_look_s:
+                other = self._look(0.0)
+                if other and other.region != loop.region:
+                    return other, counted_s
+                if not search.is_running(loop.frame):
+                    break
+            wait_s = timer.wait_s(time.monotonic())
+        return None, counted_s
+
+    def _is_worthwhile(self, loop: Loop, counted_s: float, followed_s: float) -> bool:
+        """A loop that mostly starts or ends gives few windows. The loop around it is then the better one."""
+        key = loop.region, loop.counter
+        before = self._coverage.pop(key, (0.0, 0.0))
+        counted_s, followed_s = before[0] + counted_s, before[1] + followed_s
+        if followed_s < _JUDGED_S:
+            self._coverage[key] = counted_s, followed_s
+        elif counted_s < _MIN_COVERAGE * followed_s:
+            self._search.bar(loop)
+            return False
+        return True

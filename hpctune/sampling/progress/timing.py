@@ -1,0 +1,102 @@
+"""Cuts a count that can only be polled into windows which begin and end just as it steps.
+
+A window that ended at any other time would hold a part of a step, and the account would take that for noise.
+So the count is left alone for most of a window, and is read often only when the closing step is due.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+POLL_SHARE = 0.01  # of a window, between two readings while its closing step is awaited
+TOLERANCE_SHARE = 0.015  # of a window, within which that step's time must be known
+EARLY_SHARE = 0.05  # A step may come this much sooner than the latest did, as at a faster clock.
+BACK_OFF_SHARE = 0.05  # of the time for which a step is overdue, added to the gap between readings
+LONGEST_GAP_S = 0.5
+MAX_MISSES = 12
+
+
+class Reading(NamedTuple):
+    total: float
+    began_s: float  # The count had this total at some time between these two.
+    ended_s: float
+
+
+class Stretch(NamedTuple):
+    start_s: float
+    end_s: float
+    work: float
+
+
+class StepTimer:
+    """Each stretch starts where the one before it ended, however long it took."""
+
+    def __init__(self, window_s: float, step_s: float | None = None) -> None:
+        """A counter that rises by one every `step_s` or so can be timed by its value too."""
+        self.window_s = window_s
+        self._is_even = step_s is not None
+        self._periods_s = deque([step_s or 0.0], maxlen=3)  # between two changes of the total
+        self._last: Reading | None = None
+        self._start: tuple[float, float] | None = None  # the time and the total
+        self._misses = 0  # changes that came when the watcher was kept from looking
+        self.changed_s = 0.0
+
+    @property
+    def period_s(self) -> float:
+        return sorted(self._periods_s)[len(self._periods_s) // 2]
+
+    def restart(self) -> None:
+        """The work since the last stretch is not known."""
+        self._last = self._start = None
+
+    def add(self, reading: Reading) -> Stretch | None:
+        last, self._last = self._last, reading
+        if last is None:
+            self.changed_s = reading.ended_s
+        if last is None or reading.total == last.total:
+            return None
+        jump, quiet_s = reading.total - last.total, reading.ended_s - self.changed_s
+        self.changed_s = reading.ended_s
+        doubt_s = reading.ended_s - last.began_s
+        if self._is_even:
+            jump, doubt_s = 1, max(doubt_s / jump, reading.ended_s - reading.began_s)
+        elif self._start is None or not self.period_s:
+            self._periods_s.append(quiet_s)
+        if reading.ended_s < self._due_s:
+            return None
+        # On a busy node no reading may be prompt, and a rough window is better than none.
+        if doubt_s > TOLERANCE_SHARE * self._length_s * (1 + self._misses / 2):
+            if last.ended_s >= self._due_s:
+                self._misses = min(self._misses + 1, MAX_MISSES)
+            return None
+        end_s = reading.ended_s - doubt_s / 2
+        start, self._start, self._misses = self._start, (end_s, reading.total), 0
+        if start is None:
+            return None
+        stretch = Stretch(start[0], end_s, reading.total - start[1])
+        self._periods_s.append((end_s - stretch.start_s) * jump / stretch.work)
+        return stretch
+
+    def wait_s(self, now_s: float) -> float:
+        """Until the next reading."""
+        overdue_s = max(0.0, now_s - max(self._due_s, self.changed_s + self.period_s))
+        gap_s = POLL_SHARE * self._length_s + BACK_OFF_SHARE * overdue_s
+        if self.changed_s >= self._due_s:  # The next step is a period away.
+            gap_s = max(gap_s, self.changed_s + self._early_period_s / 2 - now_s)
+        return min(max(gap_s, self._due_s - now_s), LONGEST_GAP_S)
+
+    @property
+    def _length_s(self) -> float:
+        return max(self.window_s, self.period_s)
+
+    @property
+    def _early_period_s(self) -> float:
+        return (1 - EARLY_SHARE) * min(self._periods_s)
+
+    @property
+    def _due_s(self) -> float:
+        if self._start is None:
+            return 0.0
+        period_s = self._early_period_s
+        if period_s < EARLY_SHARE * self.window_s:
+            return self._start[0] + self.window_s
+        return self._start[0] + max(1, round(self.window_s / period_s)) * period_s
