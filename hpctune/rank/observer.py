@@ -22,7 +22,6 @@ from hpctune.regions.rate_control import RateControl
 from hpctune.regions.tracker import RegionChange
 from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.checks import SampleChecks
-from hpctune.sampling.identity import identify_program
 from hpctune.sampling.progress.follower import Counted, Moved
 from hpctune.sampling.progress.loop_choice import SampleFacts
 from hpctune.sampling.progress.loops import PythonThread
@@ -36,12 +35,12 @@ WATCHERS_AT_FULL_PACE = 32  # with more on a node, windows and profiles come les
 MAX_HIT_RATE_HZ = 400  # a hit costs the job some 15 µs
 PTRACE_RATE_HZ = 20.0  # each of its samples stops the thread
 VIRTUAL_PROFILE_RATE_HZ = 12.5  # the virtual node learns from the samples which function runs
-NAMING_S = 0.3
 MAX_THREADS = 4096
 # A job with less than this share of its time in windows at this age is told what would help.
 ADVICE_S, MEASURED_SHARE = 25.0, 0.1
 SHORTEST_ADVISED_S = 10.0
 POLLING_SHARE, ALONE_SHARE, GPU_SHARE = 0.1, 0.8, 0.1  # of the latest samples
+FIRST_BINDING_CHECK_S = 0.3
 
 
 def until_beat_s(unix_s: float, period_s: float = BEAT_S) -> float:
@@ -81,7 +80,7 @@ class Observer:
         self._profile_s = PROFILE_S * pace
         self._reported_s = now_s
         self._queued_s: dict[int, float] = {}
-        self._named = self._has_progress = False
+        self._has_checked_binding = self._has_progress = False
         self._noticed: set[str] = set()
         self._told_functions: dict[str, bool] = {}
         self._work_totals: dict[str, float] = {}
@@ -98,6 +97,11 @@ class Observer:
         position = self._rank.tracker.position
         return position.calls[-1].path if position else ()
 
+    @property
+    def leading_process(self) -> tuple[int, float] | None:
+        """Its id, and the CPU time that it has used since it took the lead."""
+        return (self._rank.lead[0], self._rank.lead_time_s) if self._rank.lead else None
+
     def look(self, wake_fds: Sequence[int], period_s: float = BEAT_S) -> None:
         """`period_s` is the time between beats, for which a settled rank may be left alone."""
         rank, tracker = self._rank, self._rank.tracker
@@ -112,9 +116,10 @@ class Observer:
                 self._work_totals["progress mark"] = progress.total
             if tracker.reads_instructions and (reading := self._native.instructions(tid)):
                 tracker.instructions(reading, time.monotonic())
-            if not self._named and rank.lead_time_s > NAMING_S:
-                self._name_program(pid)
             self._follow_loops(pid, tid)
+            if not self._has_checked_binding and rank.lead_time_s > FIRST_BINDING_CHECK_S:
+                self._has_checked_binding = True
+                self._check_binding()
             self._pass_events()
             if self._tap and tracker.position:
                 self._tap.tell(pid, tid, self.path)
@@ -232,12 +237,6 @@ class Observer:
         if events:
             with contextlib.suppress(OSError):  # the watcher's own flush reports it
                 self._channel.flush()
-
-    def _name_program(self, pid: int) -> None:
-        if program := identify_program(pid, self._native.modules):
-            self._named = True
-            self._channel.queue(messages.Program(program.key, program.name))
-            self._check_binding()
 
     def _report(self, now_s: float) -> None:
         rank = self._rank

@@ -20,10 +20,12 @@ from hpctune.rank import agent_link as link
 from hpctune.rank import notes
 from hpctune.rank.children import fork_helper, let_go_of_stderr
 from hpctune.rank.followers import Follower, Followers
+from hpctune.rank.job_name import JobName
 from hpctune.rank.observer import Observer, until_beat_s
 from hpctune.rank.own_launches import OwnLaunches
 from hpctune.rank.visits import Visits
 from hpctune.rank.watched_rank import WatchedRank
+from hpctune.rank.workers import Workers
 from hpctune.sampling.sampler import Sampler
 from hpctune.store.run_folder.home import runs_home
 
@@ -53,6 +55,8 @@ class Watch:
         self._claim = os.environ.get(notes.VARIABLE, "") if rank.has_wrapper else ""
         self._wrapper_pid = os.getppid()
         self._own_launches = OwnLaunches(rank.pid, rank.placement)
+        modules = self._sampler.modules if self._sampler else None
+        self._job_name = JobName(rank.pid, rank.command, rank.placement.size, modules)
         self._observer: Observer | None = None
         self._followers: Followers | None = None
         self._visits: Visits | None = None
@@ -108,8 +112,10 @@ class Watch:
         if are_few:
             with contextlib.suppress(OSError):  # so that it can use a CPU that the job leaves idle
                 os.sched_setaffinity(0, range(os.cpu_count() or 1))
-        if self._claim:
-            self._followers = Followers(self._claim, (placement.rank, pid), send, self._promote, started_s)
+        workers = Workers(pid, placement, sampler, started_s) if placement.local_size == 1 else None
+        if self._claim or (workers and has_wrapper):
+            leader = placement.rank, pid
+            self._followers = Followers(self._claim, leader, send, self._promote, started_s, workers)
         at_once = (options.observe if isinstance(options.observe, int) else DEFAULT_OBSERVED) - 1
         if self._followers and self._observer and name == "perf" and at_once:
             self._visits = Visits(self._followers, self._observer, send, at_once, started_s)
@@ -141,6 +147,9 @@ class Watch:
                 self._observer.look(wake_fds, period_s)
             else:
                 _pause(wake_fds, 0 if self._notices else until_beat_s(time.time(), period_s))
+            leading = self._observer.leading_process if self._observer else None
+            if program := self._job_name.look(leading):
+                channel.queue(program)
             if self._visits:
                 self._visits.tend(time.monotonic())
         except Exception as error:

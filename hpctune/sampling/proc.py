@@ -54,6 +54,9 @@ class ProcSampler:
     def arm(self, pid: int, tid: int, probes: Sequence[Probe]) -> None:
         """Only perf events can set breakpoints that are sure to go away with the watcher."""
 
+    def leave_out(self, pids: set[int]) -> None:
+        self._threads.left_out = pids
+
     def set_rate(self, rate_hz: float) -> None:
         self._rate_hz = rate_hz
         self._next_tick_s = min(self._next_tick_s, time.monotonic() + 1 / rate_hz)

@@ -102,6 +102,9 @@ class Sampler(Protocol):
         """Make these the only probes. One that is armed already stays in place with no hit lost, and
         its allowance is topped up. Does nothing for a thread that has ended."""
 
+    def leave_out(self, pids: set[int]) -> None:
+        """Sample these processes of the job no longer, nor any that they start."""
+
     def set_rate(self, rate_hz: float) -> None:
         """Change the number of samples per CPU second of a thread."""
 

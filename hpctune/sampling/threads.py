@@ -105,6 +105,7 @@ class JobThread:
 class ThreadList:
     def __init__(self, pid: int, find_orphans: Callable[[], list[int]] = list) -> None:
         self.threads: dict[int, JobThread] = {}  # by id; the one examined longest ago comes first
+        self.left_out: set[int] = set()  # Each scan drops the threads of these processes.
         self._find_orphans = find_orphans
         self.add(pid, pid)
 
@@ -115,6 +116,8 @@ class ThreadList:
 
     def scan(self) -> list[int]:
         """Examines the next few threads. Gives the processes that were seen to have made an exec."""
+        if self.left_out:
+            self.threads = {tid: each for tid, each in self.threads.items() if each.pid not in self.left_out}
         due = list(islice(self.threads.values(), _THREADS_PER_SCAN))
         execs = [thread.pid for thread in due if self._examine(thread)]
         # A job that only waits may have left its work to a process that has lost its parent.
@@ -139,7 +142,8 @@ class ThreadList:
         self.threads[thread.tid] = thread
         thread.measure(status)
         for child in child_ids(thread.pid, thread.tid):
-            self.add(child, child)
+            if child not in self.left_out:
+                self.add(child, child)
         if not thread.is_main:
             return False
         for tid in thread_ids(thread.pid):

@@ -93,10 +93,13 @@ class PerfSampler:
         for each in permanent.values():
             if each.probes and each.thread.tid != tid:
                 each.arm(())
-        if probes and tid not in permanent:
+        if probes and tid not in permanent and pid not in self._threads.left_out:
             self._rotation.keep(self._threads.add(pid, tid), by_force=True)
         if tid in permanent and (probes or permanent[tid].probes):
             permanent[tid].arm(probes[: self.probe_slots])
+
+    def leave_out(self, pids: set[int]) -> None:
+        self._threads.left_out = pids
 
     def set_rate(self, rate_hz: float) -> None:
         if self._rotation.period_s != 1 / rate_hz:
@@ -216,6 +219,8 @@ class PerfSampler:
         for pid in set(self._threads.scan()) - reported:
             self._stacks.forget(pid)
             self._events.append(Exec(now_s, pid))
+        for each in self._rotation.sampled:
+            each.has_ended |= each.thread.pid in self._threads.left_out
         self._rotation.review(self._threads.threads.values(), now_s)
 
 
