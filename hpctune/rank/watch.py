@@ -172,7 +172,10 @@ class Watch:
         for answer in self._channel.receive():
             if isinstance(answer, messages.Farewell):  # this early, it tells of the agent's failure
                 raise ConnectionAbortedError(*answer.lines[:1])
-            self._owes_go_ahead = False
+            if isinstance(answer, messages.Alert):
+                say(answer.line)
+            else:
+                self._owes_go_ahead = False
 
     def _pass_news(self) -> None:
         for message in self._wrapper.read():
