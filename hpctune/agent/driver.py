@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from hpctune.agent.power_cap import CapSource
 from hpctune.agent.power_log import PowerLog
 from hpctune.agent.recorder import in_background
 from hpctune.control.node import NodeControl
@@ -36,7 +37,14 @@ def _stopped(error: Exception) -> Notice:
 
 
 class Driver:
-    def __init__(self, knobs: HeldKnobs | None, power: PowerLog, start_s: float, notify: Notify) -> None:
+    def __init__(
+        self,
+        knobs: HeldKnobs | None,
+        power: PowerLog,
+        start_s: float,
+        notify: Notify,
+        cap: CapSource | None = None,
+    ) -> None:
         self.grid = knobs.grid if knobs else Grid()
         self.core = NodeControl(
             self.grid, knobs.groups if knobs else {}, start_s, meter_lag_s=power.meters.lag_s
@@ -50,6 +58,7 @@ class Driver:
         self._checked_s = self._obeyed_s = start_s
         self._failed: tuple[Roots, float] | None = None  # where and when, while the node is still changed
         self._stuck_s = 0.0
+        self._cap = cap
         self._rows: list[events.TimelineRow] = []
 
     @property
@@ -71,6 +80,7 @@ class Driver:
         for reading, time_s in self._power.take_readings(now_s):
             self.core.handle(reading, time_s)
         try:
+            self._follow_cap(now_s, is_beat=beat_s is not None)
             self._start_policy()
             for event in (*news, *self._from_peers(beat_s is not None)):
                 self.core.handle(event, now_s)
@@ -136,7 +146,20 @@ class Driver:
     def _drop_policy(self, now_s: float, error: Exception) -> None:
         self.core.use(Policy())
         self._notify(_stopped(error))
+        self._tell_cap_is_not_held()
         self.stop(now_s)
+
+    def _follow_cap(self, now_s: float, *, is_beat: bool) -> None:
+        if self._cap and is_beat:
+            self._cap.refresh()
+        if self._cap and self._cap.watts != self.core.cap.watts:
+            self.core.set_power_cap(self._cap.watts, now_s)
+            if not self.core.holds_knobs:
+                self._tell_cap_is_not_held()
+
+    def _tell_cap_is_not_held(self) -> None:
+        if self._cap and self._cap.watts:
+            self._notify(self._cap.not_held(has_meter=bool(self._power.meters.choice.total)))
 
     def _start_policy(self) -> None:
         if self._coming and self._coming.done():
@@ -189,6 +212,8 @@ class Driver:
                     self.peers.send(command)
                 case Notice():
                     self._notify(command)
+                    if command.kind == "stopped":
+                        self._tell_cap_is_not_held()
         self.core.switched_at(now_s, written_s)
         self.next_switch_s = self.core.next_switch_s(now_s)
         for refusal in refusals.values():

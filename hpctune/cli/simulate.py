@@ -84,7 +84,16 @@ def simulate(
 
     given = Setting(core=core_mhz, uncore=uncore_mhz, gpu=gpu_mhz)
     options = PolicyOptions(
-        policy, max_slowdown, objective, alpha, gamma, epsilon, given, restart, seed, given
+        name=policy,
+        max_slowdown_percent=max_slowdown,
+        objective=objective,
+        alpha=alpha,
+        gamma=gamma,
+        epsilon=epsilon,
+        start=given,
+        restart=restart,
+        seed=seed,
+        fixed=given,
     )
     conditions = Conditions(
         turns=windows,

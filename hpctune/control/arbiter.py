@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from hpctune.model.events import SetKnob
-from hpctune.model.settings import Grid, Setting
+from hpctune.model.settings import OWN_SETTING, Grid, Setting
 
 # For each axis, the CPUs behind each group of knobs that move together. No CPUs stands for all.
 KnobGroups = Mapping[str, Sequence[frozenset[int]]]
@@ -18,8 +18,8 @@ class Arbiter:
     def narrow(self, grid: Grid) -> None:
         self._grid, self._held_mhz = grid, {axis.name: self._held_mhz[axis.name] for axis in grid.axes}
 
-    def apply(self, requests: Mapping[Setting, frozenset[int]]) -> list[SetKnob]:
-        """The writes that these requests take. Each comes with the CPUs of the ranks that make it."""
+    def apply(self, requests: Mapping[Setting, frozenset[int]], idle: Setting = OWN_SETTING) -> list[SetKnob]:
+        """Each request comes with the CPUs of the ranks that make it. `idle` is for cores with no rank."""
         writes = []
         for axis in self._grid.axes:
             top_mhz, wanted_mhz = axis.steps_mhz[-1], dict[int, int]()
@@ -28,8 +28,8 @@ class Arbiter:
             )
             for mhz, cpus in asked:
                 wanted_mhz |= dict.fromkeys(self._groups_of(axis.name, cpus), mhz)
-            # An idle core is left alone. A package with no rank may still hold the memory of any of them.
-            unused_mhz = top_mhz if axis.scope == "cpu" or not asked else asked[-1][0]
+            # A package with no rank may still hold the memory of any of them.
+            unused_mhz = idle.get(axis.name, top_mhz) if axis.scope == "cpu" or not asked else asked[-1][0]
             held_mhz = self._held_mhz[axis.name]
             for group, old_mhz in enumerate(held_mhz):
                 if (mhz := wanted_mhz.get(group, unused_mhz)) != old_mhz:

@@ -24,7 +24,8 @@ class RankState:
     region: CallPath | None = None
     entered_s: float = 0.0  # when it came into its region, or left the last
     power_from_s: float = 0.0  # the next window's power counts from here
-    asked: Setting = OWN_SETTING
+    asked: Setting = OWN_SETTING  # by the policy, or the label of what a power cap has made of that
+    allowed: Setting = OWN_SETTING  # by the power cap
     switches: deque[Switch] = field(default_factory=lambda: deque(maxlen=256))
 
     @property

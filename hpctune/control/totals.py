@@ -27,6 +27,7 @@ class NodeTotals:
         self._start_s, self._energy = start_s, energy
         self.regions: defaultdict[CallPath, RegionTotals] = defaultdict(RegionTotals)
         self.tuned_s = self.suspended_s = 0.0
+        self.unmeasured_worst_s = 0.0  # the most that a power cap can have cost outside tuned regions
         self._suspended_j, self._resumed_s = 0.0, start_s
 
     def book(self, region: CallPath, share: float, since_s: float, until_s: float) -> None:
@@ -61,11 +62,12 @@ class NodeTotals:
     def close(self, now_s: float, tuned: list[Entry], overhead_s: float) -> NodeAccount:
         """`tuned` are the account's entries. The rest of the time saves nothing."""
         seconds = self.elapsed_s(now_s)
-        rest = Entry(
-            None,
-            max(0.0, seconds - sum(entry.seconds for entry in tuned)),
-            max(0.0, self._energy.total_j - self._suspended_j - sum(entry.joules for entry in tuned)),
-        )
+        rest_s = max(0.0, seconds - sum(entry.seconds for entry in tuned))
+        rest_j = max(0.0, self._energy.total_j - self._suspended_j - sum(entry.joules for entry in tuned))
+        # As in the account, time that nothing has measured counts for half of its worst case.
+        half_s = min(self.unmeasured_worst_s, rest_s) / 2
+        sigma_j = rest_j * half_s / rest_s if half_s else 0.0
+        rest = Entry(None, rest_s, rest_j, lost_s=half_s, sigma_j=sigma_j, unmeasured_s=half_s)
         unmetered_s = min(self._energy.unmetered_s, seconds) if self._energy.has_read else seconds
         tuned_s = min(self.tuned_s, seconds)
         return NodeAccount([*tuned, rest], bool(tuned), tuned_s, overhead_s, unmetered_s, self.suspended_s)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hpctune.model.cap import Bid, Ladder, Needs, Period
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting, WorstCase
 
 BEAT_S = 0.5  # between a node's decisions and messages. Beats fall on the same instants on all nodes
@@ -68,6 +69,8 @@ class Round(Struct, frozen=True, array_like=True):
     reference_slots: list[int]  # in which every rank runs at the node's own setting
     trial_slots: list[int]
     regions: list[RegionSettings]
+    # Under a power cap, the expected power of each slot whose clocks are not left to the governor.
+    powers: dict[int, float] = {}
 
     @property
     def end_s(self) -> float:
@@ -92,6 +95,7 @@ class Plan(Struct, frozen=True, array_like=True):
     written_s: float
     grid_checksum: int
     rounds: list[Round]  # the latest two
+    ladder: Ladder | None = None  # under a power cap
 
 
 class PowerSpan(NamedTuple):
@@ -140,9 +144,11 @@ class Report(Struct, array_like=True):
     lowest_scale: float = 1.0  # of a waiting rank's core clock, against the one in the plan
     busiest: list[tuple[CallPath, float]] = []  # by region, the largest share of its time that a rank works
     observations: list[Observation] = []  # new ones, of regions that the first node lacks
+    needs: Needs = Needs()  # under a power cap
 
     def add(self, other: "Report") -> None:
         self.following += other.following
+        self.needs += other.needs
         self.overhead_s = max(self.overhead_s, other.overhead_s)
         self.overhead_share = max(self.overhead_share, other.overhead_share)
         self.surely_lost_s = max(self.surely_lost_s, other.surely_lost_s)
@@ -159,10 +165,12 @@ class Down(Struct, frozen=True, array_like=True, tag=True):
     overhead_s: float = 0.0  # of the whole job
     plan_offset_s: float = 0.0  # Added to the plan's times, this gives the sender's.
     upward_s: float = 0.0  # the least time by which the addressee's messages have seemed to arrive later
+    periods: list[Period] = []  # under a power cap
 
 
 class Up(Struct, frozen=True, array_like=True, tag=True):
     report: Report
+    bid: Bid | None = None  # under a power cap
 
 
 class Message(NamedTuple):

@@ -10,6 +10,7 @@ from itertools import count
 from hpctune.control.energy import EnergyHistory
 from hpctune.control.node import NodeControl
 from hpctune.model import events
+from hpctune.model.notices import Notice
 from hpctune.model.plan import Message, parent_of
 from hpctune.model.settings import Grid, Setting
 from hpctune.policies.options import PolicyOptions
@@ -40,6 +41,7 @@ class ModelledNode:
         lag_s = conditions.meter_lag_s + conditions.meter_tick_s
         self.control = NodeControl(grid, groups, ahead_s, meter_lag_s=lag_s, number=number)
         self.energy_j = self.watts = 0.0
+        self.notices: list[Notice] = []
         self.inbox: list[tuple[float, int, Message]] = []
         self.unsent: list[events.Event] = []  # windows that wait for the next beat
         self.next_switch_s = self._wake_s = math.inf
@@ -75,6 +77,8 @@ class ModelledNode:
                     self._mhz, self._writes, self._settings = {}, [], {}
                 case Message():
                     messages.append(command)
+                case Notice():
+                    self.notices.append(command)
         while self._writes and self._writes[0][0] <= now_s + 1e-9:
             axis, group, self._mhz[axis, group] = self._writes.pop(0)[1]
             self._settings = {}
@@ -106,6 +110,7 @@ class Cluster:
         self.by_number = {node.number: node for node in self.nodes}
         for node in self.nodes:
             node.control.handle(events.NodesFound(list(range(conditions.nodes))), 0.0)
+            node.control.set_power_cap(options.power_cap_w, node.ahead_s)
             if "late" not in node.faults:
                 self.start_policy(node)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hpctune.model import events
 from hpctune.model.account import NodeAccount, Saving, job_saving
+from hpctune.model.notices import Notice
 from hpctune.model.outcome import Outcome
 from hpctune.model.plan import BEAT_S, beat_s
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
@@ -15,10 +16,12 @@ from hpctune.policies.choose import make_policy
 from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.cluster import Cluster, MakePolicy, ModelledNode
 from hpctune.simulation.luck import Luck
+from hpctune.simulation.power_trace import PowerTrace
 from hpctune.simulation.scenario import Conditions, Fault, ModelledRegion
 from hpctune.simulation.surfaces import Surface
 from hpctune.store.learned_merging import merged
 from hpctune.store.learned_records import Case
+from hpctune.store.records import PowerCapRecord
 
 NOTICED_AFTER_S = 5.0  # that the knobs are overruled
 SUSPENSION_S = 12.0
@@ -44,6 +47,9 @@ class Result:
     learned: list[Case]
     seconds_at: dict[int, dict[Setting, float]]  # for each rank of the first node
     switches: int  # of its first rank
+    power: PowerTrace
+    cap_records: list[PowerCapRecord | None]
+    notices: list[Notice]
 
 
 @dataclass(slots=True)
@@ -88,6 +94,8 @@ class _Simulation:
         self._heat = self._untuned_heat = -0.5
         self._stops: list[tuple[float, ModelledNode]] = []
         self._units = 1
+        self.power = PowerTrace()
+        self._cap_changes = sorted(conditions.cap_changes, key=lambda change: change[0])
 
     def strike(self, fault: Fault) -> None:
         node = self.cluster.by_number[fault.node]
@@ -208,6 +216,7 @@ class _Simulation:
                     rank.busy_s += min(passed_s, rank.left_s * rank.time)
                     rank.left_s = max(0.0, rank.left_s - passed_s / rank.time)
                     rank.seconds_at[rank.setting] = rank.seconds_at.get(rank.setting, 0.0) + passed_s
+            self.power.add(self.now_s, nodes)
             if until_s == self._beat_s:
                 self._beat()
             for node in nodes:
@@ -229,6 +238,10 @@ class _Simulation:
 
     def _beat(self) -> None:
         conditions, passed_s = self._conditions, self._beat_period_s
+        while self._cap_changes and self._cap_changes[0][0] <= self.now_s:
+            watts = self._cap_changes.pop(0)[1]
+            for node in self.cluster.nodes:
+                node.control.set_power_cap(watts, self.now_s + node.ahead_s)
         self._beat_period_s = beat_s(self.now_s)
         self._beat_s += self._beat_period_s
         each_s = _mean(conditions.interrupts_s)
@@ -273,4 +286,7 @@ def run_job(
         learned=merged(list(stored), replace(case, runs=1)) if case else list(stored),
         seconds_at={rank.number: rank.seconds_at for rank in job.ranks[0]},
         switches=job.ranks[0][0].switches,
+        power=job.power,
+        cap_records=[node.control.cap.record() for node in nodes],
+        notices=[notice for node in nodes for notice in node.notices],
     )

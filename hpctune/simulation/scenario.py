@@ -95,4 +95,5 @@ class Conditions:
     node_power_spread: float = 0.04
     message_loss: float = 0.01  # the chance of a message being lost, and again of it being up to 1 s late
     faults: tuple[Fault, ...] = ()
+    cap_changes: tuple[tuple[float, float | None], ...] = ()  # when the site sets each power cap, in seconds
     seed: int = 0

@@ -1,0 +1,160 @@
+"""Keeps one node's power cap: it turns what a policy asks for into what the governor allows."""
+
+import math
+from typing import NamedTuple
+
+from hpctune.control.cap.governor import FixedSpan, Governor
+from hpctune.control.cap.ladder import general_ladder, power_with_slack, rung_for, setting_on
+from hpctune.control.cap.sharing import Sharing
+from hpctune.control.energy import EnergyHistory
+from hpctune.model.cap import TOLERANCE, Ladder, Needs, Period, governed_label, is_governed
+from hpctune.model.events import Waited
+from hpctune.model.plan import Plan, Round
+from hpctune.model.settings import CallPath, Grid, Setting
+
+# Between two rungs, a node alternates with this period. It divides a window, so windows see no ripple.
+# All nodes alternate in step, since a job runs at the pace of whichever is on the lower rung.
+ALTERNATION_S = 2.5
+EARLY_S = 0.03  # A tick that is this near is made now, which spares a wake-up.
+EARLY_SLOT_S = 0.003
+UNKNOWN_CODE_S = 3.0  # After this long outside the ladder's regions, the general ladder takes over.
+UNREACHABLE_S = 2.0
+WORK_MEMORY_S = 10.0
+SLACK_MARGIN = 0.1  # of the busiest rank's work, which is not lent, since waiting is known from samples
+MIN_WORK = 0.4  # Where even the busiest rank works less, the ranks wait for something other than each other.
+
+
+class Clocks(NamedTuple):
+    label: Setting  # under which the account books the time
+    setting: Setting
+
+
+class CapKeeper:
+    def __init__(self, watts: float, grid: Grid, energy: EnergyHistory, now_s: float) -> None:
+        self.watts = watts
+        self.governor = Governor(energy, grid.switch_s, now_s)
+        self.sharing = Sharing(self._wish_w)
+        self.ladder = self._general = general_ladder(grid)
+        self.rung = self.ladder.rungs[0]
+        self.learned: Ladder | None = None
+        self.job_needs = Needs()
+        self.next_tick_s = now_s + self.governor.tick_s
+        self._grid, self._energy, self._label = grid, energy, governed_label(grid)
+        self._rounds: list[Round] = []  # in the first node's time
+        self._plan_offset_s = self._offset_w = 0.0
+        self._beat_s = self._reachable_s = now_s
+        self._known_code_s = -math.inf
+        self._work: dict[int, float] = {}  # by rank
+        self._slack_discount = 1.0
+
+    def narrow(self, grid: Grid) -> None:
+        """A clock can no longer be set. What this node has promised to others still holds."""
+        self._grid, self._label, self.learned, self._rounds = grid, governed_label(grid), None, []
+        self.ladder = self._general = general_ladder(grid, self.ladder.rungs[0].power)
+        self.rung = rung_for(self.ladder, self.governor.power)
+
+    def share_w(self, now_s: float) -> float:
+        return self.watts + self.sharing.borrowed_w(now_s)
+
+    def follow(self, plan: Plan | None, offset_s: float, beat_s: float) -> None:
+        """Called at each beat. A node that has lost the plan keeps its ladder."""
+        self._beat_s, self._plan_offset_s = beat_s, offset_s
+        self._rounds = plan.rounds if plan else []
+        if plan and plan.ladder and plan.ladder != self.learned:
+            self.learned = plan.ladder
+            self._general = general_ladder(self._grid, plan.ladder.rungs[0].power)
+
+    def tick(self, now_s: float, offset_w: float) -> float | None:
+        """It does nothing unless a tick is due. If the lowest clocks pass the cap, it gives their watts."""
+        if now_s < self.next_tick_s - EARLY_S:
+            return None
+        governor, tick_s = self.governor, self.governor.tick_s
+        # Ticks fall on the beats and between them, so all nodes wake at the same instants.
+        due_s = self._beat_s + tick_s * math.floor((now_s + EARLY_S - self._beat_s) / tick_s + 1e-6)
+        self.next_tick_s, self._offset_w = due_s + tick_s, offset_w
+        is_known = now_s - self._known_code_s < UNKNOWN_CODE_S
+        self.ladder = self.learned if self.learned and is_known else self._general
+        governor.tick(now_s, self.share_w(now_s), offset_w, self.ladder.rungs[-1].power, self._fixed(now_s))
+        phase = ((due_s - self._plan_offset_s + tick_s / 2) % ALTERNATION_S) / ALTERNATION_S
+        self.rung = rung_for(self.ladder, governor.power, phase)
+        return self._check_reach(now_s)
+
+    def _fixed(self, now_s: float) -> list[FixedSpan]:
+        spans, ends_s = [], math.inf
+        for round_ in reversed(self._rounds):
+            for slot, power in round_.powers.items():
+                start_s = round_.start_s + self._plan_offset_s + slot * round_.slot_s
+                if now_s - round_.slot_s < start_s < ends_s:
+                    spans.append(FixedSpan(start_s, start_s + round_.slot_s, power))
+            ends_s = round_.start_s + self._plan_offset_s
+        return spans
+
+    def _check_reach(self, now_s: float) -> float | None:
+        if self.rung is not self.ladder.rungs[-1]:
+            self._reachable_s = now_s
+        if now_s - self._reachable_s < UNREACHABLE_S + 2 * self._energy.lag_s:
+            return None
+        watts = (self._energy.watts(now_s - UNREACHABLE_S / 2, now_s) or 0.0) + self._offset_w
+        return watts if watts > (1 + TOLERANCE) * max(self.watts, self.share_w(now_s)) else None
+
+    def clocks(self, region: CallPath | None, asked: Setting, now_s: float, *, is_metered: bool) -> Clocks:
+        """For one rank. The power of the one that `is_metered` is taken for the node's."""
+        if self.learned and region in self.learned.regions:
+            self._known_code_s = now_s
+        power = self._fixed_power(region, asked, now_s)
+        if is_metered:
+            self.governor.note(now_s, power or self.rung.power)
+        if power and is_governed(asked):
+            ladder = self.learned or self._general
+            return Clocks(asked, setting_on(ladder, rung_for(ladder, power), region))
+        if power:
+            self._reachable_s = now_s
+            return Clocks(asked, asked)
+        ceiling = setting_on(self.ladder, self.rung, region)
+        if not asked or is_governed(asked) or any(round_.powers for round_ in self._rounds):
+            return Clocks(self._label, ceiling)
+        # A policy that knows nothing of the cap gets what it asks for, as far as that is no higher.
+        lower = Setting({axis: min(mhz, ceiling.get(axis, mhz)) for axis, mhz in asked.items()})
+        return Clocks(asked if lower == asked else self._label, lower)
+
+    def _fixed_power(self, region: CallPath | None, asked: Setting, now_s: float) -> float | None:
+        """If the plan has fixed this setting for now, and the governor allows it."""
+        for round_ in reversed(self._rounds):
+            slot = math.floor((now_s + EARLY_SLOT_S - self._plan_offset_s - round_.start_s) / round_.slot_s)
+            # A visit keeps the setting of the slot in which it began.
+            for each in round_.powers.keys() & {slot, slot - 1}:
+                settings = next((one for one in round_.regions if one.path == region), None)
+                if settings and round_.setting_in(each, settings) == asked:
+                    power = round_.powers[each]
+                    return power if self.governor.allows(power, round_.slot_s) else None
+        return None
+
+    def note_wait(self, waited: Waited) -> None:
+        work = (1 - waited.wait_share) / self.rung.time
+        before = self._work.get(waited.rank, 1.0)
+        # A rank starts as fully busy, so a few looks at it cannot make the node lend watts.
+        self._work[waited.rank] = before + (work - before) * min(1.0, waited.duration_s / WORK_MEMORY_S)
+
+    def needs(self, ranks: list[int]) -> Needs:
+        self._work = {rank: self._work.get(rank, 1 / self.rung.time) for rank in ranks}
+        if not self.governor.demand_w:
+            return Needs()
+        return Needs(
+            self.watts - self._offset_w,
+            self.governor.demand_w * self._slack_discount,
+            self.governor.affordable_power,
+            max(self._work.values(), default=0.0),
+        )
+
+    def _wish_w(self, period: Period) -> float:
+        """What this node needs to keep pace with the job's busiest rank."""
+        if not self.governor.demand_w or period.power <= 0:
+            return 0.0
+        power = period.power
+        # A rank that waits for its GPU looks idle, but its node has no time to spare.
+        has_gpus = any(axis.scope == "device" for axis in self._grid.axes)
+        if self._work and period.busiest_work > MIN_WORK and not has_gpus:
+            load = min(1.0, max(self._work.values()) / period.busiest_work + SLACK_MARGIN)
+            power = power_with_slack(self.ladder, power, 1 / load) if load < 1 else power
+        self._slack_discount = power / period.power
+        return self.governor.demand_w * power + self._offset_w - self.watts

@@ -1,0 +1,112 @@
+"""`guarded`'s beliefs with the roles swapped: the least time for each power."""
+
+import math
+
+import numpy as np
+
+from hpctune.model.cap import Ladder, Rung
+from hpctune.model.settings import OWN_SETTING, CallPath, Setting
+from hpctune.policies.guarded.arms import REFERENCE
+from hpctune.policies.guarded.phase import Prospects
+from hpctune.policies.guarded.tuner import Choice, GuardedTuner
+from hpctune.policies.tuner import Outlook, RoundResult, Settings, Tuner
+
+# The least time under a cap is the least energy plus a price times the time, at some price. The price is
+# negative where the cap is below the power at which the energy is least.
+PRICES = (np.geomspace(30, 0.15, 96) - 1).tolist()
+MIN_PHASE_CHANGE, PHASE_SIGMAS = 0.03, 4.0  # Untuned power that differs by both of these is another phase's.
+
+
+class CappedTuner(Tuner):
+    """It shares the tuner of the run, so nothing is forgotten when a cap comes or goes."""
+
+    def __init__(self, tuner: GuardedTuner) -> None:
+        super().__init__(tuner.max_slowdown_percent, tuner.seed)
+        self.base: Settings = {}  # of the present round, where it is fixed
+        self.rounds_learned = 0  # since the latest new phase
+        self._tuner = tuner
+        self._prospects: dict[CallPath, Prospects] = {}
+        self._shares: dict[CallPath, float] = {}
+        self._prices: list[tuple[float, float]] = []  # The watts of each rung, and the price that gave it.
+
+    def learn(self, region: CallPath, result: RoundResult) -> None:
+        """The governor holds the power steady, so a phase shows only in the power of the references."""
+        reference = next((each for each in result.comparisons if not each.setting), None)
+        if reference:
+            watts, known = result.watts * math.exp(np.mean(reference.power)), self._prospects.get(region)
+            least = max(MIN_PHASE_CHANGE, PHASE_SIGMAS * math.sqrt(result.power_variance))
+            if known is None or abs(math.log(watts) - known.phase.reference[1]) > least:
+                self.leave_phase(region)
+                pace = result.pace * math.exp(np.mean(reference.time))
+                self._tuner.learn(
+                    region, result._replace(base=OWN_SETTING, pace=pace, watts=watts, comparisons=[])
+                )
+        if region in self.base:
+            base = self._on_grid(self.base[region])
+            others = [each for each in result.comparisons if not each.setting or each.setting != base]
+            comparisons = [each._replace(setting=self._on_grid(each.setting)) for each in others]
+            self._tuner.learn(region, result._replace(base=base, comparisons=comparisons))
+
+    def _on_grid(self, setting: Setting) -> Setting:
+        """The tuner may know fewer steps than the node has."""
+        return self._tuner.arms.grid.nearest(setting) if setting else setting
+
+    def knows(self, regions: set[CallPath]) -> bool:
+        return regions <= self._prospects.keys()
+
+    def leave_phase(self, region: CallPath) -> None:
+        self._prospects.pop(region, None)
+        self.rounds_learned = 0
+        self._tuner.leave_phase(region)
+
+    def ladder(self, outlook: Outlook) -> Ladder | None:
+        """Its powers are metered watts. None until a running region has been compared with a reference."""
+        self._prospects = dict(self._tuner.assess(outlook, 0))
+        shares = {path: max(each.get(path, 0.0) for each in outlook.shares) for path in self._prospects}
+        regions = sorted(shares, key=lambda path: (outlook.regions[path].is_running, shares[path]))[::-1]
+        self._shares = {p: shares[p] for p in regions if outlook.regions[p].is_running and shares[p] > 0}
+        if not self._shares:
+            return None
+        choices = [dict.fromkeys(regions, REFERENCE), *self._tuner.choices_at(PRICES, outlook)]
+        rungs: list[Rung] = []
+        self._prices = []
+        for price, choice in zip([PRICES[0], *PRICES], choices, strict=True):
+            watts, time = self._cost(choice, outlook.offset_w)
+            if not rungs or watts < rungs[-1].power:
+                rungs.append(Rung(watts, time, [self._tuner.arms.settings[choice[p]] for p in regions]))
+                self._prices.append((watts, price))
+        # Beliefs may be wrong, so the governor must always be able to reach the lowest clocks.
+        last = len(self._tuner.arms) - 1
+        lowest = [self._tuner.arms.settings[last]] * len(regions)
+        if rungs[-1].settings != lowest:
+            watts, time = self._cost(dict.fromkeys(regions, last), outlook.offset_w)
+            rungs.append(Rung(min(watts, 0.99 * rungs[-1].power), time, lowest))
+        return Ladder(regions, rungs)
+
+    def _cost(self, choice: Choice, offset_w: float) -> tuple[float, float]:
+        """The metered watts and the time of the running regions together."""
+        joules = seconds = 0.0
+        for path, share in self._shares.items():
+            each = self._prospects[path]
+            joules += share * each.watts * float(each.objective[choice[path]])
+            seconds += share * float(each.time[choice[path]])
+        return max(1e-3, joules / seconds - offset_w), seconds / sum(self._shares.values())
+
+    def watts(self, settings: dict[CallPath, Setting], offset_w: float) -> float:
+        """As believed, and as metered. The settings must cover the latest ladder's regions."""
+        choice = {path: self._tuner.arms.numbers[self._on_grid(settings[path])] for path in self._shares}
+        return self._cost(choice, offset_w)[0]
+
+    def trials_near(self, watts: float, outlook: Outlook, base: Settings, count: int) -> list[Settings]:
+        """Those that are likely to make the job faster at that metered power."""
+        if not self._shares:
+            return []
+        self.rounds_learned += 1
+        # The governor uses whatever is believed best, so a trial must promise to beat that, tried or not.
+        base = {path: self._on_grid(setting) for path, setting in base.items()}
+        regions = {
+            p: each._replace(measured=[*each.measured, base[p]]) for p, each in outlook.regions.items()
+        }
+        outlook = outlook._replace(regions=regions)
+        price = next((price for drawn, price in self._prices if drawn <= watts), self._prices[-1][1])
+        return self._tuner.trials_at(price, outlook, base, count, 1.0)[:count]
