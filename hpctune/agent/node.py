@@ -199,7 +199,8 @@ class NodeRun:
                 self._profile.add_stacks(message.stacks)
                 self._costs.add_followers(rank, len(message.joined), message.queued_s)
             case messages.Program():
-                self._program = self._program or message
+                if not self._program or message.build_id in self._program.script_ids:
+                    self._program = message
                 self._make_policy()
             case messages.Noticed():
                 self.notify(message.notice)
@@ -294,6 +295,8 @@ class NodeRun:
         """A run counts, with what it saved, once it has completed."""
         core, program = self.driver.core, self._program
         case = self.driver.export(time.monotonic())
+        if case and case.memories and program and not self.options.case:
+            case = replace(case, is_named=False, commands=[program.command])
         if case and final and final.account and final.ending == "completed":
             saving = job_saving([(final.account, final.power_offset_w)])
             saved_j = saving.saved_j[0] if saving and saving.saved_j else 0.0

@@ -22,6 +22,7 @@ from hpctune.policies.options import PolicyOptions
 from hpctune.policies.policy import Policy
 from hpctune.protocol.messages import Program
 from hpctune.store import learned
+from hpctune.store.learned_merging import case_of_command
 
 MAX_METER_LAG_S = 0.3  # a comparison takes four times the lag, and a job has only so many
 
@@ -75,9 +76,11 @@ def policy_for(
     stored = []
     try:
         if program and options.restart != "discard":
-            stored = learned.load_with_the_sites(program.build_id, cpu_model, read_site().learned_dir)
+            build_ids = [program.build_id, *program.script_ids]
+            stored = learned.load_for_command(build_ids, program.command, cpu_model, read_site().learned_dir)
     except HpctuneError as error:
         notify(Notice("storage", f"starting without what earlier runs learned: {error}"))
+    same = case_of_command(stored, program.command) if program and options.policy == "guarded" else None
     given = Setting(core=options.core_mhz, uncore=options.uncore_mhz, gpu=options.gpu_mhz)
     choices = PolicyOptions(
         name=options.policy,
@@ -93,7 +96,7 @@ def policy_for(
         tuning_model=learned.read_tuning_model(Path(options.tuning_model), AXES)
         if options.tuning_model
         else {},
-        case=options.case,
+        case=options.case or (same.name if same else None),
         time_limit_s=time_left_s(os.environ),
     )
     return make_policy(choices, grid, leads, stored)
