@@ -16,6 +16,7 @@ from hpctune.agent.claims import leave_claim, owner_of_job
 from hpctune.agent.costs import OwnCosts
 from hpctune.agent.driver import Driver
 from hpctune.agent.ending import RankEnds
+from hpctune.agent.power_cap import CapSource
 from hpctune.agent.power_log import PowerLog
 from hpctune.agent.profile import NodeProfile
 from hpctune.agent.recorder import Recorder, in_background
@@ -110,7 +111,9 @@ class NodeRun:
             line = f"HPCTUNE_SYSFS_ROOT is set, so power comes from {roots.sysfs}, not from /sys."
             self.notify(Notice("other", line))
         self._power.sample(time.monotonic())
-        self.driver = Driver(self._take_knobs(), self._power, self._start_s, self.notify)
+        cap = CapSource(self.options, roots)
+        knobs = self._take_knobs(is_capped=cap.watts is not None)
+        self.driver = Driver(knobs, self._power, self._start_s, self.notify, cap)
         self._recorder, self._is_central = (
             Recorder(self.folder, self.notify, hello.is_central),
             hello.is_central,
@@ -317,7 +320,7 @@ class NodeRun:
         self._saving = in_background(save)
         return self._saving
 
-    def _take_knobs(self) -> HeldKnobs | None:
+    def _take_knobs(self, *, is_capped: bool) -> HeldKnobs | None:
         if self.options.policy in ("monitor", "per-step"):
             return None
         try:
@@ -326,7 +329,7 @@ class NodeRun:
                 self.notify(Notice("other", f"this site caps --max-slowdown at {cap_percent:g}%."))
                 self.options = replace(self.options, max_slowdown=cap_percent)
             return setup.knobs_for(
-                self.options, self._roots, self._power.meters, self.placement.job_id, self.notify
+                self.options, self._roots, self._power.meters, self.placement.job_id, self.notify, is_capped
             )
         except HpctuneError as error:
             has_way = error.kind == "no-rights" and self.placement.job_id and self.options.policy == "guarded"
@@ -390,6 +393,7 @@ class NodeRun:
             activity=self._profile.activity(self._start_s),
             outcome=outcome,
             account=account,
+            power_cap=core.cap.record(),
             notices=[notice.line for notice in self.notices],
             notice_kinds=[notice.kind for notice in self.notices],
         )

@@ -28,7 +28,12 @@ MAX_METER_LAG_S = 0.3  # a comparison takes four times the lag, and a job has on
 
 
 def knobs_for(
-    options: RunOptions, roots: Roots, meters: Meters, job_id: str | None, notify: Notify
+    options: RunOptions,
+    roots: Roots,
+    meters: Meters,
+    job_id: str | None,
+    notify: Notify,
+    is_capped: bool = False,
 ) -> HeldKnobs | None:
     """Raises with the reason why there are none, unless the meters have given it."""
     axes = [name.strip().lower() for name in options.tune.split(",") if name.strip()] or list(AXES)
@@ -39,7 +44,7 @@ def knobs_for(
         if options.core_mhz or options.uncore_mhz:
             notify(Notice("knobs", f"{ONLY_GPUS}: for the processors' too, submit it with --exclusive."))
     elif learns and meters.choice.total:
-        axes = _measurable(roots, axes, meters, notify)
+        axes = _measurable(roots, axes, meters, notify, is_capped)
     knobs = take_knobs(roots, job_id, notify, axes, granted=options.virtual_node)
     if learns and not meters.choice.total:
         knobs.restore()
@@ -47,10 +52,10 @@ def knobs_for(
     return knobs
 
 
-def _measurable(roots: Roots, axes: list[str], meters: Meters, notify: Notify) -> list[str]:
+def _measurable(roots: Roots, axes: list[str], meters: Meters, notify: Notify, is_capped: bool) -> list[str]:
     source = meters.choice.total[0].source
     advice = "an administrator can lend the processors' own counters with lend_energy in the [site] table"
-    if meters.lag_s > MAX_METER_LAG_S:
+    if meters.lag_s > MAX_METER_LAG_S and not is_capped:  # A slow meter is enough to hold a mean.
         raise HpctuneError(f"the only meter, {source}, is too slow to tell settings apart: {advice}")
     axes = [axis for axis in axes if axis != "gpu" or find_knobs(roots, axis)] or axes
     unseen = [axis for axis in axes if not meters.sees(AXES[axis].scope)]
