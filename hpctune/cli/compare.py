@@ -25,20 +25,20 @@ def compare(
         hpctune compare BEFORE AFTER
         hpctune compare tuned-* --against bare-*
     """
+    from hpctune.analysis.comparison.changes import compare_groups
+    from hpctune.analysis.comparison.repeats import find_repeats
     from hpctune.analysis.finding import find_run
+    from hpctune.views.comparison import Pair, print_groups
     from hpctune.views.console import print_json
-    from hpctune.views.report.outputs import compare_runs
     from hpctune.views.tariff import Tariff
 
     tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
     if against:
-        from hpctune.analysis.comparison.changes import compare_groups
-        from hpctune.analysis.comparison.repeats import find_repeats
-        from hpctune.views.groups import print_groups
-
-        (print_json if as_json else print_groups)(compare_groups(find_repeats(runs), find_repeats(against)))
+        found = compare_groups(find_repeats(runs), find_repeats(against))
+        print_json(found) if as_json else print_groups(found, tariff)
     elif len(runs) == 2:
-        compare_runs(find_run(runs[0]), find_run(runs[1]), tariff, as_json)
+        pair = Pair(find_run(runs[0]), find_run(runs[1]))
+        print_json(pair.as_json(tariff)) if as_json else pair.print(tariff)
     else:
         raise HpctuneError("give two runs, or two groups as in `hpctune compare tuned-* --against bare-*`.")
 
@@ -48,5 +48,7 @@ def spread_against(arguments: list[str]) -> list[str]:
     spread: list[str] = []
     for word in arguments:
         follows = spread[-2:-1] == ["--against"] or "".join(spread[-1:]).startswith("--against=")
-        spread += ["--against"] * (follows and not word.startswith("-")) + [word]
+        if follows and not word.startswith("-"):
+            spread.append("--against")
+        spread.append(word)
     return spread

@@ -38,11 +38,10 @@ def report(
     from hpctune.analysis.finding import find_runs
     from hpctune.views.console import make_console
     from hpctune.views.report.follow import follow as follow_run
-    from hpctune.views.report.outputs import Outputs, report_many, report_one
+    from hpctune.views.report.outputs import Outputs, report_one
     from hpctune.views.tariff import Tariff
 
     tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
-    outputs = Outputs(as_json, html, speedscope)
     try:
         runs = find_runs(targets or [])
     except HpctuneError:
@@ -58,6 +57,10 @@ def report(
         latest = max(runs, key=lambda run: run.started_unix_s)
         runs = [follow_run(latest.folder, make_console(stderr=as_json), tariff)]
     if len(runs) == 1:
-        report_one(runs[0], tariff, outputs)
+        report_one(runs[0], tariff, Outputs(as_json, html, speedscope))
+    elif html or speedscope:
+        raise HpctuneError(f"--html and --speedscope take one run, not {len(runs)}: give one folder.")
     else:
-        report_many(runs, tariff, outputs)
+        from hpctune.views.report.many_runs import report_many
+
+        report_many(runs, tariff, as_json)

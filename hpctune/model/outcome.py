@@ -2,7 +2,6 @@
 
 from msgspec import Struct
 
-from hpctune.model.account import Estimate
 from hpctune.model.settings import CallPath, Setting
 
 
@@ -36,9 +35,6 @@ class RegionMap(Struct, frozen=True):
 
 class Outcome(Struct, frozen=True):
     maps: list[RegionMap] = []
-    saving: Estimate | None = None  # Only format 1 has these three, in place of an account.
-    slowdown: Estimate | None = None
-    nodes_pooled: int = 1
     remark: str = ""  # why nothing was measured or saved, where the policy knows
     case: str = ""  # under which what was learned is kept
     started_from: str = ""  # the case whose evidence the run began with

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
-from hpctune.model.account import NodeAccount
+from hpctune.model.account import Estimate, NodeAccount
 from hpctune.model.activity import Activity
 from hpctune.model.outcome import Outcome
 from hpctune.model.settings import CallPath
@@ -67,6 +67,14 @@ class PowerCapRecord(Struct, frozen=True):
     over_s: float  # the part of it in which the 10 s mean was over the node's share by more than 2%
 
 
+class Format1Saving(Struct, frozen=True):
+    """What format 1 kept in `outcome`, in place of an account: percentages of the tuned time."""
+
+    saving: Estimate | None = None
+    slowdown: Estimate | None = None
+    nodes_pooled: int = 1
+
+
 class NodeRecord(Struct, kw_only=True):
     """One agent's record. It is replaced every few seconds while the job runs."""
 
@@ -117,6 +125,7 @@ class NodeRecord(Struct, kw_only=True):
     activity: Activity = Activity()  # of the lowest observed rank; empty in older records
     outcome: Outcome = Outcome()
     account: NodeAccount | None = None  # format 1 has none
+    format_1_saving: Format1Saving | UnsetType = UNSET  # set by the reader, and never written
     virtual: VirtualAccount | None = None
     notices: list[str] = []  # one line each: what was missing or went wrong, and the fix
     notice_kinds: list[str] = []  # one for each; format 1 has none

@@ -126,7 +126,7 @@ def _draw_groups(usage: Usage, tariff: Tariff, title: str, where_the_rest_is: st
         [*cells(group), block * round(BAR_WIDTH * (group.energy_j or 0) / (most_j or 1))] for group in shown
     ]
     first = ", ".join(usage.by).capitalize()
-    sentences = list(_sentences(usage, tariff))
+    sentences = [*total_in_words(usage, tariff), *_marks_explained(usage)]
     if unshown := usage.group_count - len(shown):
         sentences.insert(0, f"And {unshown:,} more: {where_the_rest_is}.")
     header = [first, "Jobs", "Tuned", "Energy", "Saved", ""]
@@ -137,7 +137,7 @@ def _draw_groups(usage: Usage, tariff: Tariff, title: str, where_the_rest_is: st
     header = [first, "Mean", "Worst job", "Jobs over bound", "Node-hours lost"]
     caption = "Each job measured its own slowdown, and the mean weighs jobs by their node-hours."
     if total.jobs_without_bound:
-        caption += f" No bound is on record for {units.counted(total.jobs_without_bound, 'job')}."
+        caption += " A job has no bound under a power cap, and a ledger of version 1 recorded none."
     drawing.draw_listing(console, Listing(units.marked("Slowdown", usage.simulated), header, rows, caption))
 
 
@@ -161,35 +161,44 @@ def _saved(group: Group) -> str:
 
 
 def _slowdown_cells(group: Group) -> list[str]:
-    is_unknown = group.jobs_without_bound and not group.jobs_over_bound
+    unbounded = f" ({group.jobs_without_bound:,} had none)" if group.jobs_without_bound else ""
     return [
         _name(group),
         f"{group.mean_slowdown_percent:z.1f}%",
         f"{group.worst_slowdown_percent:z.1f}%",
-        "not known" if is_unknown else f"{group.jobs_over_bound:,}",
+        f"{group.jobs_over_bound:,}{unbounded}",
         f"{group.node_hours_lost:z,.2f}",
     ]
 
 
 def _coverage(usage: Usage) -> str:
-    covers = [each for each in usage.energy_covers if each != "simulated"]
+    covers = usage.energy_covers
     if usage.source != "run folders":
         covers = [in_words(each.split()) for each in covers]
     return plain("; or ".join(covers))
 
 
-def _sentences(usage: Usage, tariff: Tariff) -> Iterator[str]:
+def total_in_words(usage: Usage, tariff: Tariff) -> Iterator[str]:
     total, is_ledger = usage.total, usage.source != "run folders"
     if coverage := _coverage(usage):
         yield f"Energy covers {coverage}."
     if usage.simulated:
         yield "The energy of runs on a virtual node is simulated."
     if used := tariff.describe(total.energy_j):
-        saved = tariff.describe(total.saved_j.value if total.saved_j else None)
-        yield f"It comes to {used}, and the saving to {saved}." if saved else f"It comes to {used}."
+        yield f"It comes to {used}."
     if total.saved_j:
+        amounts = filter(
+            None, (each(abs(total.saved_j.value)) for each in (units.watt_hours, tariff.describe))
+        )
+        yield f"In all, tuning {'wasted' if total.saved_j.value < 0 else 'saved'} {', or '.join(amounts)}."
         whose = "are the jobs' own claims, and " if is_ledger else ""
         yield f"Savings {whose}include unmetered power; ± is the 95% interval."
+    if total.estimated_j and not is_ledger:
+        yield "Energy that several runs metered on one node counts once."
+
+
+def _marks_explained(usage: Usage) -> Iterator[str]:
+    total, is_ledger = usage.total, usage.source != "run folders"
     if total.estimated_j:
         yield f"~ holds estimated shares of shared nodes, {units.watt_hours(total.estimated_j)} in all."
     if total.energy_j is not None and (total.partial_jobs or total.unmeasured_jobs):

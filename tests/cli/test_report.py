@@ -43,7 +43,7 @@ def test_json_keeps_the_contract(hpctune):
     assert (report["verdict"]["action"], report["verdict"]["needs_s"]) == ("keep", None)
     assert report["bound_kept"] is True
     assert (report["overhead_percent"], report["tuned_share"], report["earlier_runs"]) == (0, 1, 0)
-    expected = {"path": list(COMPUTE), "time_s": 18, "core_mhz": 2400, "uncore_mhz": 1200, "gpu_mhz": None}
+    expected = {"path": list(COMPUTE), "time_s": 18, "core_mhz": 2400, "uncore_mhz": 1200}
     assert expected.items() <= report["regions"][0].items()
     assert report["functions"][0] == {"name": "compute", "self_share": pytest.approx(0.54)}
     assert [domain["energy_j"] for domain in report["domains"]] == pytest.approx([8640, 2160])
@@ -57,7 +57,8 @@ def test_a_currency_that_is_not_utf_8_is_spelled_out(hpctune):
 def test_with_no_meter_the_profile_is_reported_and_nothing_reads_zero(hpctune):
     write_run("r", metered=False)
     report, text = hpctune("report", "r", "--json"), hpctune("report", "r", "--price-per-kwh", "1")
-    assert (report["energy_j"], report["saving"], report["regions"][0]["core_mhz"]) == (None, None, None)
+    assert (report["energy_j"], report["saving"]) == (None, None)
+    assert not any(key.endswith("_mhz") for key in report["regions"][0])
     assert re.search(r"Energy +not measured", text)
     assert re.search(r"compute +60.0% +region", text)
     assert not re.search(r"\d (k?J|[km]?Wh?)\b", text)
@@ -252,7 +253,11 @@ def test_compare_gives_the_change_with_one_offset_for_both(hpctune):
     write_run("b", turn=[(COMPUTE, 11.0, 150.0)], power_offset_w=20)
     expected = {"runtime_percent": 10, "energy_percent": -17.5, "energy_with_offset_percent": -100 / 12}
     assert hpctune("compare", "a", "b", "--json")["change"] == pytest.approx(expected)
-    assert re.search(r"Energy +6.00 kJ +4.95 kJ +-17.5%", hpctune("compare", "a", "b"))
+    assert re.search(
+        r"Energy +-8.3%.*A +30.0 s +9.00 kJ.*B +33.0 s +8.25 kJ.*-17.5%",
+        hpctune("compare", "a", "b"),
+        re.DOTALL,
+    )
 
 
 @pytest.mark.parametrize(

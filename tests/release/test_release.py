@@ -75,6 +75,8 @@ def stored(release, tmp_path, monkeypatch):
 
 def assert_holds(old, new, where, exactly):
     if isinstance(old, dict):
+        # A clock that the node did not offer was listed as null, and now has no key.
+        old = {key: value for key, value in old.items() if key in new or not key.endswith("_mhz") or value}
         assert old.keys() - REMOVED_KEYS <= new.keys(), where
         for key in old.keys() - SENTENCES - REMOVED_KEYS:
             assert_holds(old[key], new[key], f"{where}/{key}", exactly and key not in FORECASTS)

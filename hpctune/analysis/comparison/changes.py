@@ -1,4 +1,4 @@
-"""Two groups of repeated runs: how far they differ, and whether hpctune's own claim agrees.
+"""How far runs differ from a baseline, and whether hpctune's own claim agrees.
 
 The result names no user, host, folder or program, so that a site can pass it on.
 """
@@ -9,10 +9,9 @@ from itertools import pairwise
 from statistics import fmean, variance
 
 from msgspec import Struct
-from scipy import stats
 
 from hpctune import __version__
-from hpctune.analysis.comparison.cautions import STOPPED_EARLY, UNSEEN_STATUS, may_have_stopped_early
+from hpctune.analysis.comparison.cautions import cautions, obstacles
 from hpctune.analysis.comparison.repeats import INDEPENDENT, SLURM, Repeat
 from hpctune.model.errors import HpctuneError
 
@@ -26,6 +25,10 @@ class Change(Struct, frozen=True):
     low: float | None = None
     high: float | None = None
 
+    @property
+    def margin(self) -> float | None:
+        return None if self.low is None or self.high is None else (self.high - self.low) / 2
+
 
 class RunFigures(Struct, frozen=True):
     time_s: float
@@ -33,7 +36,7 @@ class RunFigures(Struct, frozen=True):
     work: float | None
 
 
-class GroupComparison(Struct, kw_only=True):
+class Comparison(Struct, kw_only=True):
     version: int = 1
     hpctune: str = __version__
     simulated: bool
@@ -43,7 +46,7 @@ class GroupComparison(Struct, kw_only=True):
     against: list[RunFigures]
     paired: bool  # they took turns, so each run is set against its neighbour
     per_unit_of_work: bool
-    time: Change
+    time: Change | None  # None where the runs cannot be compared; the cautions say why
     energy: Change | None
     meter: str | None
     meter_is_independent: bool
@@ -52,19 +55,26 @@ class GroupComparison(Struct, kw_only=True):
     cautions: list[str]
 
 
-def compare_groups(given: list[Repeat], given_baseline: list[Repeat]) -> GroupComparison:
-    runs, baseline = ([repeat for repeat in side if repeat.is_sound] for side in (given, given_baseline))
-    both = runs + baseline
+def compare_groups(given: list[Repeat], given_baseline: list[Repeat]) -> Comparison:
+    """Leaves out the runs that did not complete, and refuses groups that cannot be compared."""
+    runs, baseline = ([repeat for repeat in side if not repeat.fault] for side in (given, given_baseline))
     if not (runs and baseline):
         raise HpctuneError(
             "each side needs a run that finished with status 0, and was not stopped or suspended."
         )
-    if any(may_have_stopped_early(repeat.job, (other.job for other in both)) for repeat in both):
-        raise HpctuneError(STOPPED_EARLY)
-    if len({repeat.job.simulated for repeat in both}) > 1:
-        raise HpctuneError("some of these runs are simulated and some are not: compare one kind.")
+    if reasons := obstacles(runs + baseline):
+        raise HpctuneError(f"{reasons[0]}: give only runs that are alike.")
     if {(r.start_unix_s, r.time_s) for r in runs} & {(r.start_unix_s, r.time_s) for r in baseline}:
         raise HpctuneError("a run is on both sides of --against: name it once.")
+    found = compare(runs, baseline)
+    if left_out := len(given + given_baseline) - len(runs + baseline):
+        found.cautions.insert(0, f"Left out, as failed, stopped, unfinished or suspended: {left_out}.")
+    return found
+
+
+def compare(runs: list[Repeat], baseline: list[Repeat]) -> Comparison:
+    both = runs + baseline
+    refusals = [f"No change is given, because {reason}." for reason in obstacles(both)]
     unit = next((unit for unit in baseline[0].work if all(unit in repeat.work for repeat in both)), None)
     amounts = [repeat.work[unit] for repeat in both] if unit else [1.0]
     per_work = max(amounts) > EQUAL_WORK * min(amounts)
@@ -81,37 +91,38 @@ def compare_groups(given: list[Repeat], given_baseline: list[Repeat]) -> GroupCo
     def figures(side: list[Repeat]) -> list[RunFigures]:
         return [RunFigures(r.time_s, energy_j(r), r.work.get(unit or "")) for r in side]
 
-    energy, claim = change(energy_j) if meter else None, _claim(runs)
+    energy = change(energy_j) if meter and not refusals else None
+    claim = _claim(runs)
     is_baseline_untuned = not any(repeat.claim or repeat.job.changed_clocks for repeat in baseline)
-    return GroupComparison(
-        simulated=both[0].job.simulated,
+    return Comparison(
+        simulated=any(repeat.job.simulated for repeat in both),
         cpu_model=both[0].job.first.cpu_model,
         node_count=both[0].job.node_count,
         runs=figures(runs),
         against=figures(baseline),
         paired=paired,
         per_unit_of_work=per_work,
-        time=change(lambda repeat: repeat.time_s),
+        time=None if refusals else change(lambda repeat: repeat.time_s),
         energy=energy,
         meter=meter,
         meter_is_independent=meter in (*INDEPENDENT.values(), SLURM),
         claimed_saving=claim,
         claim_agrees=_agrees(claim, energy) if is_baseline_untuned else None,
-        cautions=_cautions(both, len(given) + len(given_baseline) - len(both), meter, paired),
+        cautions=refusals or cautions(both, meter, paired),
     )
 
 
 def _meter(repeats: list[Repeat]) -> tuple[str | None, Callable[[Repeat], float | None]]:
-    """The best that all of them have."""
+    """The name of the best meter that all the runs have, and a function that reads it."""
     if name := next(
         (n for n in repeats[0].independent_j if all(n in r.independent_j for r in repeats)), None
     ):
         return name, lambda repeat: repeat.independent_j[name]
     if not all(repeat.own_j for repeat in repeats) or len({r.job.coverage for r in repeats}) > 1:
         return None, lambda repeat: None
-    # One offset for all, or a difference of estimates would pass for a saving.
+    # All runs get one offset, or a difference of estimates would pass for a saving.
     job = repeats[-1].job
-    offset = f", and {job.offset_w:.0f} W a node ({job.offset_source}) for the rest" * bool(job.offset_w)
+    offset = f", and {job.offset_w:.0f} W a node ({job.offset_source}) for the rest" if job.offset_w else ""
     return job.coverage + offset, lambda r: (r.own_j or 0) + job.offset_w * r.time_s * r.job.node_count
 
 
@@ -122,7 +133,7 @@ def _took_turns(runs: list[Repeat], baseline: list[Repeat]) -> bool:
 
 
 def _change(a: list[float], b: list[float], paired: bool) -> Change:
-    """Of logarithms: Student's interval for pairs, else Welch's."""
+    """Takes logarithms. The interval is Student's for pairs, and otherwise Welch's."""
     mean = fmean(a) - fmean(b)
     if min(len(a), len(b)) < 2:
         return Change(_percent(mean))
@@ -130,6 +141,8 @@ def _change(a: list[float], b: list[float], paired: bool) -> Change:
     parts = [(variance(side) / len(side), len(side) - 1) for side in sides]
     total = sum(part for part, _ in parts)
     freedom = total**2 / sum(part**2 / count for part, count in parts) if total > 1e-30 else 1
+    from scipy import stats  # It takes a second to import, which two single runs need not wait for.
+
     margin = min(stats.t.ppf(0.975, freedom) * math.sqrt(total), 10.0)
     return Change(_percent(mean), _percent(mean - margin), _percent(mean + margin))
 
@@ -147,31 +160,6 @@ def _claim(runs: list[Repeat]) -> Change | None:
 
 
 def _agrees(claim: Change | None, energy: Change | None) -> bool | None:
-    if (
-        not (claim and energy)
-        or claim.low is None
-        or claim.high is None
-        or energy.low is None
-        or energy.high is None
-    ):
+    if not (claim and energy) or claim.margin is None or energy.margin is None:
         return None
-    margin = math.hypot(claim.high - claim.low, energy.high - energy.low) / 2
-    return abs(claim.percent + energy.percent) <= margin
-
-
-def _cautions(repeats: list[Repeat], left_out: int, meter: str | None, paired: bool) -> list[str]:
-    def differ(trait: Callable[[Repeat], object]) -> bool:
-        return any(trait(repeat) != trait(repeats[0]) for repeat in repeats)
-
-    checks = {
-        f"Left out, as failed, stopped, unfinished or suspended: {left_out}.": left_out > 0,
-        UNSEEN_STATUS: any(repeat.job.ranks_without_status for repeat in repeats),
-        "The runs did not take turns, so a drift of the machine may pass for a difference.": not paired,
-        "No one meter covers all the runs throughout, so energy is not compared.": meter is None,
-        "Slurm's figure is the whole node's only if its energy plugin reads IPMI or Cray's counters.": meter
-        == SLURM,
-        "The commands differ.": differ(lambda repeat: repeat.job.first.command),
-        "The processors differ.": differ(lambda repeat: repeat.job.first.cpu_model),
-        "The numbers of nodes or ranks differ.": differ(lambda r: (r.job.node_count, r.job.rank_count)),
-    }
-    return [caution for caution, applies in checks.items() if applies]
+    return abs(claim.percent + energy.percent) <= math.hypot(claim.margin, energy.margin)

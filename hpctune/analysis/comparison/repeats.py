@@ -16,6 +16,7 @@ from hpctune.store.run_folder.series import read_power
 INDEPENDENT = {"node": "Cray pm_counters", "ipmi": "IPMI", "acpi": "the ACPI power meter"}
 SLURM = "Slurm's ConsumedEnergyRaw"
 MIN_COVERED = 0.9  # of a span, by a meter's readings
+_FAULTS = {"failed": "failed", "interrupted": "was stopped by a signal", "unknown": "has an unknown end"}
 
 
 class Repeat(NamedTuple):
@@ -25,18 +26,18 @@ class Repeat(NamedTuple):
     own_j: float | None  # by the meters that hpctune tunes by, without the offset
     work: dict[str, float]  # by what it is counted in
     claim: Estimate | None
-    is_sound: bool  # it completed, with no suspension
+    fault: str | None  # why its figures say nothing, such as "failed"
     job: JobSummary  # of the run that held the meters
 
 
 def find_repeats(targets: list[str]) -> list[Repeat]:
     trials = dict.fromkeys(Path(t).resolve() for t in targets if Path(t, trial.FILE_NAME).is_file())
     others = [target for target in targets if Path(target).resolve() not in trials]
-    repeats = [*map(_of_trial, trials), *map(_of_run, find_runs(others) if others else [])]
+    repeats = [*map(_of_trial, trials), *map(repeat_of_run, find_runs(others) if others else [])]
     return sorted(repeats, key=lambda repeat: repeat.start_unix_s)
 
 
-def _of_run(run: Run) -> Repeat:
+def repeat_of_run(run: Run, estimate_work: bool = True) -> Repeat:
     records = list(run.records())
     job, first = JobSummary(records), min(records, key=lambda record: min(record.ranks, default=0))
     independent_j = {
@@ -44,11 +45,10 @@ def _of_run(run: Run) -> Repeat:
         for domain, name in INDEPENDENT.items()
         if not job.missing.nodes and all(node.domain_energy_j[domain] for node in job.nodes.values())
     }
-    is_sound = job.ending == "completed" and not job.suspended_s
+    work = first.work_totals | (first.work_done() if estimate_work else {})
+    fault = _FAULTS.get(job.ending, "was suspended" if job.suspended_s else None)
     own_j = None if job.lacks_energy else job.energy_j
-    return Repeat(
-        job.started_unix_s, job.runtime_s, independent_j, own_j, first.work_done(), job.saved, is_sound, job
-    )
+    return Repeat(job.started_unix_s, job.runtime_s, independent_j, own_j, work, job.saved, fault, job)
 
 
 def _of_trial(folder: Path) -> Repeat:
@@ -79,6 +79,6 @@ def _of_trial(folder: Path) -> Repeat:
         None if job.lacks_energy else total_j(None),
         {"unit of the job's own": record.work} if record.work else {},
         tuned.saved if tuned else None,
-        time_s > 0 and not record.exit_status,
+        "failed" if record.exit_status or time_s <= 0 else None,
         job,
     )

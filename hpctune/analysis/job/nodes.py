@@ -31,18 +31,20 @@ def plus(total: float | None, more: float | None, share: float = 1.0) -> float |
 @dataclass
 class NodeUse:
     name: str
+    start_unix_s: float = math.inf
+    end_unix_s: float = -math.inf
     runtime_s: float = 0.0
     energy_j: float | None = None
     offset_w: float = 0.0  # the latest that is known, for all of the node's time
     domain_energy_j: Counter[str] = field(default_factory=Counter)
     _accounts: list[tuple[NodeAccount, float]] = field(default_factory=list)
-    _until_unix_s: float = -math.inf
 
     def add(self, record: NodeRecord) -> float:
         """Take each record, the earliest first. Gives the share of its time that no other agent metered."""
-        twice_s = min(record.runtime_s, max(0.0, self._until_unix_s - record.started_unix_s))
+        twice_s = min(record.runtime_s, max(0.0, self.end_unix_s - record.started_unix_s))
         share = 1 - twice_s / record.runtime_s if twice_s else 1.0
-        self._until_unix_s = max(self._until_unix_s, record.started_unix_s + record.runtime_s)
+        self.end_unix_s = max(self.end_unix_s, record.started_unix_s + record.runtime_s)
+        self.start_unix_s = min(self.start_unix_s, record.started_unix_s)
         self.runtime_s += share * record.runtime_s
         self.offset_w = record.power_offset_w
         if energy_j := metered_j(record):

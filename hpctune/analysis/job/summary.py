@@ -96,6 +96,9 @@ class JobSummary:
         self.energy_partial = bool(metered) and (
             len(metered) < self.node_count or any(record.energy_partial for record in records)
         )
+        self.clock_keys = list(
+            {key: None for record in records for key, steps in record.grid.items() if steps}
+        )
         self.power_cap = power_cap(records)
         self.is_format_1 = self.first.version == 1
         self._settle_accounts(0 if is_sample else self.missing.nodes)
@@ -235,6 +238,10 @@ class JobSummary:
         seconds = sum(node.runtime_s for node in nodes)
         mean_w = sum(node.offset_w * node.runtime_s for node in nodes) / seconds if seconds else 0.0
         return round(mean_w, 3) or self.first.power_offset_w
+
+    def energy_with_offset_j(self, offset_w: float) -> float | None:
+        node_seconds = sum(node.runtime_s for node in self.nodes.values())
+        return None if self.energy_j is None else self.energy_j + offset_w * node_seconds
 
     @property
     def offset_source(self) -> str:

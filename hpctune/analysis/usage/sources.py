@@ -1,33 +1,22 @@
-"""Jobs from a ledger or from run folders, as tables with a row for each job's part on one node."""
+"""Finds the jobs that `usage` is asked about, and reads those of a ledger."""
 
-import contextlib
 import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hpctune.analysis.job import JobSummary
-from hpctune.analysis.usage.shared_nodes import MeteredSpan, counted_twice, metered_spans
+from hpctune.analysis.usage.parts import SCHEMA, JobParts
+from hpctune.analysis.usage.runs import read_folders
 from hpctune.config.site import read_site
 from hpctune.model.errors import HpctuneError
 from hpctune.store import ledger, ledger_reader
-from hpctune.store.run_folder.reader import Run, is_run_folder, open_run
 
-# `id` tells jobs apart across clusters and years. `slowed_s` is the time that `slowdown` was measured over.
-_TEXTS = ("id", "job", "node", "user", "account", "partition", "program", "name", "covers")
-_FIGURES = ("end_unix_s", "energy_j", "idle_j", "saved_j", "low_j", "high_j", "slowdown", "slowed_s", "bound")
-SCHEMA = pa.schema(
-    [(name, pa.string()) for name in _TEXTS]
-    + [(name, pa.float64()) for name in _FIGURES]
-    + [(name, pa.bool_()) for name in ("shared", "partial", "tuned")]
-)
 _LEDGER_COLUMNS = [name for name in ledger.COLUMNS[ledger.VERSION] if name != "restarts"]
 _LEDGER_NAMES = {
     "program": "claimed_program",
@@ -39,16 +28,6 @@ _LEDGER_NAMES = {
     "bound": "claimed_bound_percent",
 }
 ALL_TIME = (-math.inf, math.inf)
-
-
-@dataclass
-class JobParts:
-    """The tables can be gone through once, and the counts are complete after that."""
-
-    source: str  # "ledger", "own ledger" or "run folders"
-    tables: Iterable[Any] = ()
-    skipped: int = 0  # lines or folders that could not be read
-    simulated_left_out: int = 0
 
 
 def read_parts(paths: list[Path], span_unix_s: tuple[float, float], simulated: bool) -> JobParts:
@@ -69,7 +48,7 @@ def read_parts(paths: list[Path], span_unix_s: tuple[float, float], simulated: b
         raise HpctuneError("a ledger and run folders may hold the same jobs: give one kind at a time.")
     if ledgers and simulated:
         raise HpctuneError("a ledger holds no simulated runs: give the folder that they lie below.")
-    parts = _of_ledgers(ledgers, span_unix_s) if ledgers else _of_folders(paths, simulated)
+    parts = _of_ledgers(ledgers, span_unix_s) if ledgers else read_folders(paths, simulated)
     parts.tables = (_within(table, *span_unix_s) for table in parts.tables)
     return parts
 
@@ -147,76 +126,3 @@ def _of_lines(lines: Any) -> Any:
         [derived[name] if name in derived else lines[_LEDGER_NAMES.get(name, name)] for name in SCHEMA.names],
         schema=SCHEMA,
     )
-
-
-def _run_folders(paths: list[Path]) -> Iterator[Path]:
-    for path in paths:
-        for folder, inside, _ in os.walk(path):
-            if is_run_folder(Path(folder)):
-                inside[:] = [name for name in inside if name not in ("nodes", "power", "timeline")]
-                yield Path(folder)
-            inside.sort()
-
-
-def _of_folders(paths: list[Path], simulated: bool) -> JobParts:
-    parts = JobParts("run folders")
-    rows: dict[tuple[Path, str], dict[str, Any]] = {}
-    spans: list[MeteredSpan] = []
-    seen = set()
-    for folder in _run_folders(paths):
-        if not any((folder / "nodes").glob("*+*.json")):  # someone else's nodes/, or all was moved aside
-            continue
-        try:
-            run = open_run(folder)
-            job = JobSummary(run.records())
-        except HpctuneError:
-            parts.skipped += 1
-            continue
-        if (run.run_id, run.started_unix_s) in seen:  # a copy
-            continue
-        seen.add((run.run_id, run.started_unix_s))
-        if job.simulated and not simulated:
-            parts.simulated_left_out += 1
-            continue
-        spans += metered_spans(run, job)
-        rows |= {(run.folder, row["node"]): row for row in _rows(run, job)}
-    if not seen and not parts.skipped:
-        raise HpctuneError(
-            f"there is no ledger or run folder below {paths[0]}: give the folder that holds them."
-        )
-    for span, twice_j in counted_twice(spans):
-        row = rows[span.run.folder, span.node[0]]
-        row["energy_j"], row["shared"] = max(0.0, row["energy_j"] - twice_j), True
-    parts.tables = [pa.Table.from_pylist(list(rows.values()), SCHEMA)]
-    return parts
-
-
-def _rows(run: Run, job: JobSummary) -> Iterator[dict[str, Any]]:
-    """The saving and the slowdown are measured for the whole run, so its nodes get equal shares."""
-    first, saved = job.first, (job.saving and job.saving.saved_j) or ()
-    owner = str(run.folder.stat().st_uid)
-    with contextlib.suppress(KeyError):
-        owner = run.folder.owner()
-    name = first.job_id or run.run_id
-    shares = {key: j / len(job.nodes) for key, j in zip(("saved_j", "low_j", "high_j"), saved, strict=False)}
-    for node in job.nodes.values():
-        covers = job.coverage if job.energy_j is not None else ""
-        yield shares | {
-            "id": f"{name} {first.user} {first.cluster}",
-            "job": name,
-            "node": node.name,
-            "user": first.user or owner.encode(errors="replace").decode(),
-            "account": first.slurm_account,
-            "partition": first.partition,
-            "program": first.program or os.path.basename("".join(first.command[:1])),
-            "name": "",
-            "covers": "simulated" if job.simulated else covers,
-            "end_unix_s": job.started_unix_s + job.runtime_s,
-            "energy_j": node.energy_j,
-            "slowdown": job.slowdown.percent if job.slowdown else None,
-            "slowed_s": node.runtime_s,
-            "bound": job.bound_percent,
-            "shared": False,
-            "partial": job.energy_partial,
-            "tuned": job.changed_clocks,
-        }

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from dateutil import parser
 from msgspec import Struct
 
-from hpctune.analysis.usage.sources import JobParts
+from hpctune.analysis.usage.parts import JobParts
 from hpctune.analysis.usage.spilling import Grouping, Row, merge_sorted, reduce_rows
 from hpctune.model.errors import HpctuneError
 
@@ -103,7 +103,7 @@ def sum_usage(parts: JobParts, by: tuple[str, ...]) -> Usage:
     return Usage(
         by=by,
         source=parts.source,
-        simulated="simulated" in covers and parts.source == "run folders",
+        simulated=parts.simulated,
         groups=listed,
         group_count=group_count,
         total=_group(next((table.to_pylist()[0] for table in total.results()), dict.fromkeys(_OF_GROUP)), ()),

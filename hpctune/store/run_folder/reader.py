@@ -11,7 +11,7 @@ import msgspec
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import NoticeKind
 from hpctune.store import codec
-from hpctune.store.records import RUN_FORMAT_VERSION, NodeRecord
+from hpctune.store.records import RUN_FORMAT_VERSION, Format1Saving, NodeRecord
 from hpctune.store.run_folder import layout
 
 MAX_RECORD_BYTES = 256 << 20
@@ -24,6 +24,10 @@ _FORMAT_1_NOTICES: dict[str, NoticeKind] = {
     "not tuning: this node has no": "no-knobs",
     "not tuning": "not-tuning",
 }
+
+
+class _Format1Record(msgspec.Struct):
+    outcome: Format1Saving = Format1Saving()
 
 
 @dataclass
@@ -105,14 +109,15 @@ def _read_record(path: Path) -> NodeRecord:
         data = path.read_bytes()
         try:
             record = codec.decode(data, NodeRecord)
+            if record.version == 1:
+                record.format_1_saving = codec.decode(data, _Format1Record).outcome
+                record.notice_kinds = [_format_1_kind(line) for line in record.notices]
         except msgspec.ValidationError:
             _check_version(path, codec.version_of(data))
             raise
     except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         raise HpctuneError(f"cannot read {path} ({error}): move it away to see the other nodes.") from error
     _check_version(path, record.version)
-    if record.version == 1:
-        record.notice_kinds = [_format_1_kind(line) for line in record.notices]
     return record
 
 

@@ -39,6 +39,7 @@ class RunWriter:
         self._region_codes: dict[CallPath, int] = {}
         self._thinner = Thinner()
         self._power = Parts(_POWER_ROW, self._power_columns)
+        # An untuned node knows no axes, but readers want the same columns in all files of a folder.
         self._axes = list(dict.fromkeys([*FIRST_AXES, *(key.removesuffix("_mhz") for key in record.grid)]))
         self._timeline = Parts(
             _TIMELINE_ROW | {f"{axis}_mhz": "i4" for axis in self._axes}, self._timeline_columns

@@ -5,16 +5,13 @@ from typing import Any
 from msgspec.structs import asdict
 
 from hpctune.analysis.advice import advise
-from hpctune.analysis.job import JobSummary, call_tree, virtual_percentages
+from hpctune.analysis.job import JobSummary, RegionUse, call_tree, virtual_percentages
 from hpctune.analysis.job.nodes import outliers
-from hpctune.model.settings import FIRST_AXES
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
 from hpctune.views.report import headline
 from hpctune.views.tariff import Tariff
 from hpctune.views.units import JOULES_PER_KWH
-
-REPORTED_AXES = (*FIRST_AXES, "gpu")  # a region has these keys on every node
 
 
 def energy_figures(energy_j: float | None, tariff: Tariff) -> dict[str, Any]:
@@ -81,26 +78,7 @@ def whole(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
         "rows_lost": sum(record.rows_lost for record in job.records),
         "next": advise(job).next,
         "virtual": _virtual(job),
-        "regions": [
-            {
-                "path": region.path,
-                "time_s": job.time_in(region),
-                **region.chosen.fields(REPORTED_AXES),
-                "energy_j": region.energy_j,
-                "work_unit": region.work_unit,
-                "cells": [
-                    cell.setting.fields()
-                    | {
-                        "visits": cell.visits,
-                        "energy_j": cell.energy_j,
-                        "time_s": cell.time_s,
-                        "fit": cell.fit and asdict(cell.fit),
-                    }
-                    for cell in (region.map.cells if region.map else [])
-                ],
-            }
-            for region in job.regions
-        ],
+        "regions": [region(job, each) | {"cells": _cells(each)} for each in job.regions],
         "functions": [{"name": name, "self_share": share} for name, share in call_tree.self_shares(job)],
         "nodes": [
             {
@@ -123,6 +101,30 @@ def whole(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
         ],
         "notices": headline.shortfalls(job) + list(job.notices),
     }
+
+
+def region(job: JobSummary, use: RegionUse) -> dict[str, Any]:
+    """Each clock that the nodes offered has a key, which is null where that clock was left alone."""
+    return {
+        "path": use.path,
+        "time_s": job.time_in(use),
+        **(dict.fromkeys(job.clock_keys) | use.chosen.fields()),
+        "energy_j": use.energy_j,
+        "work_unit": use.work_unit,
+    }
+
+
+def _cells(use: RegionUse) -> list[dict[str, Any]]:
+    return [
+        cell.setting.fields()
+        | {
+            "visits": cell.visits,
+            "energy_j": cell.energy_j,
+            "time_s": cell.time_s,
+            "fit": cell.fit and asdict(cell.fit),
+        }
+        for cell in (use.map.cells if use.map else [])
+    ]
 
 
 def _virtual(job: JobSummary) -> dict[str, Any] | None:

@@ -1,66 +1,57 @@
-"""Many runs as one table of jobs, with totals. Simulated energy is never added to measured energy."""
+"""Many runs as one table. The totals are those of `hpctune usage`, with simulated runs summed apart."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.usage.shared_nodes import counted_twice, metered_spans
+from hpctune.analysis.usage.runs import RunRows
+from hpctune.analysis.usage.totals import Usage, sum_usage
+from hpctune.model.account import Estimate
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
-from hpctune.views import units
+from hpctune.views import drawing, units
+from hpctune.views.console import make_console, print_json
 from hpctune.views.layout import Listing
-from hpctune.views.report import as_json
+from hpctune.views.report.as_json import energy_figures, overview
 from hpctune.views.tariff import Tariff
+from hpctune.views.usage import total_in_words
 
 Figures = dict[str, Any]
 
 
-def job_list(runs: Iterable[Run], tariff: Tariff) -> Figures:
-    """The JSON object, with the oldest job first."""
-    jobs, spans = [], []
+def report_many(runs: list[Run], tariff: Tariff, as_json: bool) -> None:
+    jobs, rows = [], {False: RunRows(), True: RunRows()}
     for run in sorted(runs, key=lambda run: run.started_unix_s):
         job = JobSummary(run.records())
-        jobs.append(as_json.overview(run, job, tariff))
-        spans += metered_spans(run, job)
-    shared_j = sum((joules for _, joules in counted_twice(spans)), 0.0)
-    return {
-        "jobs": jobs,
-        "total": _total([job for job in jobs if not job["simulated"]], shared_j, tariff),
-        "simulated_total": _total([job for job in jobs if job["simulated"]], 0.0, tariff),
-    }
+        jobs.append(overview(run, job, tariff))
+        rows[job.simulated].add(run, job)
+    printed: Figures = {"jobs": jobs, "total": None, "simulated_total": None}
+    for key, simulated in ("total", False), ("simulated_total", True):
+        if alike := [job for job in jobs if job["simulated"] == simulated]:
+            usage = sum_usage(rows[simulated].parts(), ("user",))
+            printed[key] = _total(alike, usage, tariff)
+            if not as_json:
+                drawing.draw_listing(make_console(), _listing(alike, printed[key], usage, tariff))
+    if as_json:
+        print_json(printed)
 
 
-def _total(jobs: list[Figures], shared_j: float, tariff: Tariff) -> Figures | None:
-    def added(key: str) -> float | None:
-        known = [job[key] for job in jobs if job[key] is not None]
-        return sum(known) if known else None
-
-    if not jobs:
-        return None
-    energy_j = added("energy_j")
+def _total(jobs: list[Figures], usage: Usage, tariff: Tariff) -> Figures:
+    metered_j = [job["energy_j"] for job in jobs if job["energy_j"] is not None]
     return {
         "job_count": len(jobs),
-        "metered_job_count": sum(job["energy_j"] is not None for job in jobs),
-        "runtime_s": added("runtime_s"),
-        **as_json.energy_figures(energy_j and energy_j - shared_j, tariff),
-        "shared_j": shared_j,
-        "energy_covers": sorted({job["energy_covers"] for job in jobs} - {None}),
-        "saved_j": added("saved_j"),
+        "metered_job_count": len(metered_j),
+        "runtime_s": sum(job["runtime_s"] for job in jobs),
+        **energy_figures(usage.total.energy_j, tariff),
+        "shared_j": round(sum(metered_j) - (usage.total.energy_j or 0.0), 3),
+        "energy_covers": usage.energy_covers,
+        "saved_j": usage.total.saved_j and usage.total.saved_j.value,
     }
 
 
-def job_listings(figures: Figures, tariff: Tariff) -> list[Listing]:
-    return [
-        _listing([job for job in figures["jobs"] if job["simulated"] == simulated], total, simulated, tariff)
-        for total, simulated in ((figures["total"], False), (figures["simulated_total"], True))
-        if total
-    ]
-
-
-def _listing(jobs: list[Figures], total: Figures, simulated: bool, tariff: Tariff) -> Listing:
+def _listing(jobs: list[Figures], total: Figures, usage: Usage, tariff: Tariff) -> Listing:
     rows = [
         [
-            plain(job["folder"]) + _mark(job),
+            plain(job["folder"]) + (" *" if job["energy_partial"] or job["ending"] != "completed" else ""),
             f"{job['node_count']:,}",
             units.duration(job["runtime_s"]),
             _energy(job["energy_j"]),
@@ -70,34 +61,19 @@ def _listing(jobs: list[Figures], total: Figures, simulated: bool, tariff: Tarif
         ]
         for job in jobs
     ]
+    sentences = [*total_in_words(usage, tariff), "A dash means not measured."]
+    if any(row[0].endswith(" *") for row in rows):
+        sentences.append("* failed, was stopped, is unfinished, or was not metered throughout.")
     rows.append(
         [f"Total of {len(jobs):,}", "", units.duration(total["runtime_s"]), _energy(total["energy_j"])]
     )
-    sentences = []
-    if total["energy_j"] is not None:
-        metered = f"{total['metered_job_count']} of {units.counted(len(jobs), 'job')}"
-        sentences.append(f"The total, from {metered}, covers {plain('; or '.join(total['energy_covers']))}.")
-    if total["shared_j"]:
-        sentences.append(f"The {_energy(total['shared_j'])} that runs on one node both metered counts once.")
-    if cost := tariff.describe(total["energy_j"]):
-        sentences.append(f"That is {cost}.")
-    if total["saved_j"] is not None:
-        saved = units.watt_hours(total["saved_j"])
-        sentences.append(f"Where measured, the savings come to {saved}, unmetered power included.")
-    if any(map(_mark, jobs)):
-        sentences.append("* failed, was stopped, is unfinished, or was not metered throughout.")
-    sentences.append("± is the 95% interval, and - is not measured.")
     header = ["Run", "Nodes", "Time", "Energy", "Saved %", "Slower %", "Verdict"]
-    return Listing(units.marked("Jobs", simulated), header, rows, " ".join(sentences))
-
-
-def _mark(job: Figures) -> str:
-    return " *" if job["energy_partial"] or job["ending"] != "completed" else ""
+    return Listing(units.marked("Jobs", usage.simulated), header, rows, " ".join(sentences))
 
 
 def _energy(energy_j: float | None) -> str:
     return "-" if energy_j is None else units.watt_hours(energy_j)
 
 
-def _percent(estimate: Any) -> str:
+def _percent(estimate: Estimate | None) -> str:
     return f"{estimate.percent:z.1f} ±{(estimate.high - estimate.low) / 2:.1f}" if estimate else "-"

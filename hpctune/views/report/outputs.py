@@ -1,4 +1,4 @@
-"""What `hpctune report` and `hpctune compare` do once their runs are found."""
+"""Prints the report of one run, and writes the files that were asked for."""
 
 import sys
 from pathlib import Path
@@ -9,11 +9,8 @@ from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run
 from hpctune.store.whole import cannot_write, write_whole
-from hpctune.views import drawing
-from hpctune.views.comparison import Comparison
 from hpctune.views.console import make_console, print_json
 from hpctune.views.report import as_json
-from hpctune.views.report.many_runs import job_list, job_listings
 from hpctune.views.report.speedscope import speedscope_file
 from hpctune.views.tariff import Tariff
 
@@ -46,29 +43,6 @@ def report_one(run: Run, tariff: Tariff, outputs: Outputs) -> None:
         draw_report(make_console(), run, job, history, tariff)
     for path in files:
         print(f"hpctune: wrote {plain(path)}", file=sys.stderr)
-
-
-def report_many(runs: list[Run], tariff: Tariff, outputs: Outputs) -> None:
-    if outputs.html or outputs.speedscope:
-        raise HpctuneError(f"--html and --speedscope take one run, not {len(runs)}: give one folder.")
-    figures = job_list(runs, tariff)
-    if outputs.json:
-        print_json(figures)
-    else:
-        console = make_console()
-        for listing in job_listings(figures, tariff):
-            drawing.draw_listing(console, listing)
-
-
-def compare_runs(a: Run, b: Run, tariff: Tariff, json: bool) -> None:
-    comparison = Comparison(a, b)
-    if json:
-        print_json(comparison.as_json(tariff))
-    else:
-        console = make_console()
-        drawing.draw_answers(console, comparison.answers())
-        drawing.draw_listing(console, comparison.totals(tariff))
-        drawing.draw_listing(console, comparison.regions())
 
 
 def _write(path: Path, contents: bytes) -> None:
