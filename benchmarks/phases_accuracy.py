@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
 
-from hpctune.analysis.phases_examples import read_examples
+from hpctune.analysis.phases.examples import read_examples
 from hpctune.phases.evaluation.scoring import ScoreSums
 from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel

@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from hpctune.analysis.phases_examples import read_examples
+from hpctune.analysis.phases.examples import read_examples
 from hpctune.phases.evaluation.scoring import right_samples
 from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel
@@ -26,7 +26,7 @@ from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.segmentation.detectors import bic_penalty
 from hpctune.phases.segmentation.merging import segment
 from hpctune.power_logs.options import LogOptions
-from hpctune.views.phases_files import save_model
+from hpctune.views.phases.files import save_model
 from tests.support import runs, traces
 
 DAY_SAMPLES = 864_000

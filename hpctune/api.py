@@ -19,8 +19,8 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpctune.analysis.phases_examples import read_examples
-from hpctune.analysis.phases_reading import Labeller, NodeTrace, find_phases, label_nodes
+from hpctune.analysis.phases.examples import read_examples
+from hpctune.analysis.phases.labelling import Labeller, NodeTrace, find_phases, label_nodes
 from hpctune.model.errors import HpctuneError
 from hpctune.phases import model
 from hpctune.phases.evaluation import trials as evaluation
@@ -31,9 +31,9 @@ from hpctune.phases.training.appraisal import appraise
 from hpctune.phases.training.examples import ExampleSet
 from hpctune.power_logs import glitches
 from hpctune.power_logs.options import LogOptions
-from hpctune.views import evaluation as evaluation_view
-from hpctune.views import phases as phases_view
-from hpctune.views import phases_files
+from hpctune.views.phases import evaluation as evaluation_view
+from hpctune.views.phases import files
+from hpctune.views.phases import terminal as phases_view
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,7 +51,7 @@ class Phases:
 
     def to_frame(self) -> "pd.DataFrame":
         """One row a phase: node, start_s, end_s, label, confidence, mean_w, energy_j, simulated, guess."""
-        return phases_files.as_frame(self._job)
+        return files.as_frame(self._job)
 
     def to_dict(self) -> dict[str, Any]:
         """What `hpctune phases --json` prints."""
@@ -63,11 +63,11 @@ class Phases:
 
     def save(self, path: _Path) -> None:
         """Write the table as .csv, .json or .parquet."""
-        phases_files.export(self._job, Path(path))
+        files.export(self._job, Path(path))
 
     def plot(self, path: _Path) -> None:
         """Write a picture as .png, .svg or .pdf."""
-        phases_files.plot(self._job, Path(path))
+        files.plot(self._job, Path(path))
 
 
 class Model:
@@ -86,11 +86,11 @@ class Model:
         return dict(msgspec.to_builtins(appraise(self._trained)))
 
     def save(self, path: _Path) -> None:
-        phases_files.save_model(self._trained, Path(path))
+        files.save_model(self._trained, Path(path))
 
 
 def load_model(path: _Path) -> Model:
-    return Model(phases_files.load_model(Path(path)))
+    return Model(files.load_model(Path(path)))
 
 
 def phases(

@@ -60,10 +60,10 @@ def evaluate(
     """
     from rich.progress import Progress
 
-    from hpctune.analysis.phases_examples import read_examples
+    from hpctune.analysis.phases.examples import read_examples
     from hpctune.phases.evaluation import trials as evaluation
-    from hpctune.views import evaluation as view
     from hpctune.views.console import make_console, print_json
+    from hpctune.views.phases import evaluation as view
 
     training, labelling = (
         TrainOptions(method, dft_samples, seed),

@@ -36,24 +36,24 @@ def phases(
     With no model, a run's phases are named after its sampled regions, and a log's are grouped by
     likeness: idle, A, B, A...
     """
-    from hpctune.analysis.phases_reading import Labeller, find_phases
+    from hpctune.analysis.phases.labelling import Labeller, find_phases
     from hpctune.phases.options import LabelOptions
-    from hpctune.views import phases as view
-    from hpctune.views import phases_files
     from hpctune.views.console import print_json
+    from hpctune.views.phases import files
+    from hpctune.views.phases import terminal as view
 
     labelling = LabelOptions(detector, adjacent_only, unknown)
-    for path, suffixes in (export, phases_files.EXPORT_SUFFIXES), (plot, phases_files.PLOT_SUFFIXES):
+    for path, suffixes in (export, files.EXPORT_SUFFIXES), (plot, files.PLOT_SUFFIXES):
         if path:
-            phases_files.check_suffix(path, suffixes)
-            phases_files.check_output(path, [source, model] if model else [source])
+            files.check_suffix(path, suffixes)
+            files.check_output(path, [source, model] if model else [source])
     job = find_phases(
-        source, Labeller(phases_files.load_model(model) if model else None, labelling, method), log, node
+        source, Labeller(files.load_model(model) if model else None, labelling, method), log, node
     )
     if export:
-        phases_files.export(job, export)
+        files.export(job, export)
     if plot:
-        phases_files.plot(job, plot)
+        files.plot(job, plot)
     if as_json:
         print_json(view.as_json(job))
     else:

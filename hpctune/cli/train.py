@@ -30,12 +30,12 @@ def train(
     """
     from collections import Counter
 
-    from hpctune.analysis.phases_examples import read_examples
+    from hpctune.analysis.phases.examples import read_examples
     from hpctune.model.text import plain
     from hpctune.phases.model import PhaseModel
     from hpctune.phases.training.appraisal import appraise
     from hpctune.views.console import make_console, print_json
-    from hpctune.views.phases_files import check_output, save_model
+    from hpctune.views.phases.files import check_output, save_model
 
     options = TrainOptions(method, dft_samples, seed)
     check_output(out, labelled)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from hpctune.analysis.phases_reading import find_phases
+from hpctune.analysis.phases.labelling import find_phases
 from hpctune.model.text import plain
 from hpctune.simulation.virtual.demo import run_demo
 from hpctune.store.run_folder.reader import open_run
 from hpctune.views.console import make_console
-from hpctune.views.phases import print_phases
+from hpctune.views.phases.terminal import print_phases
 from hpctune.views.report.outputs import Outputs, report_one
 from hpctune.views.tariff import Tariff
 

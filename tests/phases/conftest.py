@@ -6,7 +6,7 @@ from threadpoolctl import threadpool_limits
 from hpctune.cli.app import main
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import TrainOptions
-from hpctune.views.phases_files import save_model
+from hpctune.views.phases.files import save_model
 from tests.support import traces
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from hpctune import api
-from hpctune.analysis.phases_examples import read_examples
+from hpctune.analysis.phases.examples import read_examples
 from hpctune.phases.naming.regions import SampledCode, name_by_region, short_names
 from hpctune.phases.table import Span
 from hpctune.store.run_folder import parts, series

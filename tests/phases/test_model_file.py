@@ -9,7 +9,7 @@ import pytest
 from hpctune import api
 from hpctune.phases.options import LabelOptions
 from hpctune.store import phase_model
-from hpctune.views.phases_files import load_model
+from hpctune.views.phases.files import load_model
 from tests.support import traces
 
 FORMATS = Path(__file__).parents[1] / "formats"

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from hpctune.analysis import phases_workers
-from hpctune.analysis.phases_workers import free_bytes, map_in_workers, worker_count
+from hpctune.analysis.phases import workers as phases_workers
+from hpctune.analysis.phases.workers import free_bytes, map_in_workers, worker_count
 from hpctune.model.errors import HpctuneError
 
 GIB = 1 << 30
 WAITING = """
 import os, signal
-from hpctune.analysis import phases_workers
+from hpctune.analysis.phases import workers as phases_workers
 phases_workers.worker_count = lambda *_: 2
 phases_workers.map_in_workers(lambda _: (os.write(1, b"w"), signal.pause()), range(16))
 """

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctune.analysis.job import JobSummary
-from hpctune.analysis.phases_reading import Labeller, label_nodes, read_node
+from hpctune.analysis.phases.labelling import Labeller, label_nodes, read_node
 from hpctune.model.text import plain
 from hpctune.phases.job import JobPhases, NodePhases
 from hpctune.store.run_folder.clocks import limits_at

@@ -12,7 +12,7 @@ from hpctune.model.text import plain
 from hpctune.store.run_folder.reader import Run, open_run
 from hpctune.views import drawing, units
 from hpctune.views.console import make_console
-from hpctune.views.phases import bars, label_colours, plot_columns, power_plot
+from hpctune.views.phases.terminal import bars, label_colours, plot_columns, power_plot
 from hpctune.views.report import headline, heat_map, listings
 from hpctune.views.report.power_history import PowerHistory, power_history
 from hpctune.views.tariff import Tariff

@@ -14,7 +14,7 @@ from hpctune.phases.table import Phase
 from hpctune.store.run_folder.reader import Run
 from hpctune.store.run_folder.series import Floats, PowerSeries, read_overview
 from hpctune.views import units
-from hpctune.views.phases import label_colours
+from hpctune.views.phases.terminal import label_colours
 from hpctune.views.report.power_history import MAX_POINTS, PowerHistory
 
 PACE_SAMPLES = 11  # that show how often power is logged

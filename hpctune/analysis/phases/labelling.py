@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 import numpy as np
 
-from hpctune.analysis.phases_of_runs import label_totals, power_of_parts, sampled_code
-from hpctune.analysis.phases_workers import map_in_workers
+from hpctune.analysis.phases.sampled_code import label_totals, power_of_parts, sampled_code
+from hpctune.analysis.phases.workers import map_in_workers
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.job import JobPhases, LabelTotal, NodePhases
 from hpctune.phases.model import PhaseModel

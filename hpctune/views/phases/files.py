@@ -16,7 +16,7 @@ from hpctune.phases.packing import pack, unpack
 from hpctune.phases.table import Phase
 from hpctune.store import phase_model
 from hpctune.store.whole import cannot_write, write_whole
-from hpctune.views.phases import MAX_ROWS, as_json, label_colours, plural, title
+from hpctune.views.phases.terminal import MAX_ROWS, as_json, label_colours, plural, title
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hpctune.analysis.phases_reading import read_node
+from hpctune.analysis.phases.labelling import read_node
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.phases.series import PowerTrace

@@ -1,0 +1,1 @@
+"""Connects run folders and power logs to phase recognition."""

@@ -1,0 +1,1 @@
+"""What `hpctune phases`, `train` and `evaluate` show and write."""
