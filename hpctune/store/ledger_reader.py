@@ -2,6 +2,7 @@
 
 import os
 import re
+from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ _KINDS = {
     for field in msgspec.structs.fields(ledger.LedgerLine)
 }
 _ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_SPELLED = {str: r"[^\t\r]*", int: r"\d{1,18}", float: r"(?:-?\d{1,18}\.\d+)?", bool: "[01]"}
+_SPELLED = {str: r"[^\t\r]*", int: r"\d{1,18}", float: r"(?:-?\d{1,18}(?:\.\d+)?)?", bool: "[01]"}
 _WHOLE_LINE = {
     version: re.compile("\t".join([*(_SPELLED[_KINDS[name]] for name in names), re.escape(ledger.END)]))
     for version, names in ledger.COLUMNS.items()
@@ -59,6 +60,8 @@ def _joined(paths: list[Path]) -> Iterator[bytes]:
     for path in paths:
         try:
             with path.open("rb") as file:
+                if file.read(len(BOM_UTF8)) != BOM_UTF8:  # An editor may have put one there.
+                    file.seek(0)
                 while piece := file.read(BATCH_BYTES) + file.readline(BATCH_BYTES):
                     pieces.append(piece if piece.endswith(b"\n") else piece + b"\n")
                     if (size := size + len(piece)) >= BATCH_BYTES:
@@ -89,6 +92,9 @@ def _parse(data: bytes, version: int, columns: list[str]) -> Any:
     whole = all(table[name].null_count == 0 for name in ("job", "uid", "end_unix_s") if name in columns)
     if not whole or pc.unique(table["end"]).to_pylist() != [ledger.END]:
         raise pa.ArrowInvalid("a line is torn")
+    figures = (table[name] for name in columns if _KINDS[name] is float)
+    if any(pc.all(pc.is_finite(figure)).as_py() is False for figure in figures):
+        raise pa.ArrowInvalid("a figure is not a number")
     return table.select(columns)
 
 
@@ -98,7 +104,7 @@ def read_batches(paths: Iterable[Path], columns: list[str]) -> Iterator[tuple[An
         try:
             table, skipped = _parse(data, version, columns), 0
         except pa.ArrowInvalid:
-            lines = list(filter(None, data.decode(errors="replace").replace("\r\n", "\n").split("\n")))
+            lines = [line.rstrip() for line in data.decode(errors="replace").split("\n") if line.strip()]
             whole = [
                 line for line in lines if _WHOLE_LINE[version].fullmatch(line) and line.split("\t", 5)[4]
             ]

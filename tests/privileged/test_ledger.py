@@ -317,3 +317,16 @@ def test_promtool_accepts_the_metrics(site):
     site.hook("prolog")
     site.hook("tick", after_s=60)
     assert subprocess.run(["promtool", "check", "metrics"], input=site.metrics.read_bytes()).returncode == 0
+
+
+def test_a_ledger_that_was_saved_by_an_editor_reads_the_same_and_nan_is_no_figure(site):
+    site.hook("prolog")
+    site.hook("epilog", after_s=60)
+    (clean,), (path,) = site.lines(), ledger_reader.ledger_files(site.ledger)
+    text = path.read_text()
+    edited = "\ufeff" + text.replace("6600.000", "6600").replace("\n", "\t\r\n") + " \t\n"
+    path.with_name("z.v2.tsv").write_text(edited)
+    assert site.lines() == [clean, clean]
+    path.write_text(text + text.replace("6600.000", "NaN"))
+    table, skipped = ledger_reader.read_lines([path], COLUMNS)
+    assert (table.to_pylist(), skipped) == ([clean], 1)
