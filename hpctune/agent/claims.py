@@ -1,12 +1,15 @@
 """Tells the site whose a run is, and what it saved: for the ledger, and in the job's Slurm comment."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from hpctune.config.site import read_site
 from hpctune.hardware.roots import Roots, user_dir
-from hpctune.model.account import job_saving
+from hpctune.model.account import NodeAccount, job_saving
+from hpctune.model.errors import HpctuneError
 from hpctune.slurm.queries import ask, job_fields
 from hpctune.store.ledger import MAX_TEXT, Claim, claim_name
 from hpctune.store.records import NodeRecord
@@ -32,28 +35,34 @@ def owner_of_job() -> dict[str, Any]:
 
 
 def leave_claim(roots: Roots, record: NodeRecord) -> None:
-    """The epilog collects it."""
-    if not record.job_id or record.simulated or not record.account:
-        return
-    saving = job_saving([(record.account, record.power_offset_w)]) if record.ending == "completed" else None
+    """For the epilog to collect, if the site keeps a ledger."""
+    if record.job_id and record.account and not record.simulated:
+        with suppress(HpctuneError, OSError):
+            if read_site().ledger:
+                with (user_dir(roots) / claim_name(record.job_id, record.node)).open("ab") as file:
+                    file.write(msgspec.json.encode(_claim(record, record.account), enc_hook=float) + b"\n")
+
+
+def _claim(record: NodeRecord, account: NodeAccount) -> Claim:
+    saving = job_saving([(account, record.power_offset_w)]) if record.ending == "completed" else None
     has_tuned = record.policy == "static" or record.power_cap or any(r.work_unit for r in record.regions)
     has_bound = record.policy == "guarded" and not record.power_cap
-    claim = Claim(
+    return Claim(
         program=(record.program or os.path.basename("".join(record.command[:1])))[:MAX_TEXT],
         started_unix_s=record.started_unix_s,
         runtime_s=record.runtime_s,
-        tuned_s=record.account.tuned_s if has_tuned else 0.0,
+        tuned_s=account.tuned_s if has_tuned else 0.0,
         saved_j=saving.saved_j if saving else None,
         slowdown_percent=saving.slowdown.percent if saving else None,
         bound_percent=record.max_slowdown_percent if has_bound else None,
     )
-    with (user_dir(roots) / claim_name(record.job_id, record.node)).open("ab") as file:
-        file.write(msgspec.json.encode(claim, enc_hook=float) + b"\n")
 
 
 def add_to_comment(record: NodeRecord, verdict: str) -> None:
     """What the user wrote there stays."""
     for comment in job_fields(os.environ, "k"):
-        text = "; ".join(filter(None, [comment * (comment != "(null)"), f"hpctune: {verdict.rstrip('.')}"]))
+        text = f"hpctune: {verdict.rstrip('.')}"
+        if comment not in ("", "(null)"):
+            text = f"{comment}; {text}"
         if len(text) <= MAX_COMMENT:
             ask(os.environ, "scontrol", "update", f"JobId={record.job_id}", f"Comment={text}")

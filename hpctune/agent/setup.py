@@ -1,17 +1,22 @@
-"""From the user's options to the knobs that a run holds, and the policy that moves them."""
+"""From the user's options to the meters and knobs that a run holds, and the policy that moves them."""
 
 import math
 import os
 import random
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from hpctune.agent.power_log import PowerLog
 from hpctune.config.run_options import RunOptions
 from hpctune.config.site import read_site
+from hpctune.hardware.allocation import job_site
 from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES, find_knobs
-from hpctune.hardware.meters import Meters
+from hpctune.hardware.meters import Meters, open_meters
 from hpctune.hardware.roots import Roots
 from hpctune.hardware.taking import ONLY_GPUS, take_knobs
 from hpctune.model.errors import HpctuneError
@@ -24,7 +29,42 @@ from hpctune.protocol.messages import Program
 from hpctune.store import learned
 from hpctune.store.learned_merging import case_of_command
 
-MAX_METER_LAG_S = 0.3  # a comparison takes four times the lag, and a job has only so many
+WITHOUT_KNOBS = ("monitor", "per-step")
+MAX_METER_LAG_S = 0.3  # A comparison takes four times the lag, so a slower meter gives too few of them.
+
+
+def open_power_log(options: RunOptions, roots: Roots, start_s: float, notify: Notify) -> PowerLog:
+    power = PowerLog(open_meters(roots, notify), options.power_offset, start_s)
+    if roots.is_simulated and not options.virtual_node and power.meters.domains:
+        notify(
+            Notice("other", f"HPCTUNE_SYSFS_ROOT is set, so power comes from {roots.sysfs}, not from /sys.")
+        )
+    power.sample(time.monotonic())
+    return power
+
+
+def within_site_bound(options: RunOptions, roots: Roots, notify: Notify) -> RunOptions:
+    with suppress(HpctuneError):  # Taking the knobs reports a faulty site file.
+        limit = None if options.policy in WITHOUT_KNOBS else job_site(roots).max_slowdown
+        if limit is not None and options.max_slowdown > limit:
+            notify(Notice("other", f"this site caps --max-slowdown at {limit:g}%."))
+            return replace(options, max_slowdown=limit)
+    return options
+
+
+def knobs_or_notice(
+    options: RunOptions, roots: Roots, meters: Meters, job_id: str | None, notify: Notify, *, is_capped: bool
+) -> HeldKnobs | None:
+    if options.policy in WITHOUT_KNOBS:
+        return None
+    try:
+        return knobs_for(options, roots, meters, job_id, notify, is_capped)
+    except HpctuneError as error:
+        line = f"not tuning: {str(error).rstrip('.')}."
+        if error.kind == "no-rights" and job_id and options.policy == "guarded":
+            line += " `hpctune run --policy per-step -- srun ...` needs no rights."
+        notify(Notice(error.kind or "not-tuning", line))
+        return None
 
 
 def knobs_for(

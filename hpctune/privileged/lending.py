@@ -192,10 +192,10 @@ def take_back(
         from hpctune.privileged import setter
 
         failures += setter.stop(roots, loan)
-    if loan.gpus:
-        log(f"took back {describe_gpus(loan)}")
-    else:
+    if not loan.gpus:
         log(f"took back {len(loan.files)} files; {changed} of {len(loan.values)} values had changed")
+    elif not failures:
+        log(f"took back {describe_gpus(loan)}")
     if job_ended and not failures:
         allocation.loan_path(roots, loan).unlink(missing_ok=True)
         if loan.gpus:

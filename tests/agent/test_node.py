@@ -60,12 +60,12 @@ def test_four_ranks_count_energy_once_and_leave_whole_data(node, tmp_path, per_n
     for number in range(4):
         slurm = {"JOB_ID": 42, "NTASKS_PER_NODE": per_node, "LOCALID": number, "PROCID": number}
         environment = os.environ | {f"SLURM_{name}": str(value) for name, value in slurm.items()}
-        command = [*wrap(folder, *STATIC), "cat"]
-        ranks.append(
-            subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
-        )
+        command = [*wrap(folder, *STATIC), "sh", "-c", "echo; exec cat"]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        ranks.append(subprocess.Popen(command, env=environment, **pipes))
         if number == 0:  # so that the agent is the child of the rank that ends first
             wait_until_tuned(node)
+    assert [rank.stdout.readline() for rank in ranks] == [b"\n"] * 4  # Each has met the agent by now.
     helpers = descendants(ranks[0].pid)
     leftover = os.pidfd_open(helpers["hpctune-agent"])
     wait_for(lambda: (folder / "nodes").is_dir() and len(list((folder / "nodes").iterdir())), "a record")

@@ -110,10 +110,11 @@ class Sequence:
         return True
 
     def kill_setter(self, number=signal.SIGKILL):
-        if not (job := self._pick(self._setter)):
+        if not (job := self._pick(self._setter)) or not (pid := self._setter(job)):
             return False
         job.is_served = False
-        return send([self._setter(job)], number)
+        send([pid], number)
+        return number != signal.SIGKILL or self._wait(lambda: not self._setter(job))
 
     def stop_setter(self):
         return self.kill_setter(signal.SIGSTOP)

@@ -47,7 +47,8 @@ class SetterLink:
         if not self._is_open:
             self._socket.settimeout(2 * CALL_LIMIT_S)
             with short(self.path) as address:
-                self._socket.connect(address)
+                if failure := self._socket.connect_ex(address):
+                    raise OSError(failure, "the root setter has ended")
             if self._await(WELCOME):
                 raise OSError(errno.EBUSY, "the root setter does not answer, or serves another run")
             self._is_open = True
