@@ -498,3 +498,26 @@ def test_each_partition_is_lent_what_its_table_says(host, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_PARTITION", "other")  # as any user can
     monkeypatch.setenv("SLURM_JOB_ID", JOB)
     assert allocation.job_site(host.node.roots).min_core_mhz == 2000
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "hook"),
+    [
+        ("prolog.sh", "", "prolog"),
+        ("tick.sh", "epilog_slurmd", "tick"),
+        ("link", "", "epilog"),
+        ("copy", "epilog_slurmd", "epilog"),
+        ("copy", "prolog_slurmd", "prolog"),
+        ("copy", "", "tick"),
+    ],
+)
+def test_the_script_knows_which_hook_it_is_under_any_name(tmp_path, name, context, hook):
+    scripts = install(tmp_path)
+    (tmp_path / "bin/hpctune").unlink()
+    (tmp_path / "bin/hpctune").symlink_to("/bin/echo")
+    (scripts / "link").symlink_to(scripts / "epilog.sh")
+    shutil.copy(scripts / "hook.sh", scripts / "copy")
+    assert (
+        subprocess.check_output([scripts / name], env={"SLURM_SCRIPT_CONTEXT": context})
+        == f"{hook}\n".encode()
+    )
