@@ -79,7 +79,7 @@ class LoopProgress(Follower):
         wait_s = 0.0
         while self._sleep(wait_s):
             began_s = time.monotonic()
-            value = search.counters.read(loop.frame, loop.counter)
+            value = search.counters.read(loop.frame, loop.counter, last)
             now_s = time.monotonic()
             if value is None:
                 break

@@ -7,8 +7,9 @@ So the count is left alone for most of a window, and is read often only when the
 from collections import deque
 from typing import NamedTuple
 
-POLL_SHARE = 0.01  # of a window, between two readings while its closing step is awaited
-TOLERANCE_SHARE = 0.015  # of a window, within which that step's time must be known
+# Of a window, between two readings while its closing step is awaited. Uneven steps need less precision.
+FINEST_POLL_SHARE, COARSEST_POLL_SHARE = 0.01, 0.06
+TOLERATED_POLLS = 1.5  # The closing step's time must be known to within so many of those gaps.
 EARLY_SHARE = 0.05  # A step may come this much sooner than the latest did, as at a faster clock.
 BACK_OFF_SHARE = 0.05  # of the time for which a step is overdue, added to the gap between readings
 LONGEST_GAP_S = 0.5
@@ -34,15 +35,13 @@ class StepTimer:
         """A counter that rises by one every `step_s` or so can be timed by its value too."""
         self.window_s = window_s
         self._is_even = step_s is not None
-        self._periods_s = deque([step_s or 0.0], maxlen=3)  # between two changes of the total
+        self._periods_s = deque([step_s or 0.0], maxlen=5)  # between two changes of the total
         self._last: Reading | None = None
         self._start: tuple[float, float] | None = None  # the time and the total
         self._misses = 0  # changes that came when the watcher was kept from looking
         self.changed_s = 0.0
-
-    @property
-    def period_s(self) -> float:
-        return sorted(self._periods_s)[len(self._periods_s) // 2]
+        self.period_s = step_s or 0.0
+        self._poll_share = FINEST_POLL_SHARE
 
     def restart(self) -> None:
         """The work since the last stretch is not known."""
@@ -60,11 +59,11 @@ class StepTimer:
         if self._is_even:
             jump, doubt_s = 1, max(doubt_s / jump, reading.ended_s - reading.began_s)
         elif self._start is None or not self.period_s:
-            self._periods_s.append(quiet_s)
+            self._add_period(quiet_s)
         if reading.ended_s < self._due_s:
             return None
         # On a busy node no reading may be prompt, and a rough window is better than none.
-        if doubt_s > TOLERANCE_SHARE * self._length_s * (1 + self._misses / 2):
+        if doubt_s > TOLERATED_POLLS * self._poll_s * (1 + self._misses / 2):
             if last.ended_s >= self._due_s:
                 self._misses = min(self._misses + 1, MAX_MISSES)
             return None
@@ -73,24 +72,32 @@ class StepTimer:
         if start is None:
             return None
         stretch = Stretch(start[0], end_s, reading.total - start[1])
-        self._periods_s.append((end_s - stretch.start_s) * jump / stretch.work)
+        self._add_period((end_s - stretch.start_s) * jump / stretch.work)
         return stretch
 
     def wait_s(self, now_s: float) -> float:
         """Until the next reading."""
         overdue_s = max(0.0, now_s - max(self._due_s, self.changed_s + self.period_s))
-        gap_s = POLL_SHARE * self._length_s + BACK_OFF_SHARE * overdue_s
+        gap_s = self._poll_s + BACK_OFF_SHARE * overdue_s
         if self.changed_s >= self._due_s:  # The next step is a period away.
             gap_s = max(gap_s, self.changed_s + self._early_period_s / 2 - now_s)
         return min(max(gap_s, self._due_s - now_s), LONGEST_GAP_S)
 
+    def _add_period(self, period_s: float) -> None:
+        self._periods_s.append(period_s)
+        ordered_s = sorted(self._periods_s)
+        self.period_s = ordered_s[len(ordered_s) // 2]
+        if len(ordered_s) == self._periods_s.maxlen:
+            spread = (ordered_s[-2] - ordered_s[1]) / self.period_s
+            self._poll_share = min(max(spread / 3, FINEST_POLL_SHARE), COARSEST_POLL_SHARE)
+
     @property
-    def _length_s(self) -> float:
-        return max(self.window_s, self.period_s)
+    def _poll_s(self) -> float:
+        return self._poll_share * max(self.window_s, self.period_s)
 
     @property
     def _early_period_s(self) -> float:
-        return (1 - EARLY_SHARE) * min(self._periods_s)
+        return (1 - EARLY_SHARE) * min(self._periods_s[-1], self.period_s)
 
     @property
     def _due_s(self) -> float:

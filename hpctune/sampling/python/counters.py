@@ -65,11 +65,11 @@ class CounterReader:
                     if name and not name.startswith("__") and (address := objects.look_up(namespace, name)):
                         yield from self._values_of(Counter(None, name), address)
 
-    def read(self, frame: RunningFrame, counter: Counter) -> int | None:
-        """None if it is gone."""
+    def read(self, frame: RunningFrame, counter: Counter, last: int | None = None) -> int | None:
+        """None if it is gone. `last` is the reading before."""
         with suppress(TornError):
             value = self._read_once(frame, counter)
-            if counter.is_iterator:
+            if counter.is_iterator or value == last:
                 return value
             # An integer may be freed and its memory reused between two reads, so two readings must agree.
             for _ in range(3):

@@ -3,12 +3,11 @@
 import struct
 from typing import NamedTuple
 
-from hpctune.sampling.memory import read_memory
+from hpctune.sampling.memory import PAGE_BYTES, PageReader, read_memory
 from hpctune.sampling.python.layout import InterpreterLayout
 
 TAG_BITS = 3  # From 3.14 on, a frame's pointers carry flags in these bits.
 
-_PAGE_BYTES = 4096
 _MAX_TEXT_LENGTH = 4096
 _MAX_ITEMS = 4096
 _MAX_CACHED = 20_000
@@ -44,7 +43,7 @@ class ObjectReader:
     def __init__(self, pid: int, layout: InterpreterLayout) -> None:
         self.layout = layout
         self.body = layout.object_type + 8  # An object's own fields begin here.
-        self._pid = pid
+        self._pid, self._reader = pid, PageReader(pid)
         self._pages: dict[int, bytes] = {}
         self._type_names: dict[int, str] = {}
         self._names: dict[int, str] = {}
@@ -57,18 +56,21 @@ class ObjectReader:
                 cache.clear()
 
     def read(self, address: int, size: int) -> bytes:
-        page, start = divmod(address, _PAGE_BYTES)
-        if start + size > _PAGE_BYTES:
+        page, start = divmod(address, PAGE_BYTES)
+        if start + size > PAGE_BYTES:
             data = read_memory(self._pid, address, size)
         else:
             if page not in self._pages:
-                self._pages[page] = read_memory(self._pid, address - start, _PAGE_BYTES)
+                self._pages[page] = self._reader.read(address - start)
             data = self._pages[page][start : start + size]
         if len(data) < size:
             raise TornError("no such memory")
         return data
 
     def pointer(self, address: int) -> int:
+        page = self._pages.get(address // PAGE_BYTES)
+        if page and not address & 7:  # Most reads are of this kind, so it is worth a short cut.
+            return word(page, address % PAGE_BYTES)
         return word(self.read(address, 8), 0)
 
     def pointers(self, address: int, count: int) -> list[int]:
@@ -132,7 +134,7 @@ class ObjectReader:
         flags = self.pointer(kind + shift + 168)
         if minor < 11 or not flags & _MANAGED_DICT:
             offset = self.pointer(kind + shift + 288)
-            dictionary = self.pointer(address + offset) if 0 < offset < _PAGE_BYTES else 0
+            dictionary = self.pointer(address + offset) if 0 < offset < PAGE_BYTES else 0
             return self.dictionary(dictionary) if dictionary else None
         dictionary = self.pointer(address - 24 + shift)
         if minor == 12 and dictionary & 1:
