@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from hpctune.model.settings import CallPath
 from hpctune.rank.watched_rank import WatchedRank
+from hpctune.regions.rank import RankTracker
+from hpctune.sampling.progress.advice import advice_for
 from hpctune.sampling.progress.follower import Counted, FollowerEvent, Moved
-from hpctune.sampling.progress.log_file import output_file
+from hpctune.sampling.progress.log_file import output_file, standard_output
 from hpctune.sampling.progress.loop_choice import SampleFacts
 from hpctune.sampling.progress.loops import LoopProgress, PythonThread
 from hpctune.sampling.sampler import SamplingNotice
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 _NODES_AT_FULL_PACE = 4  # With more of them reading one file, each reads less often.
 _LAST_LINES_S = 0.6
+_GPU_SHARE, _POLLING_SHARE, _ALONE_SHARE = 0.1, 0.1, 0.8  # of the latest samples
 
 
 class JobProgress:
@@ -31,6 +34,7 @@ class JobProgress:
         self._loops: LoopProgress | None = None
         self._printed: PrintedProgress | None = None
         self._uses_printed = False
+        self._output = standard_output(rank.pid)  # An ended job shows it no longer.
         if pattern := rank.options.progress:
             from hpctune.sampling.progress import printed  # Other jobs are spared its library's import.
 
@@ -43,13 +47,24 @@ class JobProgress:
             self._printed.start()
 
     @property
+    def loop_region(self) -> CallPath | None:
+        return None if self._uses_printed else self.region
+
+    @property
     def totals(self) -> dict[str, float]:
         """The work since the start by its unit, where all of it was seen."""
         return self._printed.totals if self._printed and self._uses_printed else {}
 
-    def follow_loops(self, thread: PythonThread, facts: SampleFacts) -> None:
+    def follow_loops(self, thread: PythonThread, rank: RankTracker, has_marks: bool) -> None:
         if self._uses_printed:
             return
+        facts = SampleFacts(
+            is_measured=rank.tracker.is_measured,
+            has_marks=has_marks,
+            uses_gpu=rank.recent_share("waits for gpu") > _GPU_SHARE,
+            polls=rank.recent_share("polls") > _POLLING_SHARE,
+            works_alone=rank.recent_share("works") > _ALONE_SHARE,
+        )
         if self._loops is None:
             self._loops = LoopProgress(thread, self.wake_fd, self._window_scale)
             self._loops.start()
@@ -75,14 +90,8 @@ class JobProgress:
         """For a job of which no work has been counted."""
         if self._printed:
             return self._printed.why_nothing()
-        line = (
-            "nothing has been found so far to count this job's progress by, so it cannot be tuned. Run it "
-            "with --progress and a pattern for a line that it prints as it goes, such as "
-            "--progress 'step (\\d+)'"
-        )
-        if output_file(self._rank.pid, may_ask_slurm=False) or "SLURM_JOB_ID" in os.environ:
-            return f"{line}."
-        return f"{line}, and send its output to a file or name one with --progress-file."
+        self._output = self._output or output_file(self._rank.pid)
+        return advice_for(self._output)
 
     def close(self) -> None:
         self.stop_following_loops()

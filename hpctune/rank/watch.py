@@ -18,14 +18,16 @@ from hpctune.protocol.stderr import describe, say
 from hpctune.protocol.tap import Tap
 from hpctune.rank import agent_link as link
 from hpctune.rank import notes
-from hpctune.rank.children import fork_helper, let_go_of_stderr
+from hpctune.rank.children import let_go_of_stderr
 from hpctune.rank.followers import Follower, Followers
 from hpctune.rank.job_name import JobName
 from hpctune.rank.observer import Observer, until_beat_s
 from hpctune.rank.own_launches import OwnLaunches
+from hpctune.rank.promotions import Promotions
 from hpctune.rank.visits import Visits
 from hpctune.rank.watched_rank import WatchedRank
 from hpctune.rank.workers import Workers
+from hpctune.rank.wrapper_news import WrapperNews
 from hpctune.sampling.sampler import Sampler
 from hpctune.store.run_folder.home import runs_home
 
@@ -48,8 +50,8 @@ class Watch:
         news: int,
         watch_follower: Callable[[WatchedRank, int], None],
     ) -> None:
-        self._watch_follower = watch_follower
-        self._rank, self._rendezvous, self._wrapper = rank, rendezvous, _WrapperNews(news)
+        self._promotions = Promotions(rank, watch_follower)
+        self._rank, self._rendezvous, self._wrapper = rank, rendezvous, WrapperNews(news)
         self._sampler: Sampler | None = None if isinstance(sampler, str) else sampler
         self._notices = [sampler] if isinstance(sampler, str) else []
         self._claim = os.environ.get(notes.VARIABLE, "") if rank.has_wrapper else ""
@@ -60,7 +62,6 @@ class Watch:
         self._observer: Observer | None = None
         self._followers: Followers | None = None
         self._visits: Visits | None = None
-        self._promoted: dict[Follower, tuple[int, int]] = {}  # its watcher, and the pipe that ends that
         self._taps: dict[int, Tap] = {}
 
     def run(self, started_s: float, release: int | None) -> None:
@@ -158,7 +159,7 @@ class Watch:
             self._stop_sampling()
         if self._followers:
             self._followers.tend(time.monotonic())
-            self._tend_promoted(self._followers.running)
+            self._promotions.end_all_but(self._followers.running)
             if self._rank.options.virtual_node and self._observer:
                 self._tap(self._followers.running, self._observer.path)
         if self._own_launches.finds_first(time.monotonic()):
@@ -211,7 +212,7 @@ class Watch:
         start_s = time.monotonic()
         while True:
             followers.drop_ended()
-            self._tend_promoted(followers.running)
+            self._promotions.end_all_but(followers.running)
             self._pass_news()
             waited_s = time.monotonic() - start_s
             if not followers.running or waited_s > limit_s:
@@ -226,27 +227,8 @@ class Watch:
     def _promote(self, follower: Follower) -> bool:
         if not self._sampler or self._sampler.name != "perf":
             return False
-        placement = self._rank.placement._replace(rank=follower.rank, local_rank=follower.note.local_rank)
-        rank = self._rank._replace(pid=follower.note.pid, placement=placement, has_wrapper=False)
-        news, tell = os.pipe()
-
-        def watch() -> None:
-            let_go_of_stderr()
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(0, follower.cpus)
-            self._watch_follower(rank, news)
-
-        self._promoted[follower] = fork_helper("hpctune-watcher", watch, (news,)), tell
-        os.close(news)
+        self._promotions.start(follower)
         return True
-
-    def _tend_promoted(self, running: list[Follower]) -> None:
-        """Each must be gone before this watcher, whose wrapper waits for the node's last records."""
-        for follower in self._promoted.keys() - running if self._promoted else ():
-            watcher, tell = self._promoted.pop(follower)
-            os.close(tell)
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(watcher, 0)
 
     def _tap(self, followers: list[Follower], path: tuple[str, ...]) -> None:
         for follower in followers:
@@ -269,25 +251,3 @@ def _pause(descriptors: tuple[int, ...], timeout_s: float) -> None:
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)
     poll.poll(1000 * timeout_s)
-
-
-class _WrapperNews:
-    def __init__(self, descriptor: int) -> None:
-        os.set_blocking(descriptor, False)
-        self.descriptor = descriptor
-        self.ended = False
-        self.exit_status: int | None = None  # stays None if the wrapper is killed
-
-    def read(self) -> list[messages.FromWatcher]:
-        """Notes the program's end, and gives what the agent must hear at once."""
-        try:
-            words = os.read(self.descriptor, 1 << 16).split()
-        except BlockingIOError:
-            return []
-        self.exit_status = next((int(word) for word in words if word.isdigit()), self.exit_status)
-        self.ended = not words or self.exit_status is not None
-        news: dict[bytes, messages.FromWatcher] = {
-            b"stopping": messages.Stopping(),
-            b"interrupted": messages.Cancelled(),
-        }
-        return [message for word, message in news.items() if word in words]

@@ -52,6 +52,12 @@ class RankTracker:
         elif isinstance(event, Exec) and self.lead and event.pid == self.lead[0]:
             self._hand_over(None, event.time_s)
 
+    @property
+    def wait_share(self) -> float:
+        """Of the leading thread's latest samples."""
+        own = len(self._doings) - self._doings.count("another thread")
+        return self._doings.count("waits") / max(1, own)
+
     def recent_share(self, *doings: Doing) -> float:
         """Of the latest samples."""
         return sum(map(self._doings.count, doings)) / max(1, len(self._doings))

@@ -16,7 +16,7 @@ _OVERLAP_BYTES = 128
 _ROTATION_CHECK_S = 0.1
 
 
-def output_file(pid: int, may_ask_slurm: bool = True) -> str | None:
+def output_file(pid: int) -> str | None:
     """The file behind the standard output of a process, or else of its launcher or its batch job."""
     if path := standard_output(pid):
         return path
@@ -27,7 +27,7 @@ def output_file(pid: int, may_ask_slurm: bool = True) -> str | None:
         if _LAUNCHERS.match(program_name(pid)) and (path := standard_output(pid)):
             return path
     # A task of srun writes to a pipe. srun, perhaps on another node, passes that on to the batch job's file.
-    if may_ask_slurm and "SLURM_STEP_ID" in os.environ and (job := os.environ.get("SLURM_JOB_ID")):
+    if "SLURM_STEP_ID" in os.environ and (job := os.environ.get("SLURM_JOB_ID")):
         answer = ask(os.environ, "scontrol", "show", "job", job) or ""
         # An array's last task has the array's own id, and Slurm then describes all of the tasks.
         own = next((part for part in answer.split("\n\n") if part.startswith(f"JobId={job} ")), "")
@@ -41,7 +41,7 @@ def standard_output(pid: int) -> str | None:
     with suppress(OSError):
         if os.path.isfile(link):
             path = os.readlink(link)
-            return path if os.path.isfile(path) else link  # A deleted file has no other name.
+            return link if path.endswith(" (deleted)") else path
     return None
 
 
@@ -55,16 +55,20 @@ class LogFile:
         self._offset = 0
         self._overlap = b""  # the last bytes that were read, which show whether the file is still the same
         self._checked_s = 0.0
-        if self._open():
-            assert self._fd is not None
+        if self._open() and self._fd is not None:
             size = os.fstat(self._fd).st_size
             self._offset = size if old_bytes is None else old_bytes if old_bytes <= size else 0
-            self._overlap = os.pread(self._fd, _OVERLAP_BYTES, max(0, self._offset - _OVERLAP_BYTES))
-            self._overlap = self._overlap[: self._offset]
+            length = min(self._offset, _OVERLAP_BYTES)
+            self._overlap = os.pread(self._fd, length, self._offset - length)
 
     @property
     def is_open(self) -> bool:
         return self._fd is not None
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
 
     def read(self, most_bytes: int) -> tuple[bytes, bool]:
         """The newest bytes, and whether older ones were passed over to keep within `most_bytes`."""
@@ -85,8 +89,7 @@ class LogFile:
             start = max(self._offset, size - most_bytes)
             data = os.pread(self._fd, size - start, start) if size > start else b""
         except OSError:  # A network file system forgets a file that another node has removed.
-            os.close(self._fd)
-            self._fd = None
+            self.close()
             return b"", False
         if not data:
             return b"", False
@@ -108,7 +111,6 @@ class LogFile:
             fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError:
             return False
-        if self._fd is not None:
-            os.close(self._fd)
+        self.close()
         self._fd, self._offset, self._overlap = fd, 0, b""
         return True

@@ -5,10 +5,11 @@ import time
 from typing import NamedTuple
 
 from hpctune.model.settings import CallPath
+from hpctune.sampling.progress.cycles import Cycles
 from hpctune.sampling.progress.follower import Counted, Follower
 from hpctune.sampling.progress.loop_choice import MIN_RUN_S, SampleFacts
 from hpctune.sampling.progress.loop_search import Loop, LoopSearch
-from hpctune.sampling.progress.timing import Reading, StepTimer
+from hpctune.sampling.progress.timing import Reading, StepTimer, Stretch
 from hpctune.sampling.python.counters import Counter
 from hpctune.sampling.python.interpreter import Interpreter
 
@@ -36,7 +37,9 @@ class LoopProgress(Follower):
         self._searched = thread.interpreter
         self._search = LoopSearch(thread.interpreter.copy(), thread.pid)
         self._tid = thread.tid
-        self._next_look_s = 0.0
+        self._next_look_s = self._counted_s = 0.0
+        self._unconfirmed: list[Stretch] | None = None
+        self._cycles: dict[tuple[CallPath, Counter, float], Cycles] = {}
         self._coverage: dict[
             tuple[CallPath, Counter], tuple[float, float]
         ] = {}  # seconds counted and followed
@@ -44,10 +47,10 @@ class LoopProgress(Follower):
     def _follow(self) -> None:
         loop = None
         while loop := loop or self._find():
-            began_s = time.monotonic()
+            began_s, self._counted_s = time.monotonic(), 0.0
             self._move(loop.since_s, loop.region)
-            following, counted_s = self._count(loop)
-            loop = following if self._is_worthwhile(loop, counted_s, time.monotonic() - began_s) else None
+            following = self._count(loop)
+            loop = following if self._is_worthwhile(loop, time.monotonic() - began_s) else None
 
     def _find(self) -> Loop | None:
         """None once the follower is stopped."""
@@ -70,13 +73,14 @@ class LoopProgress(Follower):
         self._next_look_s = time.monotonic() + min(gap_s, _LONGEST_LOOK_S) * random.uniform(0.7, 1.3)
         return loop
 
-    def _count(self, loop: Loop) -> tuple[Loop | None, float]:
-        """Until it ends, restarts or gives way. Gives the loop that follows, and the time in windows."""
-        search, timer = self._search, StepTimer(self._window_s(time.monotonic()), loop.step_s)
-        search.start_over()
+    def _count(self, loop: Loop) -> Loop | None:
+        """Until it ends, restarts or gives way. Gives the loop that follows, if that is known."""
+        search = self._search
+        cycles = self._cycles.setdefault((loop.region, loop.counter, loop.step_s), Cycles(loop.step_s))
+        timer = StepTimer(self._window_s(time.monotonic()), cycles.steps * loop.step_s)
+        self._unconfirmed = []
         last: int | None = None
-        counted_s, is_confirmed = 0.0, False
-        wait_s = 0.0
+        wait_s = stepped_s = 0.0
         while self._sleep(wait_s):
             began_s = time.monotonic()
             value = search.counters.read(loop.frame, loop.counter, last)
@@ -84,36 +88,46 @@ class LoopProgress(Follower):
             if value is None:
                 break
             if last is not None and value < last:
-                return loop, counted_s
+                return loop
             if value != last:
                 search.start_over()
-            last = value
-            if stretch := timer.add(Reading(value, began_s, now_s)):
-                duration_s = stretch.end_s - stretch.start_s
-                # A loop that begins anew may be another one of the same function, such as a wait.
-                if not (is_confirmed or loop.is_like(duration_s / stretch.work)):
+                last, stepped_s = value, now_s
+            if cycles.add(value, now_s):
+                timer = StepTimer(timer.window_s, cycles.steps * loop.step_s)
+            if stretch := timer.add(Reading(cycles.whole(value), began_s, now_s)):
+                if not self._publish(loop, stretch):
                     break
-                is_confirmed, counted_s = True, counted_s + duration_s
-                self._events.append(Counted(loop.region, loop.unit, stretch))
                 timer.window_s = self._window_s(now_s)
-            quiet_s = now_s - timer.changed_s
-            if quiet_s > max(_STOPPED_S, _STOPPED_STEPS * timer.period_s):
+            if now_s - stepped_s > max(_STOPPED_S, _STOPPED_STEPS * timer.period_s):
                 self._move(now_s, None)
                 break
-            if quiet_s > max(_LOOK_S / 2, _STALL_STEPS * timer.period_s) and now_s >= self._next_look_s:
+            if now_s - stepped_s > max(_LOOK_S, _STALL_STEPS * timer.period_s) and now_s >= self._next_look_s:
                 other = self._look(0.0)
                 if other and other.region != loop.region:
-                    return other, counted_s
+                    return other
                 if not search.is_running(loop.frame):
                     break
             wait_s = timer.wait_s(time.monotonic())
-        return None, counted_s
+        return None
 
-    def _is_worthwhile(self, loop: Loop, counted_s: float, followed_s: float) -> bool:
+    def _publish(self, loop: Loop, stretch: Stretch) -> bool:
+        """A loop that begins anew may be another of the same function, such as a wait. False if it is."""
+        stretches = [stretch]
+        if self._unconfirmed is not None:
+            stretches = self._unconfirmed = [*self._unconfirmed, stretch]
+            duration_s = stretch.end_s - stretches[0].start_s
+            if not loop.is_like(duration_s / sum(each.work for each in stretches)):
+                return duration_s < MIN_RUN_S
+            self._unconfirmed = None
+        self._counted_s += stretch.end_s - stretches[0].start_s
+        self._events.extend(Counted(loop.region, loop.unit, each) for each in stretches)
+        return True
+
+    def _is_worthwhile(self, loop: Loop, followed_s: float) -> bool:
         """A loop that mostly starts or ends gives few windows. The loop around it is then the better one."""
         key = loop.region, loop.counter
         before = self._coverage.pop(key, (0.0, 0.0))
-        counted_s, followed_s = before[0] + counted_s, before[1] + followed_s
+        counted_s, followed_s = before[0] + self._counted_s, before[1] + followed_s
         if followed_s < _JUDGED_S:
             self._coverage[key] = counted_s, followed_s
         elif counted_s < _MIN_COVERAGE * followed_s:

@@ -31,16 +31,18 @@ class Stretch(NamedTuple):
 class StepTimer:
     """Each stretch starts where the one before it ended, however long it took."""
 
-    def __init__(self, window_s: float, step_s: float | None = None) -> None:
-        """A counter that rises by one every `step_s` or so can be timed by its value too."""
+    def __init__(self, window_s: float, period_s: float = 0.0) -> None:
+        """`period_s` is the usual time between two changes of the count, where that is known."""
         self.window_s = window_s
-        self._is_even = step_s is not None
-        self._periods_s = deque([step_s or 0.0], maxlen=5)  # between two changes of the total
+        self._periods_s = deque([period_s], maxlen=5)
+        self._paces_s: deque[float] = deque(maxlen=5)
         self._last: Reading | None = None
         self._start: tuple[float, float] | None = None  # the time and the total
         self._misses = 0  # changes that came when the watcher was kept from looking
         self.changed_s = 0.0
-        self.period_s = step_s or 0.0
+        self.period_s = period_s
+        self._is_period_unknown = not period_s
+        self._missed_s = 0.0
         self._poll_share = FINEST_POLL_SHARE
 
     def restart(self) -> None:
@@ -56,39 +58,42 @@ class StepTimer:
         jump, quiet_s = reading.total - last.total, reading.ended_s - self.changed_s
         self.changed_s = reading.ended_s
         doubt_s = reading.ended_s - last.began_s
-        if self._is_even:
-            jump, doubt_s = 1, max(doubt_s / jump, reading.ended_s - reading.began_s)
-        elif self._start is None or not self.period_s:
+        if self._is_period_unknown:
             self._add_period(quiet_s)
         if reading.ended_s < self._due_s:
             return None
         # On a busy node no reading may be prompt, and a rough window is better than none.
         if doubt_s > TOLERATED_POLLS * self._poll_s * (1 + self._misses / 2):
             if last.ended_s >= self._due_s:
-                self._misses = min(self._misses + 1, MAX_MISSES)
+                self._misses, self._missed_s = min(self._misses + 1, MAX_MISSES), last.began_s
             return None
         end_s = reading.ended_s - doubt_s / 2
         start, self._start, self._misses = self._start, (end_s, reading.total), 0
         if start is None:
             return None
+        self._is_period_unknown = False
         stretch = Stretch(start[0], end_s, reading.total - start[1])
-        self._add_period((end_s - stretch.start_s) * jump / stretch.work)
+        pace_s = (end_s - stretch.start_s) / stretch.work
+        self._add_pace(pace_s)
+        self._add_period(pace_s * jump)
         return stretch
 
     def wait_s(self, now_s: float) -> float:
         """Until the next reading."""
         overdue_s = max(0.0, now_s - max(self._due_s, self.changed_s + self.period_s))
         gap_s = self._poll_s + BACK_OFF_SHARE * overdue_s
-        if self.changed_s >= self._due_s:  # The next step is a period away.
-            gap_s = max(gap_s, self.changed_s + self._early_period_s / 2 - now_s)
-        return min(max(gap_s, self._due_s - now_s), LONGEST_GAP_S)
+        next_s = max(self._due_s, self._missed_s + self._early_period_s / 2)
+        return min(max(gap_s, next_s - now_s), LONGEST_GAP_S)
 
     def _add_period(self, period_s: float) -> None:
         self._periods_s.append(period_s)
-        ordered_s = sorted(self._periods_s)
-        self.period_s = ordered_s[len(ordered_s) // 2]
-        if len(ordered_s) == self._periods_s.maxlen:
-            spread = (ordered_s[-2] - ordered_s[1]) / self.period_s
+        self.period_s = sorted(self._periods_s)[len(self._periods_s) // 2]
+
+    def _add_pace(self, pace_s: float) -> None:
+        self._paces_s.append(pace_s)
+        if len(self._paces_s) == self._paces_s.maxlen:
+            _, low_s, usual_s, high_s, _ = sorted(self._paces_s)
+            spread = (high_s - low_s) / usual_s
             self._poll_share = min(max(spread / 3, FINEST_POLL_SHARE), COARSEST_POLL_SHARE)
 
     @property

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpctune.sampling.progress.advice import suggest_pattern
 from hpctune.sampling.progress.lines import LineCounter, parse_number
 from hpctune.sampling.progress.log_file import LogFile
 
@@ -121,3 +122,17 @@ def test_a_file_may_come_late_and_a_pipe_is_never_read(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     pipe = LogFile(str(tmp_path / "pipe"))
     assert pipe.read(100) == (b"", False) and not pipe.is_open
+
+
+@pytest.mark.parametrize(
+    ("form", "pattern"),
+    [
+        ("12:00:{0:02} rank 0 step {0} of 500 loss 0.{0}\n", r"step (\d+)"),
+        ("written {0}00 Iteration: {0:4}\n", r"Iteration\W+(\d+)"),
+        ("rank 3 is at {0}.5 ms\n", None),
+    ],
+)
+def test_a_pattern_is_suggested_from_the_output(form, pattern):
+    output = lines(range(1, 21), form)
+    assert suggest_pattern(output) == pattern
+    assert pattern is None or work_in(output, pattern) == 20

@@ -5,15 +5,16 @@ import statistics
 
 import pytest
 
+from hpctune.sampling.progress.cycles import Cycles
 from hpctune.sampling.progress.timing import Reading, StepTimer
 
 WINDOW_S = 0.125
 
 
-def follow(steps_s, jump=1, is_even=True, delay_s=lambda: 0.0001):
+def follow(steps_s, jump=1, is_known=True, delay_s=lambda: 0.0001):
     """The timer's stretches, the steps' true times, and the readings a second."""
     times_s = list(itertools.accumulate(steps_s, initial=100.0))
-    timer, now_s, stretches, readings = StepTimer(WINDOW_S, steps_s[0] if is_even else None), 100.0, [], 0
+    timer, now_s, stretches, readings = StepTimer(WINDOW_S, steps_s[0] if is_known else 0), 100.0, [], 0
     while now_s < times_s[-1]:
         total = jump * bisect.bisect(times_s, now_s)
         stretches += filter(None, [timer.add(Reading(total, now_s, now_s + 1e-5))])
@@ -21,13 +22,13 @@ def follow(steps_s, jump=1, is_even=True, delay_s=lambda: 0.0001):
     return stretches, times_s, readings / (now_s - 100)
 
 
-@pytest.mark.parametrize("is_even", [True, False])
+@pytest.mark.parametrize("is_known", [True, False])
 @pytest.mark.parametrize("step_s", [0.0003, 0.004, 0.03, 0.11, 0.7, 5.0])
-def test_windows_hold_whole_steps_and_cost_few_readings(step_s, is_even):
+def test_windows_hold_whole_steps_and_cost_few_readings(step_s, is_known):
     draw = random.Random(1)
     steps_s = [step_s * draw.uniform(0.99, 1.01) for _ in range(max(40, round(10 / step_s)))]
-    jump = 1 if is_even else 50
-    stretches, times_s, readings_hz = follow(steps_s, jump, is_even)
+    jump = 1 if is_known else 50
+    stretches, times_s, readings_hz = follow(steps_s, jump, is_known)
     assert all(one.end_s == other.start_s for one, other in itertools.pairwise(stretches))
     assert stretches[-1].end_s - stretches[0].start_s > 0.85 * (times_s[-1] - 100)
     errors = [(each.end_s - each.start_s) * jump / each.work / step_s - 1 for each in stretches]
@@ -55,3 +56,20 @@ def test_late_readings_lengthen_windows_but_do_not_bend_them():
     stretches, _, _ = follow([0.05] * 600, delay_s=lambda: draw.choice([0.0001, 0.0001, 0.003, 0.03]))
     assert len(stretches) > 40
     assert all((each.end_s - each.start_s) / each.work == pytest.approx(0.05, rel=0.04) for each in stretches)
+
+
+@pytest.mark.parametrize(
+    ("cycle", "quick_s", "wait_s"), [(10, 0.0003, 0.2), (50, 0.004, 0.6), (7, 0.002, 0.05)]
+)
+def test_a_loop_that_runs_ahead_of_its_device_is_cut_into_whole_cycles(cycle, quick_s, wait_s):
+    times_s = list(itertools.accumulate(([quick_s] * (cycle - 1) + [wait_s]) * 100, initial=100.0))
+    step_s = (times_s[-1] - 100) / (len(times_s) - 1)
+    cycles, timer, now_s, paces_s = Cycles(step_s), StepTimer(WINDOW_S, step_s), 100.0, []
+    while now_s < times_s[-1]:
+        value = bisect.bisect(times_s, now_s)
+        if cycles.add(value, now_s):
+            timer, paces_s = StepTimer(WINDOW_S, cycles.steps * step_s), []
+        if stretch := timer.add(Reading(cycles.whole(value), now_s, now_s + 1e-5)):
+            paces_s.append((stretch.end_s - stretch.start_s) / stretch.work)
+        now_s += timer.wait_s(now_s) + 0.0001
+    assert len(paces_s) > 30 and paces_s == pytest.approx([step_s] * len(paces_s), rel=0.02)

@@ -1,0 +1,34 @@
+"""What the scheduler shows of an observed rank's threads: how long they waited, and where they run."""
+
+import contextlib
+import os
+
+from hpctune.sampling.threads import read_task_file, thread_ids
+
+MAX_THREADS = 4096
+
+
+class QueuedTime:
+    """The time that threads were ready to run and had no CPU. hpctune can have taken no more from them."""
+
+    def __init__(self) -> None:
+        self._totals_s: dict[int, float] = {}
+
+    def take_s(self, pid: int, tids: set[int]) -> float | None:
+        """Since this was last asked. None if none of the threads is left."""
+        schedules = {tid: read_task_file(pid, tid, "schedstat").split() for tid in tids}
+        totals_s = {tid: int(fields[1]) / 1e9 for tid, fields in schedules.items() if fields}
+        if not totals_s:
+            return None
+        queued_s = sum(total_s - self._totals_s.get(tid, 0.0) for tid, total_s in totals_s.items())
+        self._totals_s = totals_s if len(self._totals_s) > MAX_THREADS else self._totals_s | totals_s
+        return queued_s
+
+
+def bound_cpus(pid: int, sampled: set[int]) -> frozenset[int]:
+    """Only a few workers are sampled at a time, so a process with any counts with all of its threads."""
+    cpus: set[int] = set()
+    for tid in sampled.union(thread_ids(pid)) if len(sampled) > 1 else sampled:
+        with contextlib.suppress(OSError):
+            cpus |= os.sched_getaffinity(tid)
+    return frozenset(cpus)
