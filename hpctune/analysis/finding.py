@@ -50,14 +50,14 @@ def _named(target: str, among_others: bool) -> list[Run]:
     if os.path.isdir(path):
         return _opened(path, among_others)
     if os.path.exists(path) and among_others:
-        return []  # a wildcard also matches the pages and exports that lie beside the folders
+        return []  # A wildcard also matches the pages and exports that lie beside the folders.
     if os.path.exists(path):
         raise HpctuneError(f"{plain(target)} is a file, not a run folder: `hpctune phases` reads power logs.")
     raise HpctuneError(f"there is no folder {plain(target)}: give a run folder or a Slurm job id.")
 
 
 def _opened(folder: Path, among_others: bool) -> list[Run]:
-    """One job that has written nothing yet must not cost the table of all the others."""
+    """Among several runs, one that has written nothing yet is left out, with a line that says so."""
     try:
         return [open_run(folder)]
     except HpctuneError as error:
@@ -73,7 +73,7 @@ def _runs_under(folder: Path) -> Iterator[Run]:
     except OSError:
         return
     for entry in filter(is_run_folder, entries):
-        with contextlib.suppress(HpctuneError):  # someone else's folder called nodes/, or no record yet
+        with contextlib.suppress(HpctuneError):  # It is another program's folder, or has no record yet.
             yield open_run(entry)
 
 
@@ -105,21 +105,15 @@ def _steps_in(folder: Path, target: str) -> list[Run]:
 def _names(run: Run) -> Iterator[str]:
     """JOB.STEP, with -rN after it if the job was requeued; in an array also ARRAY_TASK.STEP."""
     yield run.run_id
-    with contextlib.suppress(HpctuneError):  # a damaged record must not hide the other folders
+    with contextlib.suppress(HpctuneError):  # A damaged record must not hide the other folders.
         if task := next(run.records()).array_task:
             yield f"{task}.{run.run_id.partition('.')[2]}"
 
 
 def _ask_sacct(job_id: str) -> list[tuple[str, Path]]:
     """The own id and working directory of a job, or of each task of an array."""
-    command = [
-        "sacct",
-        "--allocations",
-        "--noheader",
-        "--parsable2",
-        "--format=JobIDRaw,WorkDir",
-        f"--jobs={job_id}",
-    ]
+    command = ["sacct", "--allocations", "--noheader", "--parsable2", "--format=JobIDRaw,WorkDir"]
+    command.append(f"--jobs={job_id}")
     try:
         reply = subprocess.run(
             command, capture_output=True, errors="surrogateescape", timeout=SACCT_TIMEOUT_S

@@ -56,7 +56,8 @@ def _take_defaults(command: Any, name: str) -> None:
     for parameter in command.params:
         if parameter.param_type_name == "option":
             option = config.option_name(max(parameter.opts, key=len).lstrip("-"))
-            if (command.name, option) == ("forget", "all") or option == "publish":  # too drastic to inherit
+            # These two are too drastic to take effect without being typed.
+            if (command.name, option) == ("forget", "all") or option == "publish":
                 continue
             parameter.envvar = config.variable_name(option)
             if option in stored:

@@ -51,7 +51,7 @@ def doctor(
                 _progress(f"probing for about {seconds:.0f} s")
                 diagnosis.probe = probe_node(bench, seconds)
             diagnosis.checks += probe_checks(diagnosis.probe)
-        except HpctuneError as error:  # the rest is still worth attaching to a bug report
+        except HpctuneError as error:  # The other findings are still worth showing.
             finding, _, fix = str(error).rpartition(": ")
             diagnosis.checks.append(Check("probe", "problem", finding, fix))
     if sweep:

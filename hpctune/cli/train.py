@@ -50,10 +50,10 @@ def train(
         facts |= {"traces": len(data.examples), "labels": dict(sorted(runs.items()))}
         print_json(facts | {"held_out": appraisal.held_out, "notices": appraisal.notices})
         return
-    console = make_console()
+    console, traces = make_console(), "simulated traces" if data.simulated else "traces"
     console.print(
         f"Wrote {plain(out)}: {len(runs)} labels from {len(data.examples):,} "
-        f"{'simulated ' * data.simulated}traces, a sample every {model.data.period_s:.3g} s"
+        f"{traces}, a sample every {model.data.period_s:.3g} s"
     )
     console.print(", ".join(f"{plain(label)} ({runs[label]:,})" for label in model.labels), style="dim")
     if held_out := appraisal.held_out:

@@ -119,7 +119,11 @@ def _saving_at(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
     nodes = [_totals(account, offset_w, mean_w) for account, offset_w in accounts]
     longest_s = max(account.tuned_s for account in compared)
     slowdown = _slowdown(
-        [node for node, (account, _) in zip(nodes, accounts, strict=True) if _led(account, longest_s)]
+        [
+            node
+            for node, (account, _) in zip(nodes, accounts, strict=True)
+            if _tuned_throughout(account, longest_s)
+        ]
     )
     if slowdown.high - slowdown.percent > MAX_MARGIN_PERCENT:
         return None
@@ -138,7 +142,7 @@ def _saving_at(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
     waited_j = absent_j * job_loss + sum(
         node.joules * max(0.0, job_loss - node.lost_s / node.seconds)
         for node, (account, _) in zip(nodes, accounts, strict=True)
-        if not _led(account, longest_s)
+        if not _tuned_throughout(account, longest_s)
     )
     cooling_j = sum(node.cooling_j for node in nodes)
     joules = saved_j, saved_j - margin_j - waited_j, saved_j + margin_j + cooling_j
@@ -147,7 +151,7 @@ def _saving_at(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
     return Saving(Estimate(*(round(100 * j / (spent_j + j), 3) for j in joules)), slowdown, joules)
 
 
-def _led(account: NodeAccount, longest_s: float) -> bool:
+def _tuned_throughout(account: NodeAccount, longest_s: float) -> bool:
     """Whether the node was tuned whenever any was, and so saw all of the job's slowdown."""
     return account.compared and account.tuned_s >= 0.95 * longest_s
 

@@ -147,7 +147,7 @@ class NodeRecord(Struct, kw_only=True):
         return "completed" if self.finished and self.exit_status == 0 else "unknown"
 
     def work_done(self) -> dict[str, float]:
-        """In the regions that take most time, by what is counted. The windows stand for all of that time."""
+        """The estimated work in the longest regions, by its unit and its region."""
         longest_s = max((region.time_s for region in self.regions), default=0.0)
         return {
             f"{r.work_unit} in {r.path[-1]}": r.estimated_work

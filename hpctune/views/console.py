@@ -23,7 +23,7 @@ def make_console(file: IO[str] | None = None, stderr: bool = False) -> "Console"
 
     console = Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
     if hasattr(console.file, "reconfigure"):
-        console.file.reconfigure(errors="replace")  # a batch job's locale may be plain ASCII
+        console.file.reconfigure(errors="replace")  # A batch job's locale may be plain ASCII.
     console.width = min(console.width, MAX_WIDTH) if console.is_terminal else FILE_WIDTH
     return console
 

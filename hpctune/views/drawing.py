@@ -39,7 +39,7 @@ def draw_answers(console: Console, answers: Iterable[Answer]) -> None:
 
 
 def _print_trimmed(console: Console, table: Table) -> None:
-    """With no spaces at the ends of lines, which a narrower window would wrap."""
+    """Drops the spaces at the ends of lines, which a narrower window would wrap."""
     for segments in console.render_lines(table, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()

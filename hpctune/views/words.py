@@ -41,7 +41,7 @@ def missing_nodes(job: JobSummary) -> str:
 
 
 def policy(name: str) -> str:
-    """Nothing for the default."""
+    """The default policy goes unmentioned."""
     return "" if name == "guarded" else _POLICIES.get(name, f"--policy {name}")
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hpctune.analysis.job.summary import JobSummary, RegionUse
+from hpctune.analysis.job.regions import RegionUse
+from hpctune.analysis.job.summary import JobSummary
 from hpctune.model.settings import CallPath
 
 MIN_SHARE = 0.02  # of the sampled time, for a function that leads to no region
@@ -23,7 +24,7 @@ class Call:
     callees: dict[str, "Call"] = field(default_factory=dict)
 
     def descend(self, path: CallPath) -> Iterator["Call"]:
-        """This call and each one down the path, made if need be."""
+        """Yields this call and each one down the path, and creates those that are missing."""
         call = self
         yield call
         for name in path:
@@ -76,7 +77,7 @@ def self_shares(job: JobSummary) -> list[tuple[str, float]]:
 
 
 def build_tree(job: JobSummary) -> Call:
-    """With the inner calls of Python's libraries folded away."""
+    """The inner calls of Python's libraries are folded away."""
     root = Call("all")
     energies_j = stack_energies(job)
     for path, time_s in job.stacks.items():

@@ -12,18 +12,18 @@ from hpctune.model.outliers import MIN_POWER_SHARE, find_outliers
 from hpctune.slurm.lists import expand_hosts
 from hpctune.store.records import NodeRecord
 
-MIN_METERED_S = 0.5  # most of a shorter step is over before the meters are first read
+MIN_METERED_S = 0.5  # Most of a shorter step is over before the meters are first read.
 
 
 def metered_j(record: NodeRecord) -> float | None:
-    """None also for a meter that never moved."""
+    """The record's energy, or None if its meter never moved or ran only for an instant."""
     metered_s = record.runtime_s - (record.account.unmetered_s if record.account else 0.0)
     if record.energy_partial:  # One meter failed, and the others went on counting.
         metered_s = record.runtime_s
     return record.energy_j if record.energy_j and metered_s >= MIN_METERED_S else None
 
 
-def plus(total: float | None, more: float | None, share: float = 1.0) -> float | None:
+def add_measured(total: float | None, more: float | None, share: float = 1.0) -> float | None:
     """A sum in which what was not measured stays None."""
     return (total or 0.0) + share * more if more else total
 
@@ -40,7 +40,7 @@ class NodeUse:
     _accounts: list[tuple[NodeAccount, float]] = field(default_factory=list)
 
     def add(self, record: NodeRecord) -> float:
-        """Take each record, the earliest first. Gives the share of its time that no other agent metered."""
+        """Takes records in the order of their starts. Returns the share that no earlier record covers."""
         twice_s = min(record.runtime_s, max(0.0, self.end_unix_s - record.started_unix_s))
         share = 1 - twice_s / record.runtime_s if twice_s else 1.0
         self.end_unix_s = max(self.end_unix_s, record.started_unix_s + record.runtime_s)
@@ -48,7 +48,7 @@ class NodeUse:
         self.runtime_s += share * record.runtime_s
         self.offset_w = record.power_offset_w
         if energy_j := metered_j(record):
-            self.energy_j = plus(self.energy_j, energy_j, share)
+            self.energy_j = add_measured(self.energy_j, energy_j, share)
             self.domain_energy_j.update({name: share * j for name, j in record.domain_energy_j.items()})
         untuned = Entry(None, record.runtime_s, energy_j or 0.0)
         account = record.account or NodeAccount([untuned], unmetered_s=0.0 if energy_j else record.runtime_s)
@@ -61,7 +61,7 @@ class NodeUse:
 
     @property
     def account(self) -> NodeAccount:
-        """Its agents' accounts as one. Tuned spans never overlap: one agent at a time holds the knobs."""
+        """Joins its agents' accounts. Tuned spans never overlap, as one agent at a time holds the clocks."""
         accounts = self._accounts
         if len(accounts) == 1:
             return accounts[0][0]

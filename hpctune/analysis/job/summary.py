@@ -3,61 +3,32 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from statistics import fmean
 
 from msgspec.structs import replace
 
 from hpctune.analysis.job.folding import fold
 from hpctune.analysis.job.format_1 import stored_saving
-from hpctune.analysis.job.nodes import NodeUse, metered_j, missing_nodes, plus
+from hpctune.analysis.job.nodes import NodeUse, add_measured, metered_j, missing_nodes
 from hpctune.analysis.job.power_cap import power_cap
+from hpctune.analysis.job.regions import RegionUse
+from hpctune.analysis.job.virtual import virtual_account, virtual_percentages
 from hpctune.analysis.job.work import Work, WorkCounter
 from hpctune.analysis.verdict import is_within_bound
 from hpctune.model.account import job_saving
 from hpctune.model.coverage import in_words
 from hpctune.model.notices import lost_axis
-from hpctune.model.outcome import RegionMap
-from hpctune.model.settings import OWN_SETTING, CallPath, Setting
-from hpctune.store.records import Domain, NodeRecord, VirtualAccount, job_ending
+from hpctune.model.settings import CallPath
+from hpctune.store.records import Domain, NodeRecord, job_ending
 
-STALE_AFTER_S = 60.0  # a running agent replaces its record at least every 30 s
-MIN_TIMED_S = 1.0  # of a job, for the overhead to be more than hpctune's start
-
-
-@dataclass
-class RegionUse:
-    path: CallPath
-    rank_time_s: float = 0.0  # summed over the job's ranks
-    energy_j: float | None = None
-    work_unit: str | None = None
-    votes: Counter[Setting] = field(default_factory=Counter)  # how many maps chose each setting
-    _fullest: dict[Setting, RegionMap] = field(default_factory=dict)
-
-    def add_map(self, learned: RegionMap) -> None:
-        self.votes[learned.chosen] += 1
-        self._fullest[learned.chosen] = max(self._fullest.get(learned.chosen, learned), learned, key=_visits)
-
-    @property
-    def chosen(self) -> Setting:
-        return self.votes.most_common(1)[0][0] if self.votes else OWN_SETTING
-
-    @property
-    def map(self) -> RegionMap | None:
-        """Of the maps that chose what most did, the one with most visits.
-
-        Maps are not merged: ranks count work in different units.
-        """
-        return self._fullest.get(self.chosen)
-
-
-def _visits(learned: RegionMap) -> int:
-    return sum(cell.visits for cell in learned.cells)
+STALE_AFTER_S = 60.0  # A running agent replaces its record at least every 30 s.
+MIN_TIMED_S = 1.0  # In a shorter job, the overhead would only be hpctune's own start.
 
 
 class JobSummary:
-    """`records` keeps each record without its stacks, regions and maps, the lowest rank's first.
+    """Every figure that a report shows of one run.
 
+    `records` keeps each record without its stacks, regions and maps, with the lowest rank's first.
     A node with no record counts as one that saved nothing. With `is_sample` the records are of some nodes
     only, and the saving is theirs.
     """
@@ -99,9 +70,10 @@ class JobSummary:
         self.clock_keys = list(
             {key: None for record in records for key, steps in record.grid.items() if steps}
         )
+        self.virtual = virtual_account(records)
         self.power_cap = power_cap(records)
         self.is_format_1 = self.first.version == 1
-        self._settle_accounts(0 if is_sample else self.missing.nodes)
+        self._add_up_accounts(0 if is_sample else self.missing.nodes)
 
     def _add(self, record: NodeRecord) -> None:
         share = self.nodes.setdefault(record.node, NodeUse(record.node)).add(record)
@@ -112,7 +84,7 @@ class JobSummary:
         for met in record.regions:
             region = self._regions.get(met.path) or self._regions.setdefault(met.path, RegionUse(met.path))
             region.rank_time_s += met.time_s * max(1, len(record.ranks))
-            region.energy_j = plus(region.energy_j, metered_j(record) and met.energy_j, share)
+            region.energy_j = add_measured(region.energy_j, metered_j(record) and met.energy_j, share)
             region.work_unit = region.work_unit or met.work_unit
         for learned in record.outcome.maps:
             # A stored map may name a region that this run never entered.
@@ -124,13 +96,13 @@ class JobSummary:
             )
         )
 
-    def _settle_accounts(self, missing: int) -> None:
+    def _add_up_accounts(self, missing: int) -> None:
         accounts = [(node.account, node.offset_w) for node in self.nodes.values()]
         seconds = sum(account.seconds for account, _ in accounts)
         tuned_s = [account.tuned_s for account, _ in accounts]
         self.suspended_s = max(account.suspended_s for account, _ in accounts)
         self.overhead_percent: float | None = None  # of the job's time, which hpctune's own work took
-        if self.is_format_1:  # it kept neither for how long it tuned, nor any overhead but its CPU time
+        if self.is_format_1:  # It recorded no tuned time, and no overhead but its CPU time.
             self.saving, self.saving_nodes = stored_saving(self.records, len(accounts) + missing)
             tuned_s = [record.runtime_s if record.tuned else 0.0 for record in self.records]
             self.overhead_percent = self.own_cpu_percent
@@ -198,7 +170,7 @@ class JobSummary:
 
     @property
     def tunable_share(self) -> float:
-        """Of the job's time: that in regions whose progress can be counted."""
+        """The share of the job's time that lies in regions whose progress can be counted."""
         running_s = self.runtime_s - self.suspended_s
         tunable_s = sum(self.time_in(region) for region in self.regions if region.work_unit)
         return min(1.0, tunable_s / running_s) if running_s > 0 else 0.0
@@ -228,7 +200,7 @@ class JobSummary:
 
     @property
     def axes(self) -> list[str]:
-        """Those on which a region has a chosen value."""
+        """The axes on which some region has a chosen clock."""
         return list(dict.fromkeys(axis for region in self.regions for axis in region.chosen))
 
     @property
@@ -245,7 +217,7 @@ class JobSummary:
 
     @property
     def offset_source(self) -> str:
-        """Estimated, if it is on any node."""
+        """The offset counts as estimated if it is estimated on any node."""
         latest = {r.node: r.power_offset_source for r in sorted(self.records, key=lambda r: r.started_unix_s)}
         return min(latest.values())
 
@@ -271,21 +243,6 @@ class JobSummary:
         return sum(known) / len(known) if known and self.runtime_s >= MIN_TIMED_S else None
 
     @property
-    def virtual(self) -> VirtualAccount | None:
-        """The virtual nodes' own accounts as one: energies and power added, times averaged."""
-        accounts = [record.virtual for record in self.records if record.virtual]
-        if not accounts:
-            return None
-        count = len({record.node for record in self.records if record.virtual})
-        return VirtualAccount(
-            time_s=sum(account.time_s for account in accounts) / count,
-            energy_j=sum(account.energy_j for account in accounts),
-            untuned_time_s=sum(account.untuned_time_s for account in accounts) / count,
-            untuned_energy_j=sum(account.untuned_energy_j for account in accounts),
-            unmetered_w=sum(account.unmetered_w for account in accounts) / len(accounts) * count,
-        )
-
-    @property
     def modelled_saving(self) -> tuple[float, float] | None:
         """The virtual nodes' own saving and slowdown, to show in place of those that were not measured."""
         if self.saved or self.ended_badly or not self.changed_clocks or self.virtual is None:
@@ -296,12 +253,3 @@ class JobSummary:
     def notices(self) -> Counter[str]:
         """Each notice, with the number of agents that gave it."""
         return Counter(notice for record in self.records for notice in dict.fromkeys(record.notices))
-
-
-def virtual_percentages(account: VirtualAccount) -> tuple[float, float] | None:
-    """The saving, unmetered power included, and the slowdown, by a virtual node's own account."""
-    untuned_j = account.untuned_energy_j + account.unmetered_w * account.untuned_time_s
-    if untuned_j <= 0 or account.untuned_time_s <= 0:
-        return None
-    used_j = account.energy_j + account.unmetered_w * account.time_s
-    return 100 * (1 - used_j / untuned_j), 100 * (account.time_s / account.untuned_time_s - 1)

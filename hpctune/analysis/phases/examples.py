@@ -14,11 +14,11 @@ from hpctune.power_logs.labelled import read_labelled
 from hpctune.power_logs.options import LogOptions
 from hpctune.store.run_folder.reader import is_run_folder, open_run
 
-MAX_NODES = 8  # of each run: the nodes of one job repeat each other
+MAX_NODES = 8  # The nodes of one job are alike, so more of them would add little.
 
 
 def read_examples(paths: Sequence[Path], options: LogOptions, notify: Callable[[str], None]) -> ExampleSet:
-    """`notify` hears what had to be assumed or mended."""
+    """`notify` is told about anything in the files that had to be assumed or repaired."""
     recordings: list[Recording] = []
     simulated = False
     for path in dict.fromkeys(paths):

@@ -115,7 +115,7 @@ def read_node(node: str, files: NodeFiles, origin_unix_s: float, overview_s: flo
 
 
 def _trace_of(log: "LoggedPower") -> NodeTrace:
-    if np.isnan(log.watts).all():  # one dead meter must not cost the others
+    if np.isnan(log.watts).all():  # One dead meter must not stop the other nodes.
         return NodeTrace(log.node, PowerTrace.clean([], []), log.simulated)
     series = PowerTrace.clean(log.time_s, log.watts, log.averaged.held_s if log.averaged else None)
     read_s = log.time_s[~np.isnan(log.watts)]
@@ -148,7 +148,7 @@ def find_phases(
             name: partial(read_node, name, files, run.started_unix_s) for name, files in run.nodes.items()
         }
     else:
-        from hpctune.power_logs.log import read_power_logs  # pandas takes half a second
+        from hpctune.power_logs.log import read_power_logs  # It imports pandas, which is slow.
 
         # A model must see the power at its own rate.
         longest_step_s = labeller.model.data.period_s if labeller and labeller.model else math.inf
@@ -192,7 +192,7 @@ def label_nodes(
 
 
 def _shortfalls(nodes: list[NodePhases]) -> list[str]:
-    """What the data lacked."""
+    """Notices about missing samples and gaps."""
     notices = []
     empty = [node.summary.node for node in nodes if not node.phases]
     if len(empty) == len(nodes):

@@ -24,7 +24,7 @@ OFF_CPU = "(asleep or blocked)"
 def sampled_code(
     files: NodeFiles, records: Sequence[NodeRecord], origin_unix_s: float, time_s: Floats
 ) -> SampledCode | None:
-    """At each time, the region, or else the function or program. None if nothing was sampled."""
+    """Finds the region at each time, or else the function or program. None if nothing was sampled."""
     region, regions = regions_at(files, origin_unix_s, time_s)
     call, calls = _calls_at(records, origin_unix_s, time_s)
     if region.max() < 0 and call.max() < 0:
@@ -74,7 +74,7 @@ def label_totals(records: Sequence[NodeRecord], series: PowerTrace, sampled: Sam
         np.bincount(sampled.code, weights, len(sampled.names))[sampled.region_count :]
         for weights in (series.held_s, energy_j)
     )
-    if not energies_j.any():  # only a minority of the ranks was ever outside
+    if not energies_j.any():  # Most ranks were always inside a region.
         return [*totals, LabelTotal("(outside regions)", 0, float(rest_s), float(rest_j))]
     return totals + [
         LabelTotal(name, 0, float(rest_s * time_s / times_s.sum()), float(rest_j * joules / energies_j.sum()))

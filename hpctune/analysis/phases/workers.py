@@ -18,7 +18,7 @@ from hpctune.model.errors import HpctuneError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MIN_ITEMS_FOR_WORKERS = 16  # fewer are done before the workers have started
+MIN_ITEMS_FOR_WORKERS = 16  # Fewer are done before the workers have started.
 ITEMS_AT_ONCE = 4
 WORKER_BYTES = 400 << 20  # the most that a node of any length takes
 MEMORY_SHARE = 0.5  # of what is free: a login node has other users
@@ -58,17 +58,17 @@ def free_bytes(root: Path = Path("/")) -> int:
             own = Path(group.lstrip("/"))
             name = "memory.limit_in_bytes" if controller else "memory.max"
             for folder in (own, *own.parents) if controller in ("", "memory") else ():
-                with contextlib.suppress(OSError, ValueError):  # no limit reads "max"
+                with contextlib.suppress(OSError, ValueError):  # With no limit, the file holds "max".
                     limits.append(int((root / "sys/fs/cgroup" / controller / folder / name).read_text()))
     return min(limits, default=0)
 
 
 def _start_worker(work: Callable[[Any], Any]) -> None:
-    """A model is megabytes, so each worker gets it once."""
+    """The work may hold a model of several megabytes, so it is sent once and not with each item."""
     global _work
     _work = work
     threadpool_limits(1)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent speaks for all
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Only the parent reports an interruption.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -60,7 +60,7 @@ def _within(table: Any, first_unix_s: float, last_unix_s: float) -> Any:
 
 
 def read_job_parts(job: str) -> JobParts | None:
-    """Of a job, an array or a task such as 4711_3 in the site's ledger. None where that has no such lines."""
+    """Looks up a job, an array or a task such as 4711_3 in the site's ledger. None if it is not there."""
     if not re.fullmatch(r"[0-9]+(_[0-9]+)?", job) or not (folder := read_site().ledger):
         return None
     source, files = _readable_files([Path(folder)], ALL_TIME)

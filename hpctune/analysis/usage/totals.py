@@ -22,7 +22,7 @@ from hpctune.model.errors import HpctuneError
 GROUPINGS = ("user", "account", "partition", "program", "job", "node", "day", "month")
 DATE_FORMATS = {"day": "%Y-%m-%d", "month": "%Y-%m"}
 UNTUNED_LISTED = 10
-QUARTER_HOUR_S = 900  # every time zone's midnight falls on one
+QUARTER_HOUR_S = 900  # In every time zone, midnight falls on a quarter of an hour.
 
 # `weighted_slowdown` is percent times seconds, so that it adds up.
 _AMOUNTS = dict.fromkeys(
@@ -209,7 +209,7 @@ def read_moment(text: str, flag: str) -> float:
     text = text.strip()
     orders = [False] if text[:4].isdecimal() else [True] if "." in text else [False, True]
     try:
-        if text.isdecimal() and len(text) not in (4, 8):  # a bare number would pass for a day or a month
+        if text.isdecimal() and len(text) not in (4, 8):  # It would pass for a day or a month.
             raise ValueError
         moments = {parser.parse(text, default=rest, dayfirst=order).timestamp() for order in orders}
     except (ValueError, OverflowError, OSError):

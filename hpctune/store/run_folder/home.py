@@ -19,7 +19,7 @@ def runs_home(runs_dir: str | None) -> str:
 
 
 def make_private(home: Path) -> None:
-    """All may write beside it, so another user could have laid it out."""
+    """Any user may write in its parent, so one of them could have created it first."""
     with contextlib.suppress(FileExistsError):
         home.mkdir(0o700)
     status = home.lstat()

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 PART_ROWS = 50_000
 MAX_BACKLOG_ROWS = 4 * PART_ROWS
 
-NULLABLE = ("watts", "region", "_mhz")  # endings of names; the other columns encode faster for saying so
+# Only columns whose names end like this can be null. The others encode faster as required columns.
+NULLABLE = ("watts", "region", "_mhz")
 
 Rows = dict[str, NDArray[Any]]  # by column
 

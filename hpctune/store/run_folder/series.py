@@ -183,27 +183,27 @@ def _timelines(batches: list[list[Path]], origin_unix_s: float) -> Iterator[Regi
         codes = np.array([*(known.setdefault(name, len(known)) for name in names), -1])[codes]
         states = np.append(list(latest.values()), np.where(table["followed"].to_numpy(), codes, -2)[order])
         ranks = np.append(list(latest), table["rank"].to_numpy()[order]).astype(np.int64)
-        time_s, leaders = time_s[order], _leaders(ranks, states.astype(np.int64))[len(latest) :]
+        time_s, majority = time_s[order], _majority(ranks, states.astype(np.int64))[len(latest) :]
         numbers, from_end = np.unique(ranks[::-1], return_index=True)
         latest = dict(zip(numbers.tolist(), states[::-1][from_end].tolist(), strict=True))
-        settled = np.append(np.diff(time_s) > 0, True)  # of rows with one time, the last counts
-        time_s, leaders = time_s[settled], leaders[settled]
-        changed = np.append(True, np.diff(leaders) != 0)
-        yield RegionTimeline(time_s[changed], leaders[changed], list(map(layout.split_path, known)))
+        is_last = np.append(np.diff(time_s) > 0, True)  # Of rows with the same time, the last one counts.
+        time_s, majority = time_s[is_last], majority[is_last]
+        changed = np.append(True, np.diff(majority) != 0)
+        yield RegionTimeline(time_s[changed], majority[changed], list(map(layout.split_path, known)))
 
 
-def _leaders(ranks: NDArray[Any], states: NDArray[np.int64]) -> NDArray[np.int64]:
+def _majority(ranks: NDArray[Any], states: NDArray[np.int64]) -> NDArray[np.int64]:
     """After each row, the state that most ranks are in. State -2 has no vote, and -1 loses ties."""
     by_rank = np.argsort(ranks, kind="stable")
     same_rank = np.diff(ranks[by_rank]) == 0
     previous = np.full(len(states), -2)
     previous[by_rank[1:][same_rank]] = states[by_rank[:-1][same_rank]]
-    leaders, most = np.full(len(states), -1), np.zeros(len(states), np.int64)
+    majority, most = np.full(len(states), -1), np.zeros(len(states), np.int64)
     for state in np.unique(states[states >= -1]):
         count = np.cumsum((states == state).astype(np.int64) - (previous == state))
         ahead = (count >= most) & (count > 0)
-        leaders[ahead], most[ahead] = state, count[ahead]
-    return leaders
+        majority[ahead], most[ahead] = state, count[ahead]
+    return majority
 
 
 def read_parts(paths: list[Path], columns: list[str] | None, text_column: str) -> Any:

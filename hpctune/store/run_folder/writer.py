@@ -157,4 +157,4 @@ class RunWriter:
         ):
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())  # or a node's crash could leave the name with no contents
+            os.fsync(file.fileno())  # Otherwise a crash of the node could leave an empty file.

@@ -51,7 +51,7 @@ def load_model(path: Path) -> PhaseModel:
 
 
 def as_frame(job: JobPhases) -> "pd.DataFrame":
-    import pandas as pd  # takes half a second
+    import pandas as pd  # It takes half a second to import.
 
     frame = pd.DataFrame(map(msgspec.structs.astuple, job.phases), columns=list(Phase.__struct_fields__))
     guesses = frame.pop("guess").astype("string")
@@ -75,7 +75,7 @@ def export(job: JobPhases, path: Path) -> None:
 
 def plot(job: JobPhases, path: Path) -> None:
     """The typical node's power, with a band of colour for each phase."""
-    from matplotlib.figure import Figure  # takes half a second
+    from matplotlib.figure import Figure  # It takes half a second to import.
 
     check_suffix(path, PLOT_SUFFIXES)
     figure = Figure(figsize=(11, 4.2), dpi=130, layout="constrained")
@@ -101,7 +101,7 @@ def plot(job: JobPhases, path: Path) -> None:
     axes.set_title(heading, parse_math=False)
     axes.set(xlabel="time (s)", ylabel="simulated power (W)" if job.simulated else "power (W)")
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # letters that the font lacks
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The font may lack a letter.
             figure.savefig(path)
     except OSError as error:
         raise HpctuneError(cannot_write(path, error)) from error

@@ -18,7 +18,7 @@ from hpctune.phases.segmentation.merging import prefix
 from hpctune.phases.series import Floats
 from hpctune.phases.table import IDLE, UNKNOWN
 from hpctune.views.console import make_console
-from hpctune.views.units import joules, share, significant
+from hpctune.views.units import counted, joules, share, significant
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, then two more.
 COLOURS = ("#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#0072b2", "#d55e00", "#c9bd2a", "#8c6bb1", "#66c2a5")
@@ -99,10 +99,8 @@ def _description(job: JobPhases, node: NodePhases) -> str:
         if loop
         else ""
     )
-    return (
-        f"{where}{summary.samples:,} {'simulated ' * job.simulated}sample{'s' * (summary.samples != 1)} "
-        f"over {_seconds(summary.duration_s)}, mean {node.mean_w:,.2f} W\n{NAMED_BY[job.named_by]}{looping}"
-    )
+    samples = counted(summary.samples, "simulated sample" if job.simulated else "sample")
+    return f"{where}{samples} over {_seconds(summary.duration_s)}, mean {node.mean_w:,.2f} W\n{NAMED_BY[job.named_by]}{looping}"
 
 
 def plot_columns(width: int) -> int:
@@ -138,17 +136,19 @@ def power_plot(node: NodePhases, colours: dict[str, str], width: int, ascii_only
         (watts - bottom) / (top - bottom or 1), ticks, [colours[each] for each in labels], ascii_only
     )
     runs = [(label, len(list(group))) for label, group in groupby(names)]
-    roomy = 2 * sum(cells >= MIN_NAME_CELLS for _, cells in runs) > len(runs)
+    names_fit = 2 * sum(cells >= MIN_NAME_CELLS for _, cells in runs) > len(runs)
     letters = dict(zip(dict.fromkeys(names), cycle(ascii_letters)))
-    if all(len(label) == 1 or label == IDLE for label in letters):  # they are letters already
+    if all(len(label) == 1 or label == IDLE for label in letters):
         letters = {label: "." if label == IDLE else plain(label)[0] for label in letters}
     strip = Text(" " * 10)
     for label, cells in runs:
-        marks = set_cell_size(mark + plain(label) + rule * cells, cells) if roomy else letters[label] * cells
+        marks = (
+            set_cell_size(mark + plain(label) + rule * cells, cells) if names_fit else letters[label] * cells
+        )
         strip.append(marks, colours.get(label, ""))
     yield strip
     yield Text(f"{'':10}0{_seconds(end_s):>{columns - 1}}", "dim")
-    if not roomy:
+    if not names_fit:
         keys = [
             Text(f"{key} {plain(label)}  ", colours.get(label, ""))
             for label, key in letters.items()
@@ -202,8 +202,9 @@ def _table(*headers: str) -> Table:
 
 
 def _phase_table(node: NodePhases, colours: dict[str, str], max_rows: int | None) -> Table:
-    confident = any(phase.confidence is not None for phase in node.phases)
-    table = _table("start", "duration", "label", *["confidence"] * confident, "power", "energy", "share")
+    has_confidence = any(phase.confidence is not None for phase in node.phases)
+    confidence_column = ["confidence"] if has_confidence else []
+    table = _table("start", "duration", "label", *confidence_column, "power", "energy", "share")
     total_j = sum(phase.energy_j for phase in node.phases)
     for phase in node.phases[:max_rows]:
         table.add_row(
@@ -213,7 +214,7 @@ def _phase_table(node: NodePhases, colours: dict[str, str], max_rows: int | None
                 plain(phase.label + (f" (nearest: {phase.guess})" if phase.guess else "")),
                 colours[phase.label],
             ),
-            *["" if phase.confidence is None else f"{phase.confidence:.0%}"] * confident,
+            *("" if phase.confidence is None else f"{phase.confidence:.0%}" for _ in confidence_column),
             _watts(phase.mean_w),
             joules(phase.energy_j),
             share(phase.energy_j, total_j),

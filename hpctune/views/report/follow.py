@@ -30,7 +30,7 @@ def updates(folder: Path, sleep: Callable[[float], None] = time.sleep) -> Iterat
         if progress_s != seen_s:
             seen_s, quiet_s = progress_s, 0.0
             yield job
-        pause_s = max(PERIOD_S, 4 * (time.monotonic() - began_s))  # go easy on a shared file system
+        pause_s = max(PERIOD_S, 4 * (time.monotonic() - began_s))  # Spare a shared file system.
         sleep(pause_s)
         quiet_s += pause_s
 

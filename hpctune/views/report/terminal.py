@@ -1,7 +1,6 @@
 """The report of one run, in the terminal."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from rich.console import Console
@@ -9,12 +8,11 @@ from rich.text import Text
 
 from hpctune.analysis.job import JobSummary
 from hpctune.model.text import plain
-from hpctune.store.run_folder.reader import Run, open_run
+from hpctune.store.run_folder.reader import Run
 from hpctune.views import drawing, units
-from hpctune.views.console import make_console
 from hpctune.views.phases.terminal import bars, label_colours, plot_columns, power_plot
 from hpctune.views.report import headline, heat_map, listings
-from hpctune.views.report.power_history import PowerHistory, power_history
+from hpctune.views.report.power_history import PowerHistory
 from hpctune.views.tariff import Tariff
 
 MAX_HEAT_MAPS = 4
@@ -28,12 +26,6 @@ _SHADES = (
 )
 SQUARE_WIDTH = 6
 ROW_LABEL_WIDTH = 20  # the most that the axes' names are given
-
-
-def print_report(folder: Path | str, console: Console | None = None) -> None:
-    run = open_run(folder)
-    job = JobSummary(run.records())
-    draw_report(console or make_console(), run, job, power_history(run, job), Tariff())
 
 
 def draw_report(

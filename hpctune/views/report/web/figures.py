@@ -168,7 +168,7 @@ def flame_graph(job: JobSummary) -> Figure | None:
         return None
     rows: list[tuple[Call, str, int]] = [(root, "", 1)]  # each call, its caller's id, and its depth
     own = []
-    for position, (call, _, depth) in enumerate(rows):  # grows as it goes, breadth first
+    for position, (call, _, depth) in enumerate(rows):  # The list grows, so the walk is breadth first.
         wide = [c for c in call.callees.values() if weight(c) >= MIN_FLAME_SHARE * weight(root)]
         shown = wide if depth < MAX_FLAME_DEPTH else []
         rows += [(callee, str(position), depth + 1) for callee in shown]
