@@ -13,13 +13,13 @@ from msgspec import Struct
 from hpctune.model.settings import CallPath
 
 INTERVAL_SIGMAS = 2.0
-MAX_MARGIN_PERCENT = 10.0  # a wider interval says nothing
+MAX_MARGIN_PERCENT = 10.0  # A wider interval says nothing.
 MAX_STUCK_SHARE = 0.01  # of a node's time
 MAX_UNMETERED_SHARE = 0.1  # of the node-seconds; less is filled in at the mean power
 GUESS_SHORTFALL_W = 200.0
-OVERHEAD_DOUBT = 0.25  # of the overhead, which rests in part on the usual cost of an interrupt
-# Comparisons of neighbours in time miss what acts over longer, as that a cooler chip leaks less.
-SLOW_EFFECTS_DOUBT = 0.03  # of the saving
+OVERHEAD_SIGMA_SHARE = 0.25  # of the overhead, which rests in part on the usual cost of an interrupt
+# Comparing neighbouring stretches of time misses slow effects, such as that a cooler chip leaks less.
+SLOW_EFFECTS_SIGMA_SHARE = 0.03  # of the saving
 
 
 class Estimate(Struct, frozen=True):
@@ -134,7 +134,9 @@ def _saving_at(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
     absent_j = missing_nodes * sum(node.joules for node in nodes) / len(nodes)
     spent_j, saved_j = sum(node.joules for node in nodes) + absent_j, sum(node.saved_j for node in nodes)
     # A job's nodes wait for each other, so their errors are alike and do not average out.
-    margin_j = INTERVAL_SIGMAS * math.hypot(sum(node.sigma_j for node in nodes), SLOW_EFFECTS_DOUBT * saved_j)
+    margin_j = INTERVAL_SIGMAS * math.hypot(
+        sum(node.sigma_j for node in nodes), SLOW_EFFECTS_SIGMA_SHARE * saved_j
+    )
     margin_j += abs(saved_j) * sum(node.guessed_j for node in nodes) / spent_j
     margin_j += sum(node.unmeasured_s * (node.joules + node.saved_j) / node.seconds for node in nodes)
     # For the same reason a node that was not tuned may have lost as much time as the tuned ones.
@@ -160,7 +162,7 @@ def _totals(account: NodeAccount, offset_w: float, mean_w: float) -> _NodeTotals
     entries, seconds, guessed_j = account.entries, account.seconds, account.unmetered_s * mean_w
     joules = sum(entry.joules for entry in entries) + guessed_j + offset_w * seconds
     tuning_s, watts = sum(entry.lost_s for entry in entries), joules / seconds
-    overhead_sigma_s = OVERHEAD_DOUBT * account.overhead_s
+    overhead_sigma_s = OVERHEAD_SIGMA_SHARE * account.overhead_s
     time_sigmas_j = (
         e.sigma_s * ((e.joules + e.saved_j) / e.seconds + offset_w) for e in entries if e.seconds
     )

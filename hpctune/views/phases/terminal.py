@@ -100,7 +100,8 @@ def _description(job: JobPhases, node: NodePhases) -> str:
         else ""
     )
     samples = counted(summary.samples, "simulated sample" if job.simulated else "sample")
-    return f"{where}{samples} over {_seconds(summary.duration_s)}, mean {node.mean_w:,.2f} W\n{NAMED_BY[job.named_by]}{looping}"
+    read = f"{samples} over {_seconds(summary.duration_s)}, mean {node.mean_w:,.2f} W"
+    return f"{where}{read}\n{NAMED_BY[job.named_by]}{looping}"
 
 
 def plot_columns(width: int) -> int:
