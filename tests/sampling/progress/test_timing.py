@@ -62,7 +62,7 @@ def test_late_readings_lengthen_windows_but_do_not_bend_them():
     ("cycle", "quick_s", "wait_s"), [(10, 0.0003, 0.2), (50, 0.004, 0.6), (7, 0.002, 0.05)]
 )
 def test_a_loop_that_runs_ahead_of_its_device_is_cut_into_whole_cycles(cycle, quick_s, wait_s):
-    times_s = list(itertools.accumulate(([quick_s] * (cycle - 1) + [wait_s]) * 100, initial=100.0))
+    times_s = list(itertools.accumulate(([quick_s] * (cycle - 1) + [wait_s]) * 200, initial=100.0))
     step_s = (times_s[-1] - 100) / (len(times_s) - 1)
     cycles, timer, now_s, paces_s = Cycles(step_s), StepTimer(WINDOW_S, step_s), 100.0, []
     while now_s < times_s[-1]:
