@@ -10,7 +10,7 @@ from hpctune.model.settings import CallPath
 from hpctune.protocol.messages import Sampled
 from hpctune.store.records import RegionRecord, StackRecord
 
-MAX_STACKS = 20_000  # past this, a new stack counts for its nearest known caller
+MAX_STACKS = 20_000  # Past this, a new stack counts for its nearest known caller.
 MAX_ACTIVITY_CHANGES = 2_000
 
 

@@ -28,11 +28,11 @@ class Hello(_Message):
     placement: Placement
     command: list[str]
     options: RunOptions
-    folder: bytes  # a path need not be valid text
+    folder: bytes  # A path need not be valid text.
     sampler: str | None
     cpus: frozenset[int]
-    has_wrapper: bool = True  # which can wait for the restore
-    is_central: bool = False  # the folder lies in a home under `runs_dir`, which may have yet to be made
+    has_wrapper: bool = True  # Only a wrapper can keep the step alive until the node is restored.
+    is_central: bool = False  # The folder lies under `runs_dir`, in a user's folder that may not exist yet.
 
 
 class Program(_Message):
@@ -45,7 +45,7 @@ class Program(_Message):
 
 
 class Costs(NamedTuple):
-    job_cpu_s: float  # these three are totals since the start
+    job_cpu_s: float  # This and the next two are totals since the start.
     watcher_cpu_s: float
     interrupted_s: float  # by probes; an estimate, unlike the others
     queued_s: float | None  # ready but not running, since the last report; None for a rank with threads

@@ -1,4 +1,4 @@
-"""Finds a job's nodes that the launcher does not number: each leaves an empty file, and lists the rest."""
+"""Finds a job's nodes where the launcher does not number them. Each leaves an empty file in one folder."""
 
 import math
 import os
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from hpctune.slurm.placement import Placement
 
-QUIET_S = 2.0  # with no newcomer, before a list is used that cannot be checked
-PATIENCE_S = 10.0  # and one that is known to lack a node
+QUIET_S = 2.0  # Where the job's size is unknown, the list is used once no node has joined for this long.
+PATIENCE_S = 10.0  # A list that is known to lack a node is used after this long.
 MAX_WAIT_S = 300.0
 
 
@@ -39,8 +39,10 @@ class Roster:
         if len(found) == node_count or (size and sum(found.values()) >= size):
             return sorted(found), math.inf
         quiet_s = now_s - self._changed_s
-        is_usable = quiet_s >= (PATIENCE_S if size or node_count else QUIET_S)
-        return sorted(found) * is_usable, min(max(0.3, quiet_s / 2), MAX_WAIT_S)
+        wait_s = min(max(0.3, quiet_s / 2), MAX_WAIT_S)
+        if quiet_s < (PATIENCE_S if size or node_count else QUIET_S):
+            return [], wait_s
+        return sorted(found), wait_s
 
     def withdraw(self) -> None:
         if self._found:

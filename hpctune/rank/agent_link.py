@@ -12,7 +12,7 @@ from hpctune.protocol.messages import Channel, Farewell, FromAgent
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import say
 
-# One thread: the agent shares its CPUs with the job.
+# The agent shares its CPUs with the job, so its libraries get one thread each.
 _AGENT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",

@@ -5,8 +5,8 @@ import fcntl
 import os
 import struct
 
+from hpctune.proc_stat import read_status
 from hpctune.sampling.memory import libc
-from hpctune.sampling.threads import read_proc_file
 
 _SYS_PIDFD_OPEN = 434  # on x86-64 and aarch64
 # From linux/pidfd.h: _IOWR(0xFF, 11, struct pidfd_info), whose first 64 bytes start with `mask` and end with
@@ -14,7 +14,6 @@ _SYS_PIDFD_OPEN = 434  # on x86-64 and aarch64
 PIDFD_GET_INFO = 0xC040FF0B
 PIDFD_INFO_EXIT = 1 << 3
 _PIDFD_INFO = struct.Struct("=Q52xi")
-_EXIT_CODE_FIELD = 52 - 3  # of /proc/PID/stat, counted from its third
 
 
 def as_shell_shows(wait_status: int) -> int:
@@ -32,7 +31,8 @@ class ExitStatus:
 
     def take(self) -> int | None:
         """Older kernels tell only until the parent has collected it, so they mostly give None."""
-        status = self._of_zombie()
+        zombie = read_status(self._pid)
+        status = zombie.wait_status if zombie and zombie.state == b"Z" else None
         if self._pidfd is not None:
             with contextlib.suppress(OSError):
                 reply = fcntl.ioctl(self._pidfd, PIDFD_GET_INFO, _PIDFD_INFO.pack(PIDFD_INFO_EXIT, 0))
@@ -42,9 +42,3 @@ class ExitStatus:
             os.close(self._pidfd)
             self._pidfd = None
         return None if status is None else as_shell_shows(status)
-
-    def _of_zombie(self) -> int | None:
-        fields = read_proc_file(f"{self._pid}/stat").rpartition(b")")[2].split()
-        if len(fields) > _EXIT_CODE_FIELD and fields[0] == b"Z":
-            return int(fields[_EXIT_CODE_FIELD])
-        return None

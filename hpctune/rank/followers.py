@@ -11,16 +11,17 @@ from dataclasses import dataclass
 
 from hpctune.model.events import RankLeft, RankSeen
 from hpctune.model.notices import Notice
+from hpctune.proc_stat import read_status
 from hpctune.protocol import messages
 from hpctune.rank.exit_status import ExitStatus
 from hpctune.rank.notes import Note, read_notes
 from hpctune.rank.workers import Workers
 from hpctune.sampling.marks import has_marks
-from hpctune.sampling.threads import process_tree, read_proc_file, read_status, thread_ids
+from hpctune.sampling.threads import process_tree, read_proc_file, thread_ids
 
 FIRST_SURVEY_S = 0.25
-SURVEYS_S = 40.0  # programs bind their threads and exec one another early; later only a visit looks
-SETTLED_S = 2.0  # a program that differs for this long is not just slower to start
+SURVEYS_S = 40.0  # Programs bind their threads and exec one another early. Later only a visit looks.
+SETTLED_S = 2.0  # A program that differs for this long is not merely slower to start.
 READS_PER_S = 8.0  # of the followers' waiting times
 MAX_PROMOTED = 3
 DATA_LOADER_NAME = b"pt_data_worker\n"  # what PyTorch calls the processes of a DataLoader
@@ -33,8 +34,8 @@ class Follower:
     exit_status: ExitStatus | None  # None for a worker, whose launcher decides whether the job has failed
     cpus: frozenset[int] = frozenset()
     leader: int | None = None
-    is_placed: bool = False  # by a look at it, and not by what most others do
-    odd_since_s: float | None = None
+    is_placed: bool = False  # Its leader was chosen by a look at it, and not by what most others do.
+    odd_since_s: float | None = None  # since when it runs another program than the observed rank
     queued_s: float | None = None
 
     @property

@@ -30,7 +30,7 @@ class GroupListener:
         answer = b""
         if self._trusted:
             os.write(self._questions, bytes([number]))
-            poll = select.poll()  # select() fails on the high descriptors that the job's own may leave us
+            poll = select.poll()  # The job may have taken all descriptors that select() can use.
             poll.register(self._answers, select.POLLIN)
             if poll.poll(1000 * ANSWER_S):
                 answer = os.read(self._answers, 1)

@@ -6,15 +6,13 @@ this program goes on to start another, the job is filed under the script.
 
 import hashlib
 import os
-import re
 from contextlib import suppress
 
+from hpctune.proc_stat import TICK_S, read_status
 from hpctune.protocol.messages import Program
 from hpctune.rank.followers import busiest_process
 from hpctune.sampling.identity import ProgramIdentity, identify_program
 from hpctune.sampling.modules import Modules
-from hpctune.sampling.threads import TICK_S, read_status
-from hpctune.slurm.placement import read_process
 
 WORK_S = 0.3  # A process counts as a program once it has used this much CPU time.
 LAUNCHER_WORK_S = 15.0  # A launcher that uses this much does the work itself.
@@ -58,10 +56,10 @@ class JobName:
         """The process and its ancestors within the job, nearest first."""
         pids = [pid]
         while pids[-1] != self._job:
-            if not (parent := re.search(r"\nPPid:\s*(\d+)", read_process(pids[-1], "status"))):
+            if not (status := read_status(pids[-1])):
                 pids = [pid]  # It has lost its parent, as a daemon does.
                 break
-            pids.append(int(parent[1]))
+            pids.append(status.parent)
         return {each: program for each in pids if (program := identify_program(each, self._modules))}
 
     def _name_first(self, pid: int, line: dict[int, ProgramIdentity]) -> Program:

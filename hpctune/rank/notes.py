@@ -87,7 +87,7 @@ def _is_alive(launch: str) -> bool:
 
 
 def _remove(path: str) -> None:
-    import shutil  # not before the program has started: it is slow to import
+    import shutil  # It is slow to import, so this waits until the program has started.
 
     if os.path.isdir(path):
         shutil.rmtree(path, ignore_errors=True)

@@ -51,12 +51,12 @@ def become(command: Sequence[str], origin: Origin, or_else: Sequence[str] = ()) 
             signal.signal(number, wanted)
     signal.pthread_sigmask(signal.SIG_SETMASK, origin.blocked)
     arguments = [os.fsencode(argument) for argument in command]
-    # libc's, not Python's: it keeps odd variables, and runs a script that has no #! line.
+    # Unlike Python's execvpe, libc's keeps odd variables and runs a script that has no #! line.
     _libc.execvpe(arguments[0], _c_strings(arguments), _c_strings(origin.environment))
     failure = ctypes.get_errno()
     if failure == errno.E2BIG and or_else:
         become(or_else, origin)
-    _ignore_write_signals()  # writing the line must not change the exit status
+    _ignore_write_signals()  # Writing the line must not change the exit status.
     say(f"cannot run {command[0]}: {os.strerror(failure)}. Check its path and permissions.")
     os._exit(127 if failure == errno.ENOENT else 126)
 

@@ -20,7 +20,7 @@ from hpctune.store import step_series
 from hpctune.store.step_series import StepRecord
 
 OWN_REQUESTS = {"core": ("--cpu-f", "SLURM_CPU_FREQ_REQ"), "gpu": ("--gpu-f", "SLURM_GPU_FREQ")}
-IGNORED_STEPS = 2  # after so many, a site is taken to ignore all requests
+IGNORED_STEPS = 2  # After so many, a site is taken to ignore all requests.
 DEFAULT_GOVERNORS = "OnDemand,Performance,UserSpace"  # of CpuFreqGovernors, by slurm.conf(5)
 
 
@@ -32,11 +32,7 @@ def plan_step(command: list[str], options: RunOptions) -> tuple[list[str], RunOp
     if not programs:
         return command, options
     flags = command[start + 1 : programs[0]]
-    if any(
-        word.startswith(flag) or os.environ.get(name)
-        for flag, name in OWN_REQUESTS.values()
-        for word in ("", *flags)
-    ):
+    if _user_asks_for_clocks(flags):
         return command, replace(options, case=None)
     shape = [
         *command[start + 1 :],
@@ -55,8 +51,15 @@ def plan_step(command: list[str], options: RunOptions) -> tuple[list[str], RunOp
     return [*command[: start + 1], *words, *command[start + 1 :]], options
 
 
+def _user_asks_for_clocks(flags: list[str]) -> bool:
+    return any(
+        os.environ.get(variable) or any(word.startswith(flag) for word in flags)
+        for flag, variable in OWN_REQUESTS.values()
+    )
+
+
 def _choose(history: list[StepRecord], options: RunOptions) -> Setting:
-    from hpctune.policies.per_step import StepSeries  # only now numpy is needed
+    from hpctune.policies.per_step import StepSeries  # Only this needs numpy.
 
     tried = [step.honoured for step in history if step.asked][-IGNORED_STEPS:]
     if len(tried) == IGNORED_STEPS and not any(tried):

@@ -1,4 +1,4 @@
-"""Which launches the site's shims put under hpctune. Their users did not ask for it, so doubt means no."""
+"""Which launches the site's shims put under hpctune. Where in doubt, a launch is left alone."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from hpctune.slurm.placement import ancestors, read_process
 # Set for a launch that a shim has wrapped. mpirun starts its daemons through srun, and so meets a shim again.
 WRAPPED_VARIABLE = "_HPCTUNE_SHIM"
 DEFAULTS = {"HPCTUNE_QUIET": "1", "HPCTUNE_MIN_RUNTIME": "30"}
-SCRIPT_BYTES_READ = 1 << 20  # a longer script is an installer with an archive at its end
+SCRIPT_BYTES_READ = 1 << 20  # A longer script is an installer with an archive at its end.
 
 _NOT_WORTH_IT = names(
     "hostname true false echo printf printenv date id whoami pwd uname nproc lscpu free ls cat cp mv rm "
@@ -49,5 +49,5 @@ def _launches_by_itself(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             return file.read(2) == b"#!" and bool(_LAUNCHES.search(file.read(SCRIPT_BYTES_READ)))
-    except OSError:  # a program may be run and yet not read
+    except OSError:  # A program may be executable and yet not readable.
         return False

@@ -81,6 +81,7 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
 
     options = resolve(flags)
     planned = command
+    # With --gpu-freq on the line, Slurm holds the GPUs' clock.
     if options.policy != "per-step" and any(word.startswith("--gpu-f") for word in command):
         axes = [axis for axis in (options.tune or "core,uncore").split(",") if axis.strip().lower() != "gpu"]
         options = replace(options, tune=",".join(axes)) if axes else replace(options, policy="monitor")
@@ -97,7 +98,7 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
             _become(command, origin)
         raise
     if not any(os.path.exists(os.path.join(folder, command[0])) for folder in ("", *os.get_exec_path())):
-        _become(command, origin)  # which fails as a shell would, with no run to record
+        _become(command, origin)  # This fails as a shell would, and leaves no run to record.
     if options.observe == "all" or (options.policy == "paper" and options.observe is None):
         _keep_alone()
     elif claim := os.environ.get(notes.VARIABLE):

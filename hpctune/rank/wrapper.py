@@ -20,17 +20,17 @@ from hpctune.slurm.placement import Placement
 
 PR_SET_PDEATHSIG = 1
 PR_SET_PTRACER = 0x59616D61
-HOLD_LIMIT_S = 3.0  # the job starts unwatched if the watcher is not ready by then
-CLOCKS_HOLD_S = 30.0  # or if the given frequencies are not set by then
+HOLD_LIMIT_S = 3.0  # The job starts unwatched if the watcher is not ready by then.
+CLOCKS_HOLD_S = 30.0  # It waits this long for frequencies that the user has given.
 AGENT_END_S = 0.2
-FLUSH_LIMIT_S = 60.0  # for followers, and a slow shared file system; the node is restored before the latter
-FAILED_LIMIT_S = 1.0  # other ranks may be waiting for one that has failed
+FLUSH_LIMIT_S = 60.0  # This allows for followers and for a slow shared file system.
+FAILED_LIMIT_S = 1.0  # Other ranks may be waiting for one that has failed.
 _STOP_WORDS: dict[int, bytes] = {signal.SIGTERM: b"stopping\n", signal.SIGINT: b"interrupted\n"}
 
 
 def supervise(command: list[str], options: RunOptions, placement: Placement, origin: Origin) -> NoReturn:
     """All signals must be blocked. Raises only while the job has not been started."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the kernel would discard the job's status
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the job's status would be lost.
     held, release = os.pipe()
     ready, announce = os.pipe()
     news, tell = os.pipe()
@@ -38,8 +38,8 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
     job = os.fork()
     if job == 0:
         try:
-            origins.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # killing the rank kills the program
-            origins.prctl(PR_SET_PTRACER, wrapper)  # Yama then admits the wrapper's children
+            origins.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # Killing the rank must kill the program.
+            origins.prctl(PR_SET_PTRACER, wrapper)  # Yama then lets the wrapper's children read it.
             os.close(release)
             os.close(announce)
             hold = select.poll()
@@ -51,8 +51,9 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
             os._exit(128 + signal.SIGKILL)
 
     def watch() -> None:
-        os.setpgid(0, 0)  # outlives a SIGKILL to the job's group, to see the node restored
-        from hpctune.rank.watcher import WatchedRank, watch_rank
+        os.setpgid(0, 0)  # It must outlive a SIGKILL to the job's group, to see the node restored.
+        from hpctune.rank.watched_rank import WatchedRank
+        from hpctune.rank.watcher import watch_rank
 
         os.read(ready, 1)
         watch_rank(WatchedRank(job, command, options, placement), news, release)
@@ -69,7 +70,7 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
         os.closerange(announce, announce + 1)
     try:
         status = _relay_until_exit(job, watcher, listener, tell)
-    except Exception as error:  # the caller would start the job a second time
+    except Exception as error:  # If this were raised, the caller would start the job a second time.
         say(f"can no longer pass signals on ({describe(error)}).")
         status = os.waitpid(job, 0)[1]
     try:
@@ -95,13 +96,13 @@ def _relay_until_exit(job: int, watcher: int | None, listener: GroupListener | N
             if changed and not os.WIFSTOPPED(status):
                 return status
             if changed and os.WSTOPSIG(status) != signal.SIGSTOP:
-                _stop_like(os.WSTOPSIG(status))  # the shell waits for this process to stop on Ctrl-Z
+                _stop_like(os.WSTOPSIG(status))  # On Ctrl-Z the shell waits for this process to stop.
             with contextlib.suppress(OSError):
                 end = watcher and os.waitid(os.P_PID, watcher, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                if end and end.si_code != os.CLD_EXITED:  # whatever killed it may have killed the agent too
+                if end and end.si_code != os.CLD_EXITED:  # Whatever killed it may have killed the agent too.
                     watcher = None
                     fork_helper("hpctune-repair", _repair, ())
-        elif received.si_pid != os.getpid():  # not the SIGPIPE of our own write to a dead helper
+        elif received.si_pid != os.getpid():  # Our own write to a dead helper raises SIGPIPE.
             delivered = False
             with contextlib.suppress(OSError):
                 delivered = (
@@ -136,7 +137,7 @@ def _wind_up(
     deadline = time.monotonic() + limit_s
     while not (ended := os.waitpid(watcher, os.WNOHANG))[0] and time.monotonic() < deadline:
         if received := signal.sigtimedwait({signal.SIGCHLD, *_STOP_WORDS}, 0.1):
-            _tell_of_signal(received.si_signo, tell)  # the followers got it too
+            _tell_of_signal(received.si_signo, tell)  # The followers got it too.
     if not ended[0]:
         os.kill(watcher, signal.SIGKILL)
     if not ended[0] or ended[1]:
@@ -146,7 +147,8 @@ def _wind_up(
 def _repair() -> None:
     from hpctune.rank.agent_link import repair_node
 
-    time.sleep(AGENT_END_S)  # an agent that lives restores the node itself; one that is dying lets go of it
+    # An agent that lives restores the node itself. One that is dying needs a moment to let go of it.
+    time.sleep(AGENT_END_S)
     repair_node()
 
 
@@ -160,7 +162,7 @@ def _stop_like(number: int) -> None:
 def _end_like(status: int) -> NoReturn:
     if os.WIFSIGNALED(status):
         number = os.WTERMSIG(status)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would overwrite the job's
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core file would overwrite the job's.
         with contextlib.suppress(OSError, ValueError):
             signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})

@@ -46,9 +46,7 @@ class RegionMemory(Struct, frozen=True):
 
     path: CallPath
     chosen: Setting
-    reference: tuple[
-        float, float
-    ]  # log seconds per unit of work and log metered watts, untuned; 0 if unknown
+    reference: tuple[float, float]  # untuned log seconds per unit of work and log watts; 0 if unknown
     unit: str
     settings: Annotated[list[Setting], Meta(max_length=512)]
     time: StoredEvidence
@@ -67,7 +65,7 @@ class Case(Struct, frozen=True):
     """What is known about one input of a program. Each policy fills its own list."""
 
     name: str
-    is_named: bool = False  # by the user. The others are told apart by how they behave
+    is_named: bool = False  # The user named it. The others go by their command, pace and power.
     memories: list[RegionMemory] = []
     q_maps: list[QMap] = []
     runs: int = 0

@@ -66,6 +66,8 @@ def _evidence(effects: list[tuple[float, float]], shared_variance: float) -> Sto
     """The covariance is a diagonal plus a constant, which Sherman and Morrison's formula inverts."""
     weights = [1 / max(variance, 1e-9) for _, variance in effects]
     common = shared_variance / (1 + shared_variance * sum(weights))
-    rows = [[a * (i == j) - common * a * b for j, b in enumerate(weights)] for i, a in enumerate(weights)]
+    rows = [
+        [(a if i == j else 0) - common * a * b for j, b in enumerate(weights)] for i, a in enumerate(weights)
+    ]
     pull = [sum(weight * value for weight, (value, _) in zip(row, effects, strict=True)) for row in rows]
     return StoredEvidence([weight for row in rows for weight in row], pull)

@@ -55,7 +55,7 @@ class Hardware:
         self._time_s += step_s
         gpu_mhz = self._gpus.clock_mhz(self._time_s) if self._gpus else None
         slowdown = gpu_model.slowdown if self._gpus else node_model.slowdown
-        if not self._ranks:  # a program that has not been sampled yet is taken to be starting up
+        if not self._ranks:  # A program that has not been sampled yet is taken to be starting up.
             self._add(self._registers.setting(0), DEFAULT_SHARE, False, step_s, step_s)
         for rank in self._ranks.values():
             load = rank.load
@@ -71,7 +71,7 @@ class Hardware:
 
     def delay_ranks(self) -> None:
         for rank in self._ranks.values():
-            rank.load.collect()
+            rank.load.delay()
 
     def account(self) -> VirtualAccount:
         """The rank that lost least is taken to be the one that the others wait for."""
@@ -102,7 +102,7 @@ def main(sysfs: str, tap_address: str, profile: str) -> None:
     tap = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     Path(tap_address).unlink(missing_ok=True)
     tap.bind(tap_address)
-    os.write(1, b"\n")  # ready
+    os.write(1, b"\n")  # This tells the owner that the node is ready.
     last_s, ready = time.monotonic(), []
     while sys.stdin not in ready:
         ready = select.select([sys.stdin, tap], [], [], STEP_S - time.monotonic() % STEP_S)[0]

@@ -21,9 +21,11 @@ def run_demo(folder: Path, seconds: float, gpu: bool = False) -> Iterator[str]:
     except OSError as error:
         raise HpctuneError(f"cannot write to {folder} ({error.strerror}): give another --out.") from error
     flags = as_flags(RunOptions(out=str(folder), virtual_node=True, virtual_gpu=gpu, restart="discard"))
-    program = [sys.executable, "-E", "-P", demo_program.__file__, str(seconds), *["gpu"] * gpu]
+    program = [sys.executable, "-E", "-P", demo_program.__file__, str(seconds)]
+    if gpu:
+        program.append("gpu")
     with tempfile.TemporaryDirectory() as state, tempfile.TemporaryFile() as complaints:
-        environment = os.environ | {"XDG_STATE_HOME": state}  # its maps are of no use to the user
+        environment = os.environ | {"XDG_STATE_HOME": state}  # What it learns is of no use to the user.
         command = [*own_command(), "run", *flags, "--", *program]
         with subprocess.Popen(
             command, env=environment, stdout=subprocess.PIPE, stderr=complaints, text=True

@@ -17,7 +17,7 @@ def compute_bound() -> None:
     for _ in range(STEPS_PER_VISIT):
         for _ in range(100):
             state.update(block)
-        marks.progress()  # interpreted code has no function whose calls a probe could count
+        marks.progress()
 
 
 def memory_bound(source: bytes, target: memoryview) -> None:

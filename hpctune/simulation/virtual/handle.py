@@ -11,6 +11,7 @@ from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 from hpctune.simulation.virtual.files import counters_of, lay_out
 from hpctune.simulation.virtual.load import read_taken_s
+from hpctune.store.learned_records import VIRTUAL_CPU_MODEL
 from hpctune.store.records import VirtualAccount
 
 STOP_LIMIT_S = 5.0
@@ -19,7 +20,7 @@ STOP_LIMIT_S = 5.0
 class VirtualNode:
     """It also stops when its owner dies. The owner removes `folder`."""
 
-    cpu_model = "hpctune virtual node"  # keeps simulated maps apart from those of the real processor
+    cpu_model = VIRTUAL_CPU_MODEL  # This keeps what is learned here from real processors.
 
     def __init__(self, folder: Path, tap_address: Path, profile: str, has_gpus: bool = False) -> None:
         home = Path(tempfile.mkdtemp(dir=folder))
@@ -27,16 +28,8 @@ class VirtualNode:
         lay_out(self.roots.sysfs, has_gpus)
         if has_gpus:
             self.cpu_model += " with GPUs"
-        command = [
-            sys.executable,
-            "-E",
-            "-P",
-            "-m",
-            __package__,
-            str(self.roots.sysfs),
-            str(tap_address),
-            profile,
-        ]
+        arguments = [str(self.roots.sysfs), str(tap_address), profile]
+        command = [sys.executable, "-E", "-P", "-m", __package__, *arguments]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         if not (self._process.stdout and self._process.stdout.read(1)):
             raise HpctuneError("the virtual node did not start: set HPCTUNE_DEBUG=1 to see why.")

@@ -9,53 +9,48 @@ import ctypes
 import mmap
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-MIN_DEBT_S = 0.0002  # less is not worth a switch of processes
-MAX_DEBT_S = 0.05  # a fair scheduler gives the load half the CPU at most, so a debt can outgrow it
+from hpctune.proc_stat import read_status
+from hpctune.sampling.threads import read_task_file, thread_ids
+
+MIN_DELAY_S = 0.0002  # A shorter delay is not worth a switch of processes.
+MAX_DELAY_S = 0.05  # A fair scheduler gives the load half the CPU at most, so it can fall behind for good.
+SEARCH_S = 0.02  # between two searches for a working thread, while the leading one sleeps
 
 
 class _Counters(ctypes.Structure):
+    """Shared between two processes. The load writes `taken_s`, and the node writes the rest."""
+
     _fields_ = (
-        ("pid", ctypes.c_long),  # these three are the node's to write
+        ("pid", ctypes.c_long),
         ("tid", ctypes.c_long),
-        ("owed_s", ctypes.c_double),
-        ("taken_s", ctypes.c_double),  # and this the load's
+        ("due_s", ctypes.c_double),
+        ("taken_s", ctypes.c_double),
     )
 
 
-class _Thread:
-    def __init__(self, pid: int, tid: int) -> None:
-        self.tid = tid
-        self._status = open(f"/proc/{pid}/task/{tid}/stat", "rb", buffering=0)  # noqa: SIM115
-        self._schedule = open(f"/proc/{pid}/task/{tid}/schedstat", "rb", buffering=0)  # noqa: SIM115
-
-    def state(self) -> tuple[bool, int]:
-        """Whether it is ready to run, and on which CPU."""
-        fields = os.pread(self._status.fileno(), 1024, 0).rpartition(b")")[2].split()
-        return fields[0] == b"R", int(fields[36])
-
-    def ran_s(self) -> float:
-        return int(os.pread(self._schedule.fileno(), 128, 0).split()[0]) / 1e9
-
-
 class Load:
-    """A process that follows one rank's leading thread. It sleeps unless the rank owes time, so that
-    the default setting costs nothing, and it ends when its parent does."""
+    """A process that delays one rank. It sleeps at the node's own setting, and ends with its parent.
+
+    It delays the rank's leading thread. While that sleeps, as JAX's does, it delays a thread that works.
+    """
 
     def __init__(self, counters: Path) -> None:
         counters.write_bytes(bytes(ctypes.sizeof(_Counters)))
         with counters.open("r+b") as file:
             self._counters = _Counters.from_buffer(mmap.mmap(file.fileno(), 0))
         self.busy, self.cpu = False, 0
-        self._thread: _Thread | None = None
-        self._ran_s = 0.0
+        self._leading = self._working = 0
+        self._ran_s: dict[int, float] = {}  # by thread, when it was last charged
+        self._search_s = 0.0
         calls, self._call = os.pipe()
         if os.fork() == 0:
             try:
                 os.closerange(0, 2)
                 os.close(self._call)
-                _collect(self._counters, calls)
+                _compete(self._counters, calls)
             finally:
                 os._exit(0)
         os.close(calls)
@@ -66,49 +61,67 @@ class Load:
         return float(self._counters.taken_s)
 
     def follow(self, pid: int, tid: int) -> None:
-        if tid != self._counters.tid:
-            self._counters.pid, self._counters.tid, self._thread = pid, tid, None
-            with contextlib.suppress(OSError):
-                self._thread = _Thread(pid, tid)
-                self._ran_s = self._thread.ran_s()
+        if tid != self._leading:
+            self._counters.pid = pid
+            self._counters.tid = self._leading = self._working = tid
 
     def charge(self, slowdown: float) -> None:
-        """For what the thread has run since the last call."""
-        self.busy, counters = False, self._counters
-        with contextlib.suppress(OSError):  # the thread has ended
-            if self._thread:
-                self.busy, self.cpu = self._thread.state()
-                before_s, self._ran_s = self._ran_s, self._thread.ran_s()
-                owed_s = counters.owed_s + (self._ran_s - before_s) * (slowdown - 1)
-                counters.owed_s = min(owed_s, counters.taken_s + MAX_DEBT_S)
+        """Adds the delay for what the rank has run since the last call."""
+        counters, before_s = self._counters, self._ran_s
+        self.busy = any(map(self._aim_at, self._candidates()))
+        self._ran_s = {tid: _ran_s(counters.pid, tid) for tid in {self._leading, self._working}}
+        ran_s = max(now_s - before_s.get(tid, now_s) for tid, now_s in self._ran_s.items())
+        counters.due_s = min(counters.due_s + max(ran_s, 0) * (slowdown - 1), counters.taken_s + MAX_DELAY_S)
 
-    def collect(self) -> None:
-        """Has the load take what the thread owes."""
-        if self.busy and self._counters.owed_s - self._counters.taken_s > MIN_DEBT_S:
-            with contextlib.suppress(OSError):  # the load has ended
+    def delay(self) -> None:
+        """Wakes the load to take the time that is due."""
+        if self.busy and self._counters.due_s - self._counters.taken_s > MIN_DELAY_S:
+            with contextlib.suppress(OSError):  # The load has ended.
                 os.write(self._call, b".")
 
+    def _candidates(self) -> Iterator[int]:
+        yield self._leading
+        yield self._working
+        if time.monotonic() > self._search_s:
+            self._search_s = time.monotonic() + SEARCH_S
+            yield from thread_ids(self._counters.pid)
 
-def _collect(counters: _Counters, calls: int) -> None:
-    """Time spent on the thread's CPU while it was ready to run is exactly what it lost."""
-    thread, own_s = None, 0.0
+    def _aim_at(self, tid: int) -> bool:
+        """Makes this the thread that is delayed, if it is ready to run."""
+        cpu = _cpu_if_ready(self._counters.pid, tid)
+        if cpu is not None:
+            self.cpu, self._working, self._counters.tid = cpu, tid, tid
+        return cpu is not None
+
+
+def _cpu_if_ready(pid: int, tid: int) -> int | None:
+    status = read_status(pid, tid)
+    return status.cpu if status and status.state == b"R" else None
+
+
+def _ran_s(pid: int, tid: int) -> float:
+    schedule = read_task_file(pid, tid, "schedstat").split()
+    return int(schedule[0]) / 1e9 if schedule else 0.0
+
+
+def _compete(counters: _Counters, calls: int) -> None:
+    """The time that the load spends on the thread's CPU, while that is ready to run, is what it loses."""
+    own_s = 0.0
     while os.read(calls, 1 << 16):
-        with contextlib.suppress(OSError):  # the thread has ended; another may follow
-            if thread is None or thread.tid != counters.tid:
-                thread = _Thread(counters.pid, counters.tid)
-            while counters.taken_s < counters.owed_s:
-                busy, cpu = thread.state()
-                earlier_s, own_s = own_s, time.thread_time()
-                if not busy:
-                    break
-                if os.sched_getaffinity(0) == {cpu}:
-                    counters.taken_s += own_s - earlier_s
-                else:
+        while counters.taken_s < counters.due_s:
+            cpu = _cpu_if_ready(counters.pid, counters.tid)
+            earlier_s, own_s = own_s, time.thread_time()
+            if cpu is None:
+                break
+            if os.sched_getaffinity(0) == {cpu}:
+                counters.taken_s += own_s - earlier_s
+            else:
+                with contextlib.suppress(OSError):  # That CPU has gone offline.
                     os.sched_setaffinity(0, {cpu})
 
 
 def read_taken_s(counters: Path) -> float:
-    """What the load with these counters has taken so far; for other processes than the node's."""
+    """The time that the load with these counters has taken so far. Any process may ask."""
     try:
         return float(_Counters.from_buffer_copy(counters.read_bytes()).taken_s)
     except (OSError, ValueError):

@@ -26,9 +26,7 @@ class LauncherOption(NamedTuple):
 
 
 class Grammar(NamedTuple):
-    read_option: Callable[
-        [str, str], LauncherOption
-    ]  # from a word that starts with a dash, and the next word
+    read_option: Callable[[str, str], LauncherOption]  # from a word with a dash, and the next word
     refused: Mapping[str, str]  # options that rule out a rewrite, each with its reason
     copies_program_unless: str = ""  # the option without which the launcher runs a copy of the program
 

@@ -21,7 +21,7 @@ _FLAGS = names("""
 
 def _read_option(word: str, following: str) -> LauncherOption:
     option = read_plain_option(word, _FLAGS, _VALUED)
-    if option.name in ("trace", "check_mpi") and "=" not in word:  # Intel's may name a library
+    if option.name in ("trace", "check_mpi") and "=" not in word:  # Intel's may name a library.
         return option._replace(values=(1,) if re.search(LIBRARY, following) else (0, 1))
     if option.name not in ("env", "genv"):
         return option

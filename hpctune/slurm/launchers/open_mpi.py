@@ -34,7 +34,7 @@ def _read_option(word: str, following: str) -> LauncherOption:
         return option._replace(values=(1, 2) if "=" in word else (2,))
     if option.name in _VALUED_FROM_VERSION_5 and "=" not in word:
         return option._replace(values=(0, 1))
-    if option.name not in _FLAGS | _VALUED:  # version 5 takes abbreviations
+    if option.name not in _FLAGS | _VALUED:  # Version 5 takes abbreviations.
         return option._replace(name=next((n for n in _REFUSED if n.startswith(option.name)), option.name))
     return option
 

@@ -12,7 +12,7 @@ from hpctune.slurm.launchers.program import find_executable
 
 _SHELLS = names("sh bash dash ksh zsh")
 _KEYWORDS = names("if then elif else while until do ! {")
-_LONGEST_SCRIPT_BYTES = 256 * 1024  # what follows is not read
+_LONGEST_SCRIPT_BYTES = 256 * 1024  # The rest of a longer script is not read.
 
 _TOKEN = r"""(?xs)
       \#[^\n]* | \\\n
@@ -53,7 +53,7 @@ def wrap_ranks(command: list[str], wrapper: list[str], search_path: str | None) 
 
 
 def _read_script(path: str | None) -> str:
-    if path is None or not os.path.isfile(path):  # reading a pipe would take the script from the shell
+    if path is None or not os.path.isfile(path):  # Reading a pipe would take the script from the shell.
         return ""
     try:
         with open(path, "rb") as file:
@@ -80,7 +80,8 @@ def _rewrite(code: str, wrapper: list[str], search_path: str | None) -> str | No
     if len(bare) > 1 or re.search(_NOT_STRAIGHT, code):
         raise UnsafeLineError(launcher, "the shell code around it may launch more than once")
     for position in reversed(line.find_programs(texts, search_path) or []):
-        if texts[position].startswith("$") and "/" not in texts[position]:  # options, as likely as a program
+        # A variable may as well hold options as the program.
+        if texts[position].startswith("$") and "/" not in texts[position]:
             raise UnsafeLineError(launcher, f"only the shell knows what {texts[position]!r} stands for")
         code = f"{code[: offsets[position]]}{shlex.join(wrapper)} {code[offsets[position] :]}"
     return code
@@ -113,5 +114,5 @@ def _simple_commands(code: str) -> Iterator[list[re.Match[str]]]:
 def _unquote(source: str) -> str:
     try:
         return "".join(shlex.split(source))
-    except ValueError:  # an open quote, which is for the shell to report
+    except ValueError:  # The shell will report the open quote.
         return source

@@ -4,7 +4,7 @@ from hpctune.slurm.launchers.grammar import Grammar, LauncherOption, names
 
 _SHORT_VALUED = "AbBcCdDeFGiJLmMnNopqrStTwWx"
 _SHORT_FLAGS = "EhHlOQsuvVXZ"
-_SHORT_OPTIONAL = "IkK"  # their value can only be attached
+_SHORT_OPTIONAL = "IkK"  # Their value can only be attached to them.
 
 # Those with an optional value count as flags, for the same reason.
 _FLAGS = names("""
@@ -36,7 +36,7 @@ def _read_long(text: str) -> LauncherOption:
     name, equals, _ = text.partition("=")
     if name not in _FLAGS | _VALUED:
         completions = [known for known in _FLAGS | _VALUED if known.startswith(name)]
-        if len(completions) != 1:  # SPANK plugins add options of their own
+        if len(completions) != 1:  # SPANK plugins add options of their own.
             return LauncherOption(name, (0,) if equals else (0, 1))
         name = completions[0]
     return LauncherOption(name, (0,) if equals or name in _FLAGS else (1,))

@@ -50,3 +50,17 @@ def test_production_knobs_and_meters_close_the_loop(tmp_path_factory, function, 
     taken_s = account.time_s - account.untuned_time_s
     assert 1 + taken_s / ran_s == pytest.approx(node_model.slowdown(setting, memory_share), abs=0.06)
     assert taken_s + ran_s < account.time_s + 0.1  # the time taken is time in which the job did not run
+
+
+def test_work_that_a_sleeping_thread_waits_for_is_slowed_too(tmp_path_factory):
+    folder, setting = tmp_path_factory.mktemp("v"), Setting(core=1800, uncore=2400)
+    node = VirtualNode(folder, folder / "tap", "")
+    held = take_knobs(node.roots, None, pytest.fail)
+    held.apply(setting)
+    program = "import threading, time\ndef work():\n  while time.thread_time() < 0.5: pass\n"
+    with subprocess.Popen([sys.executable, "-c", f"{program}threading.Thread(target=work).start()"]) as job:
+        Tap(folder / "tap", 0).tell(job.pid, job.pid, ("main", "compute_bound"))
+    account = node.stop()
+    assert held.restore() == []
+    taken_s = account.time_s - account.untuned_time_s
+    assert 1 + taken_s / 0.5 == pytest.approx(node_model.slowdown(setting, 0), abs=0.15)
