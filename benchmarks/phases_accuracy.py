@@ -3,7 +3,7 @@
 Usage: python benchmarks/phases_accuracy.py FOLDER [--only KIND...] [--without-network]
 
 FOLDER holds the labelled sets that docs/benchmarks/phases.md lists. The last line gives the constants that
-all sets together choose, which belong in hpctune/phases/recognition/judging.py.
+all sets together choose, which belong in hpctune/phases/recognition/confidence.py.
 """
 
 import argparse
@@ -19,12 +19,12 @@ from sklearn.metrics import adjusted_rand_score
 from threadpoolctl import threadpool_limits
 
 from hpctune.analysis.phases.examples import read_examples
-from hpctune.phases.evaluation.scoring import ScoreSums
+from hpctune.phases.evaluation.scoring import ScoreAccumulator
 from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.naming.likeness import name_by_likeness
 from hpctune.phases.options import Protocol, TrainOptions
-from hpctune.phases.recognition.judging import ScoreConstants, Tiles
+from hpctune.phases.recognition.confidence import ScoreConstants, Segmentation
 from hpctune.phases.recognition.transitions import TransitionFinder
 from hpctune.phases.segmentation.merging import segment
 from hpctune.phases.training.examples import sample_labels
@@ -62,9 +62,11 @@ LIMITS = np.arange(0.02, 5, 0.02).round(2).tolist()
 MAX_COSTS = (0.006, 0.001)
 # Each model is taken out by giving every interval the same score from it.
 WITHOUT = {
-    "no whole-run trees": lambda scores: scores._replace(whole=0 * scores.whole + 1 / scores.whole.shape[1]),
-    "no naming trees": lambda scores: scores._replace(name=0 * scores.name),
-    "no nearest runs": lambda scores: scores._replace(repeat=0 * scores.repeat),
+    "no whole-run trees": lambda scores: scores._replace(
+        whole_votes=np.full_like(scores.whole_votes, 1 / scores.whole_votes.shape[1])
+    ),
+    "no naming trees": lambda scores: scores._replace(name_votes=0 * scores.name_votes),
+    "no nearest runs": lambda scores: scores._replace(repeat_probability=0 * scores.repeat_probability),
 }
 
 
@@ -77,9 +79,9 @@ class Trial(NamedTuple):
 
 
 class Answers(NamedTuple):
-    """The tiles of all trials of a split. Each has its share of the known kernels' samples."""
+    """The segments of all trials of a split. Each has its share of the known kernels' samples."""
 
-    tiles: list[Tiles]
+    segments: list[Segmentation]
     right: np.ndarray
     known: np.ndarray
 
@@ -103,17 +105,19 @@ def score_trials(split, data):
 
 
 def answer(trials, constants, left_out, change=lambda scores: scores):
-    all_tiles, shares = [], []
+    segmentations, shares = [], []
     for trial in trials:
-        tiles = trial.recogniser.tile(change(trial.scores), constants)
+        segments = trial.recogniser.segment(change(trial.scores), constants)
         truth = sample_labels(trial.truth)
         is_known = ~np.isin(truth, left_out)
-        is_right = np.repeat(np.array(trial.labels, object)[tiles.kernel], np.diff(tiles.edges)) == truth
-        all_tiles.append(tiles)
-        shares.append(
-            np.add.reduceat([is_right, is_known], tiles.edges[:-1], axis=1, dtype=float) / is_known.sum()
+        is_right = (
+            np.repeat(np.array(trial.labels, object)[segments.kernel], np.diff(segments.edges)) == truth
         )
-    return Answers(all_tiles, *np.hstack(shares) / len(trials))
+        segmentations.append(segments)
+        shares.append(
+            np.add.reduceat([is_right, is_known], segments.edges[:-1], axis=1, dtype=float) / is_known.sum()
+        )
+    return Answers(segmentations, *np.hstack(shares) / len(trials))
 
 
 def choose(answers):
@@ -129,7 +133,7 @@ def choose(answers):
     weights = best([each for each in WEIGHTS if each.whole_weight == whole_weight], repeats)
     chosen = [by_weights[weights] for by_weights in answers.values()]
 
-    evidence = np.vstack([tiles.evidence for each in named for tiles in each[weights].tiles])
+    evidence = np.vstack([segments.evidence for each in named for segments in each[weights].segments])
     right, known = (
         np.concatenate([getattr(each[weights], key) for each in named]) for key in ("right", "known")
     )
@@ -138,7 +142,7 @@ def choose(answers):
     )
     confidence = tuple(np.append(fit.coef_, fit.intercept_).round(2).tolist())
 
-    signs = [np.hstack([tiles.signs_of_unknown() for tiles in each.tiles]) for each in chosen]
+    signs = [np.hstack([segments.novelty_scores() for segments in each.segments]) for each in chosen]
 
     def cost(sign, limit):
         return max(each.right @ (own[sign] > limit) for each, own in zip(chosen, signs, strict=True))
@@ -150,11 +154,11 @@ def choose(answers):
 
 
 def summarise(trials, answers, constants, split, left_out):
-    sums = {unknown: ScoreSums() for unknown in (True, False)}
-    for trial, tiles in zip(trials, answers.tiles, strict=True):
+    sums = {unknown: ScoreAccumulator() for unknown in (True, False)}
+    for trial, segments in zip(trials, answers.segments, strict=True):
         for unknown, tally in sums.items():
-            spans = tiles.spans(trial.labels, constants, unknown)
-            tally.add(trial.fold, trial.truth, spans, tiles.edges, split.kind != "recordings", left_out)
+            spans = segments.spans(trial.labels, constants, unknown)
+            tally.add(trial.fold, trial.truth, spans, segments.edges, split.kind != "recordings", left_out)
     score = sums[True].score()
     return {
         "right": score.accuracy,

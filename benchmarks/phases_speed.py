@@ -93,7 +93,7 @@ def bench_label(given):
     for method, repeats in ("default", 5), ("paper", 2):
         model = PhaseModel.fit(training, TrainOptions(method))
         times_s[method], (spans, _) = timed(
-            lambda model=model: model.label_regular(watts, LabelOptions()), repeats
+            lambda model=model: model.label_resampled(watts, LabelOptions()), repeats
         )
         print(f"{method:8} {times_s[method]:7.3f} s  {right_samples(truth, spans, True).mean():.1%} right")
     print(f"default is {times_s['paper'] / times_s['default']:.1f} times faster")
@@ -104,7 +104,7 @@ def bench_scale(given):
     model = PhaseModel.fit(training, TrainOptions())
     for name, work, make in (
         ("segment", segment, steps),
-        ("label", lambda watts: model.label_regular(watts, LabelOptions()), trace),
+        ("label", lambda watts: model.label_resampled(watts, LabelOptions()), trace),
     ):
         for samples in 10_000, 86_400:
             short_s, long_s = (

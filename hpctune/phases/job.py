@@ -1,23 +1,22 @@
 """The phases of all nodes, seen as one job."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hpctune.model.outliers import MIN_POWER_SHARE, find_outliers
 from hpctune.phases.iteration import Iteration, find_iteration
 from hpctune.phases.series import Floats, PowerTrace
 from hpctune.phases.table import Phase
 
 CURVE_POINTS = 1500
-# An outlier is far from the median both against the spread of the nodes and in plain terms.
-OUTLIER_DEVIATIONS = 4.0
-OUTLIER_POWER_SHARE = 0.05
-OUTLIER_TIME_SHARE = 0.10
-MAD_TO_DEVIATION = 1.4826
+OUTLIER_TIME_SHARE = 0.10  # A node whose times differ from the median by less is no outlier.
 
 
 class TraceSummary(Struct, frozen=True):
@@ -52,8 +51,8 @@ class NodePhases:
     phases: list[Phase]
     curve_s: Floats
     curve_w: Floats
-    mean_w: float = 0.0  # over time: a run logs its first minute at a higher rate
-    recorded_totals: Sequence[LabelTotal] = ()  # a run's own account, which is finer than its phases
+    mean_w: float = 0.0  # This is weighted by time, since a run logs its first minute at a higher rate.
+    recorded_totals: Sequence[LabelTotal] = ()  # A run's own totals are more exact than those of its phases.
 
     @property
     def totals(self) -> list[LabelTotal]:
@@ -75,7 +74,7 @@ class NodePhases:
             float(series.watts.mean()),
             find_iteration(series, phases),
         )
-        first = np.arange(0, len(series), -(-len(series) // CURVE_POINTS))
+        first = np.arange(0, len(series), math.ceil(len(series) / CURVE_POINTS))
         curve_w = np.add.reduceat(series.watts, first) / np.diff(first, append=len(series))
         return cls(
             summary,
@@ -95,7 +94,7 @@ class JobPhases:
     simulated: bool
     nodes: list[NodePhases]
     notices: list[str]
-    of_series: bool = False  # the nodes are really series of one log, such as GPUs
+    of_series: bool = False  # The nodes are really the series of one log, such as its GPUs.
 
     @property
     def phases(self) -> list[Phase]:
@@ -118,30 +117,25 @@ class JobPhases:
     def outliers(self) -> list[Outlier]:
         """Nodes whose power, length of trace or time in some phase stands out, the farthest first."""
         nodes = [node for node in self.nodes if node.phases]
-        if len(nodes) < 3:
+        if not nodes:
             return []
         found: dict[int, tuple[float, str]] = {}
 
-        def check(values: Floats, least: float, reason: str) -> None:
-            usual = np.median(values)
-            spread = MAD_TO_DEVIATION * np.median(np.abs(values - usual))
-            distance = np.abs(values - usual) / max(OUTLIER_DEVIATIONS * spread, least, 1e-12)
-            for index in np.flatnonzero(distance > 1).tolist():
-                found.setdefault(index, (distance[index], reason.format(values[index], usual)))
+        def check(values: list[float], least: float, wording: str, label: str = "") -> None:
+            for index, distance in find_outliers(values, least).items():
+                found.setdefault(index, (distance, wording.format(values[index], median(values)) + label))
 
-        for values, share, reason in (
-            ([node.summary.mean_w for node in nodes], OUTLIER_POWER_SHARE, "draws {:.4g} W against {:.4g} W"),
-            ([node.phases[-1].end_s for node in nodes], OUTLIER_TIME_SHARE, "logs {:.1f} s against {:.1f} s"),
-        ):
-            check(np.array(values), share * abs(float(np.median(np.array(values)))), reason)
-        if self.named_by != "likeness":  # letters mean something only within one node
-            shares: dict[str, Floats] = defaultdict(lambda: np.zeros(len(nodes)))
+        powers_w = [node.summary.mean_w or 0.0 for node in nodes]
+        lengths_s = [node.phases[-1].end_s for node in nodes]
+        check(powers_w, MIN_POWER_SHARE * abs(median(powers_w)), "draws {:.4g} W against {:.4g} W")
+        check(lengths_s, OUTLIER_TIME_SHARE * median(lengths_s), "logs {:.1f} s against {:.1f} s")
+        if self.named_by != "likeness":  # Letters cannot be compared between nodes.
+            shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(nodes))
             for index, node in enumerate(nodes):
                 for total in node.totals:
-                    shares[total.label][index] = total.time_s / node.phases[-1].end_s
+                    shares[total.label][index] = total.time_s / lengths_s[index]
             for label, of_time in shares.items():
-                literal = label.replace("{", "{{").replace("}", "}}")
-                check(of_time, OUTLIER_TIME_SHARE, "spends {:.0%} of its time, against {:.0%}, in " + literal)
+                check(of_time, OUTLIER_TIME_SHARE, "spends {:.0%} of its time, against {:.0%}, in ", label)
         order = sorted(found, key=lambda index: -found[index][0])
         return [Outlier(nodes[index].summary.node, found[index][1]) for index in order]
 

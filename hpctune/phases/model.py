@@ -14,7 +14,8 @@ from hpctune.phases.training.examples import ExampleSet
 
 # A meter this much slower than the model's sees another ripple, so the model is retrained at its rate.
 RETRAIN_RATIO = 1.5
-MAX_USUAL_KERNEL_SAMPLES = 1000  # the default method averages longer ones down: it gains nothing from more
+# The default method gains nothing from more samples in a typical run, so longer runs are averaged down.
+MAX_USUAL_KERNEL_SAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ class PhaseModel:
 
     @classmethod
     def train(cls, data: ExampleSet, options: TrainOptions) -> "PhaseModel":
-        return cls.fit(cls.thinned(data, options), options)
+        return cls.fit(cls.downsampled(data, options), options)
 
     @staticmethod
-    def thinned(data: ExampleSet, options: TrainOptions) -> ExampleSet:
+    def downsampled(data: ExampleSet, options: TrainOptions) -> ExampleSet:
         """The data at the rate that the method will read it at."""
         usual = np.median([span.end - span.start for example in data.examples for span in example.kernels])
         if options.method == "paper" or usual < 2 * MAX_USUAL_KERNEL_SAMPLES:
@@ -41,9 +42,10 @@ class PhaseModel:
         """Train at exactly the data's rate."""
         if options.method == "paper":
             return cls(options, data, data.labels, PaperRecogniser.train(data.examples, data.labels, options))
-        from hpctune.phases.training.fitting import train_recogniser  # scikit-learn takes seconds to import
+        # Importing scikit-learn takes seconds, and only training needs it.
+        from hpctune.phases.training.fitting import train_recogniser
 
-        with threadpool_limits(1):  # the matrices are small, so more threads only wait for each other
+        with threadpool_limits(1):  # The matrices are small, so more threads would only wait for each other.
             return cls(options, data, data.labels, train_recogniser(data.examples, data.labels, options.seed))
 
     def adapted(self, period_s: float, method: str | None = None) -> "PhaseModel":
@@ -55,12 +57,12 @@ class PhaseModel:
 
     def label(self, series: PowerTrace, options: LabelOptions) -> list[Span]:
         """Spans of the series' own samples, whatever their rate."""
-        watts, sample = series.regular(self.data.period_s)
-        spans, _ = self.label_regular(watts, options)
+        watts, sample = series.resample(self.data.period_s)
+        spans, _ = self.label_resampled(watts, options)
         edge = np.concatenate([[0], sample[1:], [len(series)]])
         return [span._replace(start=int(edge[span.start]), end=int(edge[span.end])) for span in spans]
 
-    def label_regular(self, watts: Floats, options: LabelOptions) -> tuple[list[Span], Indices]:
+    def label_resampled(self, watts: Floats, options: LabelOptions) -> tuple[list[Span], Indices]:
         """Spans of a trace at the model's rate, and the method's change points with both ends."""
         options.check_fits(self.options.method)
         return self.recogniser.label(watts, self.labels, options)

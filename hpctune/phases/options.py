@@ -13,7 +13,7 @@ MAX_DFT_SAMPLES = 1 << 20
 @dataclass(frozen=True)
 class TrainOptions:
     method: str = "default"
-    dft_samples: int = 1024  # the paper's N; 0 takes each phase at its own length
+    dft_samples: int = 1024  # This is the paper's N. With 0, each phase is taken at its own length.
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -26,16 +26,16 @@ class TrainOptions:
 
 @dataclass(frozen=True)
 class LabelOptions:
-    detector: str | None = None  # None is the method's own
-    adjacent_only: bool = False  # the paper's "minimal" candidates
-    unknown: bool = True  # False names every phase after its nearest kernel
+    detector: str | None = None  # None means the method's own detector.
+    adjacent_only: bool = False  # The paper calls these candidates "minimal".
+    unknown: bool = True  # If false, every phase is named after its nearest kernel.
 
     def __post_init__(self) -> None:
         if self.detector is not None:
             _check_choice("--detector", self.detector, DETECTOR_NAMES)
 
     def check_fits(self, method: str) -> None:
-        """For labelling with a model."""
+        """Refuses options that a model of this method cannot follow."""
         if method != "paper" and (self.detector or self.adjacent_only):
             raise HpctuneError(
                 "--detector and --adjacent-only do not apply to a default model: add --method paper."
@@ -46,14 +46,14 @@ class LabelOptions:
 class Protocol:
     """How an evaluation holds traces out and tests them."""
 
-    trials: int | None = None  # None suits the number of traces, as does None for the folds
+    trials: int | None = None  # With None, here and for the folds, the number of traces decides.
     join: int = 5
-    folds: int | None = None  # 0 trains a model for each trial, as the paper does
+    folds: int | None = None  # With 0, a model is trained for each trial, as in the paper.
     hold_out: str = "trace"
     leave_out: tuple[str, ...] = ()
     stretch: float = 1.0
     seed: int = 0
-    tile: bool = False  # the stretch crops or repeats a kernel's middle, and does not interpolate
+    tile: bool = False  # Stretching crops or repeats a run's middle, in place of interpolating.
 
     def __post_init__(self) -> None:
         for flag, value, low, high in (

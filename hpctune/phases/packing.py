@@ -17,7 +17,8 @@ from hpctune.store.phase_model import VERSION, Arrays, Header, StoredTrace
 def pack(model: PhaseModel) -> tuple[Header, Arrays]:
     options, data = model.options, model.data
     header = Header(
-        version=VERSION if isinstance(model.recogniser, Recogniser) else 1,  # the lowest that holds it
+        # The paper's model has not changed since version 1, so older releases can still open it.
+        version=VERSION if isinstance(model.recogniser, Recogniser) else 1,
         method=options.method,
         dft_samples=options.dft_samples,
         seed=options.seed,
@@ -46,10 +47,11 @@ def unpack(header: Header, arrays: Arrays) -> PhaseModel:
         if header.method == "default" and header.version < VERSION:
             return PhaseModel.fit(data, options)  # Its trees read features that are no longer computed.
         recogniser = _assemble(PaperRecogniser if header.method == "paper" else Recogniser, arrays, "")
-        if not recogniser.is_sound(len(data.labels)):
+        if not recogniser.is_valid(len(data.labels)):
             raise ValueError("a tree or a size is out of range")
         model = PhaseModel(options, data, data.labels, recogniser)
-        model.label_regular(data.examples[0].watts[:50], LabelOptions())  # shows up arrays of the wrong shape
+        # Labelling a few samples raises an error if any array has the wrong shape.
+        model.label_resampled(data.examples[0].watts[:50], LabelOptions())
     except (LookupError, TypeError) as error:
         raise ValueError("an array is missing or has the wrong shape") from error
     return model

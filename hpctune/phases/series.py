@@ -1,7 +1,8 @@
 """A power series on its own time axis, and the regular grid that a model reads it on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,18 +11,19 @@ from hpctune.model.errors import HpctuneError
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+_Columns = TypeVar("_Columns", bound=tuple[Any, ...])
 
 # A step this many times longer than those around it is a gap: nothing is assumed about its power.
 GAP_STEPS = 20
-# Rates this close count as one, since resampling would smooth away the texture that models read.
+# Rates within this factor count as equal, since resampling would smooth away the ripple that models read.
 SAME_RATE = 1.15
 MAX_SAMPLES = 50_000_000  # two months at 10 Hz
 MAX_WATTS = 1e12
 MAX_SPAN_S = 1e10  # three centuries
 
 
-class Regular(NamedTuple):
-    """Evenly spaced power, with the series' sample in force at each slot."""
+class Resampled(NamedTuple):
+    """Evenly spaced power. For each value, `sample` is the index of the original sample at that time."""
 
     watts: Floats
     sample: Indices
@@ -58,7 +60,7 @@ class PowerTrace:
             raise HpctuneError("the times span over three centuries: check the time column and its unit.")
         times, group = np.unique(times[read] - origin_s, return_inverse=True)
         values = np.bincount(group, values[read]) / np.bincount(group)
-        held_s, period_s = holds(np.diff(times))
+        held_s, period_s = hold_times(np.diff(times))
         if interval_s is not None:
             held_s = np.maximum(np.bincount(group, interval_s[read]) / np.bincount(group), 1e-9)
         return cls(times, values, held_s, period_s, int((~read).sum()))
@@ -76,7 +78,7 @@ class PowerTrace:
         unheld_s = np.diff(self.time_s) - self.held_s[:-1]
         return float(unheld_s[unheld_s > self.period_s / 2].sum())
 
-    def regular(self, period_s: float) -> Regular:
+    def resample(self, period_s: float) -> Resampled:
         """The series with one value every `period_s`, and its gaps closed up."""
         edges_s = np.concatenate([[0.0], np.cumsum(self.held_s)])
         slots = max(1, round(edges_s[-1] / period_s))
@@ -88,11 +90,16 @@ class PowerTrace:
             repeats = np.rint(self.held_s / self.period_s).astype(np.intp)
             if abs(repeats.sum() - slots) <= (SAME_RATE - 1) * slots:
                 sample = np.repeat(np.arange(len(self)), repeats)
-                return Regular(self.watts[sample], sample)
+                return Resampled(self.watts[sample], sample)
         grid_s = np.linspace(0, edges_s[-1], slots + 1)
         energy_j = np.interp(grid_s, edges_s, np.concatenate([[0.0], np.cumsum(self.watts * self.held_s)]))
         nearest = np.searchsorted(edges_s[:-1] + self.held_s / 2, grid_s[:-1])
-        return Regular(np.diff(energy_j) / np.diff(grid_s), np.minimum(nearest, len(self) - 1))
+        return Resampled(np.diff(energy_j) / np.diff(grid_s), np.minimum(nearest, len(self) - 1))
+
+
+def concatenate_fields(parts: Sequence[_Columns]) -> _Columns:
+    """Joins named tuples of arrays, field by field."""
+    return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def as_numbers(values: ArrayLike) -> Floats:
@@ -102,13 +109,13 @@ def as_numbers(values: ArrayLike) -> Floats:
         raise HpctuneError("times and watts must be numbers: give seconds and watts.") from error
 
 
-def holds(steps_s: Floats) -> tuple[Floats, float]:
-    """How long each sample stands for, and the usual step."""
+def hold_times(steps_s: Floats) -> tuple[Floats, float]:
+    """How long each sample stands for, and the median step."""
     if not len(steps_s):
         return np.ones(1), 1.0
     period_s = float(np.median(steps_s))
     held_s = np.append(steps_s, period_s)
-    # A stretch logged at a slower rate, or in bursts, is not a row of gaps: its long steps have company.
+    # A long step is a gap only if few steps near it are as long. Otherwise the meter has changed its rate.
     long = np.flatnonzero(steps_s > GAP_STEPS * period_s)
     nearby = np.pad(steps_s, 5)[long[:, None] + np.arange(11)]
     held_s[long[steps_s[long] > GAP_STEPS * np.sort(nearby, axis=1)[:, -3]]] = period_s

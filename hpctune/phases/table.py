@@ -1,6 +1,8 @@
 """From labelled stretches of samples to phases with times and energies."""
 
+from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ IDLE = "idle"
 
 
 class Span(NamedTuple):
-    """Samples `start` up to, but without, `end`."""
+    """The samples from `start` up to `end`, which is not included."""
 
     start: int
     end: int
@@ -40,27 +42,22 @@ class Phase(Struct, frozen=True):
 
 
 def join_repeats(spans: Iterable[Span]) -> list[Span]:
-    """Neighbours with one label become one span, with their confidence weighted by length.
+    """Joins neighbouring spans that have the same label, and drops empty ones."""
+    filled = (span for span in spans if span.end > span.start)
+    return [_joined(list(group)) for _, group in groupby(filled, key=lambda span: span.label)]
 
-    Its guess is the one that covers the most samples.
-    """
-    joined: list[Span] = []
-    guessed: dict[str | None, int] = {}
-    for span in spans:
-        if span.end <= span.start:
-            continue
-        goes_on = bool(joined) and joined[-1].label == span.label
-        guessed = guessed if goes_on else {}
-        guessed[span.guess] = guessed.get(span.guess, 0) + span.end - span.start
-        if goes_on:
-            last = joined.pop()
+
+def _joined(spans: list[Span]) -> Span:
+    """The confidence is the mean weighted by length, and the guess is the one that covers most samples."""
+    first, confidence = spans[0], spans[0].confidence
+    guesses = Counter({first.guess: first.end - first.start})
+    for span in spans[1:]:
+        guesses[span.guess] += span.end - span.start
+        if confidence is None or span.confidence is None:
             confidence = None
-            if last.confidence is not None and span.confidence is not None:
-                share = (span.end - span.start) / (span.end - last.start)
-                confidence = last.confidence + share * (span.confidence - last.confidence)
-            span = Span(last.start, span.end, span.label, confidence, max(guessed, key=guessed.__getitem__))
-        joined.append(span)
-    return joined
+        else:
+            confidence += (span.end - span.start) / (span.end - first.start) * (span.confidence - confidence)
+    return Span(first.start, spans[-1].end, first.label, confidence, guesses.most_common(1)[0][0])
 
 
 def tabulate(node: str, series: PowerTrace, spans: Iterable[Span]) -> list[Phase]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.series import Floats, Indices, holds
+from hpctune.phases.series import Floats, Indices, hold_times
 from hpctune.power_logs.samples import Rows, Samples
 
 MIN_ROWS = 100  # a series with fewer tells too little of its period and its glitches
@@ -148,7 +148,7 @@ class SeriesBuffer:
         return parts
 
     def _add_to_bins(self, time_s: Floats, watts: Floats) -> None:
-        held_s, period_s = holds(np.diff(time_s))
+        held_s, period_s = hold_times(np.diff(time_s))
         if self._bins is None:
             self._period_s, self._origin_s = period_s, time_s[0]
         elif len(time_s) == 1:

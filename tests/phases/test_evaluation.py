@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.evaluation.scoring import ScoreSums, right_samples
+from hpctune.phases.evaluation.scoring import ScoreAccumulator, right_samples
 from hpctune.phases.evaluation.trials import LengthBaseline, group_of, join, make_folds
 from hpctune.phases.options import Protocol
 from hpctune.phases.table import Span
@@ -16,7 +16,7 @@ DATA = traces.example_set(9)
 
 
 def score(answer, left_out=()):
-    tally = ScoreSums()
+    tally = ScoreAccumulator()
     tally.add(0, TRUTH, answer, np.array([0, *(span.end for span in answer)]), True, left_out)
     return tally.score()
 

@@ -19,8 +19,8 @@ SAMPLE = FORMATS / "phase-model-3-default.npz"
 def test_a_saved_model_gives_the_same_answer(model, model_file):
     watts, _ = traces.joined(["wave", "ramp", "step"])
     assert (
-        load_model(model_file).label_regular(watts, LabelOptions())[0]
-        == model.label_regular(watts, LabelOptions())[0]
+        load_model(model_file).label_resampled(watts, LabelOptions())[0]
+        == model.label_resampled(watts, LabelOptions())[0]
     )
 
 

@@ -100,7 +100,7 @@ def test_a_stored_forest_walks_as_scikit_learn_does():
     grown = RandomForestClassifier(60, random_state=0).fit(rows, random.integers(0, 3, 600))
     forest = Forest.from_sklearn(grown)
     assert (forest.leaves(unseen).T - forest.roots == grown.apply(unseen)).all()
-    assert forest.tally(forest.leaves(unseen), 3) == pytest.approx(grown.predict_proba(unseen))
+    assert forest.vote_shares(forest.leaves(unseen), 3) == pytest.approx(grown.predict_proba(unseen))
 
 
 def test_a_training_trace_has_full_proximity(paper):
@@ -113,7 +113,7 @@ def test_a_training_trace_has_full_proximity(paper):
 
 def test_all_pairs_span_a_change_inside_a_kernel_and_adjacent_pairs_cannot(paper):
     watts, edges = traces.joined(["flat", "step", "flat"])
-    spans, _ = paper.label_regular(watts, LabelOptions())
+    spans, _ = paper.label_resampled(watts, LabelOptions())
     assert [span[:3] for span in spans] == list(zip(edges, edges[1:], ["flat", "step", "flat"], strict=False))
-    spans, change_points = paper.label_regular(watts, LabelOptions(adjacent_only=True))
+    spans, change_points = paper.label_resampled(watts, LabelOptions(adjacent_only=True))
     assert len(spans) == len(change_points) - 1 == 4

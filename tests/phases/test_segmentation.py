@@ -130,13 +130,13 @@ def test_a_stretch_at_a_slower_rate_is_no_gap():
 
 
 def test_another_rate_keeps_the_energy_and_the_places():
-    regular = PowerTrace.clean(np.arange(40) / 10, np.repeat([1.0, 3], [15, 25])).regular(1.0)
+    regular = PowerTrace.clean(np.arange(40) / 10, np.repeat([1.0, 3], [15, 25])).resample(1.0)
     assert regular.watts == pytest.approx([1, 2, 3, 3])
     assert regular.sample.tolist() == [0, 10, 20, 30]
 
 
 def test_nearly_the_same_rate_keeps_the_samples_and_fills_holes():
-    assert PowerTrace.clean([0, 1.02, 1.99, 4.01, 5], [1, 2, 3, 4, 5]).regular(1.0).watts.tolist() == [
+    assert PowerTrace.clean([0, 1.02, 1.99, 4.01, 5], [1, 2, 3, 4, 5]).resample(1.0).watts.tolist() == [
         1,
         2,
         3,

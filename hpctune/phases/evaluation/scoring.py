@@ -12,7 +12,7 @@ from hpctune.phases.series import Indices
 from hpctune.phases.table import IDLE, UNKNOWN, Span
 from hpctune.phases.training.examples import sample_labels
 
-TOLERANCES = (3, 10)  # samples within which a change point counts as found
+TOLERANCES = (3, 10)  # A change point counts as found within this many samples.
 BINS = 10
 BASELINE_LABELS = (IDLE, "baseline")
 MAX_BASELINE_SAMPLES = 10  # on each side of a transition
@@ -66,8 +66,8 @@ def right_samples(truth: Sequence[Span], answer: Sequence[Span], joined: bool) -
     return right
 
 
-class ScoreSums:
-    """The trials so far."""
+class ScoreAccumulator:
+    """Adds up the results of trials."""
 
     def __init__(self) -> None:
         self._accuracies: dict[int, list[float]] = {}
@@ -143,10 +143,9 @@ class ScoreSums:
 
 def _found(points: Indices, among: Indices, tolerance: int) -> tuple[int, int]:
     """How many of `points` have one of `among` within the tolerance, and how many there are."""
-    near = np.searchsorted(among, points + tolerance, side="right") > np.searchsorted(
-        among, points - tolerance
-    )
-    return int(near.sum()), len(points)
+    first = np.searchsorted(among, points - tolerance)
+    end = np.searchsorted(among, points + tolerance, side="right")
+    return int((end > first).sum()), len(points)
 
 
 def _share(part: Any, whole: Any) -> float | None:

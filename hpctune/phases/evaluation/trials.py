@@ -1,7 +1,7 @@
 """The paper's protocol: join traces that training has not seen, and count the samples named right."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from msgspec import Struct
 from threadpoolctl import threadpool_limits
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.evaluation.scoring import Score, ScoreSums, right_samples
+from hpctune.phases.evaluation.scoring import Score, ScoreAccumulator, right_samples
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
 from hpctune.phases.table import Span
@@ -25,7 +25,7 @@ class Evaluation(Struct, frozen=True):
     length_baseline: float  # the accuracy of knowing each kernel's true ends, and nothing but its length
     method: str
     protocol: Protocol
-    continuous: bool  # recordings were scored as they are, not joined
+    continuous: bool  # Recordings were scored as they are, and not joined.
     folds: int
     traces: int
     kernels: int
@@ -57,54 +57,59 @@ def is_continuous(data: ExampleSet) -> bool:
     return any(len(example.kernels) > 1 for example in data.examples)
 
 
-def trials_and_folds(data: ExampleSet, protocol: Protocol) -> tuple[int, int]:
-    """A small set gets fewer of both by default: more would join the same few traces again and again."""
+def _with_defaults(data: ExampleSet, protocol: Protocol) -> Protocol:
+    """A small set gets fewer trials and folds, since more would join the same few traces again and again."""
     traces = len(data.examples)
-    folds = 10 if traces >= MIN_TRACES_FOR_TEN_FOLDS or is_continuous(data) else 5
-    return protocol.trials or min(
-        traces, MAX_DEFAULT_TRIALS
-    ), folds if protocol.folds is None else protocol.folds
+    if protocol.folds is None:
+        is_large = traces >= MIN_TRACES_FOR_TEN_FOLDS or is_continuous(data)
+        protocol = replace(protocol, folds=10 if is_large else 5)
+    return replace(protocol, trials=protocol.trials or min(traces, MAX_DEFAULT_TRIALS))
 
 
 def make_folds(data: ExampleSet, protocol: Protocol) -> list[Fold]:
-    trial_count, fold_count = trials_and_folds(data, protocol)
+    protocol = _with_defaults(data, protocol)
+    assert protocol.trials
     random = np.random.default_rng(protocol.seed)
     if missing := sorted(set(protocol.leave_out) - set(data.labels)):
         raise HpctuneError(f"no trace is labelled {missing[0]!r}: give one such as {data.labels[0]!r}.")
     continuous = is_continuous(data)
-    novel = [] if continuous else [e for e in data.examples if e.kernels[0].label in protocol.leave_out]
     known = [e for e in data.examples if any(span.label not in protocol.leave_out for span in e.kernels)]
+    if continuous:
+        novel, joined = [], 1
+    else:
+        # Each trial gets one trace of a left-out kernel, in place of a known one.
+        novel = [e for e in data.examples if e.kernels[0].label in protocol.leave_out]
+        joined = max(protocol.join - 1, 1) if novel else protocol.join
     keys, group = np.unique([group_of(example, protocol.hold_out) for example in known], return_inverse=True)
-    joined = 1 if continuous else max(protocol.join - bool(novel), 1)
     if len(keys) < 2 or len(known) < 2 * joined:
         raise HpctuneError(
             f"{len(known)} traces in {len(keys)} groups are too few to hold out {joined} "
             "and train on the rest: give more traces, or a lower --join."
         )
-    if fold_count or continuous:
-        count = min(fold_count or len(keys), len(keys), len(known) // joined)
+    if protocol.folds or continuous:
+        count = min(protocol.folds or len(keys), len(keys), len(known) // joined)
         fold = (random.permutation(len(keys)) % count)[group]
-        held = [np.flatnonzero(fold == index) for index in range(count)]
-    else:  # a model for each trial
-        held = [_draw(known, np.arange(len(known)), joined, random) for _ in range(trial_count)]
-    # Each trace is equally likely to be tested, however the groups fall.
-    ends = np.rint(np.cumsum([len(test) for test in held]) / sum(map(len, held)) * trial_count).astype(int)
+        test_sets = [np.flatnonzero(fold == index) for index in range(count)]
+    else:
+        test_sets = [_draw(known, np.arange(len(known)), joined, random) for _ in range(protocol.trials)]
+    # A fold gets trials in proportion to its size, so that each trace is equally likely to be tested.
+    sizes = [len(test) for test in test_sets]
+    trial_counts = np.diff(np.rint(np.cumsum(sizes) / sum(sizes) * protocol.trials).astype(int), prepend=0)
     folds = []
-    for test, trials in zip(held, np.diff(ends, prepend=0), strict=True):
+    for test, count in zip(test_sets, trial_counts, strict=True):
         if continuous:
-            drawn = [[known[index]] for index in test]
+            trials = [[known[index]] for index in test]
         else:
-            drawn = [[known[index] for index in _draw(known, test, joined, random)] for _ in range(trials)]
-            for trial in drawn if novel else ():
+            trials = [[known[index] for index in _draw(known, test, joined, random)] for _ in range(count)]
+        if novel:
+            for trial in trials:
                 trial.insert(random.integers(len(trial) + 1), novel[random.integers(len(novel))])
-        rest = [
-            _hiding(known[index], protocol.leave_out)
-            for index in np.flatnonzero(~np.isin(group, group[test]))
-        ]
-        if not rest:
+        others = np.flatnonzero(~np.isin(group, group[test]))
+        if not len(others):
             raise HpctuneError("a trial's groups leave nothing to train on: give --folds 2 or more.")
-        if drawn:
-            folds.append(Fold(replace(data, examples=rest), drawn))
+        if trials:
+            training = [_without_labels(known[index], protocol.leave_out) for index in others]
+            folds.append(Fold(replace(data, examples=training), trials))
     return folds
 
 
@@ -117,7 +122,7 @@ def _draw(
     return random.choice(pool, min(count, len(pool)), replace=False)
 
 
-def _hiding(example: Example, labels: Sequence[str]) -> Example:
+def _without_labels(example: Example, labels: Sequence[str]) -> Example:
     return example._replace(
         spans=[span._replace(label="") if span.label in labels else span for span in example.spans]
     )
@@ -154,17 +159,6 @@ class LengthBaseline:
         return float(right_samples(truth.spans, answer, False).sum() / scored)
 
 
-def run_trials(
-    model: PhaseModel, fold: Fold, index: int, protocol: Protocol, options: LabelOptions, tally: ScoreSums
-) -> Iterator[Example]:
-    """Add a fold's trials to the tally, giving each trial's trace as it is done."""
-    for examples in fold.trials:
-        trial = join(examples, protocol.stretch, protocol.tile)
-        answer, edges = model.label_regular(trial.watts, options)
-        tally.add(index, trial.spans, answer, edges, len(examples) > 1, protocol.leave_out)
-        yield trial
-
-
 def evaluate(
     data: ExampleSet,
     training: TrainOptions,
@@ -173,20 +167,22 @@ def evaluate(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
     labelling.check_fits(training.method)
-    data = PhaseModel.thinned(data, training)
-    trial_count, fold_count = trials_and_folds(data, protocol)
-    protocol = replace(protocol, trials=trial_count, folds=fold_count)
+    data = PhaseModel.downsampled(data, training)
+    protocol = _with_defaults(data, protocol)
     folds = make_folds(data, protocol)
     total = sum(len(fold.trials) for fold in folds)
-    tally, by_length = ScoreSums(), []
+    scores, by_length = ScoreAccumulator(), []
     on_progress(0, total)
     for index, fold in enumerate(folds):
         model, baseline = PhaseModel.fit(fold.training, training), LengthBaseline(fold.training)
         with threadpool_limits(1):
-            for trial in run_trials(model, fold, index, protocol, labelling, tally):
+            for examples in fold.trials:
+                trial = join(examples, protocol.stretch, protocol.tile)
+                answer, edges = model.label_resampled(trial.watts, labelling)
+                scores.add(index, trial.spans, answer, edges, len(examples) > 1, protocol.leave_out)
                 by_length.append(baseline.accuracy(trial, protocol.leave_out))
                 on_progress(len(by_length), total)
     return Evaluation(
-        tally.score(), float(np.mean(by_length)), training.method, protocol, is_continuous(data),
+        scores.score(), float(np.mean(by_length)), training.method, protocol, is_continuous(data),
         len(folds), len(data.examples), len(data.labels), data.simulated,
     )  # fmt: skip

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from hpctune.phases.segmentation.merging import MIN_SEGMENT
 from hpctune.phases.series import Indices
 from hpctune.phases.table import Span
 
-CLEAR_SHARE = 0.7  # with less, a segment is named after its two main regions
+CLEAR_SHARE = 0.7  # A segment whose main region has a smaller share is named after two regions.
 RARE_SHARE = 0.05
 METER_LAG_SAMPLES = 2
 
@@ -23,18 +23,18 @@ class SampledCode(NamedTuple):
 
     code: Indices  # into `names`
     names: Sequence[str]
-    region_count: int  # the first names are those of regions, and the others of functions and programs
-    clock_changes: Indices  # how many there have been so far
+    region_count: int  # The first names are those of regions, and the rest are functions and programs.
+    clock_changes: Indices  # This counts the changes up to each sample.
 
     @property
     def region(self) -> Indices:
-        """The codes of regions, and -1 outside them. A rare moment outside goes to the visit before it."""
+        """The region at each sample, or -1. Brief stretches outside regions, if rare, extend the last one."""
         region = np.where(self.code < self.region_count, self.code, -1)
         visits = run_edges(region)
         codes, lengths = region[visits[:-1]], np.diff(visits)
-        moments = np.flatnonzero((codes[1:] < 0) & (lengths[1:] < MIN_SEGMENT)) + 1
-        if lengths[moments].sum() <= RARE_SHARE * len(region):
-            codes[moments] = codes[moments - 1]
+        brief = np.flatnonzero((codes[1:] < 0) & (lengths[1:] < MIN_SEGMENT)) + 1
+        if lengths[brief].sum() <= RARE_SHARE * len(region):
+            codes[brief] = codes[brief - 1]
         return np.repeat(codes, lengths)
 
     def is_clock_change(self, edges: Indices) -> NDArray[np.bool_]:
@@ -56,9 +56,9 @@ def short_names(paths: Sequence[CallPath]) -> list[str]:
     return [names[path] for path in paths]
 
 
-def run_edges(codes: Indices) -> Indices:
+def run_edges(values: NDArray[Any]) -> Indices:
     """The edges of the runs of equal values, both ends included."""
-    return np.concatenate([[0], np.flatnonzero(np.diff(codes)) + 1, [len(codes)]])
+    return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
 
 
 def name_by_region(edges: Indices, sampled: SampledCode) -> list[Span]:

@@ -1,7 +1,7 @@
 """The paper's 22 features of a phase: 14 statistics and four complex DFT coefficients.
 
 The paper names four of the statistics. The other ten are our reading of its sources, and
-docs/phases.md defines them all.
+docs/phase-methods.md defines them all.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from hpctune.phases.series import Floats
 FEATURES = 22
 COEFFICIENTS = 4
 BOX_PIERCE_LAGS = 10
-MIN_FOR_DYNAMICS = 8  # shorter phases get zeros for the statistics of order and rhythm
+MIN_FOR_DYNAMICS = 8  # Shorter phases get zeros for the statistics that depend on the samples' order.
 
 
 def paper_features(watts: Floats, dft_samples: int) -> Floats:
@@ -51,7 +51,7 @@ def _dynamics(standard: Floats) -> list[float]:
 
 
 def _fit(columns: Floats, target: Floats) -> Floats:
-    """The least-squares fit. A trace of ridge keeps it defined for a two-valued trace."""
+    """The least-squares fit. A tiny ridge penalty keeps it defined for a trace with only two values."""
     gram = columns.T @ columns + 1e-8 * np.eye(columns.shape[1])
     fitted: Floats = columns @ np.linalg.solve(gram, columns.T @ target)
     return fitted

@@ -16,9 +16,9 @@ from hpctune.phases.series import Floats, Indices
 from hpctune.phases.table import Span
 from hpctune.phases.training.examples import Example
 
-TREES = 500  # the paper gives no number; this is the default of R's randomForest
-MAX_CANDIDATE_SAMPLES = 2e9  # summed over the candidates: some minutes of work
-CANDIDATES_AT_ONCE = 512
+TREES = 500  # The paper gives no number, and this is the default of R's randomForest.
+MAX_CANDIDATE_SAMPLES = 2e9  # This many samples, summed over the candidates, take some minutes.
+BATCH_CANDIDATES = 512
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class PaperRecogniser:
     def train(
         cls, examples: Sequence[Example], labels: Sequence[str], options: TrainOptions
     ) -> "PaperRecogniser":
-        from sklearn.ensemble import RandomForestClassifier  # takes seconds, and only training needs it
+        from sklearn.ensemble import RandomForestClassifier  # The import takes seconds.
 
         pieces = [
             (example.watts[span.start : span.end], span.label)
@@ -46,10 +46,10 @@ class PaperRecogniser:
         )
         return cls(forest, forest.leaves(rows), kernel, options.dft_samples)
 
-    def is_sound(self, kernels: int) -> bool:
-        TrainOptions(dft_samples=self.dft_samples)
+    def is_valid(self, kernels: int) -> bool:
+        TrainOptions(dft_samples=self.dft_samples)  # This raises an error if it is out of range.
         shape = (*self.forest.roots.shape, *self.training_kernel.shape)
-        return self.forest.is_sound(statistics.FEATURES, kernels) and self.training_leaves.shape == shape
+        return self.forest.is_valid(statistics.FEATURES, kernels) and self.training_leaves.shape == shape
 
     def label(
         self, watts: Floats, labels: Sequence[str], options: LabelOptions
@@ -68,8 +68,8 @@ class PaperRecogniser:
             start, end = edges[np.array(np.triu_indices(len(edges), 1))]
         phases = [watts[first:last] for first, last in zip(start, end, strict=True)]
         scored = [
-            self.recognise(phases[first : first + CANDIDATES_AT_ONCE], len(labels))
-            for first in range(0, len(phases), CANDIDATES_AT_ONCE)
+            self.recognise(phases[first : first + BATCH_CANDIDATES], len(labels))
+            for first in range(0, len(phases), BATCH_CANDIDATES)
         ]
         kernel, certainty, proximity = map(np.concatenate, zip(*scored, strict=True))
         score = (certainty + proximity) / 2
@@ -79,7 +79,7 @@ class PaperRecogniser:
     def recognise(self, phases: Sequence[Floats], kernels: int) -> tuple[Indices, Floats, Floats]:
         """Each phase's winning kernel, certainty and proximity."""
         leaves = self.forest.leaves(_describe(phases, self.dft_samples))
-        votes = self.forest.tally(leaves, kernels)
+        votes = self.forest.vote_shares(leaves, kernels)
         winner = votes.argmax(axis=1)
         proximity = np.zeros(len(phases))
         for kernel in np.unique(winner):

@@ -1,4 +1,4 @@
-"""Which intervals are worth scoring, and the best way to tile a trace with them."""
+"""Which intervals are worth scoring, and the best way to cover a trace with them."""
 
 import numpy as np
 
@@ -7,8 +7,9 @@ from hpctune.phases.series import Floats, Indices
 
 MIN_STRENGTH = 8.0
 MIN_LOG_ODDS = -2.5
+# At first a boundary pairs with this many on each side, when ranked by strength and by the network's odds.
 STRENGTH_REACH, TRANSITION_REACH = 3, 6
-# Around a first answer: each end may move this many places, or pair with transitions or ends this far off.
+# Later each edge may move by this many boundaries, or pair with this many transitions or edges on each side.
 NUDGE, FAR_TRANSITIONS, FAR_ENDS = 2, 24, 6
 
 
@@ -18,8 +19,8 @@ class Candidates:
     def __init__(self, trace: TraceFeatures, shortest: int, longest: int) -> None:
         self._strength, self._log_odds = trace.strength, trace.log_odds
         self._shortest, self._longest = shortest, longest
-        self._base = len(self._strength)  # an interval's code is start × base + end
-        self._offered = np.empty(0, dtype=np.intp)
+        self._base = len(self._strength)  # An interval is coded as start × base + end.
+        self._seen = np.empty(0, dtype=np.intp)
 
     def first(self) -> tuple[Indices, Indices]:
         """Each boundary pairs with the nearest few on each side that rank at least as high.
@@ -29,19 +30,19 @@ class Candidates:
         """
         strong = np.flatnonzero(self._strength >= MIN_STRENGTH)
         likely = np.flatnonzero(self._log_odds > MIN_LOG_ODDS)
-        # Neighbours pair whatever their distance, so that some tiling always exists.
+        # Neighbours pair whatever their distance, so that the trace can always be covered.
         chain = np.union1d(strong, np.arange(0, self._base, self._longest))
-        return self._offer(
+        return self._only_new(
             chain[:-1] * self._base + chain[1:],
             *self._by_rank(strong, self._strength[strong], STRENGTH_REACH),
             *self._by_rank(likely, np.floor(2 * self._log_odds[likely]), TRANSITION_REACH),
         )
 
     def around(self, edges: Indices) -> tuple[Indices, Indices]:
-        """Intervals not offered so far that would move, join or split the phases between `edges`."""
+        """New intervals that would move, join or split the phases between `edges`."""
         likely = self._log_odds > MIN_LOG_ODDS
         nudged = _nearest(np.flatnonzero(likely | (self._strength >= MIN_STRENGTH / 1.6)), edges, NUDGE)
-        return self._offer(
+        return self._only_new(
             self._codes(nudged[:-1, :, None], nudged[1:, None, :]),
             self._codes(edges[:, None], _nearest(np.flatnonzero(likely), edges, FAR_TRANSITIONS)),
             self._codes(edges[:, None], _nearest(edges, edges, FAR_ENDS)),
@@ -60,10 +61,10 @@ class Candidates:
         codes: Indices = start * self._base + end
         return codes[(end - start >= self._shortest) & (end - start <= self._longest)]
 
-    def _offer(self, *codes: Indices) -> tuple[Indices, Indices]:
+    def _only_new(self, *codes: Indices) -> tuple[Indices, Indices]:
         ordered = np.sort(np.concatenate(codes))
-        new = ordered[(np.diff(ordered, prepend=-1) > 0) & ~np.isin(ordered, self._offered)]
-        self._offered = np.append(self._offered, new)
+        new = ordered[(np.diff(ordered, prepend=-1) > 0) & ~np.isin(ordered, self._seen)]
+        self._seen = np.append(self._seen, new)
         start, end = np.divmod(new, self._base)
         return start, end
 
@@ -75,7 +76,7 @@ def _nearest(positions: Indices, to: Indices, reach: int) -> Indices:
 
 
 def longest_path(start: Indices, end: Indices, weight: Floats) -> Indices:
-    """The intervals, in order, that tile from 0 to the last end with the greatest total weight."""
+    """The intervals, in order, that lead from 0 to the last end with the greatest total weight."""
     order = np.argsort(start, kind="stable")
     best = [0.0] + [-np.inf] * int(end.max())
     arrival = [0] * len(best)

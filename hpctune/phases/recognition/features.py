@@ -8,12 +8,12 @@ from hpctune.phases.segmentation.merging import GaussianCost, prefix
 from hpctune.phases.series import Floats, Indices
 
 LAGS = (1, 2, 3, 4, 6, 9, 16)
-PROBES = 48  # evenly spaced samples that stand in for an interval's distribution
+PICKED_SAMPLES = 48  # These are evenly spaced, and stand in for an interval's distribution.
 QUANTILE_RANKS = np.array([0, 6, 12, 24, 35, 41, 47])
 PARTS = 8
 STRENGTH_CAP = 1e4
 END_CUTS = np.array([0, 1, 2, 4, 8, 16])
-SLOPES = (0, 0.3, 0.6, 1.5)  # by how many percent a run may shorten for each percent more power
+SLOPES = (0, 0.3, 0.6, 1.5)  # A run may shorten by this many percent for each percent more power.
 
 # The columns, in order: the texture, which starts with four logarithms of the level and ends with that of the
 # noise; the shape; the logarithms of length and energy; and, after these inner columns, the boundaries.
@@ -32,7 +32,7 @@ class InnerFeatures:
         self._centre = watts.mean()
         self._sums, self._squares = prefix(watts - self._centre), prefix((watts - self._centre) ** 2)
         padded = np.pad(watts, (0, max(LAGS)), mode="edge")
-        # Logarithms, so that a few large steps do not drown the ripple between them.
+        # Taking logarithms keeps a few large steps from drowning the ripple between them.
         self._ripple = [
             prefix(np.log(np.abs(padded[lag : lag + len(watts)] - watts) + tiny_w, dtype=np.float32))
             for lag in LAGS
@@ -51,9 +51,10 @@ class InnerFeatures:
         level = np.abs(mean) + self.tiny_w
         variance = (self._squares[end] - self._squares[start]) / length - (mean - self._centre) ** 2
         spread = np.sqrt(np.maximum(variance, 0)) + self.tiny_w
-        probes = self.watts[start[:, None] + (length[:, None] * (2 * np.arange(PROBES) + 1)) // (2 * PROBES)]
-        probes.sort(axis=1)
-        quantiles = probes[:, QUANTILE_RANKS].T
+        offsets = length[:, None] * (2 * np.arange(PICKED_SAMPLES) + 1) // (2 * PICKED_SAMPLES)
+        picked = self.watts[start[:, None] + offsets]
+        picked.sort(axis=1)
+        quantiles = picked[:, QUANTILE_RANKS].T
         _, low, lower_quartile, median, upper_quartile, high, _ = quantiles
         ripple = [_average(sums, start, end, lag) for sums, lag in zip(self._ripple, LAGS, strict=True)]
         step, squared_step, peaks, turning, rising = (_average(sums, start, end, 2) for sums in self._steps)
@@ -152,7 +153,7 @@ def with_length_at_level(rows: Features) -> Features:
 
 
 def _average(sums: Floats, start: Indices, end: Indices, lag: int) -> Floats:
-    """Over the samples whose partner, `lag` later, is still inside; at least one sample."""
+    """The mean of a series from its prefix sums. It leaves out the last `lag` samples, but keeps one."""
     end = np.maximum(end - lag, start + 1)
     return (sums[end] - sums[start]) / (end - start)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from hpctune.phases.series import Floats
 
 Features = NDArray[np.float32]
-WALKS_AT_ONCE = 1 << 15  # keeps the working arrays in cache
+BATCH_WALKS = 1 << 15  # This keeps the working arrays in cache.
 STEPS_BETWEEN_CHECKS = 4
 
 
@@ -45,7 +45,7 @@ class Forest:
             ],
         )
 
-    def is_sound(self, features: int, classes: int) -> bool:
+    def is_valid(self, features: int, classes: int) -> bool:
         """Whether every walk ends, and stays within the arrays."""
         nodes = np.arange(self.vote.size)
         if not (self.feature.shape == self.threshold.shape == self.vote.shape == nodes.shape):
@@ -68,8 +68,8 @@ class Forest:
         roots = self.roots[:trees]
         flat, children = np.ascontiguousarray(rows).ravel(), self.children.ravel()
         reached = np.repeat(roots, len(rows))
-        for first in range(0, len(reached), WALKS_AT_ONCE):
-            walk = np.arange(first, min(first + WALKS_AT_ONCE, len(reached)))
+        for first in range(0, len(reached), BATCH_WALKS):
+            walk = np.arange(first, min(first + BATCH_WALKS, len(reached)))
             node, row = reached[walk].astype(np.intp), walk % len(rows) * rows.shape[1]
             while len(walk):
                 for _ in range(STEPS_BETWEEN_CHECKS):
@@ -80,7 +80,7 @@ class Forest:
                 walk, node, row = walk.take(going), node.take(going), row.take(going)
         return reached.reshape(len(roots), len(rows))
 
-    def tally(self, leaves: NDArray[np.int32], classes: int) -> Floats:
+    def vote_shares(self, leaves: NDArray[np.int32], classes: int) -> Floats:
         """The share of trees that vote for each class: (rows, classes)."""
         trees, rows = leaves.shape
         cells = self.vote[leaves] + np.arange(rows) * classes
@@ -88,4 +88,4 @@ class Forest:
         return shares
 
     def votes(self, rows: Features, classes: int, trees: int | None = None) -> Floats:
-        return self.tally(self.leaves(rows, trees), classes)
+        return self.vote_shares(self.leaves(rows, trees), classes)

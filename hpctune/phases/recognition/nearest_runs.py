@@ -19,11 +19,11 @@ from hpctune.phases.recognition.forest import Features
 from hpctune.phases.series import Floats, Indices
 
 ITERATIONS = 30
-HOPELESS = 0.003  # added to each likelihood, so that a run with none like it cannot steer the fit
-COMPARED_RUNS = 100  # of each kernel, for its tolerance
-LONE_RUN_TOLERANCE = 0.25  # in standard deviations, for a kernel with one run
+LIKELIHOOD_FLOOR = 0.003  # With this added, a run that resembles no other cannot steer the fit.
+COMPARED_RUNS = 100  # A kernel's tolerance comes from at most this many of its runs.
+LONE_RUN_TOLERANCE = 0.25  # A kernel with one run gets this many standard deviations.
 MAX_LOG_ODDS = 25.0
-PAIRS_AT_ONCE = 1 << 16  # keeps the working arrays in cache
+BATCH_PAIRS = 1 << 16  # This keeps the working arrays in cache.
 
 
 @dataclass(frozen=True)
@@ -45,18 +45,18 @@ class NearestRuns:
             standard, kernel.astype(np.int16), _tolerance(standard, kernel), centre, spread, parameters
         )
 
-    def chances(self, rows: Features, kernels: int, hidden: NDArray[np.bool_] | None = None) -> Floats:
-        """The chance that each row repeats a run of each kernel: (rows, kernels)."""
-        standard, kernel_of_run = (
-            (rows - self.centre) / self.spread,
-            np.eye(kernels, dtype=np.float32)[self.kernel],
-        )
+    def probabilities(self, rows: Features, kernels: int, hidden: NDArray[np.bool_] | None = None) -> Floats:
+        """The probability that each row repeats a run of each kernel: (rows, kernels)."""
+        standard = (rows - self.centre) / self.spread
+        kernel_of_run = np.eye(kernels, dtype=np.float32)[self.kernel]
         by_kernel = np.zeros((len(rows), kernels))
-        for part in self._parts(len(rows)):
-            odds = _Odds(self.runs, standard[part], self.parameters).odds
-            by_kernel[part] = (odds if hidden is None else odds * ~hidden[part]) @ kernel_of_run
-        chances: Floats = by_kernel / (1 + by_kernel.sum(axis=1, keepdims=True))
-        return chances
+        for batch in self._batches(len(rows)):
+            odds = _Odds(self.runs, standard[batch], self.parameters).odds
+            if hidden is not None:
+                odds[hidden[batch]] = 0
+            by_kernel[batch] = odds @ kernel_of_run
+        probabilities: Floats = by_kernel / (1 + by_kernel.sum(axis=1, keepdims=True))
+        return probabilities
 
     def distances(self, rows: Features, kernel: Indices) -> tuple[Floats, Floats]:
         """Two distances from each row to the nearest run of its kernel.
@@ -72,25 +72,30 @@ class NearestRuns:
         return from_repeats, in_texture
 
     def fitted(self, rows: Features, kernel: Indices, hidden: NDArray[np.bool_]) -> "NearestRuns":
-        """`kernel` is negative for a row that is no whole kernel. `hidden` is (rows, runs)."""
+        """Fits the parameters. `kernel` is negative for a row that is no whole run.
+
+        `hidden` has the shape (rows, runs), and marks the run that each row was drawn from.
+        """
         from scipy.optimize import minimize
 
         standard = (rows - self.centre) / self.spread
-        visible, same = (~hidden).astype(np.float32), (kernel[:, None] == self.kernel).astype(np.float32)
+        is_other_kernel = kernel[:, None] != self.kernel
+        # The answer "none of them" has odds of 1, and is right for a row that is no whole run.
+        odds_of_none = np.where(kernel < 0, np.float32(1), np.float32(0))
 
         def loss(parameters: Floats) -> tuple[float, Floats]:
-            excess = parameters[:INNER] + 3  # a weak prior keeps the weights of useless features small
+            excess = parameters[:INNER] + 3  # A weak prior keeps the weights of useless features small.
             value, gradient = 1e-4 * excess @ excess, np.pad(2e-4 * excess, (0, len(parameters) - INNER))
-            for part in self._parts(len(rows)):
-                terms = _Odds(self.runs, standard[part], parameters)
-                odds = terms.odds * visible[part]
-                right_odds = odds * same[part]
-                total, right = 1 + odds.sum(axis=1), right_odds.sum(axis=1) + (kernel[part] < 0) + 1e-20
+            for batch in self._batches(len(rows)):
+                terms = _Odds(self.runs, standard[batch], parameters)
+                odds = np.where(hidden[batch], 0, terms.odds)
+                right_odds = np.where(is_other_kernel[batch], 0, odds)
+                total, right = 1 + odds.sum(axis=1), right_odds.sum(axis=1) + odds_of_none[batch] + 1e-20
                 likelihood = right / total
-                pull = likelihood / (likelihood + HOPELESS) / len(rows)
-                value -= np.log(likelihood + HOPELESS).sum() / len(rows)
+                weight = likelihood / (likelihood + LIKELIHOOD_FLOOR) / len(rows)
+                value -= np.log(likelihood + LIKELIHOOD_FLOOR).sum() / len(rows)
                 gradient += terms.gradient(
-                    odds * (pull / total)[:, None] - right_odds * (pull / right)[:, None]
+                    odds * (weight / total)[:, None] - right_odds * (weight / right)[:, None]
                 )
             return float(value), gradient
 
@@ -99,8 +104,8 @@ class NearestRuns:
         best = minimize(loss, self.parameters, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
         return replace(self, parameters=best.x)
 
-    def _parts(self, rows: int) -> list[slice]:
-        step = PAIRS_AT_ONCE // (len(self.runs) + 1) + 1
+    def _batches(self, rows: int) -> list[slice]:
+        step = BATCH_PAIRS // (len(self.runs) + 1) + 1
         return [slice(first, first + step) for first in range(0, rows, step)]
 
 
@@ -130,14 +135,13 @@ class _Odds:
         self._in_rest += (self._rows**2 @ self._weights)[:, None]
         np.maximum(self._in_rest, 1, out=self._in_rest)
         self._logs = np.log(self._in_length), np.log(self._in_rest)
-        log_odds = (self._boundaries @ single[INNER:-3] + single[-3])[:, None] - self._exponents[
-            0
-        ] * self._logs[0]
+        from_boundaries = self._boundaries @ single[INNER:-3] + single[-3]
+        log_odds = from_boundaries[:, None] - self._exponents[0] * self._logs[0]
         log_odds -= self._exponents[1] * self._logs[1]
         self.odds = np.exp(np.clip(log_odds, -MAX_LOG_ODDS, MAX_LOG_ODDS, out=log_odds), out=log_odds)
 
     def gradient(self, by_log_odds: Features) -> Floats:
-        """By the parameters, of a loss whose gradient by each of the log odds is given."""
+        """Turns a loss's gradient by the log odds into its gradient by the parameters."""
         by_log_odds = by_log_odds.astype(np.float32, copy=False)
         by_distance = by_log_odds / self._in_rest
         squares = by_distance.sum(axis=1) @ self._rows**2 + by_distance.sum(axis=0) @ self._runs**2
@@ -146,6 +150,6 @@ class _Odds:
         by_weight[LENGTH] = -self._exponents[0] * np.vdot(by_log_odds, 1 - 1 / self._in_length)
         by_row = by_log_odds.sum(axis=1)
         by_exponent = -self._exponents * [np.vdot(by_log_odds, logs) for logs in self._logs]
-        return np.concatenate([by_weight, by_row @ self._boundaries, [by_row.sum()], by_exponent]).astype(
-            float
+        return np.concatenate(
+            [by_weight, by_row @ self._boundaries, [by_row.sum()], by_exponent], dtype=float
         )

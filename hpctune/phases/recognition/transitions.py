@@ -70,8 +70,9 @@ class TransitionFinder:
             (HIDDEN_UNITS,), batch_size=min(512, len(rows)), learning_rate_init=0.01, alpha=0.05, max_iter=12,
             random_state=seed,
         )  # fmt: skip
-        with warnings.catch_warnings(action="ignore"):  # it stops early on purpose
+        with warnings.catch_warnings(action="ignore"):  # It would warn of stopping early, which is meant.
             network.fit((rows - centre) / spread, is_transition)
+        # The standardisation is folded into the first layer, so that it need not be stored.
         hidden = network.coefs_[0] / spread[:, None]
         return cls(
             hidden,

@@ -11,7 +11,7 @@ from hpctune.phases.segmentation.merging import segment
 from hpctune.phases.series import Floats, Indices
 
 MIN_SIZE = 2
-MAX_RUPTURES_SAMPLES = 100_000  # their time grows with the square of a steady stretch
+MAX_RUPTURES_SAMPLES = 100_000  # Their time grows with the square of a steady stretch's length.
 
 
 def bic_penalty(watts: Floats) -> float:
@@ -40,7 +40,7 @@ def _from_ruptures(search: str, watts: Floats, **options: object) -> Indices:
 DETECTORS: dict[str, Callable[[Floats], Indices]] = {
     "merge": segment,
     "wild": wild_binary_segmentation,
-    "pelt": partial(_from_ruptures, "KernelCPD", kernel="linear"),  # PELT with the l2 cost, compiled
+    "pelt": partial(_from_ruptures, "KernelCPD", kernel="linear"),  # This is PELT with the l2 cost, in C.
     "binseg": partial(_from_ruptures, "Binseg", model="l2", jump=1),
     "bottomup": partial(_from_ruptures, "BottomUp", model="l2", jump=1),
 }

@@ -2,7 +2,7 @@
 
 Every sample starts as a segment. A boundary's *gain* is twice the Gaussian log-likelihood that it
 adds. Boundaries whose gain is under a rising threshold are dropped, so the threshold at which one
-goes is its *strength*. A boundary `b` lies between samples `b - 1` and `b`.
+goes is its *strength*.
 """
 
 from typing import Any
@@ -14,15 +14,15 @@ from hpctune.phases.series import Floats, Indices
 
 NOISE_BLOCK = 16  # samples over which the local noise is estimated
 THRESHOLD_GROWTH = 1.3
-# Times log(n). BIC charges 3 for a place, a level and a spread, which still lets noise through.
+# A boundary must gain this many times log(n). BIC would charge 3, which still lets noise through.
 PENALTY = 4.0
 MAX_AUTOCORRELATION = 0.9
 MIN_SEGMENT = 3
-COARSEST_METER = 0.1  # of the mean power; a larger step is a real change, not the meter's resolution
+COARSEST_METER = 0.1  # No meter's resolution is taken to be coarser than this share of the mean power.
 
 
 def prefix(values: NDArray[Any]) -> Floats:
-    """Sums of the first 0, 1, 2, ... values, along the first axis."""
+    """Prefix sums: those of the first 0, 1, 2, ... values, along the first axis."""
     sums = np.zeros((len(values) + 1, *values.shape[1:]))
     np.cumsum(values, axis=0, out=sums[1:])
     return sums
@@ -42,7 +42,7 @@ class GaussianCost:
         self._sums, self._squares, self._noise = prefix(centred), prefix(centred**2), prefix(noise)
 
     def mean(self, start: Indices, end: Indices) -> Floats:
-        """Relative to the whole trace's mean."""
+        """The mean power of each interval, less that of the whole trace."""
         return (self._sums[end] - self._sums[start]) / (end - start)
 
     def variance(self, start: Indices, end: Indices) -> Floats:
@@ -59,35 +59,28 @@ class GaussianCost:
         return cost
 
     def gains(self, edges: Indices) -> Floats:
-        """What each inner edge adds."""
+        """How far the cost would rise if each inner edge were dropped."""
         apart = self(edges[:-1], edges[1:])
         return self(edges[:-2], edges[2:]) - apart[:-1] - apart[1:]
 
-    def settle(self, edges: Indices) -> Indices:
+    def refine(self, edges: Indices) -> Indices:
         """Move each inner edge to the best place between its neighbours."""
         edges = edges.copy()
         for first in (1, 2):
             inner = np.arange(first, len(edges) - 1, 2)
             if len(inner):
-                before, after = edges[inner - 1], edges[inner + 1]
-                owner, split, offsets = ranges(before + 1, after)
-                costs = self(before[owner], split) + self(split, after[owner])
-                edges[inner] = split[first_minima(costs, owner, offsets)]
+                edges[inner] = self._best_splits(edges[inner - 1], edges[inner + 1])
         return edges
 
-
-def ranges(start: Indices, end: Indices) -> tuple[Indices, Indices, Indices]:
-    """Many `range(start, end)` laid end to end: each item's range, its value, and where ranges begin."""
-    counts = end - start
-    offsets = np.cumsum(counts) - counts
-    owner = np.repeat(np.arange(len(start)), counts)
-    return owner, np.arange(len(owner)) + (start - offsets)[owner], offsets
-
-
-def first_minima(values: Floats, owner: Indices, offsets: Indices) -> Indices:
-    """Where the least value of each of `ranges` lies."""
-    hits = np.flatnonzero(values == np.minimum.reduceat(values, offsets)[owner])
-    return hits[np.searchsorted(hits, offsets)]
+    def _best_splits(self, start: Indices, end: Indices) -> Indices:
+        """The cheapest place to cut each interval. All places of all intervals are costed in one array."""
+        counts = end - start - 1
+        offsets = np.cumsum(counts) - counts
+        interval = np.repeat(np.arange(len(start)), counts)
+        split = np.arange(len(interval)) + (start + 1 - offsets)[interval]
+        costs = self(start[interval], split) + self(split, end[interval])
+        cheapest = np.flatnonzero(costs == np.minimum.reduceat(costs, offsets)[interval])
+        return np.asarray(split[cheapest[np.searchsorted(cheapest, offsets)]])
 
 
 def _thin(cost: GaussianCost, edges: Indices, threshold: float, parity: int) -> Indices:
@@ -97,7 +90,7 @@ def _thin(cost: GaussianCost, edges: Indices, threshold: float, parity: int) -> 
     padded = np.concatenate([[np.inf], gains, [np.inf]])
     lowest = weak & (gains < padded[:-2]) & (gains < padded[2:])
     beside_lowest = np.convolve(lowest, [True, False, True])[1:-1]
-    weak[parity::2] = False  # ties and slopes have no lowest, so they go by turns
+    weak[parity::2] = False  # Ties and slopes have no local minimum, so every other edge is spared.
     return np.delete(edges, np.flatnonzero(lowest | (weak & ~beside_lowest)) + 1)
 
 
@@ -105,13 +98,13 @@ def rank_boundaries(cost: GaussianCost, samples: int) -> Floats:
     """The strength of each boundary from 0 to `samples`. The two ends are infinitely strong."""
     strength = np.zeros(samples + 1)
     edges = np.arange(samples + 1)
-    threshold, turn = 1.0, 0
+    threshold, sweep = 1.0, 0
     while len(edges) > 2:
-        edges = _thin(cost, edges, threshold, turn % 2)
+        edges = _thin(cost, edges, threshold, sweep % 2)
         strength[edges] = threshold
-        turn += 1
-        if turn % 4 == 0 and 6 < threshold < 1000:
-            edges = cost.settle(edges)
+        sweep += 1
+        if sweep % 4 == 0 and 6 < threshold < 1000:
+            edges = cost.refine(edges)
             strength[edges] = threshold
         threshold *= THRESHOLD_GROWTH
     strength[[0, -1]] = np.inf
@@ -120,11 +113,11 @@ def rank_boundaries(cost: GaussianCost, samples: int) -> Floats:
 
 def _prune(cost: GaussianCost, edges: Indices, threshold: float, penalty: float) -> Indices:
     """Thin, from `threshold` upwards, until every edge left pays the penalty."""
-    turn = 0
+    sweep = 0
     while len(edges) > 2 and (threshold < penalty or cost.gains(edges).min() < penalty):
-        edges = _thin(cost, edges, min(threshold, penalty), turn % 2)
+        edges = _thin(cost, edges, min(threshold, penalty), sweep % 2)
         threshold *= THRESHOLD_GROWTH
-        turn += 1
+        sweep += 1
     return edges
 
 
@@ -137,14 +130,14 @@ def _noise_inflation(cost: GaussianCost, watts: Floats, edges: Indices) -> float
     return float((1 + correlation) / (1 - correlation))
 
 
-def _absorb_slivers(cost: GaussianCost, edges: Indices) -> Indices:
+def _merge_short_segments(cost: GaussianCost, edges: Indices) -> Indices:
     """A spike, or the samples half-way up a step, join the neighbour nearer in level."""
     while len(edges) > 2:
-        slivers = np.flatnonzero(np.diff(edges) < MIN_SEGMENT)
-        if not len(slivers):
+        short = np.flatnonzero(np.diff(edges) < MIN_SEGMENT)
+        if not len(short):
             break
         jumps = np.concatenate([[np.inf], np.abs(np.diff(cost.mean(edges[:-1], edges[1:]))), [np.inf]])
-        edges = np.delete(edges, slivers + (jumps[slivers + 1] < jumps[slivers]))
+        edges = np.delete(edges, np.where(jumps[short + 1] < jumps[short], short + 1, short))
     return edges
 
 
@@ -152,10 +145,10 @@ def segment(watts: Floats) -> Indices:
     """The edges of the trace's steady stretches, both ends included. It needs no tuning."""
     cost = GaussianCost(watts)
     base = PENALTY * np.log(max(len(watts), 100))
-    edges = cost.settle(_prune(cost, np.arange(len(watts) + 1), 1.0, base / 2))
+    edges = cost.refine(_prune(cost, np.arange(len(watts) + 1), 1.0, base / 2))
     edges = _prune(cost, edges, base / 2, base)
     penalty = base
     # Cuts made in slow noise hide its autocorrelation, so the estimate grows as they go.
     while (wanted := base * _noise_inflation(cost, watts, edges)) > 1.1 * penalty:
         edges, penalty = _prune(cost, edges, penalty, wanted), wanted
-    return _prune(cost, _absorb_slivers(cost, cost.settle(edges)), penalty, penalty)
+    return _prune(cost, _merge_short_segments(cost, cost.refine(edges)), penalty, penalty)

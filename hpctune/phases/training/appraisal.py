@@ -9,7 +9,7 @@ from msgspec import Struct
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.recognition.recogniser import Recogniser
 from hpctune.phases.table import IDLE
-from hpctune.phases.training.runs import REPEAT_LENGTH_OCTAVES, REPEAT_LEVEL_OCTAVES
+from hpctune.phases.training.kernel_runs import REPEAT_LENGTH_OCTAVES, REPEAT_LEVEL_OCTAVES
 
 ENOUGH_RUNS = 3
 MISTAKEN_SHARE = 0.3
@@ -29,12 +29,13 @@ class Appraisal(Struct, frozen=True):
 
 
 def appraise(model: PhaseModel) -> Appraisal:
-    notices = _thin_data(model)
+    notices = _data_warnings(model)
     recogniser = model.recogniser
     if not (isinstance(recogniser, Recogniser) and recogniser.held_out.any(axis=(1, 2)).all()):
         return Appraisal(None, notices)
-    logged = recogniser.held_out[0]
-    shares = logged / np.maximum(logged.sum(axis=1, keepdims=True), 1) * (1 - np.eye(len(logged)))
+    confusions = recogniser.held_out[0]
+    shares = confusions / np.maximum(confusions.sum(axis=1, keepdims=True), 1)
+    np.fill_diagonal(shares, 0)
     mistaken = [
         f"{model.labels[kernel]} for {model.labels[shares[kernel].argmax()]}"
         for kernel in np.argsort(-shares.max(axis=1))
@@ -45,8 +46,8 @@ def appraise(model: PhaseModel) -> Appraisal:
     return Appraisal(HeldOut(*(float(np.trace(each) / each.sum()) for each in recogniser.held_out)), notices)
 
 
-def _thin_data(model: PhaseModel) -> list[str]:
-    """The visits of one recording, and the nodes of one job, make one run."""
+def _data_warnings(model: PhaseModel) -> list[str]:
+    """Warns of too few or too similar runs. All visits in one recording or job count as one run."""
     visits: dict[str, dict[str, list[tuple[float, int]]]] = defaultdict(lambda: defaultdict(list))
     for example in model.data.examples:
         for span in example.kernels:

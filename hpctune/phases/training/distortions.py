@@ -1,11 +1,11 @@
-"""What a kernel's power might look like with another input, clock or core count."""
+"""Data augmentation: what a kernel's power might look like with another input, clock or core count."""
 
 import numpy as np
 
 from hpctune.phases.series import Floats
 
-LENGTH_OCTAVES = 1.25  # copies are from 0.42 to 2.4 times as long
-ENDS_SHARE = 0.1  # of a kernel at each end: its start-up and its wind-down
+LENGTH_OCTAVES = 1.25  # Copies are from 0.42 to 2.4 times as long.
+ENDS_SHARE = 0.1  # This share at each end of a run is taken for its start-up and its wind-down.
 
 
 def stretch(watts: Floats, factor: float) -> Floats:

@@ -17,7 +17,7 @@ MAX_KERNELS = 500
 
 
 class Recording(NamedTuple):
-    """A trace as it was logged, with a label for each sample; an empty label is none."""
+    """A trace as it was logged, with a label for each sample; an empty label means that it has none."""
 
     name: str
     series: PowerTrace
@@ -26,7 +26,7 @@ class Recording(NamedTuple):
 
 
 class Example(NamedTuple):
-    """A regular trace. Its spans cover it, and those with an empty label teach nothing."""
+    """An evenly sampled trace. Its spans cover it, and those with an empty label teach nothing."""
 
     name: str
     watts: Floats
@@ -55,7 +55,7 @@ class ExampleSet:
                 "no sample has both a power and a label: give labelled traces or metered runs."
             )
         period_s = period_s or float(np.median([recording.series.period_s for recording in recordings]))
-        found = cls([_regular(recording, period_s) for recording in recordings], period_s, simulated)
+        found = cls([_resampled(recording, period_s) for recording in recordings], period_s, simulated)
         if len(found.labels) > MAX_KERNELS:
             raise HpctuneError(
                 f"there are over {MAX_KERNELS} labels: label kernels, not single runs or samples."
@@ -86,9 +86,9 @@ def sample_labels(spans: Sequence[Span]) -> NDArray[Any]:
     )
 
 
-def _regular(recording: Recording, period_s: float) -> Example:
-    watts, sample = recording.series.regular(period_s)
+def _resampled(recording: Recording, period_s: float) -> Example:
+    watts, sample = recording.series.resample(period_s)
     labels = recording.labels[sample]
-    edges = run_edges(np.cumsum(np.append(False, labels[1:] != labels[:-1]))).tolist()
+    edges = run_edges(labels).tolist()
     spans = [Span(start, end, str(labels[start])) for start, end in pairwise(edges)]
     return Example(recording.name, watts, spans, recording.machine)

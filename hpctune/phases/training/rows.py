@@ -1,6 +1,5 @@
 """Draws training rows from joined traces: boundaries and intervals, both right and wrong."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,10 @@ from hpctune.phases.recognition.candidates import Candidates
 from hpctune.phases.recognition.features import TraceFeatures
 from hpctune.phases.recognition.forest import Features
 from hpctune.phases.series import Floats, Indices
-from hpctune.phases.training.runs import JoinedTrace, Runs
+from hpctune.phases.training.kernel_runs import JoinedTrace, KernelRuns
 
 EXACT_ROWS, CLOSE_ROWS, WRONG_ROWS, TRANSITION_ROWS = 300, 400, 1500, 400  # from each joined trace
-MISFIT_SCALE = 0.03  # an interval is less of an example for each such share by which its ends are off
+MISFIT_SCALE = 0.03  # An interval's weight falls by a factor e when its ends are off by this share.
 
 
 class Intervals(NamedTuple):
@@ -24,15 +23,13 @@ class Intervals(NamedTuple):
     is_whole: NDArray[np.bool_]
     is_distorted: NDArray[np.bool_]
 
-    @classmethod
-    def stack(cls, parts: Sequence["Intervals"]) -> "Intervals":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
-
     def where(self, chosen: np.ndarray | slice) -> "Intervals":
         return Intervals._make(column[chosen] for column in self)
 
 
-def draw_boundaries(joined: JoinedTrace, strength: Floats, runs: Runs) -> tuple[Indices, NDArray[np.bool_]]:
+def draw_boundaries(
+    joined: JoinedTrace, strength: Floats, runs: KernelRuns
+) -> tuple[Indices, NDArray[np.bool_]]:
     """Boundaries, and whether each is a transition: true ones, near misses, sharp changes and any others."""
     random, count = runs.random, runs.scaled(TRANSITION_ROWS)
     transitions = random.choice(joined.edges[1:-1] if len(joined.edges) > 2 else joined.edges, count)
@@ -46,7 +43,7 @@ def draw_boundaries(joined: JoinedTrace, strength: Floats, runs: Runs) -> tuple[
 
 
 def draw_intervals(
-    joined: JoinedTrace, trace: TraceFeatures, candidates: Candidates, runs: Runs
+    joined: JoinedTrace, trace: TraceFeatures, candidates: Candidates, runs: KernelRuns
 ) -> Intervals:
     """Whole runs, candidates that nearly match one, and candidates that cut or straddle runs."""
     edges, lengths = joined.edges, np.diff(joined.edges)
@@ -64,6 +61,7 @@ def draw_intervals(
         )
 
     count = runs.scaled(EXACT_ROWS)
+    # Systematic sampling draws each run in proportion to its importance, with little variance.
     exact = np.searchsorted(np.cumsum(importance), (np.arange(count) + runs.random.random()) / count)
     exact = np.minimum(exact, len(lengths) - 1)
     close = draw(closeness**2, CLOSE_ROWS)

@@ -1,5 +1,6 @@
-"""The runs that a model learns from, and the ways to join them into traces."""
+"""The runs of kernels that a model learns from, and the ways to join them into traces."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ from hpctune.phases.training.examples import Example
 
 NO_KERNEL = -1
 MAX_LOGGED_SAMPLES, MAX_DISTORTED_SAMPLES = 150_000, 40_000  # in one joined trace
-# The order of the runs in each joined trace: as logged, and distorted. Neighbours of like power are hardest.
+# Each word makes one joined trace, and says how its runs are ordered. The first group is left as logged, and
+# the second is distorted. Ordering by level gives neighbours of similar power, which are hardest to split.
 ORDERS_OF_SINGLE_TRACES = ("logged", "level", "random"), ("random", "level")
 ORDERS_OF_RECORDINGS = ("logged", "logged", "level"), ("logged", "logged", "logged")
-DISTORTED_RUNS = 200  # in one joined trace; a smaller set is gone through several times
+DISTORTED_RUNS = 200  # A joined trace gets this many, so a smaller set is used several times.
 MAX_PASSES = 12
 # A copy's power is scaled by up to about as much as each kernel's runs differ, and seldom by much more.
 MIN_GAIN_OCTAVES, RARE_GAIN_OCTAVES = 0.01, 0.3
@@ -35,7 +37,7 @@ class JoinedTrace(NamedTuple):
         return cls(np.concatenate(traces), np.cumsum([0, *map(len, traces)]), run, distorted)
 
 
-class Runs:
+class KernelRuns:
     """Every span of every example. Those without a label serve only as neighbours of the others."""
 
     def __init__(self, examples: Sequence[Example], labels: Sequence[str], seed: int) -> None:
@@ -53,10 +55,10 @@ class Runs:
         self._level_spread = np.median([self.level[self.kernel == code].std() for code in codes.values()])
 
     def scaled(self, count: int) -> int:
-        """A number of rows or trees that is meant for 200 runs. More runs have more to teach."""
+        """Scales a number of rows or trees that suits 200 runs to the number of runs that there are."""
         return round(count * float(np.clip(np.sqrt(len(self.watts) / 200), 0.8, 1.7)))
 
-    def some_of_each(self, total: int) -> Indices:
+    def stratified_sample(self, total: int) -> Indices:
         """At most `total` labelled runs, taken from each kernel in turn."""
         turn = np.zeros(len(self.kernel))
         for kernel in range(self.kernels):
@@ -80,7 +82,7 @@ class Runs:
         for by in as_logged:
             order = self._limited(self._ordered(by), MAX_LOGGED_SAMPLES)
             yield JoinedTrace.of([self.watts[index] for index in order], order)
-        passes = min(-(-DISTORTED_RUNS // len(self.watts)), MAX_PASSES)
+        passes = min(math.ceil(DISTORTED_RUNS / len(self.watts)), MAX_PASSES)
         samples = self.scaled(MAX_DISTORTED_SAMPLES) // passes
         for by in as_distorted:
             orders = [self._limited(self._ordered(by), samples) for _ in range(passes)]
@@ -88,6 +90,7 @@ class Runs:
             yield JoinedTrace.of(copies, np.concatenate(orders), distorted=True)
 
     def gain_octaves(self, count: int) -> Floats:
+        """Random factors for the power of copies, as logarithms to base 2."""
         usual = max(self._level_spread / 2, MIN_GAIN_OCTAVES)
         spread = self.random.choice([0, usual, max(usual, RARE_GAIN_OCTAVES)], count, p=[0.35, 0.5, 0.15])
         return self.random.normal(0, spread)
@@ -95,7 +98,8 @@ class Runs:
     def _ordered(self, by: str) -> Indices:
         count = len(self.watts)
         if by == "level":
-            return np.argsort(np.argsort(np.argsort(self.level)) + self.random.normal(0, count / 20, count))
+            rank = np.argsort(np.argsort(self.level))
+            return np.argsort(rank + self.random.normal(0, count / 20, count))
         return np.arange(count) if by == "logged" else self.random.permutation(count)
 
     def _limited(self, order: Indices, samples: int) -> Indices:
@@ -107,7 +111,7 @@ class Runs:
         return order[: max(np.searchsorted(np.cumsum(self.length[order]), samples), 2)]
 
     def _copies(self, order: Indices) -> list[Floats]:
-        """Copies at other lengths and levels. A recording's runs stay in proportion, as under a clock."""
+        """Copies at other lengths and levels. A recording's runs share one gain, as they share a clock."""
         gains = 2 ** self.gain_octaves(self.recording.max() + 1)[self.recording[order]]
         copies = [at_another_length(self.watts[index], self.random) for index in order]
         return [

@@ -7,15 +7,15 @@ from hpctune.phases.recognition.features import LENGTH, LEVELS, TEXTURE, with_le
 from hpctune.phases.recognition.forest import Features, Forest
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.training.distortions import LENGTH_OCTAVES
+from hpctune.phases.training.kernel_runs import REPEAT_LENGTH_OCTAVES, REPEAT_LEVEL_OCTAVES, KernelRuns
 from hpctune.phases.training.rows import Intervals
-from hpctune.phases.training.runs import REPEAT_LENGTH_OCTAVES, REPEAT_LEVEL_OCTAVES, Runs
 
 COPIES_PER_ROW = 0.5
-FOLDS, TREES_A_FOLD, TESTED_ROWS = 5, 12, 800
+FOLDS, TREES_PER_FOLD, TESTED_ROWS = 5, 12, 800
 
 
-def train_names(runs: Runs, rows: Features, run: Indices, trees: int, seed: int) -> Forest:
-    """Trees that name whole runs. Copies of the rows at other levels and lengths make them heed the shape."""
+def train_naming_trees(runs: KernelRuns, rows: Features, run: Indices, trees: int, seed: int) -> Forest:
+    """Trees that name whole runs. Copies at other levels and lengths teach them to rely on the shape."""
     if runs.are_recordings:
         rows, run = _with_runs_between(runs, rows, run)
     copied = runs.random.integers(len(rows), size=round(COPIES_PER_ROW * len(rows)))
@@ -29,7 +29,7 @@ def train_names(runs: Runs, rows: Features, run: Indices, trees: int, seed: int)
     return Forest.from_sklearn(forest.fit(features, runs.kernel[np.append(run, run[copied])]))
 
 
-def _with_runs_between(runs: Runs, rows: Features, run: Indices) -> tuple[Features, Indices]:
+def _with_runs_between(runs: KernelRuns, rows: Features, run: Indices) -> tuple[Features, Indices]:
     """Adds a blend of each row with another of its kernel. Recordings are few, so most clocks are missing."""
     order = np.argsort(runs.kernel[run], kind="stable")
     partner = np.lexsort((runs.random.random(len(run)), runs.kernel[run]))
@@ -37,15 +37,15 @@ def _with_runs_between(runs: Runs, rows: Features, run: Indices) -> tuple[Featur
     return np.vstack([rows, share * rows[order] + (1 - share) * rows[partner]]), np.append(run, run[order])
 
 
-def held_out_confusions(runs: Runs, whole_runs: Intervals) -> Floats:
-    """Weighted counts by (as logged or distorted, kernel, answer), from trees that never saw the run."""
+def held_out_confusions(runs: KernelRuns, whole_runs: Intervals) -> Floats:
+    """Cross-validates the trees. Gives confusion matrices for the runs as logged, and as distorted."""
     rows, run, _, is_distorted = whole_runs.where(slice(runs.scaled(TESTED_ROWS)))
     tested, place = np.unique(run, return_inverse=True)
     fold = _folds(runs, tested)[place]
     counts = np.zeros((2, runs.kernels, runs.kernels))
     for index in np.unique(fold[fold >= 0]):
         held = fold == index
-        names = train_names(runs, rows[~held], run[~held], TREES_A_FOLD, int(index))
+        names = train_naming_trees(runs, rows[~held], run[~held], TREES_PER_FOLD, int(index))
         answer = names.votes(with_length_at_level(rows[held]), runs.kernels).argmax(axis=1)
         # Rows were drawn by the root of the length, so this weight makes every sample count alike.
         weight = np.sqrt(runs.length[run[held]])
@@ -53,10 +53,10 @@ def held_out_confusions(runs: Runs, whole_runs: Intervals) -> Floats:
     return counts
 
 
-def _folds(runs: Runs, tested: Indices) -> Indices:
-    """Each kernel's configurations are dealt in turn; failing that its recordings, and then its runs.
+def _folds(runs: KernelRuns, tested: Indices) -> Indices:
+    """Deals each kernel's configurations into folds, so that a run is never tested beside its repeats.
 
-    A kernel with a single run is in no fold.
+    With one configuration its recordings are dealt, or else its runs. A kernel with one run is in no fold.
     """
     fold = np.full(len(tested), -1)
     for kernel in np.unique(runs.kernel[tested]):
@@ -74,7 +74,7 @@ def _folds(runs: Runs, tested: Indices) -> Indices:
     return fold
 
 
-def _first_repeats(runs: Runs, own: Indices) -> Indices:
+def _first_repeats(runs: KernelRuns, own: Indices) -> Indices:
     """For each of one kernel's runs, the first of them that it repeats; perhaps itself."""
     place = np.column_stack(
         [runs.level[own] / REPEAT_LEVEL_OCTAVES, np.log2(runs.length[own]) / REPEAT_LENGTH_OCTAVES]
