@@ -1,4 +1,4 @@
-"""Gathers one series from the pieces of a log, and averages it down when asked to make room."""
+"""Collects one series from the pieces of a log, and averages it into bins if the log is long."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctune.model.errors import HpctuneError
-from hpctune.phases.series import Floats, Indices, hold_times
-from hpctune.power_logs.samples import Rows, Samples
+from hpctune.phases.series import Floats, Indices, concatenate_fields, hold_times
+from hpctune.power_logs.samples import Rows, SampleReader
 
-MIN_ROWS = 100  # a series with fewer tells too little of its period and its glitches
+MIN_ROWS = 100  # Fewer rows are not binned yet: they say too little about the period and the glitches.
 
 
 class Averaged(NamedTuple):
@@ -64,8 +64,8 @@ class _Totals:
 
 
 class SeriesBuffer:
-    def __init__(self, samples: Samples, column: str) -> None:
-        self._samples, self._column = samples, column
+    def __init__(self, reader: SampleReader, column: str) -> None:
+        self._reader, self._column = reader, column
         self._waiting: list[Rows] = []
         self._bins: _Bins | None = None
         self._origin_s = self._period_s = 0.0
@@ -80,7 +80,7 @@ class SeriesBuffer:
 
     @property
     def bin_count(self) -> int:
-        """With those that the waiting rows will add, once it has any."""
+        """The number of bins once the waiting rows are in them, or 0 if binning has not begun."""
         return len(self._bins.number) + (self._waiting_rows >> self._halvings) if self._bins else 0
 
     @property
@@ -94,7 +94,7 @@ class SeriesBuffer:
         for time_s, watts, _ in self._take_power():
             read = ~np.isnan(watts)
             self._totals.missing += len(read) - int(read.sum())
-            if len(read) and read.all():  # with no copy
+            if len(read) and read.all():  # This usual case needs no copy.
                 self._add_to_bins(time_s, watts)
             elif read.any():
                 self._add_to_bins(time_s[read], watts[read])
@@ -106,10 +106,10 @@ class SeriesBuffer:
 
     def finish(self) -> AveragedSeries:
         if self._bins is None:
-            parts = self._take_power()
-            return (
-                AveragedSeries(*Rows.joined(parts)[:2]) if parts else AveragedSeries(np.empty(0), np.empty(0))
-            )
+            if not (parts := self._take_power()):
+                return AveragedSeries(np.empty(0), np.empty(0))
+            rows = concatenate_fields(parts)
+            return AveragedSeries(rows.time_s, rows.readings)
         self.fill_bins()
         (_, first_s, held_s, energy_j), totals = self._bins, self._totals
         # Rows that came out of order were each held until the next one of their own piece.
@@ -122,14 +122,14 @@ class SeriesBuffer:
     def _take_power(self) -> list[Rows]:
         if not self._waiting:
             return []
-        rows, self._waiting, self._waiting_rows = Rows.joined(self._waiting), [], 0
+        rows, self._waiting, self._waiting_rows = concatenate_fields(self._waiting), [], 0
         self._totals.rows += len(rows.time_s)
-        rows = self._samples.ordered(rows, self._totals.rows - len(rows.time_s))
+        rows = self._reader.ordered(rows, self._totals.rows - len(rows.time_s))
         if not len(rows.time_s):
             return []
-        self._energy_kind = self._energy_kind or self._samples.energy_kind(rows, self._column)
+        self._energy_kind = self._energy_kind or self._reader.energy_kind(rows, self._column)
         parts = self._with_neighbours(rows) if self._energy_kind else [rows]
-        return [self._samples.as_power(part, self._energy_kind) for part in parts]
+        return [self._reader.as_power(part, self._energy_kind) for part in parts]
 
     def _with_neighbours(self, rows: Rows) -> list[Rows]:
         """Power comes from a row of energy and the one before it, which may have been in another piece."""
@@ -141,10 +141,10 @@ class SeriesBuffer:
                     f"the rows of {self._column!r} in this long log are out of order: sort them by time."
                 )
             parts = [
-                Rows.joined([rows.at(slice(before)), ends.at(slice(1))]),
-                Rows.joined([ends.at(slice(1, 2)), rows.at(slice(after, None))]),
+                concatenate_fields([rows.at(slice(before)), ends.at(slice(1))]),
+                concatenate_fields([ends.at(slice(1, 2)), rows.at(slice(after, None))]),
             ]
-        self._ends = Rows.joined([parts[0].at(slice(1)), parts[-1].at(slice(-1, None))])
+        self._ends = concatenate_fields([parts[0].at(slice(1)), parts[-1].at(slice(-1, None))])
         return parts
 
     def _add_to_bins(self, time_s: Floats, watts: Floats) -> None:
@@ -153,20 +153,20 @@ class SeriesBuffer:
             self._period_s, self._origin_s = period_s, time_s[0]
         elif len(time_s) == 1:
             held_s = np.array([self._period_s])
-        # A whole number of samples to each bin, or the ripple would beat against the steps.
+        # Each bin gets a whole number of samples. Otherwise the power's ripple would beat against the bins.
         steps = np.clip(np.rint((time_s - self._origin_s) / self._period_s), -(2.0**62), 2.0**62)
         bins = _Bins(steps.astype(np.intp) >> self._halvings, time_s, held_s, watts * held_s).merged()
         if self._bins:
-            bins = _Bins._make(map(np.concatenate, zip(self._bins, bins, strict=True))).merged()
+            bins = concatenate_fields([self._bins, bins]).merged()
         self._bins = bins
         self._totals.samples += len(watts)
         self._totals.sum_w += float(watts.sum())
         self._totals.last_s = max(self._totals.last_s, float(time_s[-1]))
 
 
-def make_room(buffers: list[SeriesBuffer], max_samples: int, longest_step_s: float) -> None:
+def compact(buffers: list[SeriesBuffer], max_samples: int, longest_step_s: float) -> None:
     """Move the waiting rows into no more than so many bins, unless their steps would get too long."""
-    _halve_the_longest(buffers, max_samples, longest_step_s)  # first, so that memory has no peak
+    _halve_the_longest(buffers, max_samples, longest_step_s)  # Halving first keeps the peak of memory low.
     for buffer in buffers:
         buffer.fill_bins()
     _halve_the_longest(buffers, max_samples, longest_step_s)

@@ -40,8 +40,10 @@ def decimal_marks(columns: Iterable["pd.Series[str]"]) -> set[str]:
     marks = set()
     for cells in columns:
         with_point, with_comma = (cells.str.fullmatch(number_pattern(mark)) for mark in ".,")
-        marks |= {"."} if (with_point & ~with_comma).any() else set()
-        marks |= {","} if (with_comma & ~with_point).any() else set()
+        if (with_point & ~with_comma).any():
+            marks.add(".")
+        if (with_comma & ~with_point).any():
+            marks.add(",")
     return marks
 
 

@@ -28,7 +28,7 @@ FOOTER_LINES = 200
 
 TEXT = pd.StringDtype("pyarrow")
 
-_VALUE = re.compile(rf"(?!\d+\.\d+\.\d+\.\d){VALUE}")  # a node's address is a name
+_VALUE = re.compile(rf"(?!\d+\.\d+\.\d+\.\d){VALUE}")  # An IP address is a name, and no value.
 _ANNOTATION = re.compile(r'"?#(?:group|datatype|default)"?[,;\t|].*', re.IGNORECASE)
 _COMMENT = re.compile(rf"^(#( .*)?|```.*|{_ANNOTATION.pattern})$", re.MULTILINE | re.IGNORECASE)
 _OTHER_UNITS = (
@@ -56,7 +56,7 @@ class _Layout(NamedTuple):
     fit: tuple[bool, bool, bool]
     separator: str
     header: list[str]
-    header_line: int  # counted from 0; it is the body's first where there is no header
+    header_line: int  # Lines count from 0. With no header, this is the body's first line.
     body_line: int
     width: int
 
@@ -91,7 +91,7 @@ class DelimitedReader:
     def _find_table(self, text: str) -> tuple[str, str]:
         """The title, and the text below the header."""
         head = [line.strip(" ") for line in _without_annotations(text.split("\n", HEAD_LINES)[:HEAD_LINES])]
-        if self._section_header:  # a later section may have more columns
+        if self._section_header:  # A later section may have more columns.
             later = [number for number, line in enumerate(head) if self._section_header.match(line)][1:]
             head = head[: min(later, default=len(head))]
         layout = max((_layout(head, separator) for separator in SEPARATORS), key=lambda found: found.fit)
@@ -105,7 +105,8 @@ class DelimitedReader:
     def _sections(self, text: str) -> Iterator[str]:
         """The text between one header and the next that differs from it, with the layout set for it."""
         start = 0
-        for found in self._section_header.finditer(text) if self._section_header else ():
+        headers = self._section_header.finditer(text) if self._section_header else ()
+        for found in headers:
             if self._layout and found[0] not in self._header_lines:
                 yield text[start : found.start()]
                 header = _fields(found[0], self._layout.separator)
@@ -128,7 +129,7 @@ class DelimitedReader:
                 rows.pop()
             text = "\n".join(rows)
         columns = [pc.utf8_trim_whitespace(cells) for cells in _split(text, separator, self._layout.width)]
-        frame = _tidied(columns, header, self._layout.width, self._next_line, self._file_name)
+        frame = _as_frame(columns, header, self._layout.width, self._next_line, self._file_name)
         self._next_line += lines
         return frame
 
@@ -150,9 +151,9 @@ def _split(text: str, separator: str, width: int) -> list[Any]:
                 pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
             )
-            if len(table) == text.removesuffix("\n").count("\n") + 1:  # else a quote was left open
+            if len(table) == text.removesuffix("\n").count("\n") + 1:  # If not, a quote was left open.
                 return list(table.columns)
-    # A made-up header with one spare column, and a blank row, so that a long row is never taken for an index.
+    # A made-up header with a spare column, and a blank row, keep pandas from taking a long row for an index.
     top = separator.join(map(str, range(width + 1))) + "\n\n"
     frame = pd.read_csv(
         io.BytesIO((top + text).encode()),
@@ -166,6 +167,7 @@ def _split(text: str, separator: str, width: int) -> list[Any]:
 
 
 def _layout(head: list[str], separator: str) -> _Layout:
+    """Finds the header and the body, supposing this separator. Values are cells that begin with a digit."""
     rows = [_fields(line.lstrip("# ") if separator == " " else line, separator) for line in head]
     values = [sum(bool(_VALUE.match(cell)) for cell in row) for row in rows]
     words = [
@@ -187,12 +189,8 @@ def _layout(head: list[str], separator: str) -> _Layout:
     if line - 1 in headers and _is_units(rows[line]) and not _is_units(rows[line - 1]):
         line -= 1
     header, body_line = [name.lstrip("# ") for name in rows[line]], line + 1
-    if body_line < first_data and _is_units(units := rows[body_line]):
-        units = [unit.strip("#[]() ") for unit in units]
-        if separator == " " and len(units) != len(header):  # some have none, so which is whose is lost
-            units = []
-        units += [""] * len(header)
-        header = [f"{name} [{unit}]" if unit else name for name, unit in zip(header, units, strict=False)]
+    if body_line < first_data and _is_units(rows[body_line]):
+        header = _with_units(header, rows[body_line], separator)
         body_line += 1
     if separator == " " and len(header) == width - 1 and first_data < len(rows):
         header = _with_split_field(header, rows[first_data])
@@ -200,6 +198,13 @@ def _layout(head: list[str], separator: str) -> _Layout:
     return _Layout(
         (width > 1, agrees, is_mostly_data), separator, header, line, body_line, max(width, len(header))
     )
+
+
+def _with_units(header: list[str], row: list[str], separator: str) -> list[str]:
+    if separator == " " and len(row) != len(header):  # Some columns have no unit, and spaces hide which.
+        return header
+    units = [unit.strip("#[]() ") for unit in row] + [""] * len(header)
+    return [f"{name} [{unit}]" if unit else name for name, unit in zip(header, units, strict=False)]
 
 
 def _with_split_field(header: list[str], row: list[str]) -> list[str]:
@@ -221,7 +226,7 @@ def _is_units(row: list[str]) -> bool:
     return bool(filled) and 2 * len(known) > len(filled)
 
 
-def _tidied(
+def _as_frame(
     columns: list[Any], header: list[str], width: int, first_line: int, file_name: str
 ) -> pd.DataFrame:
     def differs(cells: list[Any], texts: list[str]) -> NDArray[np.bool_]:
@@ -234,7 +239,7 @@ def _tidied(
         return found
 
     keep = differs(columns, [""] * len(columns))
-    if header:  # logs that were appended to repeat it
+    if header:  # A log that was appended to repeats its header.
         keep &= differs(columns, header)
     width = len(header) or width
     overlong = keep & differs(columns[width:], [""] * len(columns))

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from hpctune.phases.series import MAX_WATTS, Floats
 
-JUMP = 10.0  # times the highest of the other readings
-LARGEST_DEVICE_W = 1500.0  # one GPU may leap from idle to anything below this...
-SMALL_DEVICE_JUMP = 200.0  # ...but not by this factor
+JUMP = 10.0  # A glitch is at least this many times as high as any other reading.
+# One GPU may leap from idle to anything below this power, but not by more than this factor.
+LARGEST_DEVICE_W, SMALL_DEVICE_JUMP = 1500.0, 200.0
 MAX_BRIEF_SAMPLES = 3
-REPEATED_JUMP = 50.0  # for one number that is repeated for longer
-ABSURD_W = 1e9  # such a number is left out even where it is the series' commonest
+REPEATED_JUMP = 50.0  # One number that is repeated for longer must be this many times as high.
+ABSURD_W = 1e9  # A number above this is left out even if it is the series' commonest.
 MAX_NAMED = 3
 
 
@@ -27,8 +27,8 @@ def impossible(watts: Floats) -> NDArray[np.bool_]:
         highest_w, next_w = levels[below], levels[below + 1]
         is_minority = 2 * (below + 1) > len(levels)
         is_too_high = next_w > LARGEST_DEVICE_W or (highest_w >= 1 and next_w > SMALL_DEVICE_JUMP * highest_w)
-        is_mark = next_w == levels[-1] > ABSURD_W
-        if ((is_minority and is_too_high) or is_mark) and not _is_a_load(watts, highest_w):
+        is_sentinel = next_w == levels[-1] > ABSURD_W
+        if ((is_minority and is_too_high) or is_sentinel) and not _is_a_load(watts, highest_w):
             return np.asarray(watts > highest_w)
     return found
 

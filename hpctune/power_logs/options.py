@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hpctune.model.errors import HpctuneError
 
-# Seconds, watts and joules in each unit.
+# These give each unit in seconds, watts or joules.
 TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}
 POWER_UNITS = {"W": 1.0, "mW": 1e-3, "uW": 1e-6, "kW": 1e3, "MW": 1e6}
 ENERGY_UNITS = {
@@ -37,7 +37,7 @@ def unit_named(word: str, units: dict[str, float]) -> str | None:
 
 @dataclass(frozen=True)
 class LogOptions:
-    """Each is needed only where the file leaves the matter open."""
+    """Each option is needed only where the file is ambiguous."""
 
     time_column: str | None = None
     power_column: str | None = None
@@ -71,3 +71,6 @@ class LogOptions:
         for condition in self.where:
             if "=" not in condition:
                 raise HpctuneError(f"--where cannot be {condition!r}: write it as COLUMN=VALUE.")
+
+
+NO_OPTIONS = LogOptions()

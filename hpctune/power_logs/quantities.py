@@ -26,7 +26,7 @@ _KNOWN_UNITS = {"DCGM_FI_DEV_POWER_USAGE": "W", "DCGM_FI_DEV_TOTAL_ENERGY_CONSUM
 
 
 class Quantity(IntEnum):
-    """Where a table holds several, only the highest is read."""
+    """Where a table holds several quantities, only the last in this order is read."""
 
     OTHER = 0
     UNKNOWN = 1

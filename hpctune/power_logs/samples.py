@@ -14,7 +14,7 @@ from hpctune.power_logs import columns, glitches
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.quantities import Quantity
 from hpctune.power_logs.summer_time import SummerTime
-from hpctune.power_logs.table import Table, listed
+from hpctune.power_logs.table import Table, quoted_list
 from hpctune.power_logs.times import read_seconds
 from hpctune.power_logs.units import read_scaled
 
@@ -32,10 +32,6 @@ class Rows(NamedTuple):
     def at(self, index: Indices | slice) -> "Rows":
         return Rows(self.time_s[index], self.readings[index], self.lines[index])
 
-    @classmethod
-    def joined(cls, parts: Iterable["Rows"]) -> "Rows":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
-
 
 def is_simulated(table: Table) -> bool:
     """A run's `simulated` column still counts once its power has been saved in another format."""
@@ -45,12 +41,12 @@ def is_simulated(table: Table) -> bool:
 
 def groups(codes: Indices) -> list[Indices]:
     """The positions of code 0, of code 1, and so on."""
-    small = codes.astype(np.min_scalar_type(codes.max()))  # which numpy sorts in linear time
+    small = codes.astype(np.min_scalar_type(codes.max()))  # NumPy sorts small integers in linear time.
     return np.split(np.argsort(small, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
 
 
-class Samples:
-    """Reads times and readings from each piece of a table. `notices` tells what was assumed or mended."""
+class SampleReader:
+    """Reads times and readings from each piece of a table. `notices` says what was assumed or repaired."""
 
     def __init__(self, table: Table, options: LogOptions, quantity: Quantity) -> None:
         self._file_name, self._line_word, self._options = table.file_name, table.line_word, options
@@ -59,8 +55,8 @@ class Samples:
         )
         self.is_energy = quantity == Quantity.ENERGY or (quantity != Quantity.POWER and bool(says_energy))
         self._unit_flag = "--energy-unit" if self.is_energy else "--power-unit"
-        self._mended: Counter[str] = Counter()
-        self._assumed: dict[str, None] = {}
+        self._repairs: Counter[str] = Counter()
+        self._assumptions: dict[str, None] = {}
         self._unitless: dict[str, None] = {}
         self._glitches: list[tuple[str, float]] = []
         self._glitch_count = 0
@@ -70,28 +66,28 @@ class Samples:
         self._summer_time = SummerTime() if _ENDS_WITH_NO_ZONE.search(first_time) else None
         if self.time_column is None and options.period_s is None:
             raise HpctuneError(
-                f"{table.file_name} has no column that looks like a time, only {listed(table.names)}: "
+                f"{table.file_name} has no column that looks like a time, only {quoted_list(table.names)}: "
                 "name one with --time-column, or give --period SECONDS."
             )
 
     @property
     def notices(self) -> list[str]:
-        notices = list(self._assumed)
+        notices = list(self._assumptions)
         if self._unitless:
             unit = "J" if self.is_energy else "W"
             notices.insert(
                 0,
-                f"{listed(self._unitless, 3)} names no unit, and is read as {unit}; "
+                f"{quoted_list(self._unitless, 3)} names no unit, and is read as {unit}; "
                 f"{self._unit_flag} changes that",
             )
         if self._summer_time and self._summer_time.changes:
             notices.append("The clock jumps by an hour on a Sunday night, which is taken for summer time")
         if self._glitches:
             notices.append(glitches.notice(self._glitch_count, self._glitches))
-        return notices + [f"{what}: {count}" for what, count in self._mended.items() if count]
+        return notices + [f"{what}: {count}" for what, count in self._repairs.items() if count]
 
     def times(self, table: Table) -> Floats:
-        """On one axis for all pieces. Zeros where the log has no times."""
+        """Seconds on one axis for all pieces, or zeros if the log has no times."""
         if self.time_column is None:
             return np.zeros(len(table))
         names = list(dict.fromkeys(filter(None, [self.time_column, table.find("date")])))
@@ -105,7 +101,7 @@ class Samples:
             time_s = time_s[1:] + (row_s - time_s[0])
         if len(timed := np.flatnonzero(~np.isnan(time_s))):
             self._last_timed = frame.iloc[timed[-1:]], time_s[timed[-1]]
-        return self._summer_time.undone(time_s) if self._summer_time else time_s
+        return self._summer_time.without_jumps(time_s) if self._summer_time else time_s
 
     def readings(self, table: Table, name: str) -> Floats:
         units = (Quantity.ENERGY if self.is_energy else Quantity.POWER).units
@@ -121,13 +117,13 @@ class Samples:
             position = np.arange(rows_before, rows_before + len(rows.time_s), dtype=np.float64)
             rows = rows._replace(time_s=position * (self._options.period_s or 0.0))
         if (untimed := np.isnan(rows.time_s)).any():
-            self._mended["Rows with no time, left out"] += int(untimed.sum())
+            self._repairs["Rows with no time, left out"] += int(untimed.sum())
             rows = rows.at(np.flatnonzero(~untimed))
         if falls := int((rows.time_s[1:] < rows.time_s[:-1]).sum()):
-            self._mended["Times out of order, sorted"] += falls
+            self._repairs["Times out of order, sorted"] += falls
             rows = rows.at(np.argsort(rows.time_s, kind="stable"))
         if (negative := rows.readings < 0).any():
-            self._mended["Negative readings, taken as missing"] += int(negative.sum())
+            self._repairs["Negative readings, taken as missing"] += int(negative.sum())
             rows = rows._replace(readings=np.where(negative, np.nan, rows.readings))
         return rows
 
@@ -148,28 +144,29 @@ class Samples:
                 f"{self._file_name}: {column!r} may be a running counter or each interval's "
                 "energy: give --energy-kind counter or interval."
             )
-        self._assumed[f"{column!r} is read as {meaning}; --energy-kind changes that"] = None
+        self._assumptions[f"{column!r} is read as {meaning}; --energy-kind changes that"] = None
         return kind
 
     def as_power(self, rows: Rows, energy_kind: str | None) -> Rows:
         """Ordered rows as watts, with one sample for each time."""
         if energy_kind is None:
-            rows = self._without_glitches(rows)  # before they are averaged with their neighbours
+            rows = self._without_glitches(rows)  # They must go before they are averaged with other rows.
         if (repeats := rows.time_s[1:] == rows.time_s[:-1]).any():
-            self._mended["Rows that repeat a time, merged"] += int(repeats.sum())
+            self._repairs["Rows that repeat a time, merged"] += int(repeats.sum())
             by_time = pd.Series(rows.readings).groupby(rows.time_s)
             if energy_kind == "interval":
                 merged = by_time.sum(min_count=1)
+            elif energy_kind == "counter":
+                merged = by_time.last()
             else:
-                merged = by_time.last() if energy_kind else by_time.mean()
-            rows = rows.at(np.flatnonzero(np.append(True, ~repeats)))._replace(
-                readings=np.array(merged, float)
-            )
+                merged = by_time.mean()
+            first = rows.at(np.flatnonzero(np.append(True, ~repeats)))
+            rows = first._replace(readings=np.array(merged, float))
         if energy_kind is None:
             return rows
         # The first row only opens the first interval.
         energy_j = np.diff(rows.readings) if energy_kind == "counter" else rows.readings[1:]
-        self._mended["Counter wraps or resets, taken as missing"] += int((energy_j < 0).sum())
+        self._repairs["Counter wraps or resets, taken as missing"] += int((energy_j < 0).sum())
         watts = np.where(energy_j < 0, np.nan, energy_j) / np.diff(rows.time_s)
         return self._without_glitches(Rows(rows.time_s[1:], watts, rows.lines[1:]))
 
@@ -202,10 +199,12 @@ class Samples:
         is_given = self._options.power_unit or self._options.energy_unit
         if is_given or PLAUSIBLE_W[0] <= usual_w <= PLAUSIBLE_W[1]:
             return
-        doubt = f"{column!r} comes to {usual_w:.3g} W"
+        finding = f"{column!r} comes to {usual_w:.3g} W"
         if self._unitless:
             raise HpctuneError(
                 f"{self._file_name} names no unit, and as {'joules' if self.is_energy else 'watts'} "
-                f"{doubt}: give {self._unit_flag}."
+                f"{finding}: give {self._unit_flag}."
             )
-        self._assumed[f"{doubt}, which is odd for a computer; {self._unit_flag} corrects its unit"] = None
+        self._assumptions[f"{finding}, which is odd for a computer; {self._unit_flag} corrects its unit"] = (
+            None
+        )

@@ -17,15 +17,15 @@ import pyarrow as pa
 from hpctune.model.errors import HpctuneError
 from hpctune.power_logs.delimited import TEXT, DelimitedReader
 
-MAX_WHOLE_CHARS = 1 << 30  # of what cannot be read in pieces
+MAX_WHOLE_CHARS = 1 << 30  # This limits the formats that cannot be read in pieces.
 MAX_LINE_CHARS = 1 << 24
 MAX_PARQUET_CELLS = 400_000_000
 HEAD_CHARS = 1 << 18
 PIECE_CHARS = 1 << 22
 PIECE_ROWS = 200_000
-MAX_LINES_IN_A_CELL = 100
+MAX_CELL_LINES = 100
 # A wide table gets larger pieces, since each column of each piece has a fixed cost.
-COLUMNS_A_PIECE, MAX_WIDENING = 250, 8
+COLUMNS_PER_PIECE, MAX_WIDENING = 250, 8
 
 
 class Source(AbstractContextManager["Source"]):
@@ -67,8 +67,8 @@ class Source(AbstractContextManager["Source"]):
         text = self.head
         while True:
             text += self._read(size or PIECE_CHARS) + self._read_line()
-            quotes = text.count('"')
-            for _ in range(MAX_LINES_IN_A_CELL):
+            quotes = text.count('"')  # An odd number means that a quoted cell goes on in the next line.
+            for _ in range(MAX_CELL_LINES):
                 if quotes % 2 == 0:
                     break
                 line = self._read_line()
@@ -135,7 +135,7 @@ class Source(AbstractContextManager["Source"]):
     def _delimited(self, section_header: re.Pattern[str] | None = None) -> Iterator[pd.DataFrame]:
         widest = max(len(re.findall("[,;\t]", line)) for line in self.head.split("\n", 50)[:50])
         reader = DelimitedReader(self.name, section_header)
-        size = PIECE_CHARS * min(1 + widest // COLUMNS_A_PIECE, MAX_WIDENING)
+        size = PIECE_CHARS * min(1 + widest // COLUMNS_PER_PIECE, MAX_WIDENING)
         for text, is_last in self.texts(size):
             yield reader.read(text, is_last)
 
@@ -156,10 +156,8 @@ class Source(AbstractContextManager["Source"]):
             data = pq.ParquetDataset(
                 pa.BufferReader(self._bytes.read(MAX_WHOLE_CHARS)) if is_stream else self.name
             )
-            if (
-                sum(part.metadata.num_rows * part.metadata.num_columns for part in data.fragments)
-                > MAX_PARQUET_CELLS
-            ):
+            cells = sum(part.metadata.num_rows * part.metadata.num_columns for part in data.fragments)
+            if cells > MAX_PARQUET_CELLS:
                 raise HpctuneError(f"{self.name} holds over 400 million values: split it.")
             tables: list[Any] = []
             for part in data.fragments:
@@ -226,7 +224,7 @@ def _frame_of(value: Any) -> pd.DataFrame:
         if {"columns", "data"} <= value.keys():
             return pd.DataFrame(value["data"], columns=value["columns"])
         lists = [item for item in value.values() if isinstance(item, list)]
-        if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict):  # rows inside an envelope
+        if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict):  # The rows are inside an envelope.
             return _frame_of(lists[0])
         return pd.DataFrame(value)
     if value and isinstance(value[0], list):

@@ -16,7 +16,7 @@ class SummerTime:
         self.changes = 0
         self._last_s, self._shift_s = np.nan, 0.0
 
-    def undone(self, time_s: Floats) -> Floats:
+    def without_jumps(self, time_s: Floats) -> Floats:
         timed = np.flatnonzero(~np.isnan(time_s))
         clock_s = np.append(self._last_s, time_s[timed])
         self._last_s = clock_s[-1]
@@ -25,7 +25,7 @@ class SummerTime:
         rising_s = steps_s[steps_s > 0]
         if not len(leaps) or not len(rising_s):
             return time_s + self._shift_s
-        usual_s = np.quantile(rising_s, 0.9)  # rows of one moment may be a little apart
+        usual_s = np.quantile(rising_s, 0.9)  # Rows that were logged together may be a little apart.
         jumps_s = np.sign(steps_s[leaps]) * HOUR_S
         rest_s = steps_s[leaps] - jumps_s
         hour = (clock_s[leaps + 1] - jumps_s) // HOUR_S

@@ -29,7 +29,7 @@ def read_table(path: Path | str, decimal: str | None = None) -> "Table":
         return Table(source.whole(), source.name, decimal, source.title)
 
 
-def listed(values: Iterable[object], limit: int = 8) -> str:
+def quoted_list(values: Iterable[object], limit: int = 8) -> str:
     """Values from a file, for a message: quoted, with control characters escaped, and not too many."""
     shown = [repr(str(value)[:40]) for value in values]
     return ", ".join(shown[:limit]) + (f" and {len(shown) - limit} more" if len(shown) > limit else "")
@@ -41,8 +41,17 @@ def _key(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only as typing does, as in case."""
+    """Gives one spelling to names that differ only in case, Unicode form or a final full stop."""
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
+def _strings(column: "pd.Series[Any]") -> "pd.Series[str]":
+    return column.astype(TEXT).fillna("").str.strip()
+
+
+def _present(column: "pd.Series[Any]") -> "pd.Series[str]":
+    strings = _strings(column)
+    return strings[~strings.str.lower().isin(cells.MISSING)]
 
 
 class Table:
@@ -81,7 +90,7 @@ class Table:
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
-        last_first = self.names[::-1]
+        last_first = self.names[::-1]  # Of columns with the same key, the first wins.
         bare = {key: name for name in last_first if (key := _key(name.rpartition(" [")[0]))}
         return bare | {_key(name): name for name in last_first}
 
@@ -92,7 +101,7 @@ class Table:
         if name.isdecimal() and 1 <= int(name) <= len(self.names):
             return self.names[int(name) - 1]
         raise HpctuneError(
-            f"{self.file_name} has no column {name!r}: give {flag} one of {listed(self.names)}."
+            f"{self.file_name} has no column {name!r}: give {flag} one of {quoted_list(self.names)}."
         )
 
     def only(self, keep: Any) -> "Table":
@@ -104,7 +113,7 @@ class Table:
         return Table(frame, self.file_name, self._decimal, self.title)
 
     def strings(self, name: str) -> "pd.Series[str]":
-        return self.frame[name].astype(TEXT).fillna("").str.strip()
+        return _strings(self.frame[name])
 
     def coded(self, name: str) -> tuple[NDArray[np.intp], "pd.Series[str]"]:
         """Each row's index into the column's distinct texts. Work on those is done once for all rows."""
@@ -126,12 +135,11 @@ class Table:
 
     def present(self, name: str) -> "pd.Series[str]":
         """The cells that hold something, as text."""
-        strings = self.strings(name)
-        return strings[~strings.str.lower().isin(cells.MISSING)]
+        return _present(self.frame[name])
 
     def first(self, name: str) -> "pd.Series[str]":
         """The first cell that holds something, or none."""
-        early = Table(self.frame[[name]].head(_EVIDENCE_ROWS), self.file_name).present(name)
+        early = _present(self.frame[name].head(_EVIDENCE_ROWS))
         return (early if len(early) else self.present(name)).head(1)
 
     def is_numeric(self, name: str) -> bool:
@@ -142,8 +150,8 @@ class Table:
         """Whether the column has values, and most of them begin as numbers do."""
         if self.is_numeric(name):
             return bool(self.frame[name].notna().any())
-        step = len(self) // _EVIDENCE_ROWS + 1 | 1
-        written = Table(self.frame[[name]].iloc[::step], self.file_name).present(name)
+        step = (len(self) // _EVIDENCE_ROWS + 1) | 1  # An odd step sees both of two series that alternate.
+        written = _present(self.frame[name].iloc[::step])
         return bool(2 * written.str.match(cells.VALUE).sum() > len(written))
 
     def endings(self, name: str) -> tuple[NDArray[np.intp], list[str]]:
@@ -163,7 +171,7 @@ class Table:
         if (plain := self._as_plain_numbers(name)) is not None:
             return plain.copy()
         codes, distinct = self.coded(name)
-        written = distinct[~distinct.str.lower().isin(cells.MISSING)]
+        written = _present(distinct)
         if suffixes:
             written = written.str.replace(rf"\s*(?:{'|'.join(suffixes)})$", "", regex=True)
 
@@ -193,7 +201,7 @@ class Table:
         if bad.any():
             row = int(bad.index[int(bad.argmax())])
             place = f"{self.file_name}, {self.line_word} {self.lines[row]}"
-            raise HpctuneError(f"{place}: {listed([self.frame[name][row]])} in {name!r} {fault}: {fix}.")
+            raise HpctuneError(f"{place}: {quoted_list([self.frame[name][row]])} in {name!r} {fault}: {fix}.")
 
     def _as_plain_numbers(self, name: str) -> NDArray[np.float64] | None:
         """The column, if it is stored as numbers or as Python writes them: no pattern then needs to run."""
@@ -209,7 +217,7 @@ class Table:
             return None
         texts = pa.array(column)
         try:
-            for part in texts[:10], texts:  # a cast that fails is slow, so a few cells are tried first
+            for part in texts[:10], texts:  # A cast that fails is slow, so a few cells are tried first.
                 values = pc.if_else(pc.is_in(part, _MISSING_SPELLINGS), None, part).cast(pa.float64())
         except pa.ArrowInvalid:
             return None
@@ -225,5 +233,5 @@ class Table:
 
     @cached_property
     def _marks_elsewhere(self) -> set[str]:
-        head = Table(self.frame.head(_EVIDENCE_ROWS), self.file_name)
-        return cells.decimal_marks(head.strings(name) for name in self.names[:100])
+        head = self.frame.head(_EVIDENCE_ROWS)
+        return cells.decimal_marks(_strings(head[name]) for name in self.names[:100])

@@ -15,7 +15,7 @@ from hpctune.power_logs.quantities import unit_in
 from hpctune.power_logs.table import Table
 
 DAY_S = 86_400
-_LARGEST = 1e30  # no unit then overflows
+_LARGEST = 1e30  # Below this, no unit can overflow.
 _UNIX_YEARS_S = (6e8, 4.2e9)  # 1989 to 2103
 _SPREADSHEET_YEARS_D = (32_000, 73_000)  # the same, as a spreadsheet counts days
 
@@ -27,10 +27,10 @@ _RESPELLINGS = (
     (r"^(\d{4})[-_.]?(\d\d)[-_.]?(\d\d)[-_.T ](\d\d)[-_:.h]?(\d\d)[-_:.m]?(\d\d)s?", r"\1-\2-\3 \4:\5:\6"),
     (r"^(20\d\d)([01]\d)([0-3]\d)([0-2]\d)([0-5]\d)([0-5]\d)", r"\1-\2-\3 \4:\5:\6"),
     (r"^(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(?:[_,]?(\d+)|-(\d{3}|\d{6}))(Z?)$", r"\1.\2\3\4"),  # a fraction
-    (r"^(\d\d)/([A-Za-z]{3})/(\d{4}):", r"\1 \2 \3 "),  # as web servers do
-    (r"^([A-Za-z]{3} +\d\d?) (\d\d:\d\d:[\d.]+)$", r"\1 2000 \2"),  # syslog has no year; this is a leap one
-    (r"([-+]\d{4}) [A-Z]{3,4}$", r"\1"),  # Go names the zone twice
-    (r"^(\d\d:\d\d[.,]\d+)$", r"0:\1"),  # a spreadsheet drops the hour
+    (r"^(\d\d)/([A-Za-z]{3})/(\d{4}):", r"\1 \2 \3 "),  # web servers
+    (r"^([A-Za-z]{3} +\d\d?) (\d\d:\d\d:[\d.]+)$", r"\1 2000 \2"),  # syslog, with a leap year added
+    (r"([-+]\d{4}) [A-Z]{3,4}$", r"\1"),  # Go, which names the zone twice
+    (r"^(\d\d:\d\d[.,]\d+)$", r"0:\1"),  # spreadsheets, which drop the hour
 )
 # HWiNFO and AMD uProf leave out leading zeros, and some tools put a colon before the milliseconds.
 _UNPADDED = (
@@ -69,7 +69,7 @@ def read_seconds(table: Table, name: str, options: LogOptions) -> NDArray[np.flo
 
 
 def _from_iso_dates(table: Table, name: str) -> NDArray[np.float64] | None:
-    """The commonest dates by the fastest way, if the column holds nothing else."""
+    """Arrow reads the commonest kind of date fastest. Gives None if the column holds anything else."""
     first = str(table.frame[name].iloc[0])
     if not re.match(r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:", first):
         return None
@@ -115,7 +115,7 @@ def _from_numbers(table: Table, name: str, unit: str | None) -> NDArray[np.float
         return values
     for scale in (1.0, 1e-3, 1e-6, 1e-9):
         if _UNIX_YEARS_S[0] < known[len(known) // 2] * scale < _UNIX_YEARS_S[1]:
-            return np.where(values == 0, np.nan, values * scale)  # a logger that had no time wrote 0
+            return np.where(values == 0, np.nan, values * scale)  # A logger with no time to give writes 0.
     could_be_days = _SPREADSHEET_YEARS_D[0] < known[0] < _SPREADSHEET_YEARS_D[1]
     if could_be_days and np.median(np.diff(known)) < 0.05:
         advice = "give --time-unit (d for a spreadsheet's serial dates)"
@@ -132,19 +132,19 @@ def _from_times_of_day(table: Table, name: str, written: "pd.Series[str]") -> "p
     table.refuse(name, ~written.str.fullmatch(_CLOCK), "is not a time of day", _GIVE_FORMAT)
     days, clock, half = (written.str.replace(f"^{_CLOCK}$", rf"\{part}", regex=True) for part in (1, 2, 3))
     seconds = pd.to_timedelta(clock.str.replace(",", ".")).dt.total_seconds()
-    seconds = seconds.where(
-        half == "", seconds % (DAY_S / 2) + DAY_S / 2 * (half.str.lower() == "p").astype(float)
-    )
+    seconds = seconds.where(half == "", seconds % (DAY_S / 2))
+    seconds[half.str.lower() == "p"] += DAY_S / 2
     if (days != "").any():
         return seconds + DAY_S * ("0" + days).astype(float)
     period_s = 3600 if table.first(name).iloc[0].count(":") == 1 else DAY_S
-    return pd.Series(np.unwrap(seconds, period=period_s), written.index)  # past midnight, or the hour
+    # The clock wraps at midnight, or on the hour if the log has only minutes and seconds.
+    return pd.Series(np.unwrap(seconds, period=period_s), written.index)
 
 
 def _from_any_dates(table: Table, name: str, written: "pd.Series[str]") -> "pd.Series[float]":
     if (date := table.find("date")) and re.match(_TIME_OF_DAY, written.iloc[0]):
         written = _respelled(table.strings(date)[written.index] + " " + written)
-    if re.search(_ZONE_NAME, written.iloc[0]):  # only differences matter: summer time is an hour ahead
+    if re.search(_ZONE_NAME, written.iloc[0]):  # Only differences matter, and summer time is an hour ahead.
         summer = written.str.contains(r" (?:[A-Z]{1,2}DT|[CEMW]EST|BST)\b")
         written = written.str.replace(_ZONE_NAME, r"\1", regex=True) + np.where(summer, " +0100", " +0000")
     written = written.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
@@ -156,9 +156,10 @@ def _from_any_dates(table: Table, name: str, written: "pd.Series[str]") -> "pd.S
         for order in (r"\3-\2-\1", r"\3-\1-\2")
     )
     if day_first.notna().all() and month_first.notna().all():
-        unclear = (day_first.diff() - month_first.diff()).abs() > 1  # within one day, the order is no matter
+        # Within one day, both orders give the same steps.
+        unclear = (day_first.diff() - month_first.diff()).abs() > 1
         for seconds in day_first, month_first:
-            if (seconds.diff()[unclear].abs() < 3600).all():  # only this order runs on through midnight
+            if (seconds.diff()[unclear].abs() < 3600).all():  # Only this order runs on through midnight.
                 return seconds
         fix = "give --time-format, such as '%d/%m/%Y %H:%M:%S'"
         table.refuse(name, unclear, "may have the day or the month first", fix)
@@ -183,8 +184,7 @@ def _from_dates(table: Table, name: str, written: "pd.Series[str]", form: str | 
 
 def _parsed(written: "pd.Series[str]", form: str) -> "pd.Series[float]":
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about zone names, which cancel out in differences
+        with warnings.catch_warnings(action="ignore"):  # Unknown zone names cancel out in differences.
             return _unix_s(pd.to_datetime(written, format=form, utc=True, errors="coerce"))
     except (ValueError, re.error) as error:
         raise HpctuneError(f"cannot read times as {form!r} ({error}): correct --time-format.") from error

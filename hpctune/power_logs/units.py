@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpctune.power_logs import columns
-from hpctune.power_logs.metered_rows import describing_columns
 from hpctune.power_logs.options import unit_named
 from hpctune.power_logs.quantities import unit_in
+from hpctune.power_logs.row_filter import describing_columns
 from hpctune.power_logs.table import Table
 
-# As in "power in kW", "Units: kWh" and "Energy (Wh)".
+# This matches "power in kW", "Units: kWh" and "Energy (Wh)".
 _IN_A_TITLE = re.compile(r"(?:\bin\s+|\bunits?\W+|[\[(])([^\W\d]+)\b", re.IGNORECASE)
 
 
 def read_scaled(
     table: Table, name: str, units: dict[str, float], given: str | None
 ) -> tuple[NDArray[np.float64], bool]:
-    """A column in watts or joules, and whether some of it had to be taken to be in those already.
+    """A column in watts or joules, and whether any value had no stated unit and was left as it is.
 
     The nearest statement wins: the cell's own, then the row's, the column's and the title's.
     """
@@ -45,8 +45,8 @@ def read_scaled(
     if unit := unit_in(name, units):
         scale[np.isnan(scale)] = units[unit]
     elif np.isnan(scale).any():
-        meant, others = describing_columns(table, name)
-        for column in meant + others:
+        metrics, others = describing_columns(table, name)
+        for column in metrics + others:
             fill_from(column)
     stated = {unit_named(word, units) for word in _IN_A_TITLE.findall(table.title)} - {None}
     if len(stated) == 1:

@@ -8,7 +8,7 @@ import pytest
 
 from hpctune import api
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs import gathering, source
+from hpctune.power_logs import collector, source
 from hpctune.power_logs.log import read_power_logs
 from tests.support.runs import write_run
 
@@ -24,8 +24,8 @@ def shrink(monkeypatch):
         monkeypatch.setattr(source, "PIECE_CHARS", characters)
         monkeypatch.setattr(source, "PIECE_ROWS", 101)
         if max_samples:
-            monkeypatch.setattr(gathering, "MAX_SAMPLES", max_samples)
-            monkeypatch.setattr(gathering, "MIN_SAMPLES_A_SERIES", 10)
+            monkeypatch.setattr(collector, "MAX_SAMPLES", max_samples)
+            monkeypatch.setattr(collector, "MIN_SAMPLES_PER_SERIES", 10)
 
     return to
 

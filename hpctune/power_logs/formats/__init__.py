@@ -15,7 +15,7 @@ from hpctune.power_logs.formats import (
     turbostat,
     watts_up,
 )
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.parsed_log import ParsedLog
 from hpctune.power_logs.source import Source
 
 # Those that are no table come first: the others ask for `source.first`, which may refuse the file.

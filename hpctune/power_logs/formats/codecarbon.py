@@ -1,7 +1,7 @@
 """CodeCarbon's emissions.csv, which names no unit: energies are running totals in kWh."""
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.parsed_log import ParsedLog
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.quantities import Quantity, quantity_of
 from hpctune.power_logs.source import Source

@@ -1,6 +1,6 @@
 """EAR's loop signatures, which give node, package, DRAM and GPU power a column each."""
 
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.parsed_log import ParsedLog
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 from hpctune.power_logs.table import Table

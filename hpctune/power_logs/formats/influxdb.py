@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs.formats.reading import ParsedLog, numbered
+from hpctune.power_logs.formats.parsed_log import ParsedLog, numbered
 from hpctune.power_logs.source import Source
 from hpctune.power_logs.table import Table
 
@@ -17,7 +17,7 @@ _FLUX_HEADER = re.compile(
 )
 _QL_HEADER = re.compile(r'^"?name[", ;\t|]+(?:tags[", ;\t|]+)?time[", ;\t|].*$', re.MULTILINE | re.IGNORECASE)
 _NANOSECONDS = re.compile(r"[,;\t]\d{19}[,;\t]")
-_FUNCTIONS = ("mean", "median", "last", "first", "sum", "max", "min")  # InfluxQL names a column after these
+_FUNCTIONS = ("mean", "median", "last", "first", "sum", "max", "min")  # InfluxQL names columns thus.
 
 _NAME = r'(?:[^\\ ,="]|\\.)+'
 _FIELD = rf'({_NAME})=("(?:[^\\"]|\\.)*"|[^ ,"]+)'
@@ -111,7 +111,7 @@ def _from_line_protocol(source: Source) -> Iterator[pd.DataFrame]:
                     "time": point["time"],
                 }
                 for name, value in re.findall(_FIELD, point["fields"]):
-                    if re.match(r"[-+.\d]", value):  # the others are text, or true or false
+                    if re.match(r"[-+.\d]", value):  # Other values are text or booleans.
                         rows.append(shared | {"_field": _unescaped(name), "_value": value.rstrip("iu")})
                         lines.append(number)
             elif not _NO_POINT.fullmatch(line):

@@ -1,6 +1,6 @@
 """Intel PCM's CSV: a row of groups above the header, and joules for each interval."""
 
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.parsed_log import ParsedLog
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 from hpctune.power_logs.table import folded

@@ -1,6 +1,6 @@
 """Replies of Kwollect, the Grid'5000 metrics API: a row for each value of each metric."""
 
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.parsed_log import ParsedLog
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 from hpctune.power_logs.table import Table
@@ -14,8 +14,6 @@ def read(source: Source) -> ParsedLog | None:
         return None
     metrics = set(table.strings(column).unique())
     meter = next((name for name in NODE_METERS if name in metrics), None)
-    return (
-        ParsedLog(source.frames(), LogOptions(where=(f"{column}={meter}",), power_unit="W"))
-        if meter
-        else None
-    )
+    if meter is None:
+        return None
+    return ParsedLog(source.frames(), LogOptions(where=(f"{column}={meter}",), power_unit="W"))

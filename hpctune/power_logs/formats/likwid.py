@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.power_logs.formats.reading import ParsedLog, numbered
+from hpctune.power_logs.formats.parsed_log import ParsedLog, numbered
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 
@@ -21,7 +21,7 @@ def read(source: Source) -> ParsedLog | None:
     rows = []
     for _, cpu_count, time_s, rest in _ROW.findall(source.text):
         cpus, values = int(cpu_count), re.split("[,| ]", rest.strip())
-        if len(values) == len(metrics) * cpus:  # else the program's own output broke into the line
+        if len(values) == len(metrics) * cpus:  # If not, the program's own output broke into the line.
             sums = (_total(values[position * cpus : (position + 1) * cpus]) for position in powers.values())
             rows.append([time_s, *sums])
     column = next((name for name in PACKAGE_POWER if name in powers), None)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hpctune.model.errors import HpctuneError
-from hpctune.power_logs.formats.reading import ParsedLog, numbered
+from hpctune.power_logs.formats.parsed_log import ParsedLog, numbered
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 
@@ -23,7 +23,7 @@ def read(source: Source) -> ParsedLog | None:
     if not _ROW.search(source.head):
         return None
     lines = source.text.split("\n")
-    for number, line in enumerate(lines[:-1], 1):  # the last may be cut short
+    for number, line in enumerate(lines[:-1], 1):  # The last line may be cut short.
         # A row passed over would spread the next one's joules across two intervals.
         if "power/energy-" in line and not line.startswith("#") and not _ROW.match(line):
             raise HpctuneError(f"{source.name}, line {number} is not as perf stat writes it: correct it.")

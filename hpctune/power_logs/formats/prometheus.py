@@ -6,14 +6,14 @@ import pandas as pd
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
-from hpctune.power_logs.formats.reading import ParsedLog, numbered
+from hpctune.power_logs.formats.parsed_log import ParsedLog, numbered
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 
 
 class _Series(msgspec.Struct):
     metric: dict[str, str]
-    values: list[tuple[float, float | None]] = []  # a series of histograms has none
+    values: list[tuple[float, float | None]] = []  # A series of histograms has none.
 
 
 def read(source: Source) -> ParsedLog | None:

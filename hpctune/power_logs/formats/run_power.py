@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.parsed_log import ParsedLog
 from hpctune.power_logs.source import Source
 
 
@@ -36,8 +36,7 @@ def _total(frame: pd.DataFrame) -> pd.DataFrame:
     total = parts.groupby(["node", "time"], observed=True).agg(
         watts=("watts", "sum"), domains=("watts", "count"), row=("row", "first")
     )
-    is_whole = total["domains"] == total.groupby("node", observed=True)["domains"].transform("max").clip(
-        lower=1
-    )
+    all_domains = total.groupby("node", observed=True)["domains"].transform("max").clip(lower=1)
+    is_whole = total["domains"] == all_domains
     total = total.assign(watts=total["watts"].where(is_whole), simulated=bool(frame["simulated"].any()))
     return total.drop(columns="domains").reset_index().set_index("row")

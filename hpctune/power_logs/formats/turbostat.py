@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.power_logs.formats.reading import ParsedLog
+from hpctune.power_logs.formats.parsed_log import ParsedLog
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 
@@ -25,7 +25,7 @@ def read(source: Source) -> ParsedLog | None:
             header = fields
         elif fields and len(fields) == len(header):
             row = dict(zip(header, fields, strict=True))
-            if all(row.pop(name, "-") == "-" for name in _TOPOLOGY):  # with --Summary, every row
+            if all(row.pop(name, "-") == "-" for name in _TOPOLOGY):  # With --Summary, this is every row.
                 summaries[number] = row
     if not summaries:
         return None

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from hpctune.power_logs.formats.reading import ParsedLog, numbered
+from hpctune.power_logs.formats.parsed_log import ParsedLog, numbered
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.source import Source
 

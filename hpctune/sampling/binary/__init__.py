@@ -1,1 +1,5 @@
-"""What a program file says about its code: functions, their names, and how to unwind them."""
+"""Reading ELF files: function names and unwind rules.
+
+pyelftools parses a library's whole unwind table at once, which takes seconds. These modules decode only the
+entries that samples reach. docs/benchmarks/sampling.md has the measurement.
+"""

@@ -15,7 +15,7 @@ from hpctune.sampling.binary.rules import CommonEntry, FunctionRules
 
 _MAX_ENTRY_BYTES = 1 << 20
 _SEARCH_TABLE = struct.Struct("<4s4xI")
-_USUAL_ENCODINGS = b"\x01\x1b\x03\x3b"  # the one layout of .eh_frame_hdr that linkers write
+_USUAL_ENCODINGS = b"\x01\x1b\x03\x3b"  # Linkers write only this layout of .eh_frame_hdr.
 _DEBUG_COMMON_ID = 0xFFFFFFFF
 
 
@@ -113,7 +113,7 @@ class ScannedTable:
     def __init__(self, elf: ElfFile, name: str, cache_dir: Path | None) -> None:
         section = elf.named_sections[name]
         if name == ".debug_frame":
-            data = elf.contents(section)  # whole, since it may be compressed
+            data = elf.contents(section)  # It may be compressed, so it is read whole.
             self._entries = _Entries(lambda at, size: data[at : at + size], is_debug_frame=True)
             self._span = 0, len(data)
         else:
@@ -139,6 +139,6 @@ def eh_frame(elf: ElfFile, cache_dir: Path | None) -> SearchTable | ScannedTable
 
 
 def debug_frame(elf: ElfFile | None, cache_dir: Path | None) -> ScannedTable | None:
-    return (
-        ScannedTable(elf, ".debug_frame", cache_dir) if elf and ".debug_frame" in elf.named_sections else None
-    )
+    if elf and ".debug_frame" in elf.named_sections:
+        return ScannedTable(elf, ".debug_frame", cache_dir)
+    return None

@@ -9,7 +9,7 @@ _HEADER = struct.Struct("<I4xQ8x")  # Elf64_Chdr
 
 
 def decompress_section(data: bytes, most_bytes: int) -> bytes:
-    """Empty where it is damaged or too large, or the node lacks libzstd."""
+    """Gives no bytes if the section is damaged or too large, or needs libzstd and the node lacks it."""
     try:
         if data.startswith(b"ZLIB"):  # GNU's older form, in a section called .zdebug_*
             return zlib.decompressobj().decompress(data[12:], most_bytes)
@@ -25,8 +25,5 @@ def _from_zstd(data: bytes, size: int) -> bytes:
     decompress = ctypes.CDLL("libzstd.so.1").ZSTD_decompress
     decompress.restype = ctypes.c_size_t
     buffer = ctypes.create_string_buffer(size)
-    return (
-        buffer.raw
-        if decompress(buffer, ctypes.c_size_t(size), data, ctypes.c_size_t(len(data))) == size
-        else b""
-    )
+    written = decompress(buffer, ctypes.c_size_t(size), data, ctypes.c_size_t(len(data)))
+    return buffer.raw if written == size else b""

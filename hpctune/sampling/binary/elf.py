@@ -56,7 +56,7 @@ class ElfFile:
         self.segments = [ElfSegment(*fields) for fields in _SEGMENT.iter_unpack(table)]
         self.sections: list[ElfSection] = []
         self.named_sections: dict[str, ElfSection] = {}
-        with suppress(BadElfError):  # a program runs without them, and they are not loaded into its memory
+        with suppress(BadElfError):  # A program runs without its section table, which may be missing.
             self._read_sections(sections_at, section_count, names_index)
 
     def _read_sections(self, offset: int, count: int, names_index: int) -> None:
@@ -142,12 +142,12 @@ class OpenFile:
     _fd = -1
 
     def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO in its place must not hang us
+        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO in its place must not block.
         self.status = os.fstat(self._fd)
 
     @property
     def identity(self) -> str:
-        """A build id would not do: the linker leaves the symbols' names out of it."""
+        """Tells versions of a file apart. A build id would not, since it does not cover symbols' names."""
         status = self.status
         return "-".join(f"{n:x}" for n in (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
 
@@ -158,7 +158,7 @@ class OpenFile:
         return False
 
     def was_touched(self) -> bool:
-        """Rewritten, renamed or deleted: another file may then be at its path."""
+        """Whether it was rewritten, renamed or deleted, so that another file may be at its path."""
         with suppress(OSError):
             return os.fstat(self._fd).st_ctime_ns != self.status.st_ctime_ns
         return False

@@ -1,4 +1,4 @@
-"""Unwind rules read off the machine code, for hand-written code that has no table or an empty one."""
+"""Unwind rules inferred from the machine code, for hand-written code that has no table or an empty one."""
 
 import re
 

@@ -39,11 +39,11 @@ class _DecodedFunction(NamedTuple):
     end: int
     rules: FunctionRules
     is_entry: bool
-    says_nothing: bool  # its table is empty, as in hand-written code
+    has_empty_table: bool  # Hand-written code often has one.
 
 
 class Module:
-    """Damaged data cost the names or rules that they held, and never raise."""
+    """Damaged data never raise an error here. Only the names or rules that they held are lost."""
 
     def __init__(
         self, elf: ElfFile, machine: Machine, origin: FileOrigin, cache_dir: Path | None = None
@@ -69,7 +69,7 @@ class Module:
         with suppress(BadElfError):
             for segment in (segment for segment in loaded[:8] if not segment.flags & 2):
                 end = segment.offset + segment.size
-                for at in range(max(segment.offset, 64), end, _CHUNK_BYTES):  # strip alters the header
+                for at in range(max(segment.offset, 64), end, _CHUNK_BYTES):  # strip alters the header.
                     checksum = zlib.crc32(self.elf.read(at, min(_CHUNK_BYTES, end - at)), checksum)
         return f"{checksum:08x}"
 
@@ -86,7 +86,9 @@ class Module:
             if decoded := self._decode(address):
                 rule = decoded.rules.at(address)
         function = self._function(address, decoded)
-        if rule is None or (decoded and decoded.says_nothing and rule == implied.entry_rule(self._machine)):
+        if rule is None or (
+            decoded and decoded.has_empty_table and rule == implied.entry_rule(self._machine)
+        ):
             with suppress(BadElfError):
                 rule = self._implied_rule(function, address) or rule
         return function, rule
@@ -134,13 +136,13 @@ class Module:
         found = found or (self._debug_frame.find(address) if self._debug_frame else None)
         if found is None:
             return None
-        says_nothing = not any(found.instructions.data[found.instructions.at :])
+        has_empty_table = not any(found.instructions.data[found.instructions.at :])
         rules = found.rules()
         # The cold part of a function begins with its frame already built.
         is_entry = rules.at(found.start)[:2] == implied.entry_rule(self._machine)[:2]
         if len(self._decoded) >= _DECODED_FUNCTIONS:
             self._decoded.clear()
-        decoded = _DecodedFunction(found.start, found.end, rules, is_entry, says_nothing)
+        decoded = _DecodedFunction(found.start, found.end, rules, is_entry, has_empty_table)
         insort(self._decoded, decoded, key=itemgetter(0))
         return decoded
 

@@ -75,7 +75,7 @@ def _without_signature(signature: str) -> str:
             continue
         after_arguments = False
         if not parentheses:
-            brackets += (token == "<") - (token == ">")
+            brackets += {"<": 1, ">": -1}.get(token, 0)
         is_after_return_type = token == " " and not brackets and name.count("{") == name.count("}")
         name = "" if is_after_return_type else name + token
     return name

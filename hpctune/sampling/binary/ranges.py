@@ -11,8 +11,8 @@ from stat import S_ISREG
 
 from hpctune.store.whole import replacing
 
-MAX_CACHE_BYTES = 64 << 20  # the folder is usually in memory
-_FORMAT = "ranges2"  # in the file name, so that two releases on one node never read each other's
+MAX_CACHE_BYTES = 64 << 20  # The cache's folder is usually in memory.
+_FORMAT = "ranges2"  # This is in the file's name, so that two releases never read each other's files.
 _WORD = 2**64 - 1
 
 
@@ -65,7 +65,7 @@ def _checksum(path: Path, table: memoryview) -> bytes:
 
 def _save(path: Path | None, table: memoryview) -> None:
     if path is not None and 0 < len(table) <= MAX_CACHE_BYTES // 2:
-        with suppress(OSError):  # a full disk only costs the sharing
+        with suppress(OSError):  # On a full disk, the next process builds the table again.
             path.parent.mkdir(mode=0o700, exist_ok=True)
             _make_room(path.parent, len(table))
             with replacing(path) as draft:
@@ -73,7 +73,7 @@ def _save(path: Path | None, table: memoryview) -> None:
 
 
 def _make_room(folder: Path, needed_bytes: int) -> None:
-    """Removes what was used longest ago. A process that has it mapped keeps its copy."""
+    """Removes the files that were used longest ago."""
     files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if f".{_FORMAT[:-1]}" in entry.name]
     for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
         needed_bytes += max(status.st_size, 4096)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from hpctune.sampling.binary.cursor import Cursor
 from hpctune.sampling.binary.elf import BadElfError
 
-_MAX_REGISTER = 32  # higher numbers are vector registers, which never lead to a caller
+_MAX_REGISTER = 32  # Higher numbers are vector registers, which never lead to a caller.
 _MAX_REMEMBERED = 64
 
 

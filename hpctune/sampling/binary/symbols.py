@@ -39,14 +39,14 @@ class SymbolTable:
         self._elf, self._symbols, self._names, self._cache = elf, symbols, names, cache
 
     def function_at(self, address: int) -> tuple[int, str] | None:
-        """Start and symbol of the function that holds the address. Of several aliases, the plainest."""
+        """The start and the symbol of the function at the address. Of several aliases, the plainest wins."""
         found = [
             (start, self._elf.text(self._names.offset + at)) for start, at in self._index.covering(address)
         ]
         return min((pair for pair in found if pair[1]), key=lambda pair: _plainness(pair[1]), default=None)
 
     def addresses_of(self, *wanted: str) -> dict[str, int]:
-        """Of those functions and variables that this file defines."""
+        """The addresses of those of the wanted functions and variables that this file defines."""
         names, table = self._elf.read(*self._names), self._elf.read(*self._symbols)
         found: dict[str, int] = {}
         for name in wanted:
@@ -110,7 +110,7 @@ def dynamic_symbols(elf: ElfFile, cache_dir: Path | None, bias: int = 0) -> Symb
         return section_symbols(elf, DYNSYM, cache_dir)
     tags = dict(struct.iter_unpack("<QQ", elf.read(segment.offset, min(segment.size, 16384) & ~15)))
     symbols, names = (tags.get(tag, 0) for tag in (_DT_SYMTAB, _DT_STRTAB))
-    if not 0 < symbols < names:  # the table's size is not recorded: GNU linkers put the names next
+    if not 0 < symbols < names:  # The table's size is not recorded, but GNU linkers put the names next.
         return None
     moved = bias if symbols >= bias else 0
     return SymbolTable(

@@ -10,7 +10,7 @@ from hpctune.power_logs import columns
 from hpctune.power_logs.columns import ReadingColumns
 from hpctune.power_logs.options import LogOptions
 from hpctune.power_logs.quantities import Quantity, is_no_reading, quantity_of
-from hpctune.power_logs.table import Table, folded, listed
+from hpctune.power_logs.table import Table, folded, quoted_list
 
 METRIC = (
     "field", "__name__", "metric_id", "metric", "metric_name", "measure_name", "quantity", "variable",
@@ -21,11 +21,11 @@ MAX_COLUMNS_TRIED = 50
 MAX_LISTED = 100
 # These name the column of values, and so say nothing of what it holds.
 _EMPTY_NAMES = {"", "value", "gauge", "counter", "mean", "last"}
-# FreeIPMI's words for the present power, which is no current in amperes, and for its statistics.
+# FreeIPMI names the present power and its statistics thus. Its "current" is not in amperes.
 _FREEIPMI_SENSORS = {"", "current", "minimum", "maximum", "average"}
 
 
-class RowChoice:
+class RowFilter:
     """Takes the pieces of a table in turn. In a table that `is_tagged`, each metric has to say what it is."""
 
     def __init__(self, file_name: str, options: LogOptions, is_tagged: bool = False) -> None:
@@ -45,12 +45,11 @@ class RowChoice:
     def notices(self) -> list[str]:
         if not self._left_out:
             return []
-        return [
-            f"Only the rows of {listed(self._read) or 'power'} are read, and not {listed(self._left_out, 4)}"
-        ]
+        read, left_out = quoted_list(self._read) or "power", quoted_list(self._left_out, 4)
+        return [f"Only the rows of {read} are read, and not {left_out}"]
 
     def take(self, table: Table) -> tuple[Table, bool]:
-        """The rows to read, and whether they replace those of the pieces before, as power does energy."""
+        """The rows to read, and whether they replace all earlier rows, as power replaces energy."""
         table = self._selected(table)
         if not len(table):
             return table, False
@@ -77,7 +76,7 @@ class RowChoice:
         if self._reading is None and self._offered:
             condition, values = list(self._offered.items())[-1]
             raise HpctuneError(
-                f"{self._file_name} has no row with {condition!r}: give --where one of {listed(values)}."
+                f"{self._file_name} has no row with {condition!r}: give --where one of {quoted_list(values)}."
             )
         if self._reading is None:
             raise HpctuneError(f"{self._file_name} has no samples: give a table with rows below its header.")
@@ -88,7 +87,7 @@ class RowChoice:
         if is_no_power and not (self._options.power_unit or self._options.energy_unit):
             raise HpctuneError(
                 f"{self._file_name} holds nothing that is named as power or energy, only "
-                f"{listed(self._read | self._left_out)}: "
+                f"{quoted_list(self._read | self._left_out)}: "
                 "if one is power, give --power-unit, and choose it with --where."
             )
 
@@ -110,6 +109,8 @@ class _MeteredRows(NamedTuple):
 
 
 class _Description(NamedTuple):
+    """A column that says what each row holds, such as its unit or its metric."""
+
     codes: NDArray[np.intp]
     names: list[str]
 
@@ -123,19 +124,19 @@ class _Description(NamedTuple):
 
 def describing_columns(table: Table, value: str) -> tuple[list[str], list[str]]:
     """Columns that are meant to name each row's metric, and any others that name power or energy."""
-    meant = [name for name in dict.fromkeys(map(table.find, METRIC)) if name and name != value]
+    metrics = [name for name in dict.fromkeys(map(table.find, METRIC)) if name and name != value]
     sensor = table.find("sensor")
-    if sensor in meant and set(map(folded, table.coded(sensor)[1][:MAX_LISTED])) <= _FREEIPMI_SENSORS:
-        meant.remove(sensor)
+    if sensor in metrics and set(map(folded, table.coded(sensor)[1][:MAX_LISTED])) <= _FREEIPMI_SENSORS:
+        metrics.remove(sensor)
     known = {
         value,
         table.find(*columns.NODE),
         table.find("label"),
-        table.find("trace_id", "session_id"),
-        *meant,
+        table.find(*columns.TRACE),
+        *metrics,
     }
     if quantity_of(value) != Quantity.UNKNOWN:
-        return meant, []
+        return metrics, []
 
     def names_quantities(name: str) -> bool:
         if table.frame[name].dtype.kind != "O" or table.holds_numbers(name):
@@ -147,7 +148,7 @@ def describing_columns(table: Table, value: str) -> tuple[list[str], list[str]]:
         is_proved = value == table.find(*columns.VALUE) or found != {Quantity.POWER, Quantity.UNKNOWN}
         return max(found) > Quantity.UNKNOWN and is_proved
 
-    return meant, [
+    return metrics, [
         name for name in table.names[:MAX_COLUMNS_TRIED] if name not in known and names_quantities(name)
     ]
 
@@ -160,39 +161,40 @@ def _metered_rows(table: Table, reading: ReadingColumns) -> _MeteredRows:
         return [_Description(codes, list(distinct)) for codes, distinct in map(table.coded, names)]
 
     units = described(list(filter(None, [columns.unit_column(table, value)])))
-    meant: list[_Description] = []
+    metrics: list[_Description] = []
     others: list[_Description] = []
     if reading.quantity == Quantity.UNKNOWN:
         units.insert(0, _Description(*table.endings(value)))
-        meant, others = map(described, describing_columns(table, value))
-    if not units and not meant and not others:
+        metrics, others = map(described, describing_columns(table, value))
+    if not units and not metrics and not others:
         return _MeteredRows(table, reading.quantity, [], [])
 
-    by_unit, by_metric, by_others = (_first_said(each, len(table)) for each in (units, meant, others))
+    by_unit, by_metric, by_others = (_first_known(each, len(table)) for each in (units, metrics, others))
     found = np.where(by_unit == Quantity.UNKNOWN, by_metric, by_unit)
     if reading.quantity != Quantity.UNKNOWN:
         found[found == Quantity.UNKNOWN] = reading.quantity
     elif found.max() <= Quantity.UNKNOWN:
         found = np.where(found == Quantity.UNKNOWN, by_others, found)
-    for description in meant + others:
-        said = description.quantities()
-        if said.max() > Quantity.UNKNOWN:  # a sensor called "PSU power" may have rows of volts
-            found[(said == Quantity.OTHER) & (by_unit == Quantity.UNKNOWN)] = Quantity.OTHER
-    for description in meant:  # a limit is in watts too
+    for description in metrics + others:
+        stated = description.quantities()
+        if stated.max() > Quantity.UNKNOWN:  # A sensor called "PSU power" may have rows of volts.
+            found[(stated == Quantity.OTHER) & (by_unit == Quantity.UNKNOWN)] = Quantity.OTHER
+    for description in metrics:  # A limit is in watts too, but is no reading.
         found[np.array(list(map(is_no_reading, description.names)))[description.codes]] = Quantity.OTHER
 
     best = Quantity(found.max())
     keep = found == best
     read: list[str] = []
     left_out: list[str] = []
-    for description in meant + others + units:
+    for description in metrics + others + units:
         kept = description.among(keep)
         read = read or [name for name in kept if quantity_of(name) == best]
         left_out = left_out or sorted(set(description.among(~keep)).difference(kept))
     return _MeteredRows(table.only(keep), best, read, left_out)
 
 
-def _first_said(descriptions: list[_Description], rows: int) -> NDArray[np.int8]:
+def _first_known(descriptions: list[_Description], rows: int) -> NDArray[np.int8]:
+    """For each row, the quantity by the first description that states one."""
     found = np.full(rows, Quantity.UNKNOWN, np.int8)
     for description in descriptions:
         found = np.where(found == Quantity.UNKNOWN, description.quantities(), found)

@@ -10,8 +10,8 @@ from hpctune.power_logs.options import LogOptions
 
 class ParsedLog(NamedTuple):
     pieces: Iterable[pd.DataFrame]  # of one table
-    defaults: LogOptions = LogOptions()  # what the format implies; the user's options win
-    is_tagged: bool = False  # from a database: each row names its metric, and each column of text is a tag
+    defaults: LogOptions = LogOptions()  # The format implies these, and the user's options override them.
+    is_tagged: bool = False  # In a database's table, rows name their metric and text columns are tags.
 
 
 def numbered(frame: pd.DataFrame, word: str) -> pd.DataFrame:
