@@ -102,6 +102,8 @@ def _under_cap(job: JobSummary, cap: PowerCap) -> Advice:
         reason = f"a node {drew}, and was over {the_cap} for {cap.share_over:.0%} of the time"
         if cause:
             return _advice("over-cap", f"{reason}; {cause}", _REMOVE_CAUSE)
+        if "power-cap" in job.notice_kinds:
+            return _advice("over-cap", reason, "Do as the note on the cap says.")
         return _advice("over-cap", reason, "Raise --power-cap, or run fewer ranks on each node.")
     reason = f"it held {the_cap}: a node {drew}"
     if job.slowdown:

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from hpctune.analysis.job import JobSummary
 from hpctune.analysis.job.folding import fold
+from hpctune.sampling.progress.printed import WHOLE_PROGRAM
 from hpctune.store.records import RegionRecord, StackRecord
 from hpctune.views.report import listings
 from tests.support.runs import make_record
@@ -52,3 +53,10 @@ def test_a_region_inside_a_framework_goes_by_the_users_function():
         ["  └ Linear.forward", "100.0%", ""],
     ]
     assert listings.regions(job).rows[0][0] == "evaluate"
+
+
+def test_a_program_that_is_one_region_has_no_such_function_in_its_tree():
+    regions = [RegionRecord(WHOLE_PROGRAM, 9, None, "step", 9, 9)]
+    record = make_record(runtime_s=9, regions=regions, stacks=[StackRecord(("main",), 9)])
+    tree = listings.tree(JobSummary([record]))
+    assert tree.rows == [["main", "100.0%", ""]] and "as one region" in tree.caption

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hpctune.analysis.job.regions import RegionUse
 from hpctune.analysis.job.summary import JobSummary
 from hpctune.model.settings import CallPath
+from hpctune.sampling.progress.printed import WHOLE_PROGRAM
 
 MIN_SHARE = 0.02  # of the sampled time, for a function that leads to no region
 
@@ -86,6 +87,9 @@ def build_tree(job: JobSummary) -> Call:
             call.time_s += time_s
             call.energy_j += energy_j
     for region in job.regions:
+        if region.path == WHOLE_PROGRAM:
+            root.region = region
+            continue
         for call in root.descend(job.folded(region.path)):
             call.leads_to_region = True
         call.region = call.region or region

@@ -13,6 +13,7 @@ from hpctune.model.settings import CallPath
 from hpctune.phases.job import LabelTotal
 from hpctune.phases.naming.regions import SampledCode, short_names
 from hpctune.phases.series import Floats, Indices, PowerTrace
+from hpctune.sampling.progress.printed import WHOLE_PROGRAM
 from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.clocks import clock_changes_before
 from hpctune.store.run_folder.reader import NodeFiles
@@ -30,6 +31,8 @@ def sampled_code(
     if region.max() < 0 and call.max() < 0:
         return None
     reported = list(dict.fromkeys(met.path for record in records for met in record.regions))
+    if calls and WHOLE_PROGRAM in reported:  # The functions that ran say more than that region does.
+        reported.remove(WHOLE_PROGRAM)
     # The report leaves out what passed for a region only while the program started.
     is_reported = np.array([*(path in reported or not calls for path in regions), False])
     region = np.where(is_reported[region], region, -1)

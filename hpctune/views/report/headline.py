@@ -138,7 +138,7 @@ def _work(job: JobSummary) -> Answer:
         return Answer(
             "Work", words.steps(work), "within the regions, from the stretches that hpctune counted"
         )
-    return Answer("Work", words.steps(work), "over the whole job, with its start")
+    return Answer("Work", words.steps(work), "over the whole job, start-up included")
 
 
 def _tuned(job: JobSummary) -> Answer:

@@ -38,7 +38,9 @@ def tree(job: JobSummary) -> Listing:
     caption = "Time includes the functions called."
     if job.has_libraries:
         caption += " A library's inner calls are folded into the first; --speedscope has them all."
-    if job.regions:
+    if root.region:
+        caption += " The whole program was tuned as one region, by the steps that it printed."
+    elif job.regions:
         caption += " A region is a function that runs long enough to get clocks of its own."
     if len(rows) > MAX_TREE_LINES:
         caption += " The flame graph of --html has the whole tree."
