@@ -105,9 +105,9 @@ def _under_cap(job: JobSummary, cap: PowerCap) -> Advice:
         if "power-cap" in job.notice_kinds:
             return _advice("over-cap", reason, "Do as the note on the cap says.")
         return _advice("over-cap", reason, "Raise --power-cap, or run fewer ranks on each node.")
-    reason = f"it held {the_cap}: a node {drew}"
+    reason = f"it held {the_cap}, and a node {drew}"
     if job.slowdown:
-        reason += f", and the job {pace_in_words(job.slowdown.percent)}"
+        reason += f"; the job {pace_in_words(job.slowdown.percent)}"
     if cause:
         return _advice("keep", f"{reason}; {cause}", _REMOVE_CAUSE)
     if job.simulated:
