@@ -12,7 +12,7 @@ CallPath = tuple[str, ...]
 # What one knob of an axis serves.
 AxisScope = Literal["cpu", "package", "device"]
 
-# Every format and JSON object has a field for these two, whether the node has them or not.
+# The processor's own two clocks. A stored setting lists them first, and by position.
 FIRST_AXES = ("core", "uncore")
 
 
@@ -43,9 +43,9 @@ class Setting(Mapping[str, int]):
     def __repr__(self) -> str:
         return f"Setting({self._mhz})"
 
-    def fields(self, always: tuple[str, ...] = FIRST_AXES) -> dict[str, int | None]:
-        """As JSON spells it: {"core_mhz": 2400, "uncore_mhz": None}."""
-        return {f"{axis}_mhz": self._mhz.get(axis) for axis in (*always, *self._mhz)}
+    def fields(self) -> dict[str, int]:
+        """As JSON spells it: {"core_mhz": 2400, "uncore_mhz": 1800}."""
+        return {f"{axis}_mhz": mhz for axis, mhz in self._mhz.items()}
 
 
 OWN_SETTING = Setting()
@@ -91,10 +91,8 @@ class Grid:
         ]
 
     def fields(self) -> dict[str, tuple[int, ...]]:
-        """As JSON spells it: {"core_mhz": [1200, 2400], "uncore_mhz": []}."""
-        return {f"{name}_mhz": () for name in FIRST_AXES} | {
-            f"{axis.name}_mhz": axis.steps_mhz for axis in self.axes
-        }
+        """As JSON spells it: {"core_mhz": [1200, 2400]}."""
+        return {f"{axis.name}_mhz": axis.steps_mhz for axis in self.axes}
 
 
 class WorstCase(NamedTuple):

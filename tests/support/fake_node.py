@@ -178,7 +178,7 @@ def limit(held, axis, mhz, cpus=None):
 
 
 def steps(held, axis):
-    return held.grid.fields()[f"{axis}_mhz"]
+    return held.grid.fields().get(f"{axis}_mhz", ())
 
 
 TUNE_AND_WAIT = """
