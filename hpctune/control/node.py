@@ -253,7 +253,10 @@ class NodeControl:
         if self._rounds is None:
             self._tell_policy(window, rank)
             return
-        self._rounds.observe(self._observation(window, rank, self._rounds))
+        observation = self._observation(window, rank, self._rounds)
+        self._rounds.observe(observation)
+        if self.cap.planner:
+            self.cap.planner.note_power(observation)
         self._note_wait(events.Waited(rank.number, window.region, end_s - start_s, window.wait_share), end_s)
 
     def _note_wait(self, waited: events.Waited, end_s: float) -> None:

@@ -13,9 +13,12 @@ WINDOW_S = 10.0  # The cap holds for the mean power of every span of this length
 TOLERANCE = 0.02  # to within this share.
 
 
-def governed_label(grid: Grid) -> Setting:
-    """It stands for whatever the governor picks, so its worst case is that of the lowest clocks."""
-    return Setting({axis.name: axis.steps_mhz[0] for axis in grid.axes}, governed=1)
+def governed_label(grid: Grid, number: int = 1) -> Setting:
+    """It stands for whatever the governor picks, so its worst case is that of the lowest clocks.
+
+    The account measures each number on its own.
+    """
+    return Setting({axis.name: axis.steps_mhz[0] for axis in grid.axes}, governed=number)
 
 
 def is_governed(setting: Setting) -> bool:

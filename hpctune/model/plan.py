@@ -70,7 +70,8 @@ class Round(Struct, frozen=True, array_like=True):
     trial_slots: list[int]
     regions: list[RegionSettings]
     # Under a power cap, the expected power of each slot whose clocks are not left to the governor.
-    powers: dict[int, float] = {}
+    # None stands for the node's typical power, which the neighbours of a reference must show.
+    powers: dict[int, float | None] = {}
 
     @property
     def end_s(self) -> float:

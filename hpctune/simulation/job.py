@@ -27,6 +27,7 @@ NOTICED_AFTER_S = 5.0  # that the knobs are overruled
 SUSPENSION_S = 12.0
 VISITING_S = 2.0  # the watcher's turn at each rank that it does not follow all the time
 COOLING_S = 20.0
+TOGETHER_S = 0.001  # Nodes that are due this soon wake now, or a large job would have thousands of instants.
 
 
 def _mean(values: Sequence[float]) -> float:
@@ -220,7 +221,7 @@ class _Simulation:
             if until_s == self._beat_s:
                 self._beat()
             for node in nodes:
-                if node.next_switch_s <= self.now_s:
+                if node.next_switch_s <= self.now_s + TOGETHER_S:
                     node.tell([], self.now_s)
             if until_s == end_s:
                 return

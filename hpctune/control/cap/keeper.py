@@ -19,6 +19,7 @@ EARLY_S = 0.03  # A tick that is this near is made now, which spares a wake-up.
 EARLY_SLOT_S = 0.003
 UNKNOWN_CODE_S = 3.0  # After this long outside the ladder's regions, the general ladder takes over.
 UNREACHABLE_S = 2.0
+TYPICAL_S = 60.0
 WORK_MEMORY_S = 10.0
 SLACK_MARGIN = 0.1  # of the busiest rank's work, which is not lent, since waiting is known from samples
 MIN_WORK = 0.4  # Where even the busiest rank works less, the ranks wait for something other than each other.
@@ -46,6 +47,8 @@ class CapKeeper:
         self._known_code_s = -math.inf
         self._work: dict[int, float] = {}  # by rank
         self._slack_discount = 1.0
+        self._phase = 0.0  # of the alternation between two rungs
+        self._typical_power, self._typical_ticks = 1.0, 0
 
     def narrow(self, grid: Grid) -> None:
         """A clock can no longer be set. What this node has promised to others still holds."""
@@ -60,6 +63,9 @@ class CapKeeper:
         """Called at each beat. A node that has lost the plan keeps its ladder."""
         self._beat_s, self._plan_offset_s = beat_s, offset_s
         self._rounds = plan.rounds if plan else []
+        base = self._rounds[-1].regions[0].base if self._rounds and self._rounds[-1].regions else self._label
+        if is_governed(base) and base != self._label:
+            self._label, self._typical_ticks = base, 0
         if plan and plan.ladder and plan.ladder != self.learned:
             self.learned = plan.ladder
             self._general = general_ladder(self._grid, plan.ladder.rungs[0].power)
@@ -75,8 +81,11 @@ class CapKeeper:
         is_known = now_s - self._known_code_s < UNKNOWN_CODE_S
         self.ladder = self.learned if self.learned and is_known else self._general
         governor.tick(now_s, self.share_w(now_s), offset_w, self.ladder.rungs[-1].power, self._fixed(now_s))
-        phase = ((due_s - self._plan_offset_s + tick_s / 2) % ALTERNATION_S) / ALTERNATION_S
-        self.rung = rung_for(self.ladder, governor.power, phase)
+        self._phase = ((due_s - self._plan_offset_s + tick_s / 2) % ALTERNATION_S) / ALTERNATION_S
+        self.rung = rung_for(self.ladder, governor.power, self._phase)
+        self._typical_ticks = min(self._typical_ticks + 1, round(TYPICAL_S / tick_s))
+        power = max(self.ladder.rungs[-1].power, min(governor.power, self.ladder.rungs[0].power))
+        self._typical_power += (power - self._typical_power) / self._typical_ticks
         return self._check_reach(now_s)
 
     def _fixed(self, now_s: float) -> list[FixedSpan]:
@@ -85,7 +94,7 @@ class CapKeeper:
             for slot, power in round_.powers.items():
                 start_s = round_.start_s + self._plan_offset_s + slot * round_.slot_s
                 if now_s - round_.slot_s < start_s < ends_s:
-                    spans.append(FixedSpan(start_s, start_s + round_.slot_s, power))
+                    spans.append(FixedSpan(start_s, start_s + round_.slot_s, power or self._typical_power))
             ends_s = round_.start_s + self._plan_offset_s
         return spans
 
@@ -104,14 +113,17 @@ class CapKeeper:
         power = self._fixed_power(region, asked, now_s)
         if is_metered:
             self.governor.note(now_s, power or self.rung.power)
+        if power and power > self.rung.power:
+            self._reachable_s = now_s
         if power and is_governed(asked):
             ladder = self.learned or self._general
             return Clocks(asked, setting_on(ladder, rung_for(ladder, power), region))
         if power:
-            self._reachable_s = now_s
             return Clocks(asked, asked)
         ceiling = setting_on(self.ladder, self.rung, region)
-        if not asked or is_governed(asked) or any(round_.powers for round_ in self._rounds):
+        if is_governed(asked):
+            return Clocks(asked, ceiling)
+        if not asked or any(round_.powers for round_ in self._rounds):
             return Clocks(self._label, ceiling)
         # A policy that knows nothing of the cap gets what it asks for, as far as that is no higher.
         lower = Setting({axis: min(mhz, ceiling.get(axis, mhz)) for axis, mhz in asked.items()})
@@ -121,11 +133,12 @@ class CapKeeper:
         """If the plan has fixed this setting for now, and the governor allows it."""
         for round_ in reversed(self._rounds):
             slot = math.floor((now_s + EARLY_SLOT_S - self._plan_offset_s - round_.start_s) / round_.slot_s)
+            settings = next((each for each in round_.regions if each.path == region), None)
             # A visit keeps the setting of the slot in which it began.
-            for each in round_.powers.keys() & {slot, slot - 1}:
-                settings = next((one for one in round_.regions if one.path == region), None)
-                if settings and round_.setting_in(each, settings) == asked:
-                    power = round_.powers[each]
+            for each in slot, slot - 1:
+                if settings and each in round_.powers and round_.setting_in(each, settings) == asked:
+                    typical = rung_for(self.learned or self._general, self._typical_power, self._phase)
+                    power = round_.powers[each] or typical.power
                     return power if self.governor.allows(power, round_.slot_s) else None
         return None
 

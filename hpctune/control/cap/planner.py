@@ -1,11 +1,13 @@
 """Makes the job's rounds under a power cap, and the ladder that goes with them.
 
 In a *holding* round the governors pick the clocks, and one reference measures what the cap costs. In a
-*learning* round all nodes stay on one rung, so that trials are compared with a known setting. The account
-books the base of both under one label.
+*learning* round all nodes stay on one rung, so that trials are compared with a known setting. A *check* is
+a short round whose reference shows whether the program is in another phase. The account books the base of
+all three under a label that stands for whatever the governors have picked.
 """
 
 import math
+from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,20 +19,21 @@ from hpctune.control.cap.ladder import rung_for, setting_on, speed_at
 from hpctune.control.planner import Planner
 from hpctune.model.cap import WINDOW_S, Ladder, governed_label, is_governed
 from hpctune.model.outcome import RegionMap
-from hpctune.model.plan import JobState, RegionSettings, Round
+from hpctune.model.plan import JobState, Observation, RegionSettings, Round
 from hpctune.model.settings import CallPath, Grid
 from hpctune.policies.guarded.capped import CappedTuner
 from hpctune.policies.guarded.tuner import GuardedTuner
 from hpctune.policies.tuner import Outlook, RegionOutlook, Settings
 
 TRIAL_SLOTS = (1, 3, 5)
-CHECK_SLOTS = 6  # The reference is the last but one, so that the base has saved up for it.
+CHECK_SLOTS = 6
 FREE_LEARNING_ROUNDS = 6  # After so many in a phase, learning takes at most
 LEARNING_SHARE = 0.05  # this share of the time.
-MIN_HOLDING_S, MAX_HOLDING_S = 5.0, 60.0
-AGE_SHARE = 0.1  # A holding round lasts this share of the time since the demand last shifted,
-REFERENCE_COST = 0.004  # or longer if references would cost more than this share of the time.
-CHECK_COST = 0.03  # Those that look for a new phase may cost this share.
+MIN_HOLDING_S, MAX_HOLDING_S = 5.0, 180.0
+AGE_SHARE = 0.1  # A holding round lasts this share of the time since the last check.
+# Where references are dear, it lasts the root of this times their cost times the job's age.
+REFERENCE_SPACING = 50.0
+CHECK_COST = 0.03  # of the time, at most, for references that look for a new phase
 
 
 class CapPlanner(Planner):
@@ -40,38 +43,60 @@ class CapPlanner(Planner):
         self.ladder: Ladder | None = None
         self._keeper, self._label = keeper, governed_label(grid)
         self._scale = 1.0  # It turns believed watts into the ladder's powers.
+        self._previous: Literal["holding", "learning", "check"] = "learning"
+        self._check_count, self._checked_cap_w, self._needs_check = 0, keeper.watts, False
         self._checked_s = self._next_check_s = self._next_learning_s = -math.inf
-        self._is_holding = False
-        self._planned_cap_w = keeper.watts
 
     def is_overspending(self, state: JobState) -> bool:
         """A holding round ends early when the demand shifts, as in a new phase, or the cap is changed."""
-        return self._is_holding and (self._is_check_due(state) or self._keeper.watts != self._planned_cap_w)
+        return self._previous == "holding" and self._is_check_due(state)
 
     def _is_check_due(self, state: JobState) -> bool:
-        return self._keeper.governor.shifted_s > self._checked_s and state.now_s >= self._next_check_s
+        has_shifted = self._keeper.governor.shifted_s > self._checked_s
+        is_wanted = self._needs_check or has_shifted or self._keeper.watts != self._checked_cap_w
+        return is_wanted and state.now_s >= self._next_check_s
 
     def next_round(self, state: JobState, slot_s: float, running: set[CallPath], is_check: bool) -> Round:
-        if self._keeper.watts != self._planned_cap_w:
-            self._planned_cap_w, self._capped.rounds_learned = self._keeper.watts, 0
-        outlook = self._cap_outlook(state, slot_s, running)
+        capped, outlook = self._capped, self._cap_outlook(state, slot_s, running)
         self._update_ladder(outlook)
         ladder = self.ladder or self._keeper.ladder
         power = min(ladder.rungs[0].power, self._keeper.job_needs.affordable_power)
-        cost_s = _reference_cost_s(ladder, power, slot_s)
-        self._is_holding, self._capped.base = False, {}
-        if power < ladder.rungs[0].power and cost_s < math.inf:
-            is_check = is_check or self._is_check_due(state) or not self._capped.knows(running)
-            if is_check and state.now_s >= self._next_check_s:
-                self._checked_s = state.now_s + state.lead_s + CHECK_SLOTS * slot_s
-                self._next_check_s = state.now_s + cost_s / CHECK_COST
-                return self._learning_round(state, outlook, ladder, power, [])
-            if trials := self._trials(state, outlook, ladder, power):
+        is_binding, cost_s = power < ladder.rungs[0].power, _reference_cost_s(ladder, power, slot_s)
+        self._needs_check |= is_check or capped.doubts_phase or (is_binding and not capped.knows(running))
+        capped.doubts_phase, capped.base = False, {}
+        if self._previous == "check":
+            self._renew_label()
+        if cost_s == math.inf:  # The cap leaves no room for a reference.
+            self._next_check_s = state.now_s + MIN_HOLDING_S
+        elif self._is_check_due(state):
+            return self._check(state, slot_s, ladder, power, cost_s)
+        # A program that has changed once may change again, so the cost is measured before any trial.
+        elif is_binding and (self._previous != "check" or self._check_count == 1):
+            trials = self._trials(state, outlook, ladder, power)
+            if trials:
                 return self._learning_round(state, outlook, ladder, power, trials)
-        else:
-            self._checked_s = state.now_s
-        self._is_holding = True
-        return self._holding_round(state, slot_s, ladder.rungs[0].power, cost_s)
+        return self._holding_round(state, slot_s, ladder, cost_s)
+
+    def _check(self, state: JobState, slot_s: float, ladder: Ladder, power: float, cost_s: float) -> Round:
+        if self._keeper.watts != self._checked_cap_w:
+            self._checked_cap_w, self._capped.rounds_learned = self._keeper.watts, 0
+        if self._check_count:
+            self._renew_label()
+        base_power = rung_for(ladder, power).power
+        slot_count = CHECK_SLOTS + round(_saving_up_s(ladder, power, slot_s) / slot_s)
+        round_ = self._with_reference(state, slot_s, slot_count, slot_count - 2, ladder, base_power)
+        self._capped.base = self._base_at(ladder, base_power)
+        self._previous, self._needs_check, self._checked_s = "check", False, round_.end_s
+        self._check_count += 1
+        self._next_check_s = round_.end_s + cost_s / CHECK_COST
+        return round_
+
+    def _renew_label(self) -> None:
+        """The base is about to change much, and the account must not take that for noise."""
+        self._label = governed_label(self._grid, self._label["governed"] + 1)
+
+    def note_power(self, observation: Observation) -> None:
+        self._capped.note_power(observation)
 
     def with_choice(self, region_map: RegionMap) -> RegionMap:
         """The map, with the setting that the governor has settled on."""
@@ -128,39 +153,42 @@ class CapPlanner(Planner):
     def _learning_round(
         self, state: JobState, outlook: Outlook, ladder: Ladder, power: float, trials: list[Settings]
     ) -> Round:
-        """With no trials, it checks the phase with a reference."""
-        slots, references = list(TRIAL_SLOTS[: len(trials)]), [] if trials else [CHECK_SLOTS - 2]
-        slot_count = 2 * len(trials) + 1 if trials else CHECK_SLOTS
+        self._previous = "learning"
+        slots, slot_count = list(TRIAL_SLOTS[: len(trials)]), 2 * len(trials) + 1
         base = self._base_at(ladder, power)
         probes = {n: self._power_of(base | trial, outlook) for n, trial in zip(slots, trials, strict=True)}
-        probes |= dict.fromkeys(references, ladder.rungs[0].power)
         # The base pays only for what a window cannot absorb. The governor spreads the rest over more time.
         unabsorbed = sum(probes.values()) - power * (len(probes) + PLANNED_EXCESS * WINDOW_S / outlook.slot_s)
-        base_power = rung_for(ladder, power - max(0.0, unabsorbed) / (slot_count - len(probes) - 1)).power
+        base_power = rung_for(ladder, power - max(0.0, unabsorbed) / (slot_count - len(probes))).power
         self._capped.base = base = self._base_at(ladder, base_power)
-        return Round(
-            state.now_s + state.lead_s,
-            outlook.slot_s,
-            slot_count,
-            references,
-            slots,
-            self._region_settings([base | trial for trial in trials]),
-            dict.fromkeys(range(slot_count), base_power) | probes,
-        )
+        regions = self._region_settings([base | trial for trial in trials])
+        powers: dict[int, float | None] = {slot: probes.get(slot, base_power) for slot in range(slot_count)}
+        return Round(state.now_s + state.lead_s, outlook.slot_s, slot_count, [], slots, regions, powers)
 
-    def _holding_round(self, state: JobState, slot_s: float, top_power: float, cost_s: float) -> Round:
-        age_s = state.now_s - self._keeper.governor.shifted_s
-        seconds = max(MIN_HOLDING_S, min(AGE_SHARE * age_s, MAX_HOLDING_S))
-        if cost_s == math.inf:  # The cap leaves no room for a reference.
-            slot_count, references = max(CHECK_SLOTS, round(seconds / slot_s)), []
+    def _holding_round(self, state: JobState, slot_s: float, ladder: Ladder, cost_s: float) -> Round:
+        self._previous = "holding"
+        if cost_s == math.inf:
+            seconds = MIN_HOLDING_S
+        elif any(self._label in region.measured_settings for region in self._account.regions.values()):
+            spacing_s = math.sqrt(REFERENCE_SPACING * cost_s * state.elapsed_s)
+            seconds = max(MIN_HOLDING_S, AGE_SHARE * (state.now_s - self._checked_s), spacing_s)
         else:
-            slot_count = max(CHECK_SLOTS, round(max(seconds, cost_s / REFERENCE_COST) / slot_s))
-            # The governor needs time to save up for the reference.
-            references = [
-                self._chance.randrange(min(slot_count // 2, math.ceil(WINDOW_S / slot_s)), slot_count - 1)
-            ]
-        regions, powers = self._region_settings([]), dict.fromkeys(references, top_power)
-        return Round(state.now_s + state.lead_s, slot_s, slot_count, references, [], regions, powers)
+            seconds = min(WINDOW_S, cost_s / CHECK_COST)
+        slot_count = max(CHECK_SLOTS, round(min(seconds, MAX_HOLDING_S) / slot_s))
+        if cost_s == math.inf:
+            return Round(state.now_s + state.lead_s, slot_s, slot_count, [], [], self._region_settings([]))
+        # The governor needs time to save up for the reference.
+        slot = self._chance.randrange(min(slot_count // 2, math.ceil(WINDOW_S / slot_s)), slot_count - 1)
+        return self._with_reference(state, slot_s, slot_count, slot, ladder, None)
+
+    def _with_reference(
+        self, state: JobState, slot_s: float, slot_count: int, slot: int, ladder: Ladder, beside: float | None
+    ) -> Round:
+        """The slots beside it do not help to pay for it, or the cap would seem to cost more than it does."""
+        powers = {slot - 1: beside, slot: ladder.rungs[0].power, slot + 1: beside}
+        return Round(
+            state.now_s + state.lead_s, slot_s, slot_count, [slot], [], self._region_settings([]), powers
+        )
 
     def _region_settings(self, trials: list[Settings]) -> list[RegionSettings]:
         return [
@@ -171,12 +199,23 @@ class CapPlanner(Planner):
         ]
 
 
+def _saving_up_s(ladder: Ladder, power: float, slot_s: float) -> float:
+    """How long it takes to save what a window cannot absorb of a reference, with half the clocks' range."""
+    unabsorbed = (ladder.rungs[0].power - power) * slot_s - PLANNED_EXCESS * WINDOW_S * power
+    if unabsorbed <= 0:
+        return 0.0
+    shed = (power - ladder.rungs[-1].power) / 2
+    return unabsorbed / shed if shed > 0 else math.inf
+
+
 def _reference_cost_s(ladder: Ladder, power: float, slot_s: float) -> float:
     """The time that the job loses by paying for a reference. It is infinite if the clocks cannot pay."""
     excess, rest_s = (ladder.rungs[0].power - power) * slot_s, WINDOW_S - slot_s
-    absorbed = min(excess, PLANNED_EXCESS * WINDOW_S * power)
-    if excess > 0 and (rest_s <= 0 or excess - absorbed > (power - ladder.rungs[-1].power) / 2 * rest_s):
+    if excess <= 0:
+        return 0.0
+    if _saving_up_s(ladder, power, slot_s) >= rest_s:
         return math.inf
+    absorbed = min(excess, PLANNED_EXCESS * WINDOW_S * power)
     # What a window cannot absorb must be saved both before the reference and after it.
-    paying_power = power - (2 * excess - absorbed) / max(rest_s, slot_s)
+    paying_power = power - (2 * excess - absorbed) / rest_s
     return max(0.0, WINDOW_S - (slot_s + rest_s * speed_at(ladder, paying_power)) / speed_at(ladder, power))

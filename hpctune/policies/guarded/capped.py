@@ -1,10 +1,13 @@
 """`guarded`'s beliefs with the roles swapped: the least time for each power."""
 
 import math
+from collections import defaultdict
+from statistics import fmean
 
 import numpy as np
 
 from hpctune.model.cap import Ladder, Rung
+from hpctune.model.plan import Observation
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
 from hpctune.policies.guarded.arms import REFERENCE
 from hpctune.policies.guarded.phase import Prospects
@@ -14,7 +17,9 @@ from hpctune.policies.tuner import Outlook, RoundResult, Settings, Tuner
 # The least time under a cap is the least energy plus a price times the time, at some price. The price is
 # negative where the cap is below the power at which the energy is least.
 PRICES = (np.geomspace(30, 0.15, 96) - 1).tolist()
-MIN_PHASE_CHANGE, PHASE_SIGMAS = 0.03, 4.0  # Untuned power that differs by both of these is another phase's.
+MIN_SHARE = 0.1  # of the time. A smaller region waits for the next reference that comes anyway.
+PHASE_CHANGE = 0.04  # Untuned power that differs by this share is another phase's.
+PHASE_SIGMAS = 3.0  # So is a slowdown that differs from the belief by that share, and this much noise.
 
 
 class CappedTuner(Tuner):
@@ -24,23 +29,49 @@ class CappedTuner(Tuner):
         super().__init__(tuner.max_slowdown_percent, tuner.seed)
         self.base: Settings = {}  # of the present round, where it is fixed
         self.rounds_learned = 0  # since the latest new phase
+        self.doubts_phase = False
+        self._references: defaultdict[CallPath, list[tuple[float, float]]] = defaultdict(
+            list
+        )  # watts, seconds
         self._tuner = tuner
         self._prospects: dict[CallPath, Prospects] = {}
         self._shares: dict[CallPath, float] = {}
+        self._all_shares: list[dict[CallPath, float]] = []
         self._prices: list[tuple[float, float]] = []  # The watts of each rung, and the price that gave it.
 
-    def learn(self, region: CallPath, result: RoundResult) -> None:
+    def note_power(self, observation: Observation) -> None:
         """The governor holds the power steady, so a phase shows only in the power of the references."""
+        for span in observation.power:
+            if not span.setting:
+                self._references[observation.region].append((span.watts, span.end_s - span.start_s))
+
+    def _check_phase(self, region: CallPath, result: RoundResult) -> None:
+        spans = self._references.pop(region, None)
         reference = next((each for each in result.comparisons if not each.setting), None)
-        if reference:
-            watts, known = result.watts * math.exp(np.mean(reference.power)), self._prospects.get(region)
-            least = max(MIN_PHASE_CHANGE, PHASE_SIGMAS * math.sqrt(result.power_variance))
-            if known is None or abs(math.log(watts) - known.phase.reference[1]) > least:
-                self.leave_phase(region)
-                pace = result.pace * math.exp(np.mean(reference.time))
-                self._tuner.learn(
-                    region, result._replace(base=OWN_SETTING, pace=pace, watts=watts, comparisons=[])
-                )
+        if reference is None:
+            return
+        watts = (
+            fmean(*zip(*spans, strict=True)) if spans else result.watts * math.exp(np.mean(reference.power))
+        )
+        known = self._prospects.get(region)
+        if known and abs(math.log(watts) - known.phase.reference[1]) < PHASE_CHANGE:
+            if region not in self.base:
+                return
+            believed = known.time[self._tuner.arms.numbers[self._on_grid(self.base[region])]]
+            least = PHASE_CHANGE + PHASE_SIGMAS * math.sqrt(result.time_variance)
+            if abs(math.log(believed) + np.mean(reference.time)) < least:
+                return
+        if known and not self.base:  # One reference may be off by chance, so a check must confirm it.
+            self.doubts_phase = True
+            return
+        self._prospects.pop(region, None)
+        self.rounds_learned = 0
+        self._tuner.leave_phase(region)
+        pace = result.pace * math.exp(np.mean(reference.time))
+        self._tuner.learn(region, result._replace(base=OWN_SETTING, pace=pace, watts=watts, comparisons=[]))
+
+    def learn(self, region: CallPath, result: RoundResult) -> None:
+        self._check_phase(region, result)
         if region in self.base:
             base = self._on_grid(self.base[region])
             others = [each for each in result.comparisons if not each.setting or each.setting != base]
@@ -52,16 +83,18 @@ class CappedTuner(Tuner):
         return self._tuner.arms.grid.nearest(setting) if setting else setting
 
     def knows(self, regions: set[CallPath]) -> bool:
-        return regions <= self._prospects.keys()
+        """Whether it has beliefs about the regions that take most of the time."""
+        unknown = regions - self._prospects.keys()
+        return not any(shares.get(path, 0.0) > MIN_SHARE for shares in self._all_shares for path in unknown)
 
     def leave_phase(self, region: CallPath) -> None:
-        self._prospects.pop(region, None)
-        self.rounds_learned = 0
-        self._tuner.leave_phase(region)
+        """The account cannot tell a new phase from the governor's moves, so a check must confirm it."""
+        self.doubts_phase = True
 
     def ladder(self, outlook: Outlook) -> Ladder | None:
         """Its powers are metered watts. None until a running region has been compared with a reference."""
         self._prospects = dict(self._tuner.assess(outlook, 0))
+        self._all_shares = outlook.shares
         shares = {path: max(each.get(path, 0.0) for each in outlook.shares) for path in self._prospects}
         regions = sorted(shares, key=lambda path: (outlook.regions[path].is_running, shares[path]))[::-1]
         self._shares = {p: shares[p] for p in regions if outlook.regions[p].is_running and shares[p] > 0}
