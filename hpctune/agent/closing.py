@@ -12,7 +12,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.reader import open_run
 
-MAX_NODES_READ = 32  # a larger job is summed up by `hpctune report`, not while it holds its nodes
+MAX_NODES_READ = 32  # A larger job is summed up by `hpctune report`, not while it holds its nodes.
 PATIENCE_S = 0.6
 
 Summarise = Callable[[Iterable[NodeRecord], Path | str], list[str]]

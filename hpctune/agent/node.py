@@ -65,7 +65,7 @@ StartStandIn = Callable[[Path, Path, str, bool], StandIn]
 
 
 def _watch_step(roots: Roots, hello: messages.Hello) -> "StepWatch":
-    from hpctune.agent.per_step import StepWatch  # it needs numpy
+    from hpctune.agent.per_step import StepWatch  # It needs numpy.
 
     watch = StepWatch(roots, hello.options, hello.cpus)
     watch.look()

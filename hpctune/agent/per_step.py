@@ -10,7 +10,7 @@ from hpctune.hardware import files
 from hpctune.hardware.knobs import axis_mhz, find_knobs
 from hpctune.hardware.knobs.knob import STEP_KHZ, Knob
 from hpctune.hardware.roots import Roots
-from hpctune.hardware.watchdog import MARGIN
+from hpctune.hardware.session.watchdog import MARGIN
 from hpctune.model.settings import Setting
 from hpctune.policies.per_step import StepSeries
 from hpctune.slurm.queries import joules_per_node
@@ -85,7 +85,8 @@ class StepWatch:
             files.optional_line(k.max_path.with_name("scaling_available_governors"))
             for k in self._knobs["core"][:1]
         ]
-        busy_s, (watts, meter) = sum(region.time_s for region in record.regions), _node_watts(record)
+        busy_s = sum(region.time_s for region in record.regions)
+        watts, meter = _node_watts(record)
         # Slurm's limit hides the steps above it.
         earlier = next(
             (s for s in reversed(history) if self._asked and s.cpu_model == record.cpu_model), None

@@ -17,7 +17,7 @@ from hpctune.protocol.stderr import describe
 from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder.home import make_private
 
-MAX_WAITING_FLUSHES = 120  # up to an hour; after that a hung file system costs data, not memory
+MAX_WAITING_FLUSHES = 120  # After up to an hour, a hung file system costs data and no more memory.
 
 Result = TypeVar("Result")
 Flush = tuple[NodeRecord, list[PowerRow], list[TimelineRow]]
@@ -53,7 +53,7 @@ class Recorder:
             self._rows_dropped += len(power) + len(timeline)
 
     def _write_all(self) -> None:
-        from hpctune.store.run_folder.writer import RunWriter  # pyarrow loads while the job runs
+        from hpctune.store.run_folder.writer import RunWriter  # This lets pyarrow load while the job runs.
 
         writer = None
         while True:

@@ -10,7 +10,7 @@ from hpctune.model.errors import HpctuneError
 
 SITE_FILE = Path("/etc/hpctune/config.toml")
 MAX_FILE_BYTES = 1 << 20
-MAX_KEY_PARTS = 8  # tomllib's time and memory grow with the square of their number
+MAX_KEY_PARTS = 8  # The time and memory that tomllib takes grow with the square of their number.
 _NEXT_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 
 
@@ -27,7 +27,7 @@ def read_file(path: Path) -> dict[str, Any]:
     """A configuration file's contents; empty if there is no such file."""
     if not os.path.isfile(path):
         return {}
-    import tomllib  # costs milliseconds on every rank, so only when there is a file
+    import tomllib  # This costs milliseconds on every rank, so it waits until there is a file.
 
     try:
         if path.stat().st_size > MAX_FILE_BYTES:

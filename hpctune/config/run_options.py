@@ -25,36 +25,38 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     """The one table behind the flags, the variables, the files' keys, `--help` and the man page."""
 
     out: Annotated[
-        str | None, _about("DIR", "Run folder. By default hpctune-JOB.STEP in the working directory.")
+        str | None,
+        _about("DIR", "Where the results go. By default hpctune-JOB.STEP in the working directory."),
     ] = None
     runs_dir: Annotated[
         str | None, _about("DIR", "Puts run folders under DIR/USER, in place of the working directory.")
     ] = None
-    quiet: Annotated[bool, _about("", "Print no closing lines.")] = False
+    quiet: Annotated[bool, _about("", "Print no summary when the job ends.")] = False
     min_runtime: Annotated[
         Annotated[float, Meta(ge=0, le=3600)],
         _about("SECONDS", "A shorter run leaves no folder, and prints nothing."),
     ] = 0.0
-    slurm_comment: Annotated[bool, _about("", "Add the verdict to the job's comment in Slurm.")] = False
+    slurm_comment: Annotated[bool, _about("", "Add the summary to the job's comment in Slurm.")] = False
     policy: Annotated[
         Literal["guarded", "per-step", "paper", "static", "monitor"],
         _about(
             "NAME",
-            "guarded learns within the slowdown bound; per-step does so from one srun to the next, with "
-            "no rights; paper is the published Q-learner, with no bound; "
-            "static applies given frequencies; monitor changes nothing.",
+            "How clocks are chosen. 'guarded' learns the best ones within --max-slowdown. 'per-step' learns "
+            "from one srun to the next, and needs no set-up by the site. 'paper' is the published "
+            "Q-learning method, which keeps no bound. 'static' sets the clocks that you give. "
+            "'monitor' only measures.",
         ),
     ] = "guarded"
     max_slowdown: Annotated[
         Annotated[float, Meta(ge=0, le=100)],
-        _about("PERCENT", "Bound on the whole job's slowdown, learning included."),
+        _about("PERCENT", "How much longer the whole job may take, learning included."),
     ] = 5.0
     power_cap: Annotated[
         Annotated[float, Meta(gt=0, le=100_000)] | None,
         _about(
             "WATTS",
-            "Holds each node's mean power, with the offset, under this, and runs as fast as that allows. "
-            "--max-slowdown then does not apply.",
+            "Holds each node's mean power under this, and runs as fast as that allows. The power includes "
+            "--power-offset. --max-slowdown then does not apply.",
         ),
     ] = None
     progress: Annotated[
@@ -71,27 +73,38 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     ] = None
     objective: Annotated[
         Literal["energy", "edp", "ed2p"],
-        _about("NAME", "What guarded minimises: energy, edp (energy × time) or ed2p (energy × time²)."),
+        _about("NAME", "What to minimise: energy, edp (energy × time) or ed2p (energy × time²)."),
     ] = "energy"
     restart: Annotated[
         Literal["discard", "continue", "reuse"],
-        _about("MODE", "What to do with the clocks that earlier runs learned: discard, continue or reuse."),
+        _about(
+            "MODE",
+            "Whether to start from what earlier runs learned ('continue') or afresh ('discard'). "
+            "'reuse' is like 'continue', but sends --policy paper back to its starting clocks.",
+        ),
     ] = "continue"
     case: Annotated[
         str | None,
         _about(
-            "NAME", "Keeps what is learned about this input apart. By default hpctune tells inputs apart."
+            "NAME",
+            "A name for this input. Runs with the same name share what they learn. "
+            "By default hpctune recognises an input by itself.",
         ),
     ] = None
     tune: Annotated[
         str,
         _about(
-            "AXIS,...", "The clocks to tune, as in 'core,uncore,gpu'. By default all that the site has lent."
+            "AXIS,...",
+            "The clocks to tune: any of core, uncore (the CPU's caches and memory controllers) and gpu. "
+            "By default all that the site allows.",
         ),
     ] = ""
     observe: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | Literal["all"] | None,
-        _about("N|all", "Ranks of a node that are sampled at a time. By default 2, and all under paper."),
+        _about(
+            "N|all",
+            "How many ranks of a node are sampled at a time. By default 2, or all with --policy paper.",
+        ),
     ] = None
     sampler: Annotated[
         Literal["auto", "perf", "proc", "ptrace"],
@@ -104,7 +117,9 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     ] = "auto"
     sample_rate: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
-        _about("HZ", "Stack samples a second. By default 50 while regions are sought, then ever fewer."),
+        _about(
+            "HZ", "Stack samples a second. By default 50 at first, and fewer once the main loops are known."
+        ),
     ] = None
     power_rate: Annotated[
         Annotated[float, Meta(ge=0.1, le=100)] | None,
@@ -114,25 +129,26 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         Annotated[float, Meta(ge=0, le=100_000)] | None,
         _about(
             "WATTS",
-            "Power of what the meters do not cover, added for decisions and savings. "
-            "By default measured against a whole-node meter, or else estimated.",
+            "The power of the parts that no meter covers, such as fans. It counts in every saving. "
+            "By default it is measured against a whole-node meter, or else estimated.",
         ),
     ] = None
     core_mhz: Annotated[
-        Megahertz | None, _about("MHZ", "Core frequency: fixed under static, the start under paper.")
+        Megahertz | None, _about("MHZ", "The cores' clock for --policy static, or where paper starts.")
     ] = None
     uncore_mhz: Annotated[
-        Megahertz | None, _about("MHZ", "Uncore frequency: fixed under static, the start under paper.")
+        Megahertz | None, _about("MHZ", "The uncore's clock for --policy static, or where paper starts.")
     ] = None
     gpu_mhz: Annotated[
-        Megahertz | None, _about("MHZ", "GPU frequency: fixed under static, the start under paper.")
+        Megahertz | None, _about("MHZ", "The GPUs' clock for --policy static, or where paper starts.")
     ] = None
     tuning_model: Annotated[
-        str | None, _about("FILE", "Settings per region for static, from `hpctune learned export`.")
+        str | None,
+        _about("FILE", "Clocks for each region, for --policy static. `hpctune learned export` writes it."),
     ] = None
-    alpha: Annotated[Share, _about("RATE", "Learning rate of paper.")] = 0.1
-    gamma: Annotated[Share, _about("FACTOR", "Discount factor of paper.")] = 0.5
-    epsilon: Annotated[Share, _about("SHARE", "Share of paper's moves that are random.")] = 0.25
+    alpha: Annotated[Share, _about("RATE", "The learning rate of --policy paper.")] = 0.1
+    gamma: Annotated[Share, _about("FACTOR", "The discount factor of --policy paper.")] = 0.5
+    epsilon: Annotated[Share, _about("SHARE", "The share of random moves under --policy paper.")] = 0.25
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**32)] | None, _about("N", "Seed for the policy's random choices.")
     ] = None
@@ -140,7 +156,7 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
         bool, _about("", "Run on a modelled node. All power and energy figures are then simulated.")
     ] = False
     virtual_gpu: Annotated[
-        bool, _about("", "The same, with modelled GPUs that all of the program is taken to wait for.")
+        bool, _about("", "Run on a modelled node with GPUs, as if the program did all its work on them.")
     ] = False
     virtual_profile: Annotated[
         str,

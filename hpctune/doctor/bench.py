@@ -117,12 +117,12 @@ def open_bench(roots: Roots) -> Iterator[Bench]:
     handlers = {
         number: signal.signal(number, lambda number, frame: sys.exit(128 + number))
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
-        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN  # A signal that is ignored, as under nohup, stays so.
     }
     try:
         meters = open_meters(roots, lambda notice: None)
         try:
-            yield Bench(held, meters, "simulated " * roots.is_simulated + cpu_model())
+            yield Bench(held, meters, f"simulated {cpu_model()}" if roots.is_simulated else cpu_model())
         finally:
             meters.close()
     finally:

@@ -16,7 +16,7 @@ from hpctune.hardware.meters.missing import one_for_each_fix
 from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 
-WATCH_S = 0.35  # long enough for the slowest counters to move
+WATCH_S = 0.35  # The slowest counters take this long to move.
 COARSE_STEPS = 4
 LEND_KNOBS = (
     "Install the Slurm hooks, and submit the job with --exclusive. "
@@ -84,8 +84,12 @@ def check_axes(roots: Roots, knobs: dict[str, list[Knob]]) -> Iterator[Check]:
         if check := {"core": _check_cores, "uncore": _check_uncore}.get(axis):
             yield from check(roots, some)
         elif some:
-            extent = f"{len(some)} {'GPU' if axis == 'gpu' else 'knob'}" + "s" * (len(some) > 1)
+            extent = _counted(some, "GPU" if axis == "gpu" else "knob")
             yield from _check_knobs(roots, axis, some, extent, "")
+
+
+def _counted(knobs: list[Knob], noun: str) -> str:
+    return f"1 {noun}" if len(knobs) == 1 else f"{len(knobs)} {noun}s"
 
 
 def _check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
@@ -99,7 +103,8 @@ def _check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
         )
         return
     top = " (the top stands for turbo)" if any(map(cpufreq.stands_for_turbo, knobs)) else ""
-    top += ", with turbo off" * cpufreq.is_turbo_off(roots)
+    if cpufreq.is_turbo_off(roots):
+        top += ", with turbo off"
     yield from _check_knobs(roots, "core", knobs, f"{sum(len(knob.cpus) for knob in knobs)} CPUs", top)
     if len(axis_mhz(knobs)) <= COARSE_STEPS and (roots.dev / "hsmp").exists():
         fix = "Set set_boost_limit = true in the [site] table, for steps of 100 MHz through HSMP."
@@ -110,7 +115,7 @@ def _check_cores(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
 
 def _check_uncore(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
     if knobs:
-        yield from _check_knobs(roots, "uncore", knobs, f"{len(knobs)} domain" + "s" * (len(knobs) > 1), "")
+        yield from _check_knobs(roots, "uncore", knobs, _counted(knobs, "domain"), "")
     elif (model := topology.x86_model(roots)) and model.vendor == topology.INTEL:
         yield Check(
             "uncore",
@@ -169,7 +174,7 @@ def _has_only_gpus(roots: Roots) -> bool:
 def _site() -> Site:
     try:
         return read_site()
-    except HpctuneError:  # another check reports it
+    except HpctuneError:  # Another check reports it.
         return Site()
 
 

@@ -13,7 +13,7 @@ from hpctune.model.errors import HpctuneError
 
 # Together the workers' buffers must be several times the last-level cache.
 NODE_BUFFER_BYTES, MIN_BUFFER_BYTES = 512 << 20, 32 << 20
-COUNT_STRIDE = 16  # keeps each worker's 8-byte count on a cache line of its own
+COUNT_STRIDE = 16  # This keeps each worker's 8-byte count on a cache line of its own.
 
 
 @contextmanager

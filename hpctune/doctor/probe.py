@@ -12,7 +12,7 @@ from hpctune.doctor.bench import Bench, Point
 from hpctune.doctor.check import Check
 from hpctune.doctor.worker import Step
 from hpctune.hardware.holding import AxisError
-from hpctune.hardware.watchdog import MARGIN
+from hpctune.hardware.session.watchdog import MARGIN
 from hpctune.model.settings import Setting
 
 LOAD_OF_AXIS = {"core": "compute", "uncore": "memory"}
@@ -24,7 +24,7 @@ SWITCHES = 9
 GPU_SETTLE_S = 0.6
 SWITCH_LIMIT_S = 0.1
 STEPS_TO_JUDGE = 7
-SLOW_SWITCH_MS = 10.0  # a tenth of the shortest region
+SLOW_SWITCH_MS = 10.0  # This is a tenth of the shortest region.
 
 
 class AxisResult(Struct, frozen=True):
@@ -144,7 +144,7 @@ def _time_switches(bench: Bench, axis: str, low_mhz: int) -> tuple[float | None,
         write(None)
         fast_s = _settled_step_s(bench, step)
         if fast_s > slow_s * (1 - MIN_SPEED_DROP):
-            return None, None  # one thread alone does not feel this knob
+            return None, None  # One thread alone does not feel this knob.
         border_s = (fast_s + slow_s) / 2
         downs, ups = [], []
         for _ in range(SWITCHES):

@@ -141,7 +141,7 @@ def _check_cpu_count(roots: Roots) -> Iterator[Check]:
     """Before Slurm 23.02, only its count of CPUs tells that a job holds the whole node."""
     try:
         site = read_site(config.site_file())
-    except HpctuneError:  # check_site reports it
+    except HpctuneError:  # `check_site` reports it.
         return
     answer = ask(os.environ, "scontrol", "show", "node", node_name(os.environ)) or ""
     node = dict(re.findall(r"(\w+)=(\S+)", answer))

@@ -20,7 +20,7 @@ from hpctune.model.settings import Grid, Setting
 
 COLUMNS = ("machine", "workload", "core_mhz", "uncore_mhz", "repeat", "time_s", "energy_j", "energy_scope")
 STEPS = {"core": 5, "uncore": 4}
-STEPS_WITH_GPUS = {"core": 2, "gpu": 6}  # only a program of the user's can load them
+STEPS_WITH_GPUS = {"core": 2, "gpu": 6}  # Only a program of the user's can load the GPUs.
 MIN_POINT_S = 0.3
 
 
@@ -35,7 +35,7 @@ def sweep_node(
     """With a command, each row is one run of it. Rows are written as they come, so a break loses none."""
     if not bench.meters.choice.total:
         raise HpctuneError("a sweep needs a power meter: see `hpctune doctor`.")
-    columns = COLUMNS + ("gpu_mhz",) * _sweeps_gpus(bench, command)
+    columns = (*COLUMNS, "gpu_mhz") if _sweeps_gpus(bench, command) else COLUMNS
     with _create(path) as file:
         table = csv.writer(file, lineterminator="\n")
         try:
@@ -70,9 +70,9 @@ def _rows(
     settings = Grid(tuple(swept)).settings()
     has_turbo = any(map(cpufreq.stands_for_turbo, bench.held.knobs.get("core", ())))
     turbo_mhz = 0
-    work: dict[str, float] = {}  # of one row: a run of the command, or about a second of a load
+    work: dict[str, float] = {}  # A row's work is one run of the command, or about a second of a load.
     for repeat in range(repeats):
-        Random(repeat).shuffle(settings)  # so that warming up does not pass for an effect of frequency
+        Random(repeat).shuffle(settings)  # Warming up must not pass for an effect of frequency.
         for point in _points(bench, command, settings, seconds / repeats, progress):
             core_mhz = point.core_mhz
             if has_turbo and core_mhz == grid.top["core"]:
@@ -84,7 +84,8 @@ def _rows(
                 energy_j = time_s * sum(point.watts_by_domain[domain] for domain in domains)
                 labels = _label(bench.machine), _label(point.load)
                 figures = repeat, f"{time_s:.6g}", f"{energy_j:.6g}", scope
-                yield *labels, core_mhz, point.uncore_mhz, *figures, *[point.gpu_mhz] * has_gpus
+                row = *labels, core_mhz, point.uncore_mhz, *figures
+                yield (*row, point.gpu_mhz) if has_gpus else row
 
 
 def _energy_scope(total: list[Meter]) -> tuple[set[str], str]:

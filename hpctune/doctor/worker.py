@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from itertools import cycle
 
-Step = Callable[[], object]  # a fixed piece of work, some tens of microseconds long
+Step = Callable[[], object]  # A step is a fixed piece of work, some tens of microseconds long.
 
 SLICE_BYTES = 256 << 10
 

@@ -115,9 +115,9 @@ def holds_whole_node(environ: Mapping[str, str], roots: Roots, site: Site) -> bo
     """By the rules of each Slurm version, told apart by the variables it sets. None when it does not say."""
     exclusive, oversubscribe = environ.get("SLURM_JOB_EXCLUSIVE"), environ.get("SLURM_JOB_OVERSUBSCRIBE")
     if oversubscribe == "YES":
-        return False  # even its own CPUs may be given to another job
+        return False  # Even its own CPUs may be given to another job.
     if exclusive == "NODE" or (exclusive is None and oversubscribe == "NO"):
-        return True  # from 26.05 on, a shared job has OVERSUBSCRIBE=NO too
+        return True  # From 26.05 on, a shared job has OVERSUBSCRIBE=NO too.
     if partition_of(environ) in site.exclusive_partitions:
         return True
     if cpus := cpus_on_this_node(environ):
@@ -131,12 +131,12 @@ def holds_whole_node(environ: Mapping[str, str], roots: Roots, site: Site) -> bo
 
 def _holds_every_core(environ: Mapping[str, str], whole: int) -> bool:
     """A job with one thread on each core counts as few CPUs as one with both threads on half of them."""
-    if environ.get("SLURM_CPUS_ON_NODE") == str(whole):  # a step counts the idle threads too
+    if environ.get("SLURM_CPUS_ON_NODE") == str(whole):  # A step counts the idle threads too.
         return True
     match job_fields(environ, "CD"):
         case [cpus, nodes] if cpus.isdecimal() and nodes.isdecimal():
             return int(cpus) == int(nodes) * whole
-    return environ.get("SLURM_THREADS_PER_CORE") == "1"  # which no hook is given
+    return environ.get("SLURM_THREADS_PER_CORE") == "1"  # No hook is given this variable.
 
 
 def cpus_on_this_node(environ: Mapping[str, str]) -> int:

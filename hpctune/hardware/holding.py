@@ -7,13 +7,13 @@ from hpctune.config.site import Site
 from hpctune.hardware import allocation, files, restoring, topology
 from hpctune.hardware.knobs import AXES, axis_mhz, core_requests
 from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.recovery.run_journal import RunJournal
 from hpctune.hardware.roots import Roots
-from hpctune.hardware.run_journal import RunJournal
-from hpctune.hardware.watchdog import BackgroundWatchdog, Watchdog
+from hpctune.hardware.session.watchdog import BackgroundWatchdog, Watchdog
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Axis, Grid, Setting
-from hpctune.store.journal import Loan, Saved, Scout
+from hpctune.store.journal import Loan, Saved, TrialCore
 
 
 class AxisError(HpctuneError):
@@ -37,7 +37,7 @@ class HeldKnobs:
         self._offline: dict[Knob, int] = {}  # with the limit that each is to get when it returns
         self._stuck: list[Saved] = []  # of axes that were dropped
         self._unreset: list[str] = []
-        self._scouts: list[Scout] = []
+        self._trial_cores: list[TrialCore] = []
         self._journal: RunJournal | None = None
         self._loan: Loan | None = None
         self._is_held = False
@@ -62,7 +62,7 @@ class HeldKnobs:
         lines, usable = [], {}
         for axis, knobs in self.knobs.items():
             try:
-                self._scouts += core_requests.find_requests(self.roots, knobs, lent, trusted=bool(lent))
+                self._trial_cores += core_requests.find_requests(self.roots, knobs, lent, trusted=bool(lent))
                 if self._journal:
                     self._journal.correct(self.saved())
                 for knob in knobs:
@@ -191,7 +191,7 @@ class HeldKnobs:
             unreset = self._unreset + [line for knob in self._all for line in knob.let_go()]
             if unreset:
                 failures |= restoring.restore_values(saved for saved in written if saved.device)
-            core_requests.recall(self._scouts)
+            core_requests.correct_trial_cores(self._trial_cores)
             is_restored = not failures
             return [*failures.values(), *unreset[:1]]
         finally:

@@ -7,16 +7,17 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from hpctune.hardware import allocation, files, public_journal
+from hpctune.hardware import allocation, files
 from hpctune.hardware.knobs import cpufreq
 from hpctune.hardware.knobs.knob import STEP_KHZ
 from hpctune.hardware.locks import POLL_S, locked
+from hpctune.hardware.recovery import public_journal
+from hpctune.hardware.recovery.write_log import Written, read_write_log, write_log_path
 from hpctune.hardware.roots import Roots, is_private, short_name, user_dirs
-from hpctune.hardware.trail import Written, read_trail, trail_path
 from hpctune.model.errors import HpctuneError
 from hpctune.store.journal import Journal, Saved, boot_id, read_record
 
-SETTLE_S = 0.25  # cpufreq applies a limit from a work queue, usually within a millisecond
+SETTLE_S = 0.25  # The kernel applies a core's limit from a work queue, usually within a millisecond.
 TURN_WAIT_S = 5.0
 PF_EXITING = 0x4
 
@@ -149,7 +150,9 @@ def _repair(roots: Roots, path: Path) -> list[str]:
     with locked(owner_lock(path), TURN_WAIT_S if _is_dying(journal.pid) else 0) as owner_is_dead:
         if not owner_is_dead or not path.exists():
             return []
-        failures = {} if is_void(roots, journal) else undo(journal.values, read_trail(path, journal.values))
+        failures = (
+            {} if is_void(roots, journal) else undo(journal.values, read_write_log(path, journal.values))
+        )
         if not failures:
             forget(path)
         return list(failures.values())
@@ -158,15 +161,15 @@ def _repair(roots: Roots, path: Path) -> list[str]:
 def forget(journal: Path) -> None:
     public_journal.mark_restored(journal)
     journal.unlink(missing_ok=True)
-    trail_path(journal).unlink(missing_ok=True)
+    write_log_path(journal).unlink(missing_ok=True)
 
 
-def undo(values: list[Saved], trail: Written | None) -> dict[Saved, str]:
+def undo(values: list[Saved], writes: Written | None) -> dict[Saved, str]:
     """A value that someone else has set since the run died stays."""
-    if trail is None:
+    if writes is None:
         return restore_values(values)
     ours, lower = [], []
-    for saved, written in trail.items():
+    for saved, written in writes.items():
         now = _current(saved)
         if now is None or now in (*written, saved.value) or _is_rounded(saved, now, written):
             ours.append(saved)

@@ -73,7 +73,7 @@ def make_public_dir(folder: Path) -> None:
 def user_dirs(roots: Roots, uid: int | str, *, lasting: bool = True) -> Iterator[Path]:
     """The places where a user's state may be, best first."""
     yield roots.run_dir / f"user-{uid}"
-    if lasting:  # nodes with no disk may share it
+    if lasting:  # Nodes with no disk may share this folder, so the node's name is part of it.
         yield LASTING_DIR.resolve() / f"hpctune-{uid}-{short_name(roots.run_dir, os.uname().nodename)}"
     for public in PUBLIC_DIRS:
         yield public.resolve() / f"hpctune-{uid}-{short_name(roots.run_dir)}"
@@ -115,7 +115,7 @@ def cpu_model() -> str:
     with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
         for line in lines:
             if not line.strip():
-                break  # the other CPUs are slow to list, and say the same
+                break  # The other CPUs are slow to list, and say the same.
             key, _, value = line.partition(":")
             fields[key.strip()] = " ".join(value.split())
     numbers = (fields.get("CPU implementer", ""), fields.get("CPU part", ""))

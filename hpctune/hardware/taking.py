@@ -5,13 +5,14 @@ from collections.abc import Collection
 from contextlib import ExitStack
 
 from hpctune.config.site import Site
-from hpctune.hardware import allocation, public_journal, restoring
+from hpctune.hardware import allocation, restoring
 from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.locks import locked
+from hpctune.hardware.recovery import public_journal
+from hpctune.hardware.recovery.run_journal import RunJournal
 from hpctune.hardware.roots import Roots, is_protected, user_dir
-from hpctune.hardware.run_journal import RunJournal
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.store.journal import Loan
@@ -81,7 +82,7 @@ def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify:
             and all(locks.enter_context(locked(lock)) for lock in (restoring.owner_lock(path), roots.cpu))
         ):
             raise HpctuneError(BUSY)
-        if path.exists():  # its owner died just now
+        if path.exists():  # Its owner died just now.
             raise HpctuneError(BUSY)
         loan = allocation.node_loan(roots)
         loan = loan if loan and not loan.withdrawn else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpctune.hardware import files
 from hpctune.hardware.roots import Roots
 
-INTEL = 0  # the kernel's number for that x86 vendor
+INTEL = 0  # This is the kernel's number for that x86 vendor.
 
 
 class X86Model(NamedTuple):

@@ -1,4 +1,4 @@
-"""The hooks' part of the ledger. It touches only memory and /run, and leaves every disk to `posting`."""
+"""The hooks' part of the ledger. It touches only memory and /run, and leaves every disk to the writer."""
 
 import os
 import time
@@ -9,7 +9,7 @@ import msgspec
 from hpctune.config.site import Site
 from hpctune.hardware import allocation
 from hpctune.hardware.roots import Roots
-from hpctune.privileged import metering, posting, processes
+from hpctune.privileged import ledger_writer, metering, processes
 from hpctune.privileged.metering import NodeTally, OpenJob
 from hpctune.store.journal import Loan
 from hpctune.store.whole import replacing
@@ -29,7 +29,8 @@ def record(
 ) -> None:
     """Call this with the hooks' lock held."""
     tally, job_id = metering.read_tally(roots), environ.get("SLURM_JOB_ID", "")
-    tally.failed_restores += restore_failed
+    if restore_failed:
+        tally.failed_restores += 1
     loan = None
     if hook == "prolog":
         loan = allocation.job_loan(roots)
@@ -64,9 +65,9 @@ def _close_unseen(roots: Roots, site: Site, tally: NodeTally, job_id: str, loan:
 
 
 def _close(roots: Roots, site: Site, job: OpenJob) -> None:
-    if job.line.partial and not job.line.energy_j:  # nothing at all was counted
+    if job.line.partial and not job.line.energy_j:  # Nothing at all was counted.
         job.line.energy_j, job.line.partial = None, False
-    job.line.end_unix_s, folder = time.time(), posting.waiting_dir(roots)
+    job.line.end_unix_s, folder = time.time(), ledger_writer.waiting_dir(roots)
     folder.mkdir(0o700, exist_ok=True)
     if site.ledger and len(os.listdir(folder)) < MAX_WAITING_LINES:
         with replacing(folder / f"{time.time_ns()}.json") as draft:

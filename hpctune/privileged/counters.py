@@ -17,7 +17,7 @@ from hpctune.hardware.roots import Roots
 from hpctune.model.coverage import kind_of
 
 FIRST_ANSWER_S = 1.0
-READ_LIMIT_S = 4.0  # for all the meters, any of whose drivers can hang
+READ_LIMIT_S = 4.0  # This covers all the meters, since any of their drivers can hang.
 
 
 class Counter(Struct, frozen=True):

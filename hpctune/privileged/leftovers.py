@@ -10,7 +10,7 @@ import msgspec
 from hpctune.hardware import allocation, restoring
 from hpctune.hardware.roots import Roots, user_dirs
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import cores, hooks_lock, lending, processes, sharing
+from hpctune.privileged import core_memory, hooks_lock, lending, processes, sharing
 from hpctune.store.journal import Loan
 
 USER_WAIT_S = 30.0
@@ -41,7 +41,7 @@ def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
         if os.access(allocation.hooks_dir(roots), os.W_OK):
             with hooks_lock(roots):
                 if not allocation.node_loan(roots):
-                    cores.settle(roots)
+                    core_memory.settle(roots)
     except HpctuneError as error:
         result.failures.append(str(error))
     return result
@@ -84,7 +84,7 @@ def _restore_as(uid: int, roots: Roots, result: Restoration) -> None:
             user=uid,
             group=user.pw_gid,
             extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
-            start_new_session=True,  # keeps it off root's terminal
+            start_new_session=True,  # This keeps it off root's terminal.
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=USER_WAIT_S,

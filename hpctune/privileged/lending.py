@@ -18,14 +18,17 @@ from hpctune.hardware import allocation, files, restoring
 from hpctune.hardware.knobs import AXES, cpufreq, find_file_knobs, has_devices
 from hpctune.hardware.roots import Roots, make_public_dir
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import cores, processes
+from hpctune.privileged import core_memory, processes
 from hpctune.store.journal import DeviceClock, Loan, Ownership, Saved, boot_id, write_record
 
-OWN_PROCESSES_ONLY = 2  # the perf_event_paranoid at which users may sample their own programs
+Log = Callable[[str], None]
+
+OWN_PROCESSES_ONLY = 2  # At this perf_event_paranoid, users may sample their own programs.
 KILL_WAIT_S = 2.0
+RETRY_LIMIT_S = 2.0
 SCAN_LIMIT_S = 10.0
-CLOSE_WAIT_S = 0.2  # for a file that a running job has opened for a single read or write
-LAST_WRITE_S = 0.02  # for a limit written at the job's very end to show
+CLOSE_WAIT_S = 0.2  # A running job may have a file open for a single read or write.
+LAST_WRITE_S = 0.02  # A limit that was written at the job's very end takes this long to show.
 
 
 def perf_paranoid_path(roots: Roots) -> Path:
@@ -33,11 +36,9 @@ def perf_paranoid_path(roots: Roots) -> Path:
     return roots.sysfs.parent / "proc/sys/kernel/perf_event_paranoid"
 
 
-def lend(
-    roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int, log: Callable[[str], None]
-) -> Loan:
+def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int, log: Log) -> Loan:
     found = {axis: find_file_knobs(roots, axis) for axis in AXES if axis != "gpu" or site.set_gpu_clocks}
-    cores.find_requests(roots, found["core"])
+    core_memory.find_requests(roots, found["core"])
     knobs = [knob for some in found.values() for knob in some if knob.usable]
     values = [saved for knob in knobs for saved in knob.saved()]
     rights = {
@@ -140,7 +141,7 @@ def _device_clocks(roots: Roots, site: Site) -> tuple[list[DeviceClock], dict[st
 def _counters(roots: Roots, site: Site) -> list[Path]:
     if not site.lend_energy:
         return []
-    from hpctune.hardware.meters import accelerators, hwmon, powercap  # only for sites that lend them
+    from hpctune.hardware.meters import accelerators, hwmon, powercap  # Few sites need these.
 
     paths = powercap.counter_files(roots) + [
         meter.path for meter in hwmon.find_amd_energy(roots) + accelerators.find_xe(roots) if meter.path
@@ -164,21 +165,19 @@ def _set_ownership(file: Ownership) -> None:
         os.chmod(file.path, file.mode)
 
 
-def take_back(
-    roots: Roots, loan: Loan, log: Callable[[str], None], *, job_ended: bool, is_shared: bool = False
-) -> list[str]:
+def take_back(roots: Roots, loan: Loan, log: Log, *, job_ended: bool, is_shared: bool = False) -> list[str]:
     """Returns the failures. The loan stays on record until there are none and its job has ended.
 
     `is_shared` says that another user's job has come to the node.
     """
-    with suppress(OSError):  # a full /run must not stop the rest
+    with suppress(OSError):  # A full /run must not stop the rest.
         _record(roots, replace(loan, withdrawn=True))
     failures = []
     for file in loan.files:
         try:
             _set_ownership(file)
         except FileNotFoundError:
-            pass  # its driver was unloaded
+            pass  # Its driver was unloaded.
         except (OSError, HpctuneError) as error:
             failures.append(f"cannot take back {file.path}: {files.reason(error)}")
     if job_ended or is_shared:
@@ -188,7 +187,7 @@ def take_back(
         except TimeoutError as error:
             failures.append(str(error))
     changed = _restore_changed(roots, loan.values, failures)
-    if loan.devices:  # last, since a driver may hang
+    if loan.devices:  # These come last, since a driver may hang.
         from hpctune.privileged import setter
 
         failures += setter.stop(roots, loan)
@@ -203,11 +202,32 @@ def take_back(
     return failures
 
 
+def take_back_gpus(roots: Roots, loan: Loan, log: Log, *, job_ended: bool) -> None:
+    """A failure keeps the loan on record, which holds up only those GPUs."""
+    log(f"taking back what job {loan.job_id} still holds")
+    for failure in take_back(roots, loan, log, job_ended=job_ended):
+        log(failure)
+
+
+def retry_gpu_loans(roots: Roots, loans: list[Loan], log: Log) -> None:
+    """Of jobs that have ended. A driver that hangs must not use up the time of this hook."""
+    deadline_s = time.monotonic() + RETRY_LIMIT_S
+    for loan in loans:
+        if time.monotonic() < deadline_s:
+            take_back_gpus(roots, loan, log, job_ended=True)
+
+
+def left_by_epilogs(roots: Roots) -> list[Loan]:
+    """The loans of GPUs that their job's epilog could not settle."""
+    loans = allocation.gpu_loans(roots)
+    return [loan for loan in loans if not allocation.verdict_path(roots, loan.job_id).exists()]
+
+
 def describe_gpus(loan: Loan) -> str:
     return ", ".join(f"GPU {number} ({uuid})" for number, uuid in loan.gpus.items())
 
 
-def recall(roots: Roots, loan: Loan, log: Callable[[str], None]) -> list[str]:
+def recall(roots: Roots, loan: Loan, log: Log) -> list[str]:
     """Takes the loan back from a job that runs on, so that an administrator can set limits that stay."""
     failures = take_back(roots, loan, log, job_ended=False)
     if failures:
@@ -226,7 +246,7 @@ def recall(roots: Roots, loan: Loan, log: Callable[[str], None]) -> list[str]:
     return failures
 
 
-def _end_holders(loan: Loan, log: Callable[[str], None]) -> list[str]:
+def _end_holders(loan: Loan, log: Log) -> list[str]:
     """An open descriptor outlasts a change of owner. Only the borrower's own processes are killed."""
     start_s = time.monotonic()
     killed: set[processes.Holder] = set()
@@ -271,7 +291,7 @@ def _restore_changed(roots: Roots, values: list[Saved], failures: list[str]) -> 
         refused = restoring.restore_values(found)
         # A CPU may stay offline for good, and must not keep the others from being lent.
         if offline := list(filter(restoring.is_offline, refused)):
-            cores.owe(roots, offline)
+            core_memory.defer_restore(roots, offline)
         failures += (line for saved, line in refused.items() if saved not in offline)
     return len(changed)
 

@@ -58,7 +58,7 @@ def read_tally(roots: Roots) -> NodeTally:
 
 def write_tally(roots: Roots, tally: NodeTally) -> None:
     with replacing(_path(roots)) as draft:
-        draft.touch(0o600)  # readings at any rate are what the kernel keeps from users
+        draft.touch(0o600)  # The kernel keeps these readings from users, and so must we.
         draft.write_bytes(msgspec.json.encode(tally))
 
 
@@ -66,7 +66,8 @@ def advance(roots: Roots, tally: NodeTally, *, arriving: bool = False, ending: s
     """Books the span since the last call."""
     span, busy_s = measure_span(roots, tally.counters, tally.read_s), processes.busy_s()
     partial = span.energy_j is None or bool(span.causes)
-    steps = processes.cpu_s_by_step() if len(tally.jobs) + arriving > 1 else {}
+    is_shared = len(tally.jobs) > 1 or (arriving and bool(tally.jobs))
+    steps = processes.cpu_s_by_step() if is_shared else {}
     shares = shares_of(tally.jobs, steps, busy_s - tally.busy_s, ending)
     jobs_j = split_energy(tally.jobs, shares, span)
     for job_id, job in tally.jobs.items():

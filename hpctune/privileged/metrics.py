@@ -18,8 +18,8 @@ from hpctune.privileged import metering
 from hpctune.store.ledger import LedgerLine
 from hpctune.store.whole import replacing
 
-Samples = dict[str, float | None]  # by their labels
-NVML_LIMIT_S = 4.0  # less than the time for which a later writer waits its turn
+Samples = dict[str, float | None]  # The keys are the samples' labels.
+NVML_LIMIT_S = 4.0  # This must be less than the time for which a later writer waits its turn.
 
 
 class Claimed(Struct):

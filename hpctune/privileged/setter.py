@@ -27,7 +27,7 @@ from hpctune.store.journal import Loan
 
 CLONE_NEWNET = 0x40000000
 LOOK_S = 1.0
-REST_S = 0.002  # after each message or caller, so that a flood costs root little
+REST_S = 0.002  # The setter rests after each message or caller, so that a flood costs root little.
 END_LIMIT_S = 3.0
 
 
@@ -87,7 +87,7 @@ def stop(roots: Roots, loan: Loan) -> list[str]:
 def serve() -> NoReturn:
     """Standard input is the listening socket."""
     Path("/proc/self/comm").write_text("hpctune-setter")
-    ctypes.CDLL(None).unshare(CLONE_NEWNET)  # it needs no network; in a container this may be refused
+    ctypes.CDLL(None).unshare(CLONE_NEWNET)  # It needs no network; in a container this may be refused.
     roots, listener = Roots.from_environ(), socket.socket(fileno=0)
     if loan := allocation.job_loan(roots):
         mover = Mover(loan.devices)
@@ -123,7 +123,7 @@ def _attend(client: socket.socket, listener: socket.socket, roots: Roots, loan: 
                 elif len(request) == 2 and _is_offered(loan, *request):
                     _used_path(roots, loan).touch(0o600)
                     mover.request(*request)
-                else:  # it has hung up, or is no hpctune
+                else:  # The client has hung up, or is not hpctune.
                     return
             elif listener in ready:
                 listener.accept()[0].close()

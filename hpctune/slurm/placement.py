@@ -102,7 +102,7 @@ def _hydra(environ: Environ) -> Placement | None:
 
 def _pals(environ: Environ) -> Placement | None:
     rank = _number(environ, "PALS_RANKID")
-    if rank is None or _step(environ) is not None:  # srun --mpi=cray_shasta sets some of these too
+    if rank is None or _step(environ) is not None:  # `srun --mpi=cray_shasta` sets some of these too.
         return None
     return Placement(
         rank=rank,
@@ -246,5 +246,5 @@ def read_process(pid: int, name: str) -> str:
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return os.fsdecode(file.read())
-    except OSError:  # it has ended, or is another user's
+    except OSError:  # It has ended, or is another user's.
         return ""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpctune.model.errors import HpctuneError
 from hpctune.store.whole import replacing
@@ -36,7 +36,7 @@ class Saved(Struct, frozen=True, omit_defaults=True):
     device: DeviceClock | None = None  # then `path` only names it
 
 
-class Scout(Struct, frozen=True):
+class TrialCore(Struct, frozen=True):
     """A core whose request was overwritten while a cap hid it, and the cores that probably share it."""
 
     path: str
@@ -88,8 +88,9 @@ class CoreMemory(_Record, frozen=True, kw_only=True):
     """What the hooks know of the cores from one job to the next."""
 
     requests: dict[str, int] = {}  # by file, as last seen with no cap in the way
-    scouts: list[Scout] = []
-    owed: list[Saved] = []  # to CPUs that were offline when it was time to restore them
+    trial_cores: list[TrialCore] = field(name="scouts", default_factory=list)
+    # These are still to be restored, as to a CPU that was offline at the time.
+    pending: list[Saved] = field(name="owed", default_factory=list)
 
 
 Record = TypeVar("Record", bound=_Record)

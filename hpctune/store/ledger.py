@@ -13,9 +13,9 @@ from hpctune.store.run_folder.layout import file_safe
 
 VERSION = 2
 CLAIM_VERSION = 1
-END = "."  # the last column, which a torn line lacks
+END = "."  # This is the last column, which a torn line lacks.
 MAX_TEXT = 128
-MAX_CLAIM_BYTES = 1 << 20  # of one job on one node: some 5,000 steps
+MAX_CLAIM_BYTES = 1 << 20  # This holds some 5,000 steps of one job on one node.
 OWN_JOBS = "by-user"
 
 Figure = Annotated[float, Meta(ge=-1e15, le=1e15)]
@@ -95,6 +95,7 @@ def append(ledger: Path, line: LedgerLine, *, is_open: bool) -> None:
         last = tail.rstrip(b"\n").rpartition(b"\n")[2]
         # A writer that died may have left this very line, or a part of any.
         if last.split(b"\t")[:5] != data.split(b"\t")[:5] or not last.endswith(f"\t{END}".encode()):
-            file.write(b"\n" * (tail[-1:] not in b"\n") + data)
+            is_torn = bool(tail) and not tail.endswith(b"\n")
+            file.write(b"\n" + data if is_torn else data)
             file.flush()
             os.fsync(descriptor)

@@ -10,13 +10,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpctune.control.node import NodeControl
 from hpctune.hardware import allocation
 from hpctune.hardware.devices import link
+from hpctune.model import events
+from hpctune.model.account import job_saving
+from hpctune.model.settings import Axis, Grid
+from hpctune.policies.policy import Policy
 from hpctune.privileged import metering
 from hpctune.privileged.counters import CountedSpan
 from hpctune.store import ledger_reader
-from tests.support.gpus import STATIC, gpu_node
-from tests.support.hooked import HPCTUNE, NOBODY, hooked_cluster
+from tests.support.gpus import STATIC, build_program, gpu_node
+from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY, hooked_cluster
 from tests.support.jobs import records
 from tests.support.slurm import TOOLS, wait_for
 
@@ -134,6 +139,38 @@ def test_a_setter_turns_away_another_job_of_the_same_user(node):
         assert (
             subprocess.check_output(["sh", "-c", step, "-", sys.executable, "-Sc", call], text=True) == answer
         )
+
+
+@pytest.mark.long
+def test_the_default_policy_tunes_a_jobs_own_gpu_and_measures_the_saving(node):
+    """The stand-in's power falls with its clock, and the program's steps take the same time at any."""
+    hook(node, "prolog", A, [2])
+    command = [HPCTUNE, "run", "--out", "a", "--", build_program(node.folder)[0], "600", "steps"]
+    options = AS_NOBODY | {"cwd": node.folder / "work", "env": node.environ | node.shared_job(A, [2])}
+    subprocess.run(command, check=True, **options)
+    (record,) = records(node.folder / "work/a")
+    assert record.grid["gpu_mhz"] and not record.grid.get("core_mhz") and record.account.tuned_s > 20
+    assert [gpu.writes > 2 for gpu in node.gpus] == [False, True, False, False]
+    assert job_saving([(record.account, record.power_offset_w)]).saved_j is not None
+
+
+def test_a_window_that_met_a_throttle_is_not_shown_to_the_policy():
+    seen = []
+    core = NodeControl(Grid((Axis("gpu", (900, 1400), "device"),)), {"gpu": [frozenset()]}, 0.0)
+
+    class Listener(Policy):
+        is_ready, needs_meter = True, False
+
+        def observe(self, measurement):
+            seen.append(measurement.window.start_s)
+
+    core.use(Listener())
+    core.handle(events.RankSeen(0, frozenset({0}), 0), 0.0)
+    for second in range(6):
+        core.commands(second)
+        core.handle(events.MeterRead(100.0 * second, 0.0, 3.2 if second >= 2 else None), second + 1)
+        core.handle(events.Window(0, ("loop",), "step", second, second + 1, 10), second + 1)
+    assert seen == [0, 1, 4, 5]
 
 
 def sequences(first, count):

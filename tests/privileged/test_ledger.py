@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from hpctune.hardware import allocation
 from hpctune.hardware.roots import user_dirs
-from hpctune.privileged import metering, posting, run_hook
+from hpctune.privileged import ledger_writer, metering, run_hook
 from hpctune.store import ledger, ledger_reader
 from tests.support import fake_node
 from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY, forget_nobody, need_nobody, public_folder
@@ -41,8 +41,8 @@ class Site:
         for name, value in (self.node.environ | {"HPCTUNE_SITE_CONFIG": f"{folder}/site.toml"}).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(metering.time, "clock_gettime", lambda clock: self.now_s)
-        monkeypatch.setattr(posting, "detach", lambda work: work())
-        monkeypatch.setattr(posting, "job_fields", lambda environ, fields: ["5", "2", "a\tname\x1b"])
+        monkeypatch.setattr(ledger_writer, "detach", lambda work: work())
+        monkeypatch.setattr(ledger_writer, "job_fields", lambda environ, fields: ["5", "2", "a\tname\x1b"])
 
     def hook(self, name, job=7, after_s=0, uid=NOBODY, cpus=4, account="eco"):
         self.node.advance(after_s)
@@ -262,7 +262,7 @@ def test_lines_wait_while_the_ledger_is_away_and_a_crash_loses_or_doubles_none(s
         site.hook("prolog", job)
         site.hook("epilog", job, after_s=1)
     assert "hpctune_ledger_waiting_lines 2\n" in site.metrics.read_text()
-    first = min(posting.waiting_dir(site.node.roots).iterdir())
+    first = min(ledger_writer.waiting_dir(site.node.roots).iterdir())
     site.ledger.mkdir()
     ledger.append(
         site.ledger, msgspec.json.decode(first.read_bytes(), type=metering.OpenJob).line, is_open=False

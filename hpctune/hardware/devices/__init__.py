@@ -28,7 +28,7 @@ def within(limit_s: float, call: Callable[[], Result]) -> Result:
             outcome.append((call(),))
         except OSError as error:
             outcome.append(error)
-        except Exception as error:  # a binding that is newer than its driver raises kinds of its own
+        except Exception as error:  # A binding that is newer than its driver raises kinds of its own.
             outcome.append(OSError(errno.EIO, str(error)))
 
     thread = threading.Thread(target=run, daemon=True)
@@ -51,7 +51,7 @@ def find(
         )
     except OSError as error:
         if axis == "gpu":
-            from hpctune.hardware.meters.nvml import why_unavailable  # the setter needs no meters
+            from hpctune.hardware.meters.nvml import why_unavailable  # The setter needs no meters.
 
             on_failure(f"the GPUs' clocks cannot be set: {why_unavailable(error)}.")
         else:

@@ -19,7 +19,7 @@ SET_CORE_LIMIT, SET_SOCKET_LIMIT, FIX_FABRIC, FREE_FABRIC = 0x08, 0x09, 0x0D, 0x
 NO_LIMIT = 0xFFFF
 AUTOMATIC = -1
 STEP_MHZ = 100
-USUAL_LOWEST_MHZ = 1500  # where the firmware is too old to tell
+USUAL_LOWEST_MHZ = 1500  # This stands in where the firmware is too old to tell.
 
 
 def send(device: Path | str, socket: int, message: int, *arguments: int) -> int:
@@ -40,7 +40,7 @@ def find(roots: Roots, site: Site, axis: str) -> list[DeviceClock]:
         if axis == "core" and site.set_boost_limit:
             steps, own = _boost_limits(roots, site, socket, cpus)
         elif axis == "uncore" and site.fabric_own is not None:
-            send(device, socket, GET_POWER)  # firmware that has HSMP turned off does not answer
+            send(device, socket, GET_POWER)  # Firmware that has HSMP turned off does not answer.
             first = 0 if site.fabric_own == "auto" else site.fabric_own
             lower = [mhz for mhz in site.fabric_mhz[first + 1 :] if mhz >= site.min_uncore_mhz]
             steps = (*lower[::-1], *site.fabric_mhz[first : first + 1])
@@ -69,7 +69,7 @@ def _boost_limits(
     highest_mhz, lowest_mhz = NO_LIMIT, USUAL_LOWEST_MHZ
     with contextlib.suppress(OSError):
         highest_mhz, lowest_mhz = divmod(send(device, socket, GET_RANGE), 1 << 16)
-    top_mhz = min(limits.values(), default=0)  # a socket's limit must not raise any core's
+    top_mhz = min(limits.values(), default=0)  # A socket's limit must not raise any core's.
     floor_mhz = max(lowest_mhz, site.min_core_mhz, top_mhz // 3)
     steps = (*range(-(-floor_mhz // STEP_MHZ) * STEP_MHZ, top_mhz, STEP_MHZ), top_mhz)
     return steps, tuple(apic << 16 | mhz for apic, mhz in limits.items() if mhz < highest_mhz)

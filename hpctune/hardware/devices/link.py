@@ -16,7 +16,7 @@ from hpctune.hardware.devices import CALL_LIMIT_S
 from hpctune.hardware.roots import Roots
 from hpctune.store.journal import Loan
 
-SETTLE = bytes((255, 0))  # asks for an answer once all earlier requests are carried out
+SETTLE = bytes((255, 0))  # This asks for an answer once all earlier requests are carried out.
 WELCOME, FAILED, SETTLED, RESET = range(4)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hpctune.hardware import devices
 from hpctune.store.journal import DeviceClock
 
-GAP_S = {"gpu": 0.2, "core": 0.1, "uncore": 0.1}  # between the starts of two calls for one device
+GAP_S = {"gpu": 0.2, "core": 0.1, "uncore": 0.1}  # Two calls for one device start at least this far apart.
 
 
 class Mover:

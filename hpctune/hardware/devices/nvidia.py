@@ -12,7 +12,7 @@ from hpctune.hardware import topology
 from hpctune.hardware.roots import Roots
 from hpctune.store.journal import DeviceClock
 
-STEP_COUNT = 10  # from the upper half of the range: below that a GPU only gets slower
+STEP_COUNT = 10  # They come from the upper half of the range, since below that a GPU only gets slower.
 NO_PERMISSION = 4
 # NVML's reasons for a slow clock: hardware slowdown, heat as software and as hardware see it, and the power
 # brake. The power limit, 0x4, is not among them: a busy GPU is usually at it.
@@ -115,7 +115,8 @@ def _is_divided(nvml: Any, gpu: Any) -> bool:
 def _serves_another_user(nvml: Any, gpu: Any) -> bool:
     """Root's own, such as a monitor's, do not count."""
     job_uid = os.environ.get("SLURM_JOB_UID", "")
-    with contextlib.suppress(nvml.NVMLError, nvml.NVMLLibraryMismatchError, OSError):  # an old driver
+    # An old driver lacks this call.
+    with contextlib.suppress(nvml.NVMLError, nvml.NVMLLibraryMismatchError, OSError):
         owners = {
             os.stat(f"/proc/{each.pid}").st_uid for each in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
         }

@@ -42,10 +42,9 @@ class CoreKnob(Knob):
         return Saved(str(self.max_path), self.request_khz, unlimited=is_unlimited)
 
     def saved(self) -> list[Saved]:
-        hides_min = self.own_min_khz == self.own_max_khz and self.own != Saved(
-            self.own.path, self.own_max_khz
-        )
-        return [self.own, *[Saved(str(self.min_path), self.own_min_khz)] * (not hides_min)]
+        is_capped = self.own != Saved(self.own.path, self.own_max_khz)
+        hides_min = is_capped and self.own_min_khz == self.own_max_khz
+        return [self.own] if hides_min else [self.own, Saved(str(self.min_path), self.own_min_khz)]
 
     def prepare(self) -> None:
         if not self.rounds_turbo_up:
@@ -71,7 +70,8 @@ class CoreKnob(Knob):
             else:
                 self.write(self.max_path, cap_khz)
         except OSError as error:
-            is_old_kernel = error.errno == errno.EINVAL and cap_khz < self.own_min_khz  # before Linux 5.4
+            # Linux did so before 5.4.
+            is_old_kernel = error.errno == errno.EINVAL and cap_khz < self.own_min_khz
             if not is_old_kernel or self.has_lowered_min or len(self.saved()) < 2:
                 raise
             self.has_lowered_min = True
@@ -85,7 +85,8 @@ def write_limit(saved: Saved) -> None:
     path = Path(saved.path)
     if saved.unlimited:
         files.write_number(path, UNLIMITED_KHZ)
-        if files.optional_number(path) != UNLIMITED_KHZ:  # else it is a plain file, which clamps nothing
+        # Otherwise it is a plain file, which clamps nothing.
+        if files.optional_number(path) != UNLIMITED_KHZ:
             return
     files.write_number(path, saved.value)
 
@@ -110,9 +111,9 @@ def find(roots: Roots) -> list[Knob]:
     for number, folder in folders.items():
         cpus = topology.parse_cpus(files.optional_line(folder / "related_cpus")) or frozenset({number})
         if (cpus := cpus & (online or cpus)) and folder not in knobs:
-            with suppress(OSError, ValueError):  # a policy whose CPUs are offline answers EBUSY
+            with suppress(OSError, ValueError):  # A policy whose CPUs are offline answers EBUSY.
                 knob = knobs[folder] = _knob(roots, folder, cpus, turbo_off)
-                knob.rounds_turbo_up &= len(knobs) == 1  # all round alike, so only one is asked
+                knob.rounds_turbo_up &= len(knobs) == 1  # All cores round alike, so only one is tried.
                 _add_caveat(knob, folder, cooling)
     return list(knobs.values())
 

@@ -17,7 +17,7 @@ READ_LIMIT_S = 0.05
 HSMP_SWITCH_S = 0.02
 SLURM_SETS = "Slurm sets this step's GPU clocks, so they are left alone: leave out --gpu-freq."
 
-_links: dict[str, SetterLink] = {}  # by loan: the setter serves one client, whatever the axes
+_links: dict[str, SetterLink] = {}  # The setter serves one client, so all axes share the link of their loan.
 
 
 @dataclass(kw_only=True, eq=False)
@@ -69,7 +69,7 @@ class DeviceKnob(Knob):
         return None
 
     def read_speed_khz(self) -> int | None:
-        if self.clock.axis != "gpu" or self.is_reading:  # then an earlier call still hangs
+        if self.clock.axis != "gpu" or self.is_reading:  # If it is reading, an earlier call still hangs.
             return None
 
         def read() -> int:

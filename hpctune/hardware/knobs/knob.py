@@ -56,7 +56,7 @@ class Knob:
     def prepare(self) -> None:
         """Once the journal is written: drop the steps that cannot be reached."""
         lowest_khz = self.own_min_khz
-        if files.opens(self.min_path, os.O_WRONLY):  # a site may open only the upper limit to users
+        if files.opens(self.min_path, os.O_WRONLY):  # A site may open only the upper limit to users.
             lowest_khz = self._lowest_min_khz() if self.may_refuse_min else 0
         self.steps_khz = tuple(khz for khz in self.steps_khz if khz >= lowest_khz)
 
@@ -82,7 +82,8 @@ class Knob:
         """Keeps min <= max at every moment: old kernels insist on it, and the uncore driver never checks."""
         writes = [(self.max_path, cap_khz)]
         if min(cap_khz, self.cap_khz) < self.own_min_khz:
-            writes.insert(cap_khz > self.cap_khz, (self.min_path, min(cap_khz, self.own_min_khz)))
+            minimum = (self.min_path, min(cap_khz, self.own_min_khz))
+            writes = [*writes, minimum] if cap_khz > self.cap_khz else [minimum, *writes]
         for path, khz in writes:
             self.write(path, khz)
         self.cap_khz = cap_khz

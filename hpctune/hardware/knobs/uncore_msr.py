@@ -31,7 +31,8 @@ class MsrKnob(Knob):
         other_bits = self.own_bits & ~(RATIO_MASK << MIN_SHIFT | RATIO_MASK)
         bits = other_bits | min(cap_khz, self.own_min_khz) // STEP_KHZ << MIN_SHIFT | cap_khz // STEP_KHZ
         self.write(self.max_path, bits, RATIO_LIMIT)
-        if files.optional_number(self.max_path, RATIO_LIMIT) != bits:  # msr-safe drops masked bits silently
+        # The msr-safe driver drops masked bits silently.
+        if files.optional_number(self.max_path, RATIO_LIMIT) != bits:
             raise OSError(errno.EACCES, "MSR 0x620 ignored the write; msr-safe's mask must be 0x7f7f")
         self.cap_khz = cap_khz
 
@@ -56,7 +57,7 @@ def find(roots: Roots) -> list[Knob]:
         bits = files.optional_number(device, RATIO_LIMIT) or 0
         own_max_khz, own_min_khz = _khz(bits), _khz(bits >> MIN_SHIFT)
         if not own_min_khz or not own_max_khz or own_min_khz > own_max_khz:
-            continue  # a hypervisor answers with zeros
+            continue  # A hypervisor answers with zeros.
         knob = MsrKnob(
             name=f"package_{package:02}_die_{die:02}",
             driver=device.name.replace("_", "-"),

@@ -16,13 +16,13 @@ def find(roots: Roots) -> list[Knob]:
                 files.read_number(folder / f"{end}_freq_khz") for end in ("min", "max")
             )
         except (OSError, ValueError):
-            continue  # a die whose CPUs are all offline
+            continue  # All the CPUs of this die are offline.
         lowest_khz = files.optional_number(folder / "initial_min_freq_khz") or own_min_khz
         package = files.optional_number(folder / "package_id") if clusters else int(folder.name.split("_")[1])
         knobs.append(
             Knob(
                 name=folder.name,
-                driver="intel_uncore_frequency" + "_tpmi" * bool(clusters),
+                driver="intel_uncore_frequency_tpmi" if clusters else "intel_uncore_frequency",
                 max_path=folder / "max_freq_khz",
                 min_path=folder / "min_freq_khz",
                 own_max_khz=own_max_khz,

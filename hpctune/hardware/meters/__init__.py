@@ -15,8 +15,8 @@ from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import AxisScope
 from hpctune.store.records import Domain
 
-PLATFORM_LAG_S = 2.0  # firmware averages over seconds, whatever the rate of its readings
-MIN_COMPARISON_S = 5.0  # between a platform meter and the others
+PLATFORM_LAG_S = 2.0  # Firmware averages over seconds, whatever the rate of its readings.
+MIN_COMPARISON_S = 5.0  # A platform meter is compared with the others for at least this long.
 THROTTLED = (
     "heat or firmware throttled a GPU, so no clocks were compared at those times: "
     "if this recurs, have the node's cooling and power supply checked."

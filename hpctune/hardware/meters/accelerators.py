@@ -16,7 +16,8 @@ def find_xe(roots: Roots) -> list[Meter]:
     meters = []
     for driver in ("xe", "i915"):
         for hwmon in sorted(roots.sysfs.glob(f"bus/pci/drivers/{driver}/*:*/hwmon/hwmon*")):
-            if "_gt" in files.optional_line(hwmon / "name"):  # one tile, which the card's counter covers
+            # This is one tile, which the card's counter covers.
+            if "_gt" in files.optional_line(hwmon / "name"):
                 continue
             # The first channel is the card, and the second the chip on it.
             if path := min(hwmon.glob("energy[12]_input"), default=None):

@@ -14,7 +14,7 @@ from hpctune.hardware.meters.meter import Meter, Reading, Scope
 from hpctune.hardware.roots import Roots
 
 # The layouts are those of the kernel's kgd_pp_interface.h. A header holds a size, a format and a revision.
-ENERGY_AT = {1: 24, 2: 24, 3: 24, 4: 24, 5: 88, 6: 16, 7: 24, 8: 24}  # by the revision of format 1
+ENERGY_AT = {1: 24, 2: 24, 3: 24, 4: 24, 5: 88, 6: 16, 7: 24, 8: 24}  # The keys are revisions of format 1.
 TAGGED_REVISION = 9
 ENERGY_TAG = 7  # AMDGPU_METRICS_ATTR_ENERGY_ACCUMULATOR
 NOT_SUPPORTED = 2**64 - 1
@@ -22,8 +22,8 @@ JOULES_PER_COUNT = 2.0**-16
 # Up to revision 3 a layout is shared with the MI100 and Radeons, whose counters can stand still.
 LAST_SHARED_REVISION = 3
 MI200S = ("0x7408", "0x740c", "0x740f")
-TWO_DIES = ("0x7408", "0x740c")  # MI250X and MI250: the first die's meter covers the second, which reads 0
-MI300A = "0x74a0"  # its meter covers its CPU cores and memory too
+TWO_DIES = ("0x7408", "0x740c")  # On MI250X and MI250 the first die's meter covers the second, which reads 0.
+MI300A = "0x74a0"  # Its meter covers its CPU cores and memory too.
 FIX = "if `amd-smi metric --power` works there, upgrade hpctune"
 
 

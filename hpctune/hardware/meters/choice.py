@@ -42,7 +42,7 @@ BACK_ENDS: dict[str, tuple[Find, ...]] = {
 COUNTERS: dict[str, tuple[Find, ...]] = {
     "Cray node": (cray.find,),
     "processors": (powercap.find, hwmon.find_amd_energy, rapl_msr.find),
-    "NVIDIA": (partial(nvml.find, limit_s=2.0),),  # a hook must not keep a job waiting
+    "NVIDIA": (partial(nvml.find, limit_s=2.0),),  # A hook must not keep a job waiting.
     "AMD's GPUs": (amd_gpus.find,),
     "Intel's GPUs": (accelerators.find_xe,),
 }
@@ -131,7 +131,7 @@ def _refusal(meter: Meter) -> OSError | None:
     try:
         meter.read()
     except (TimeoutError, ValueError):
-        pass  # slow or garbled just now: later readings will tell
+        pass  # It is slow or garbled just now, and later readings will tell.
     except OSError as error:
         return error
     return None

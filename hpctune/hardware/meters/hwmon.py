@@ -16,7 +16,7 @@ GRACE_LEVELS = {
     "CPU": ("cores", Scope.PART),
     "SysIO": ("sysio", Scope.PART),
 }
-MAX_PERIOD_S = 1.0  # some firmware averages over minutes, yet moves the figure every second
+MAX_PERIOD_S = 1.0  # Some firmware averages over minutes, yet moves the figure every second.
 
 
 def _folders(roots: Roots, driver: str, pattern: str) -> list[Path]:

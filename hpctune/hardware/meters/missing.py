@@ -17,8 +17,8 @@ from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 
 # Guesses for what the total leaves out. They lean high: too low a guess would reward slowing the job.
-BOARD_W = 30.0  # chipset, network, disks
-PER_PACKAGE_W = 40.0  # its share of the fans and of conversion losses
+BOARD_W = 30.0  # This covers the chipset, the network and the disks.
+PER_PACKAGE_W = 40.0  # This is a package's share of the fans and of conversion losses.
 GUESS_W = {Scope.MODULE: 700.0, Scope.PACKAGE: 200.0, Scope.DRAM: 20.0, Scope.GPU: 300.0}
 IDLE_GPU_W = 50.0
 

@@ -18,7 +18,8 @@ def gpu_vendors(roots: Roots) -> dict[str, str]:
     vendors = {}
     for folder in sorted(roots.sysfs.glob("bus/pci/devices/*")):
         kind = files.optional_line(folder / "class")[:6]
-        if kind not in (*COMPUTE_CLASSES, VGA_CLASS) or (folder / "physfn").exists():  # a virtual function
+        # A virtual function draws no power of its own.
+        if kind not in (*COMPUTE_CLASSES, VGA_CLASS) or (folder / "physfn").exists():
             continue
         vendor = files.optional_line(folder / "vendor")
         if (kind != VGA_CLASS or vendor in (AMD, INTEL, NVIDIA)) and not _is_integrated(folder, vendor):

@@ -14,7 +14,7 @@ PEAK_W = {
 }
 # Above what a part whose counter wraps draws for long, unless it is rated higher.
 SUSTAINED_W = {Scope.PACKAGE: 700, Scope.DRAM: 300, Scope.GPU: 1000, Scope.PLATFORM: 2000}
-SLACK_S = 0.05  # a read is not at the very time that its caller names
+SLACK_S = 0.05  # A read is not at the very time that its caller names.
 
 
 class ImplausibleError(ValueError):
@@ -30,7 +30,7 @@ def counter_step_j(meter: Meter, before_j: float, after_j: float, elapsed_s: flo
     step_j, limit_w = after_j - before_j, float(PEAK_W[meter.scope])
     if meter.range_j:
         sustained_w = max(SUSTAINED_W.get(meter.scope, limit_w), 2 * meter.rated_w)
-        if sustained_w * elapsed_s > meter.range_j:  # two wraps look like one
+        if sustained_w * elapsed_s > meter.range_j:  # Two wraps look like one.
             raise ImplausibleError("unread for so long that it may have wrapped")
         if step_j < 0:
             # A reset also looks like a wrap, so a wrap is held to the stricter limit.

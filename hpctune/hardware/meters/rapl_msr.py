@@ -27,7 +27,7 @@ def find(roots: Roots) -> list[Meter]:
     for (package, die), device in devices.items():
         exponent = (files.optional_number(device, unit_register) or 0) >> 8 & 0x1F
         if not exponent:
-            continue  # a hypervisor answers with zeros
+            continue  # A hypervisor answers with zeros.
         suffix = f"{package}-die-{die}" if several_dies else str(package)
         counters = [
             (f"package-{suffix}", Scope.PACKAGE, INTEL_PACKAGE if intel else AMD_PACKAGE, 2.0**-exponent)

@@ -11,7 +11,8 @@ from hpctune.hardware.roots import Roots
 
 PERF_EVENT_OPEN = {"x86_64": 298, "aarch64": 241}
 PERF_FLAG_FD_CLOEXEC = 8
-ATTRIBUTES = struct.Struct("=IIQ48x")  # the first version of perf_event_attr: type, size, config
+# The first version of perf_event_attr begins with type, size and config.
+ATTRIBUTES = struct.Struct("=IIQ48x")
 EVENTS = {"energy-pkg": ("package", Scope.PACKAGE), "energy-ram": ("dram", Scope.DRAM)}
 
 
@@ -42,7 +43,8 @@ def find(roots: Roots) -> list[Meter]:
 def _open_counter(pmu_type: int, code: int, cpu: int) -> int:
     number = PERF_EVENT_OPEN.get(os.uname().machine, -1)
     attributes = ctypes.create_string_buffer(ATTRIBUTES.pack(pmu_type, ATTRIBUTES.size, code))
-    arguments = map(ctypes.c_long, (-1, cpu, -1, PERF_FLAG_FD_CLOEXEC))  # any process, no group
+    # This counts any process, and joins no group.
+    arguments = map(ctypes.c_long, (-1, cpu, -1, PERF_FLAG_FD_CLOEXEC))
     descriptor: int = ctypes.CDLL(None, use_errno=True).syscall(ctypes.c_long(number), attributes, *arguments)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -6,7 +6,7 @@ from hpctune.hardware.meters.plausible import ImplausibleError, counter_step_j, 
 GAP_AFTER_S = 0.25
 DEAD_AFTER_S = 2.0
 HOLD_POWER_S = 30.0
-SAME_POWER_LIMIT_S = 300.0  # no live node draws the same power to the last digit for this long
+SAME_POWER_LIMIT_S = 300.0  # No live node draws the same power to the last digit for this long.
 
 
 class Series:
@@ -95,7 +95,7 @@ class Series:
             self._latest_watts, self._watts_since_s = watts, now_s
         if now_s - self._watts_since_s > SAME_POWER_LIMIT_S and not self.meter.may_hold_still:
             return
-        if self._watts is None or elapsed_s > HOLD_POWER_S:  # it says nothing of the past
+        if self._watts is None or elapsed_s > HOLD_POWER_S:  # One power reading says nothing of the past.
             self._good_s = now_s
             if self.has_moved:
                 self.fault = self.fault or "unreadable"

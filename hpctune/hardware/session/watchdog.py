@@ -7,8 +7,8 @@ from contextlib import suppress
 from hpctune.hardware.knobs.knob import Knob
 
 KNOBS_PER_LOOK = 4
-STRIKES = 5  # one reading may be from before the last write
-MARGIN = 1.15  # a driver may round a limit up
+STRIKES = 5  # One reading may be from before the last write.
+MARGIN = 1.15  # A driver may round a limit up.
 
 
 class Watchdog:

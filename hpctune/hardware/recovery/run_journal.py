@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpctune.hardware import public_journal, restoring
-from hpctune.hardware.trail import Trail
+from hpctune.hardware import restoring
+from hpctune.hardware.recovery import public_journal
+from hpctune.hardware.recovery.write_log import WriteLog
 from hpctune.store.journal import Journal, Loan, Saved, boot_id, write_record
 
 
@@ -26,7 +27,7 @@ class RunJournal:
             loan_token=loan.token if loan else None,
             values=values,
         )
-        self.writes = locks.enter_context(closing(Trail(path, values)))
+        self.writes = locks.enter_context(closing(WriteLog(path, values)))
         self._save()
         self._locks = locks.pop_all()
 

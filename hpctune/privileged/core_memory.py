@@ -29,33 +29,39 @@ def find_requests(roots: Roots, knobs: list[Knob]) -> None:
     """Afterwards the usable knobs hold the site's own requests, and none holds a passing cap."""
     memory = _read(roots)
 
-    def owe_first(knob: CoreKnob) -> None:
-        """In case the hook is killed while it tries that core."""
-        debt = Saved(knob.own.path, max(knob.request_khz, memory.requests.get(knob.own.path, 0)))
-        knob.before_write = lambda path, khz: _write(roots, replace(memory, owed=[*memory.owed, debt]))
+    def record_before_trial(knob: CoreKnob) -> None:
+        """If the hook is killed while it tries that core, the next one restores it."""
+        own = Saved(knob.own.path, max(knob.request_khz, memory.requests.get(knob.own.path, 0)))
+        knob.before_write = lambda path, khz: _write(roots, replace(memory, pending=[*memory.pending, own]))
 
     cores = [knob for knob in knobs if isinstance(knob, CoreKnob)]
     for knob in cores:
-        owe_first(knob)
+        record_before_trial(knob)
     new = core_requests.find_requests(roots, cores, memory.requests)
     sure = {knob.own.path: knob.request_khz for knob in cores if knob.usable}
-    scouts = {
-        s.path: s for s in (*new, *memory.scouts) if s.path not in sure or sure.keys().isdisjoint(s.peers)
+    trial_cores = {
+        core.path: core
+        for core in (*new, *memory.trial_cores)
+        if core.path not in sure or sure.keys().isdisjoint(core.peers)
     }
     if cores:
-        _write(roots, replace(memory, requests=memory.requests | sure, scouts=list(scouts.values())))
+        _write(
+            roots, replace(memory, requests=memory.requests | sure, trial_cores=list(trial_cores.values()))
+        )
 
 
-def owe(roots: Roots, values: list[Saved]) -> None:
+def defer_restore(roots: Roots, values: list[Saved]) -> None:
     memory = _read(roots)
-    _write(roots, replace(memory, owed=list(dict.fromkeys(memory.owed + values))))
+    _write(roots, replace(memory, pending=list(dict.fromkeys(memory.pending + values))))
 
 
 def settle(roots: Roots) -> None:
-    """What could not be done while a CPU was offline, or a cap was in the way."""
+    """Does what could not be done while a CPU was offline, or a cap was in the way."""
     memory = _read(roots)
-    if memory.owed:
-        failures = restoring.restore_values(saved for saved in memory.owed if not restoring.is_offline(saved))
-        owed = [saved for saved in memory.owed if saved in failures or restoring.is_offline(saved)]
-        _write(roots, replace(memory, owed=owed))
-    core_requests.recall(memory.scouts)
+    if memory.pending:
+        failures = restoring.restore_values(
+            saved for saved in memory.pending if not restoring.is_offline(saved)
+        )
+        pending = [saved for saved in memory.pending if saved in failures or restoring.is_offline(saved)]
+        _write(roots, replace(memory, pending=pending))
+    core_requests.correct_trial_cores(memory.trial_cores)

@@ -1,7 +1,7 @@
 """A copy of the journal that other users can read, for nodes with no hooks.
 
 Without it, the limits that one user's killed run has left would pass for the node's own in the next user's
-run. The copy lies beside the user's private folder, with a link to the trail for as long as the node is
+run. The copy lies beside the user's private folder, with a link to the write log for as long as the node is
 changed. The copy itself stays, to show that the runs before it have been dealt with.
 """
 
@@ -15,8 +15,8 @@ import msgspec
 
 from hpctune.hardware import files
 from hpctune.hardware.knobs import AXES, find_file_knobs
+from hpctune.hardware.recovery.write_log import Written, parse_write_log, write_log_path
 from hpctune.hardware.roots import Roots, user_dirs
-from hpctune.hardware.trail import Written, parse_trail, trail_path
 from hpctune.store.journal import VERSION, Journal, Saved, boot_id
 
 MAX_BYTES = 1 << 20  # A node of 1,024 CPUs needs a fifth of this.
@@ -27,9 +27,9 @@ def _public_path(journal: Path) -> Path:
 
 
 def publish(journal: Path) -> None:
-    """Links the journal and its trail. A name that another user has taken does not stop the run."""
+    """Links the journal and its write log. A name that another user has taken does not stop the run."""
     public = _public_path(journal)
-    for private, link in ((trail_path(journal), trail_path(public)), (journal, public)):
+    for private, link in ((write_log_path(journal), write_log_path(public)), (journal, public)):
         with suppress(OSError):
             private.chmod(0o644)
             link.unlink(missing_ok=True)
@@ -38,7 +38,7 @@ def publish(journal: Path) -> None:
 
 def mark_restored(journal: Path) -> None:
     with suppress(OSError):
-        trail_path(_public_path(journal)).unlink()
+        write_log_path(_public_path(journal)).unlink()
 
 
 def left_by_last_run(roots: Roots, journal_name: str) -> Written:
@@ -55,9 +55,9 @@ def left_by_last_run(roots: Roots, journal_name: str) -> Written:
             if not (believed := _believed(roots, journal.values, uid)):
                 continue
             with suppress(OSError):
-                data, trail_uid = _read(trail_path(path))
-                trail = parse_trail(data, journal.values) if trail_uid == uid else None
-                return {saved: written for saved, written in (trail or {}).items() if saved in believed}
+                data, log_uid = _read(write_log_path(path))
+                writes = parse_write_log(data, journal.values) if log_uid == uid else None
+                return {saved: written for saved, written in (writes or {}).items() if saved in believed}
             break
     return {}
 

@@ -6,6 +6,7 @@ import stat
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 
@@ -19,7 +20,7 @@ from hpctune.store import ledger
 from hpctune.store.ledger import Claim, LedgerLine
 from hpctune.store.whole import replacing
 
-TURN_WAIT_S = 5.0  # behind a writer that hangs, later ones give up
+TURN_WAIT_S = 5.0  # Behind a writer that hangs, later ones give up.
 CLOCK_SLACK_S = 5.0
 MAX_SAVED_W = 5000.0
 
@@ -46,7 +47,7 @@ def detach(work: Callable[[], None]) -> None:
         os._exit(0)
 
 
-def post(roots: Roots, site: Site, environ: Mapping[str, str], log: Callable[[str], None]) -> None:
+def write_all(roots: Roots, site: Site, environ: Mapping[str, str], log: Callable[[str], None]) -> None:
     def attempt(name: str, write: Callable[[], None]) -> None:
         with locked(allocation.hooks_dir(roots) / f"{name}.lock", TURN_WAIT_S) as has_turn:
             try:
@@ -74,7 +75,7 @@ def _empty_queue(roots: Roots, site: Site, environ: Mapping[str, str]) -> None:
     for path in _waiting(roots):
         job = msgspec.json.decode(path.read_bytes(), type=metering.OpenJob)
         line = job.line
-        if not job.is_complete:  # kept in the queue, since neither source lasts
+        if not job.is_complete:  # The name and the claims do not last, so they are saved with the line.
             _add_name(line, environ, job.is_first_node)
             add_claims(line, take_claims(roots, line.uid, ledger.claim_name(job.leader_job_id, line.node)))
             job.is_complete = True
@@ -131,11 +132,9 @@ def add_claims(line: LedgerLine, claims: list[Claim]) -> None:
             limit_j = min(limit_j, 3 * line.energy_j)
         if max(-low, high) <= limit_j:
             line.claimed_saved_j, line.claimed_saved_low_j, line.claimed_saved_high_j = value, low, high
-    if slowed := [
-        (c.slowdown_percent, c.runtime_s) for c in claims if c.slowdown_percent is not None and c.runtime_s
-    ]:
-        runtime_s = sum(s for _, s in slowed)
-        line.claimed_slowdown_percent = sum(p * s for p, s in slowed) / runtime_s
-        line.claimed_runtime_s = min(seconds, runtime_s)
+    if slowed := [claim for claim in claims if claim.slowdown_percent is not None and claim.runtime_s]:
+        runtimes_s = [claim.runtime_s for claim in slowed]
+        line.claimed_slowdown_percent = fmean([claim.slowdown_percent or 0.0 for claim in slowed], runtimes_s)
+        line.claimed_runtime_s = min(seconds, sum(runtimes_s))
     bounds = [claim.bound_percent for claim in claims if claim.bound_percent is not None]
     line.claimed_bound_percent = max(bounds, default=None)

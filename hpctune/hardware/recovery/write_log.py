@@ -13,17 +13,18 @@ _SLOT = struct.Struct("<QQ")
 Written = dict[Saved, tuple[int, ...]]  # For each value that a run has changed, its last two writes.
 
 
-def trail_path(journal: Path) -> Path:
+def write_log_path(journal: Path) -> Path:
     return journal.with_suffix(".trail")
 
 
-class Trail:
+class WriteLog:
     def __init__(self, journal: Path, values: Sequence[Saved]) -> None:
         self.latest: dict[str, int] = {}
         self._slots = {saved.path: (index * _SLOT.size, saved.value) for index, saved in enumerate(values)}
-        self._descriptor = os.open(trail_path(journal), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        self._descriptor = os.open(write_log_path(journal), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
-            os.write(self._descriptor, bytes(len(values) * _SLOT.size))  # a disk that fills later has room
+            # The space is taken now, since the disk may fill later.
+            os.write(self._descriptor, bytes(len(values) * _SLOT.size))
         except OSError:
             self.close()
             raise
@@ -37,15 +38,15 @@ class Trail:
         os.close(self._descriptor)
 
 
-def read_trail(journal: Path, values: Sequence[Saved]) -> Written | None:
-    """None where the run kept no trail."""
+def read_write_log(journal: Path, values: Sequence[Saved]) -> Written | None:
+    """None where the run kept no write log."""
     try:
-        return parse_trail(trail_path(journal).read_bytes(), values)
+        return parse_write_log(write_log_path(journal).read_bytes(), values)
     except OSError:
         return None
 
 
-def parse_trail(data: bytes, values: Sequence[Saved]) -> Written | None:
+def parse_write_log(data: bytes, values: Sequence[Saved]) -> Written | None:
     if len(data) != len(values) * _SLOT.size:
         return None
     return {saved: slot for saved, slot in zip(values, _SLOT.iter_unpack(data), strict=True) if any(slot)}

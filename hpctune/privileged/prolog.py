@@ -1,0 +1,136 @@
+"""The prolog clears what earlier jobs left, and then lends the arriving job what it may have."""
+
+from collections.abc import Mapping
+
+from hpctune import config
+from hpctune.config.site import Site, read_site
+from hpctune.hardware import allocation
+from hpctune.hardware.restoring import repair
+from hpctune.hardware.roots import Roots, is_protected
+from hpctune.model.errors import HpctuneError
+from hpctune.privileged import core_memory, lending, processes, sharing
+from hpctune.privileged.lending import Log
+from hpctune.slurm.gres import gpu_numbers
+from hpctune.store.journal import Loan
+
+GPUS_STILL_LENT = "an earlier job's GPU clocks are not back yet: an administrator can run `hpctune restore`"
+SHARED_GPUS_HINT = "An administrator can also let a job tune its own GPUs, with gpus_on_shared_nodes"
+
+
+def trusted_site(partition: str | None = None) -> Site:
+    path = config.site_file().resolve()
+    if path.exists() and not is_protected(path):
+        raise HpctuneError(f"others can alter {path}: give it and its folders to root alone.")
+    return read_site(path, partition)
+
+
+def admit_job(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -> None:
+    """Call this with the hooks' lock held. The job reads the verdict, if it wants to tune."""
+    try:
+        neighbours = _other_jobs(roots, job_id, environ)
+        _clear_earlier_jobs(roots, neighbours, environ, log)
+        loan = _lend(roots, trusted_site(), environ, neighbours, log)
+    except HpctuneError as error:
+        verdict = str(error)
+        log(f"lent nothing: {verdict}")
+    else:
+        verdict = ""
+        if loan.gpus:
+            log(f"lent {len(loan.devices)} clocks to user {loan.uid}: {lending.describe_gpus(loan)}")
+        else:
+            log(f"saved {len(loan.values)} values and lent {len(loan.files)} files to user {loan.uid}")
+    path = allocation.verdict_path(roots, job_id)
+    path.write_text(verdict + "\n")
+    path.chmod(0o644)
+
+
+def _lend(roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[str], log: Log) -> Loan:
+    """The whole node if the job has it to itself, or else the job's own GPUs. Raises with the reason."""
+    if not site.lend_clocks:
+        raise HpctuneError("this site does not let jobs set clocks in this partition: use another")
+    if site.constraint and not _requires(environ.get("SLURM_JOB_CONSTRAINTS", ""), site.constraint):
+        raise HpctuneError(f"tuning is opt-in here: submit the job with --constraint={site.constraint}")
+    job_id, unsettled = environ["SLURM_JOB_ID"], allocation.gpu_loans(roots)
+    try:
+        _check_holds_node_alone(roots, site, environ, neighbours)
+    except HpctuneError as error:
+        if not gpu_numbers(environ):
+            raise
+        if not site.gpus_on_shared_nodes:
+            raise HpctuneError(f"{error}. {SHARED_GPUS_HINT}") from error
+        if any(_is_in_the_way(loan, environ) for loan in unsettled):
+            raise HpctuneError(GPUS_STILL_LENT) from error
+        return lending.lend_gpus(roots, site, environ, _job_uid(environ))
+    if unsettled:
+        raise HpctuneError(GPUS_STILL_LENT)
+    return lending.lend(roots, site, job_id, environ.get("SLURM_HET_JOB_ID", job_id), _job_uid(environ), log)
+
+
+def _is_in_the_way(loan: Loan, environ: Mapping[str, str]) -> bool:
+    """Whether it is for a GPU of the arriving job, or for that job's own try before a requeue."""
+    return loan.job_id == environ["SLURM_JOB_ID"] or not gpu_numbers(environ).isdisjoint(loan.gpus)
+
+
+def _jobs_met(roots: Roots, job_id: str) -> set[str]:
+    """The other jobs whose prolog has run here, and whose epilog has not."""
+    return {path.name.removeprefix("job-") for path in allocation.hooks_dir(roots).glob("job-*")} - {job_id}
+
+
+def _other_jobs(roots: Roots, job_id: str, environ: Mapping[str, str]) -> set[str]:
+    """Those that have a step here, and those that hold a loan even if they are between steps."""
+    met = _jobs_met(roots, job_id)
+    running = met & processes.running_jobs() if met else set()
+    for loan in allocation.all_loans(roots):
+        if loan.job_id in met - running and sharing.is_allocated_here(environ, loan.job_id):
+            running.add(loan.job_id)
+    return running
+
+
+def _clear_earlier_jobs(roots: Roots, neighbours: set[str], environ: Mapping[str, str], log: Log) -> None:
+    failures = repair(roots)
+    if loan := allocation.node_loan(roots):
+        log(f"taking back what job {loan.job_id} still holds")
+        job_ended, is_shared = loan.job_id not in neighbours, environ.get("SLURM_JOB_UID") != str(loan.uid)
+        failures += lending.take_back(roots, loan, log, job_ended=job_ended, is_shared=is_shared)
+    for loan in allocation.gpu_loans(roots):
+        if _is_in_the_way(loan, environ):
+            lending.take_back_gpus(roots, loan, log, job_ended=loan.job_id not in neighbours)
+    left = [loan for loan in allocation.gpu_loans(roots) if not _is_in_the_way(loan, environ)]
+    lending.retry_gpu_loans(roots, [loan for loan in left if loan.job_id not in neighbours], log)
+    core_memory.settle(roots)
+    for failure in failures:
+        log(failure)
+    if failures:  # Saving now would take the changed values for the node's own.
+        raise HpctuneError(
+            "an earlier job left this node changed: an administrator must run `hpctune restore`"
+        )
+
+
+def _check_holds_node_alone(
+    roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[str]
+) -> None:
+    whole = allocation.holds_whole_node(environ, roots, site)
+    if whole is None:
+        raise HpctuneError(
+            "this Slurm does not say whether the job holds the whole node: "
+            "an administrator can set exclusive_partitions in the [site] table"
+        )
+    if not whole:
+        raise HpctuneError(allocation.SHARED)
+    for other in sorted(_jobs_met(roots, environ["SLURM_JOB_ID"]), key=lambda job: job not in neighbours):
+        if other in neighbours or sharing.is_allocated_here(environ, other):
+            raise HpctuneError(f"job {other} is on this node too: use a partition with no time-sharing")
+        allocation.verdict_path(roots, other).unlink(missing_ok=True)  # It ended with no epilog.
+    sharing.check_stays_alone(environ, site)
+
+
+def _requires(constraints: str, feature: str) -> bool:
+    """Whether a constraint such as `[a*2&b]|c` names the feature."""
+    return feature in constraints.translate(str.maketrans("&|,*[]()", " " * 8)).split()
+
+
+def _job_uid(environ: Mapping[str, str]) -> int:
+    uid = environ.get("SLURM_JOB_UID", "")
+    if not uid.isdecimal():
+        raise HpctuneError("Slurm gave the prolog no SLURM_JOB_UID: name it in `Prolog=` in slurm.conf")
+    return int(uid)
