@@ -52,8 +52,9 @@ class JobProgress:
 
     @property
     def totals(self) -> dict[str, float]:
-        """The work since the start by its unit, where all of it was seen."""
-        return self._printed.totals if self._printed and self._uses_printed else {}
+        """The work since the start, by its unit."""
+        follower = self._printed if self._uses_printed else self._loops
+        return follower.totals if follower else {}
 
     def follow_loops(self, thread: PythonThread, rank: RankTracker, has_marks: bool) -> None:
         if self._uses_printed:

@@ -6,7 +6,7 @@ import time
 
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import describe
-from hpctune.rank.watched_rank import WatchedRank as WatchedRank
+from hpctune.rank.watched_rank import WatchedRank
 from hpctune.sampling.choose import open_sampler
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.proc import ProcSampler

@@ -13,6 +13,7 @@ ELECTION_SAMPLES = 8
 # OpenMP's main thread may do less than its workers, and should lead all the same.
 LEAD_KEEPS_SHARE = 0.1
 RECENT_SAMPLES = 50
+IMPORT_SAMPLES = 5
 
 Doing = Literal["works", "waits", "polls", "waits for gpu", "another thread"]
 
@@ -41,6 +42,7 @@ class RankTracker:
         self._recent_s: dict[tuple[int, int], float] = defaultdict(float)
         self._recent_samples = 0
         self._elected_s = 0.0
+        self._import_samples = 0  # in a row
 
     def feed(self, event: Event) -> None:
         if isinstance(event, Sample):
@@ -51,6 +53,11 @@ class RankTracker:
                 self.tracker.hit(event)
         elif isinstance(event, Exec) and self.lead and event.pid == self.lead[0]:
             self._hand_over(None, event.time_s)
+
+    @property
+    def is_importing(self) -> bool:
+        """Such stacks are deep, always new and dear to read, and hold nothing to tune."""
+        return self._import_samples >= IMPORT_SAMPLES
 
     @property
     def wait_share(self) -> float:
@@ -86,6 +93,7 @@ class RankTracker:
         self._doings.append(_doing(stack) if leads else "another thread")
         if leads:
             self.lead_time_s += sample.weight_s
+            self._import_samples = self._import_samples + 1 if _is_import(sample) else 0
             self.tracker.sample(sample, stack)
 
     def _elect(self, time_s: float) -> None:
@@ -106,6 +114,12 @@ class RankTracker:
             self._tree.forget_addresses()
             self.lead_time_s = 0.0
         self.lead = thread
+
+
+def _is_import(sample: Sample) -> bool:
+    """A module's top level is named after its file. The first one is the program itself."""
+    top_levels = [frame for frame in sample.frames if frame.kind == "python" and frame.name == frame.module]
+    return any(frame.is_library for frame in top_levels[1:])
 
 
 def _doing(stack: CallStack) -> Doing:

@@ -6,6 +6,7 @@ CPU_BUDGET_SHARE = 0.004  # of a core, for the watcher of a program that never s
 LOWEST_SEARCH_RATE_HZ = 25.0
 FIRST_SEARCH_S = 60.0
 TRICKLE_RATE_HZ = 1.0
+PROFILE_ONLY_RATE_HZ = 8.0  # while the job's own count measures its work, or Python imports its libraries
 PROFILE_SAMPLES = 60  # a sample stands for at most this part of the run, to keep the profile sound
 
 
@@ -20,6 +21,9 @@ class RateControl:
         profile_hz = PROFILE_SAMPLES / max(1.0, self._rank.lead_time_s)
         needed_hz = min(self._full_hz, max(TRICKLE_RATE_HZ, profile_hz, tracker.needed_rate_hz))
         wanted_hz = needed_hz if tracker.is_settled else max(needed_hz, self._search_hz)
+        is_starting = self._rank.is_importing and self._rank.lead_time_s < FIRST_SEARCH_S
+        if tracker.is_paused or is_starting:
+            wanted_hz = min(wanted_hz, PROFILE_ONLY_RATE_HZ)
         # Each change restarts the clocks.
         if wanted_hz in (TRICKLE_RATE_HZ, self._full_hz) or not 0.8 < wanted_hz / self._rate_hz < 1.25:
             self._rate_hz = wanted_hz

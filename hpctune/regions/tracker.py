@@ -56,7 +56,7 @@ class RegionTracker:
         self._reviewed_s = self._moved_s = 0.0
         self._events: list[RegionChange | WorkWindow] = []
         self._recent: deque[CallNode | None] = deque(maxlen=MEASURED_SAMPLES)  # the latest samples' regions
-        self._is_paused = False
+        self.is_paused = False
 
     @property
     def is_settled(self) -> bool:
@@ -86,15 +86,15 @@ class RegionTracker:
 
     def pause(self, time_s: float) -> None:
         """The job's own count measures its work, so no region is sought and no probe is armed."""
-        if not self._is_paused:
+        if not self.is_paused:
             self._move(None, time_s, None)
-            self._is_paused, self.regions, self._previous = True, set(), None
+            self.is_paused, self.regions, self._previous = True, set(), None
             self._demand.settle()
             self._recent.clear()
 
     def resume(self, time_s: float) -> None:
-        if self._is_paused:
-            self._is_paused, self._moved_s = False, time_s
+        if self.is_paused:
+            self.is_paused, self._moved_s = False, time_s
             self._demand.search(time_s)
 
     def take_events(self) -> list[RegionChange | WorkWindow]:
@@ -103,7 +103,7 @@ class RegionTracker:
 
     def sample(self, sample: Sample, stack: CallStack) -> None:
         self.position = stack
-        if self._is_paused:
+        if self.is_paused:
             self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=True)
             self._tree.add_time(stack, sample.weight_s)
             return
@@ -198,13 +198,13 @@ class RegionTracker:
     def interrupt(self, time_s: float) -> None:
         """The thread is gone or runs another program."""
         self._move(None, time_s, None)
-        if not self._is_paused:
+        if not self.is_paused:
             self._demand.search(time_s)
         self.position = None
 
     def review(self, now_s: float, *, has_instructions: bool) -> None:
         """Apply the rule for regions again, and move the search for a measure of work on."""
-        if self._is_paused:
+        if self.is_paused:
             return
         if now_s - self._reviewed_s >= (SETTLED_REVIEW_S if self.is_settled else 0.9 * SEARCH_LOOK_S):
             self._reviewed_s = now_s
@@ -217,7 +217,7 @@ class RegionTracker:
 
     def probes(self) -> list[Probe]:
         """What to arm until the next look, most needed first."""
-        if self._is_paused or not self._probes.slots:
+        if self.is_paused or not self._probes.slots:
             return []
         active = self._active
         successor = self._previous.successor if self._previous else None
@@ -254,7 +254,7 @@ class RegionTracker:
         return sample.weight_s > LONG_VISIT_S / 2 and self._demand.was_settled(sample.time_s)
 
     def review_regions(self, now_s: float) -> None:
-        if self._is_paused:
+        if self.is_paused:
             return
         self.regions = {c for c in self._lengths.long_calls if c.time_s > MIN_REGION_TIME_S and c.is_region()}
         for call in self.regions - self._known.keys():

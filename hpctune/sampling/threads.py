@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 from itertools import islice
 
-from hpctune.proc_stat import TICK_S, ProcessStatus
-from hpctune.proc_stat import read_status as read_status
+from hpctune.proc_stat import TICK_S, ProcessStatus, read_status
 
 _THREADS_PER_SCAN = 16  # so that a scan costs the same however many threads there are
 _IDLE_SCANS = 2

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import defaultdict
 from typing import NamedTuple
 
 from hpctune.model.settings import CallPath
@@ -9,6 +10,7 @@ from hpctune.sampling.progress.cycles import Cycles
 from hpctune.sampling.progress.follower import Counted, Follower
 from hpctune.sampling.progress.loop_choice import MIN_RUN_S, SampleFacts
 from hpctune.sampling.progress.loop_search import Loop, LoopSearch
+from hpctune.sampling.progress.step_total import StepTotal
 from hpctune.sampling.progress.timing import Reading, StepTimer, Stretch
 from hpctune.sampling.python.counters import Counter
 from hpctune.sampling.python.interpreter import Interpreter
@@ -28,6 +30,14 @@ class PythonThread(NamedTuple):
     tid: int
 
 
+class _FollowedLoop:
+    """What is kept of a loop from one of its runs to the next."""
+
+    def __init__(self, loop: Loop, total: StepTotal) -> None:
+        self.cycles, self.total = Cycles(loop.step_s), total
+        self.counted_s = self.followed_s = 0.0  # since it was last judged
+
+
 class LoopProgress(Follower):
     """The watcher keeps `thread` and `facts` up to date."""
 
@@ -37,20 +47,32 @@ class LoopProgress(Follower):
         self._searched = thread.interpreter
         self._search = LoopSearch(thread.interpreter.copy(), thread.pid)
         self._tid = thread.tid
-        self._next_look_s = self._counted_s = 0.0
+        self._next_look_s = 0.0
         self._unconfirmed: list[Stretch] | None = None
-        self._cycles: dict[tuple[CallPath, Counter, float], Cycles] = {}
-        self._coverage: dict[
-            tuple[CallPath, Counter], tuple[float, float]
-        ] = {}  # seconds counted and followed
+        self._followed: dict[tuple[CallPath, Counter, float], _FollowedLoop] = {}
+        self._totals: dict[tuple[str, Counter], StepTotal] = {}  # A count goes on when its pace changes.
+
+    @property
+    def totals(self) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for (unit, _), total in list(self._totals.items()):
+            if total.has_windows:
+                totals[unit] += total.steps
+        return totals
 
     def _follow(self) -> None:
         loop = None
         while loop := loop or self._find():
-            began_s, self._counted_s = time.monotonic(), 0.0
+            key = loop.region, loop.counter, loop.step_s
+            if key not in self._followed:
+                total = self._totals.setdefault((loop.unit, loop.counter), StepTotal(loop.step_s))
+                self._followed[key] = _FollowedLoop(loop, total)
+            followed = self._followed[key]
+            began_s = time.monotonic()
             self._move(loop.since_s, loop.region)
-            following = self._count(loop)
-            loop = following if self._is_worthwhile(loop, time.monotonic() - began_s) else None
+            following = self._count(loop, followed)
+            followed.followed_s += time.monotonic() - began_s
+            loop = following if self._is_worthwhile(loop, followed) else None
 
     def _find(self) -> Loop | None:
         """None once the follower is stopped."""
@@ -73,10 +95,9 @@ class LoopProgress(Follower):
         self._next_look_s = time.monotonic() + min(gap_s, _LONGEST_LOOK_S) * random.uniform(0.7, 1.3)
         return loop
 
-    def _count(self, loop: Loop) -> Loop | None:
+    def _count(self, loop: Loop, followed: _FollowedLoop) -> Loop | None:
         """Until it ends, restarts or gives way. Gives the loop that follows, if that is known."""
-        search = self._search
-        cycles = self._cycles.setdefault((loop.region, loop.counter, loop.step_s), Cycles(loop.step_s))
+        search, cycles = self._search, followed.cycles
         timer = StepTimer(self._window_s(time.monotonic()), cycles.steps * loop.step_s)
         self._unconfirmed = []
         last: int | None = None
@@ -85,17 +106,18 @@ class LoopProgress(Follower):
             began_s = time.monotonic()
             value = search.counters.read(loop.frame, loop.counter, last)
             now_s = time.monotonic()
-            if value is None:
-                break
-            if last is not None and value < last:
-                return loop
+            if value is None or (last is not None and value < last):
+                if value is not None or loop.counter.is_iterator:  # A variable may go on where it was.
+                    followed.total.end_run(now_s)
+                return None if value is None else loop._replace(since_s=now_s - wait_s / 2)
+            followed.total.add(value, now_s, loop.since_s)
             if value != last:
                 search.start_over()
                 last, stepped_s = value, now_s
             if cycles.add(value, now_s):
                 timer = StepTimer(timer.window_s, cycles.steps * loop.step_s)
             if stretch := timer.add(Reading(cycles.whole(value), began_s, now_s)):
-                if not self._publish(loop, stretch):
+                if not self._publish(loop, followed, stretch):
                     break
                 timer.window_s = self._window_s(now_s)
             if now_s - stepped_s > max(_STOPPED_S, _STOPPED_STEPS * timer.period_s):
@@ -110,7 +132,7 @@ class LoopProgress(Follower):
             wait_s = timer.wait_s(time.monotonic())
         return None
 
-    def _publish(self, loop: Loop, stretch: Stretch) -> bool:
+    def _publish(self, loop: Loop, followed: _FollowedLoop, stretch: Stretch) -> bool:
         """A loop that begins anew may be another of the same function, such as a wait. False if it is."""
         stretches = [stretch]
         if self._unconfirmed is not None:
@@ -119,18 +141,17 @@ class LoopProgress(Follower):
             if not loop.is_like(duration_s / sum(each.work for each in stretches)):
                 return duration_s < MIN_RUN_S
             self._unconfirmed = None
-        self._counted_s += stretch.end_s - stretches[0].start_s
+        followed.total.has_windows = True
+        followed.counted_s += stretch.end_s - stretches[0].start_s
         self._events.extend(Counted(loop.region, loop.unit, each) for each in stretches)
         return True
 
-    def _is_worthwhile(self, loop: Loop, followed_s: float) -> bool:
+    def _is_worthwhile(self, loop: Loop, followed: _FollowedLoop) -> bool:
         """A loop that mostly starts or ends gives few windows. The loop around it is then the better one."""
-        key = loop.region, loop.counter
-        before = self._coverage.pop(key, (0.0, 0.0))
-        counted_s, followed_s = before[0] + self._counted_s, before[1] + followed_s
-        if followed_s < _JUDGED_S:
-            self._coverage[key] = counted_s, followed_s
-        elif counted_s < _MIN_COVERAGE * followed_s:
+        if followed.followed_s < _JUDGED_S:
+            return True
+        is_covered = followed.counted_s >= _MIN_COVERAGE * followed.followed_s
+        followed.counted_s = followed.followed_s = 0.0
+        if not is_covered:
             self._search.bar(loop)
-            return False
-        return True
+        return is_covered

@@ -6,6 +6,7 @@ import statistics
 import pytest
 
 from hpctune.sampling.progress.cycles import Cycles
+from hpctune.sampling.progress.step_total import StepTotal
 from hpctune.sampling.progress.timing import Reading, StepTimer
 
 WINDOW_S = 0.125
@@ -73,3 +74,14 @@ def test_a_loop_that_runs_ahead_of_its_device_is_cut_into_whole_cycles(cycle, qu
             paces_s.append((stretch.end_s - stretch.start_s) / stretch.work)
         now_s += timer.wait_s(now_s) + 0.0001
     assert len(paces_s) > 30 and paces_s == pytest.approx([step_s] * len(paces_s), rel=0.02)
+
+
+@pytest.mark.parametrize("first", [0, -100])
+def test_steps_add_up_over_epochs(first):
+    """From Python 3.12 on, a range's position counts up to zero."""
+    total = StepTotal(0.01)
+    for epoch in range(10):
+        for step in range(4 + epoch, 100, 13):
+            total.add(first + step, epoch + step / 100, moving_since_s=epoch)
+        total.end_run(epoch + (step + 13) / 100)
+    assert total.steps == pytest.approx(1000, rel=0.02)
