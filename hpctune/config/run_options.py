@@ -221,6 +221,8 @@ def resolve(flags: dict[str, Any]) -> RunOptions:
     for name in ("out", "runs_dir", "tuning_model", "progress_file"):
         if values.get(name):
             values[name] = os.path.abspath(os.path.expanduser(values[name]))
+    if "progress_file" in flags and not values.get("progress"):
+        raise HpctuneError("--progress-file needs a pattern too, as in --progress 'step (\\d+)'.")
     if values.get("virtual_gpu"):
         values["virtual_node"] = True
     return RunOptions(**values)
@@ -262,6 +264,10 @@ def _checked(name: str, value: Any, source: str) -> Any:
         from hpctune.config.virtual_profile import Profile
 
         Profile(str(value))
+    if name == "progress":
+        from hpctune.config.progress_pattern import check_pattern
+
+        check_pattern(str(value), source)
     if name == "policy":
         value = str(value).replace("_", "-")
     if annotation.__origin__ in (str, str | None):

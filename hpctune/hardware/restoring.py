@@ -15,6 +15,7 @@ from hpctune.hardware.recovery import public_journal
 from hpctune.hardware.recovery.write_log import Written, read_write_log, write_log_path
 from hpctune.hardware.roots import Roots, is_private, short_name, user_dirs
 from hpctune.model.errors import HpctuneError
+from hpctune.proc_stat import read_status
 from hpctune.store.journal import Journal, Saved, boot_id, read_record
 
 SETTLE_S = 0.25  # The kernel applies a core's limit from a work queue, usually within a millisecond.
@@ -187,6 +188,5 @@ def _is_rounded(saved: Saved, now: int, written: tuple[int, ...]) -> bool:
 
 
 def _is_dying(pid: int) -> bool:
-    with suppress(OSError):
-        return bool(int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[6]) & PF_EXITING)
-    return False
+    status = read_status(pid)
+    return status is not None and bool(status.flags & PF_EXITING)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hpctune.proc_stat import read_status
 from hpctune.store.journal import Ownership
 
 PROC = Path("/proc")
@@ -47,11 +48,11 @@ def running_jobs() -> set[str]:
 def job_of(pid: int) -> str | None:
     """By its cgroup, or else by the step that it descends from. None if neither tells."""
     steps = _steps()
-    with suppress(OSError, IndexError):
+    with suppress(OSError):
         if found := re.search(r"/job_(\d+)\b", (PROC / f"{pid}/cgroup").read_text(errors="replace")):
             return found[1]
-        while pid > 1 and pid not in steps:
-            pid = int((PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        while pid > 1 and pid not in steps and (status := read_status(pid)):
+            pid = status.parent
     return steps.get(pid)
 
 
@@ -60,10 +61,9 @@ def cpu_s_by_step() -> dict[str, dict[int, float]]:
     ticks: dict[int, int] = {}
     children = defaultdict[int, list[int]](list)
     for pid in map(int, filter(str.isdecimal, os.listdir(PROC))):
-        with suppress(OSError, IndexError):
-            fields = (PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            ticks[pid] = sum(map(int, fields[11:15]))
-            children[int(fields[1])].append(pid)
+        if status := read_status(pid):
+            ticks[pid] = status.cpu_ticks + status.children_ticks
+            children[status.parent].append(pid)
     jobs = defaultdict[str, dict[int, float]](dict)
     for step, job_id in _steps().items():
         family = [step]

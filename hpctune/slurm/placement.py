@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from hpctune.proc_stat import read_status
 from hpctune.slurm.lists import expand_counts
 
 Environ = Mapping[str, str]
@@ -228,18 +229,14 @@ def ancestors() -> Iterator[int]:
     pid = os.getppid()
     while pid > 1:
         yield pid
-        fields = _status_fields(pid)
-        pid = int(fields[1]) if fields else 0
+        status = read_status(pid)
+        pid = status.parent if status else 0
 
 
 def _birth(pid: int) -> str:
     """Names one process among all that any node has run: the host, the id and the start time."""
-    return f"{os.uname().nodename} {pid} {_status_fields(pid)[19:20]}"
-
-
-def _status_fields(pid: int) -> list[str]:
-    """Fields 3 and up of /proc/PID/stat, which follow a name that may hold anything."""
-    return read_process(pid, "stat").rpartition(")")[2].split()
+    status = read_status(pid)
+    return f"{os.uname().nodename} {pid} {status.started if status else ''}"
 
 
 def read_process(pid: int, name: str) -> str:

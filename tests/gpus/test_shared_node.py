@@ -21,7 +21,7 @@ from hpctune.privileged import metering
 from hpctune.privileged.counters import CountedSpan
 from hpctune.store import ledger_reader
 from tests.support.gpus import STATIC, build_program, gpu_node
-from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY, hooked_cluster
+from tests.support.hooked import AS_NOBODY, HPCTUNE, NOBODY, hooked_cluster, need_nobody
 from tests.support.jobs import records
 from tests.support.slurm import TOOLS, wait_for
 
@@ -178,9 +178,13 @@ def sequences(first, count):
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(200, marks=pytest.mark.long)])
-def test_no_job_moves_anothers_gpu_and_no_clock_stays_locked(node, count):
-    happened, harms = sequences(0, count)
+ALL_SEEDS = [pytest.param(first, 10, marks=pytest.mark.long) for first in range(0, 200, 10)]
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 2), *ALL_SEEDS])
+def test_no_job_moves_anothers_gpu_and_no_clock_stays_locked(first, count):
+    need_nobody()
+    happened, harms = sequences(first, count)
     assert harms == {}
     assert happened["run"] >= count
 
