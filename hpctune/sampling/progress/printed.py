@@ -54,7 +54,8 @@ class PrintedProgress(Follower):
 
     @property
     def totals(self) -> dict[str, float]:
-        return {} if self._failures else {UNIT: self.counter.work}
+        """Empty unless it has seen the output from the job's first line to its latest."""
+        return {} if self._failures or self._old_bytes is None else {UNIT: self.counter.work}
 
     def why_nothing(self) -> str | None:
         """What to tell the user if no work has been counted. None if that was said already."""
