@@ -49,11 +49,13 @@ def work(unit: str | None) -> str:
     return "pass through the region" if unit == VISIT else plain(unit or "unit of work")[:80]
 
 
-def steps(work: Work) -> str:
+def steps(work: Work, is_partial: bool) -> str:
     """Such as "1,200 steps: 9.80 a second, 31.2 J each"."""
     noun, joint, rest = re.split(r"( of | in |$)", plain(work.unit)[:80], maxsplit=1)
     count = units.counted(round(work.total), noun) + joint + rest
-    each = "" if work.joules_per_unit is None else f", {units.joules(work.joules_per_unit)} each"
+    each = ""
+    if work.joules_per_unit is not None:
+        each = f", {'at least ' if is_partial else ''}{units.joules(work.joules_per_unit)} each"
     return f"{'about ' if work.is_estimated else ''}{count}: {units.significant(work.per_s)} a second{each}"
 
 

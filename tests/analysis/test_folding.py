@@ -24,6 +24,7 @@ IS_LIBRARY = dict.fromkeys(OWN, False) | dict.fromkeys(LIBRARY, True)
         ),
         ("train.py Tensor.backward backward cuLaunchKernel [wait]", "train.py Tensor.backward [wait]"),
         ("train.py torch::mul at::native::mul kernel", "train.py torch::mul"),
+        ("tsl::ThreadFn xla::Compile llvm::run", "tsl::ThreadFn"),
         ("train.py my_solver my_kernel", "train.py my_solver my_kernel"),
         ("Tensor.backward backward sgemm", "Tensor.backward backward sgemm"),
     ],

@@ -2,6 +2,7 @@ import pytest
 
 from hpctune.analysis.job import JobSummary
 from hpctune.store.records import RegionRecord
+from hpctune.views.summary import summary_lines
 from tests.support.runs import STARTED_UNIX_S, make_record
 
 
@@ -37,6 +38,7 @@ def test_a_whole_count_beats_an_estimate_and_adds_up_over_the_agents_of_a_node()
     assert JobSummary([first, later]).work == ("step", 50, 0.25, 800, False)
 
 
-def test_a_step_has_no_joules_where_a_meter_or_a_node_is_missing():
+def test_joules_that_lack_a_meter_or_a_node_are_a_lower_limit():
     for fields in {"energy_partial": True}, {"node_count": 2}:
-        assert JobSummary([node(work_totals={"step": 30}, **fields)]).work[1:4] == (30, 0.3, None)
+        record = node(work_totals={"step": 40}, finished=True, exit_status=0, **fields)
+        assert "40 steps: 0.400 a second, at least 500 J each" in summary_lines([record], "run")

@@ -13,9 +13,10 @@ def fold(path: CallPath, is_library: Mapping[str, bool], kept: Collection[str] =
     """Keeps the user's functions, and of each stretch of library code only its first public function.
 
     `is_library` has the names of the Python functions; all others are compiled. Public functions in
-    `kept` stay too. A path with none of the user's Python functions is left whole.
+    `kept` stay too.
     """
-    if all(is_library.get(name, True) for name in path):
+    python = [is_library[name] for name in path if name in is_library]
+    if python and all(python):  # The program itself is an installed package, so nothing would be left.
         return path
     folded = []
     in_library = has_entry = False

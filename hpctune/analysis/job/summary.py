@@ -140,10 +140,9 @@ class JobSummary:
     @property
     def work(self) -> Work | None:
         regions_j = [region.energy_j for region in self.regions if region.energy_j]
-        is_metered = self.energy_j and not self.lacks_energy
         return self._work.result(
-            job=(self.runtime_s - self.suspended_s, self.energy_j if is_metered else None),
-            regions=(sum(map(self.time_in, self.regions)), sum(regions_j) if is_metered else None),
+            job=(self.runtime_s - self.suspended_s, self.energy_j),
+            regions=(sum(map(self.time_in, self.regions)), sum(regions_j)),
         )
 
     @property

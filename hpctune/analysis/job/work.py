@@ -16,7 +16,7 @@ class Work(NamedTuple):
     unit: str
     total: float
     per_s: float
-    joules_per_unit: float | None  # as metered on all nodes
+    joules_per_unit: float | None  # as metered, so too low where the energy is partial
     is_estimated: bool
 
 
@@ -51,7 +51,7 @@ class WorkCounter:
         if self._totals:  # A node that stopped reporting early has counted too few.
             count, (seconds, joules) = max(self._totals[unit].values()), job
         else:
-            count, (seconds, joules) = fmean(self._estimates[unit].values()), regions
+            count, (seconds, joules) = round(fmean(self._estimates[unit].values())), regions
         if count <= 0 or seconds <= 0:
             return None
         return Work(unit, count, count / seconds, joules / count if joules else None, not self._totals)

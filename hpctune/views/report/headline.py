@@ -134,11 +134,10 @@ def _model(job: JobSummary) -> Answer:
 def _work(job: JobSummary) -> Answer:
     if (work := job.work) is None:
         return Answer("Work", "")
+    detail = "over the whole job, start-up included"
     if work.is_estimated:
-        return Answer(
-            "Work", words.steps(work), "within the regions, from the stretches that hpctune counted"
-        )
-    return Answer("Work", words.steps(work), "over the whole job, start-up included")
+        detail = "within the regions, from the stretches that hpctune counted"
+    return Answer("Work", words.steps(work, job.energy_partial), detail)
 
 
 def _tuned(job: JobSummary) -> Answer:

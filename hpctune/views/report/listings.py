@@ -35,7 +35,7 @@ def tree(job: JobSummary) -> Listing:
             chain = [names[0], "…", names[-1]]
         mark = "region" if call.region else ""
         rows.append([branches + plain(" > ".join(chain)), units.share(call.time_s, root.time_s), mark])
-    caption = "Time includes the functions called."
+    caption = "Time is CPU time in all threads, and includes the functions called."
     if job.has_libraries:
         caption += " A library's inner calls are folded into the first; --speedscope has them all."
     if root.region:

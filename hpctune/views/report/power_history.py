@@ -4,6 +4,7 @@ Only that node's samples are read, so a report's time does not grow with the job
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,16 +12,19 @@ import numpy as np
 
 from hpctune.analysis.job import JobSummary
 from hpctune.analysis.phases.labelling import Labeller, label_nodes, read_node
+from hpctune.model.coverage import kind_of
 from hpctune.model.text import plain
 from hpctune.phases.job import JobPhases, NodePhases
 from hpctune.store.run_folder.clocks import limits_at
 from hpctune.store.run_folder.reader import Run
-from hpctune.store.run_folder.series import Floats
+from hpctune.store.run_folder.series import Floats, PowerSeries
 from hpctune.views import units
 
 MIN_GAP_S = 2.0  # A shorter gap may be only the time before the first reading.
 MAX_POINTS = 40_000  # of one line in a plot; an hour at 10 Hz keeps every sample
 CLOCK_STEP_S = 0.02
+# A GPU's energy counter moves about as often as it is read, so one row may hold no tick or two.
+GPU_STEP_S = 1.0
 
 
 class PowerHistory(NamedTuple):
@@ -28,6 +32,7 @@ class PowerHistory(NamedTuple):
     caption: str
     job_phases: JobPhases
     node: NodePhases
+    step_s: float  # Power is drawn as means over at least this long.
     clock_s: Floats
     clocks_mhz: dict[str, Floats]  # each axis's upper limit from those times on; empty if none was set
 
@@ -48,12 +53,24 @@ def power_history(run: Run, job: JobSummary) -> PowerHistory | None:
     unlogged_s = summary.gap_s + max(0.0, job.nodes[name].runtime_s - found.typical.phases[-1].end_s)
     if unlogged_s >= MIN_GAP_S:
         caption += f" The log has no power for {units.duration(unlogged_s)}."
+    node, step_s = found.typical, 0.0
+    if any(kind_of(domain.name) == "gpu" for record in job.records for domain in record.domains):
+        node, step_s = _smoothed(node, GPU_STEP_S), GPU_STEP_S
+        caption += f" Power is averaged over {GPU_STEP_S:g} s, as a GPU's meter moves in jumps."
     clock_s = np.linspace(0, job.runtime_s, min(MAX_POINTS, math.ceil(job.runtime_s / CLOCK_STEP_S)) + 1)
     clocks_mhz = _clocks_mhz(run, job, name, clock_s)
     if clocks_mhz:
         caption += " The clocks are the upper limits that hpctune set for the node's first rank."
     title = units.marked("Power and clocks over time" if clocks_mhz else "Power over time", job.simulated)
-    return PowerHistory(title, caption, found, found.typical, clock_s, clocks_mhz)
+    return PowerHistory(title, caption, found, node, step_s, clock_s, clocks_mhz)
+
+
+def _smoothed(node: NodePhases, width_s: float) -> NodePhases:
+    edges_s = np.append(node.curve_s, node.phases[-1].end_s)
+    series = PowerSeries(edges_s[1:], np.diff(edges_s), node.curve_w)
+    joules, seconds = series.integrate(np.arange(0, edges_s[-1] + width_s, width_s))
+    steps = np.minimum(node.curve_s // width_s, len(joules) - 1).astype(int)
+    return replace(node, curve_w=joules[steps] / np.maximum(seconds[steps], 1e-9))
 
 
 def _clocks_mhz(run: Run, job: JobSummary, node: str, time_s: Floats) -> dict[str, Floats]:

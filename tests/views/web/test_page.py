@@ -7,6 +7,7 @@ import pytest
 
 from hpctune.cli.app import main
 from hpctune.model.settings import Setting
+from hpctune.store.records import Domain
 from hpctune.store.run_folder.writer import RunWriter
 from tests.support.runs import node_data, write_node, write_run
 
@@ -116,3 +117,11 @@ def test_the_clocks_are_drawn_beside_the_power_and_the_nodes_own_is_its_highest(
     lines = {line["name"]: line for line in timeline_figure(tmp_path)["data"]}
     assert (lines["core clock"]["x"], lines["core clock"]["y"]) == ([0, 2, 7, 30], [2.4, 1.6, 2.4, 2.4])
     assert lines["uncore clock"]["y"] == [2.4, 2.4]
+
+
+def test_the_jumps_of_a_gpus_meter_are_not_drawn_as_power(tmp_path, capsys):
+    record, _, timeline = node_data(domains=[Domain("gpu-0", "NVML", True)])
+    power = [((tick + 1) / 10, 0.1, "gpu-0", 1400.0 * (tick % 2)) for tick in range(300)]
+    RunWriter(tmp_path / "r", record).flush(record, power, timeline)
+    assert timeline_figure(tmp_path)["data"][0]["y"] == pytest.approx([700] * 31)
+    assert re.search(r"^ +700.0 W ", capsys.readouterr().out, re.MULTILINE)

@@ -40,20 +40,14 @@ def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
     """The typical node's power, any outliers' power, its clocks and its phases, over one axis of time."""
     name = history.node.summary.node
     power = read_overview(run.files_of(name), run.started_unix_s, job.runtime_s)
-    lines = [
-        _line(f"{name}, total", power.total) | {"line": {"color": "#1b2733", "width": 1.5, "shape": "hv"}}
-    ]
+    total = _line(f"{name}, total", power.total, history.step_s)
+    lines = [total | {"line": {"color": "#1b2733", "width": 1.5, "shape": "hv"}}]
     if len(power.domains) > 1:
-        lines += [
-            _line(domain, series) | {"visible": "legendonly"} for domain, series in power.domains.items()
-        ]
+        for domain, series in power.domains.items():
+            lines.append(_line(domain, series, history.step_s) | {"visible": "legendonly"})
     for outlier in list(outliers(job.nodes.values()))[:MAX_OUTLIER_LINES]:
-        lines.append(
-            _line(
-                f"{outlier}, outlier",
-                read_overview(run.files_of(outlier), run.started_unix_s, job.runtime_s).total,
-            )
-        )
+        series = read_overview(run.files_of(outlier), run.started_unix_s, job.runtime_s).total
+        lines.append(_line(f"{outlier}, outlier", series, history.step_s))
     if job.power_cap:
         lines.append(_cap_line(job.power_cap.watts, job.nodes[name].offset_w, job.runtime_s))
     clocks = [_clock_line(axis, history.clock_s, mhz) for axis, mhz in history.clocks_mhz.items()]
@@ -89,19 +83,17 @@ def timeline(run: Run, job: JobSummary, history: PowerHistory) -> Figure:
     }
 
 
-def _line(name: str, series: PowerSeries) -> Figure:
+def _line(name: str, series: PowerSeries, least_step_s: float) -> Figure:
     starts_s, watts = series.time_s - series.interval_s, series.watts
     # Rows that were lost must break the line, and not be bridged.
     gaps = np.flatnonzero(starts_s[1:] - series.time_s[:-1] > series.interval_s[1:] / 2) + 1
     edges_s = np.append(np.insert(starts_s, gaps, series.time_s[gaps - 1]), series.time_s[-1:])
     watts = np.insert(watts, gaps, np.nan)
     # Power is logged less often later in a run. Drawn as logged, it would seem to calm down.
-    early_s, late_s = (
-        np.median(series.interval_s[:PACE_SAMPLES]),
-        np.median(series.interval_s[-PACE_SAMPLES:]),
-    )
-    if len(watts) > MAX_POINTS or late_s > 2 * early_s:
-        points = min(MAX_POINTS, max(1, round((edges_s[-1] - edges_s[0]) / late_s)))
+    early_s = np.median(series.interval_s[:PACE_SAMPLES])
+    step_s = max(least_step_s, np.median(series.interval_s[-PACE_SAMPLES:]))
+    if len(watts) > MAX_POINTS or step_s > 2 * early_s:
+        points = min(MAX_POINTS, max(1, round((edges_s[-1] - edges_s[0]) / step_s)))
         edges_s = np.linspace(edges_s[0], edges_s[-1], points + 1)
         energy_j, read_s = series.integrate(edges_s)
         watts = energy_j / np.where(read_s > 0, read_s, np.nan)
