@@ -39,13 +39,19 @@ def simulate(
         str, typer.Option(metavar="guarded|paper|static|monitor", help="The policy to try.")
     ] = "guarded",
     max_slowdown: Annotated[float, _percent(1000, "Bound on the whole job's slowdown.")] = 5.0,
+    power_cap: Annotated[
+        float | None,
+        typer.Option(metavar="WATTS", help="Run as fast as this mean power of a node allows, with no bound."),
+    ] = None,
     objective: Annotated[
         str, typer.Option(metavar="energy|edp|ed2p", help="What guarded minimises.")
     ] = "energy",
     nodes: Annotated[int, _count(4096, "Nodes of a bulk-synchronous job.")] = 1,
     agents: Annotated[int, _count(4096, "Nodes that run the policy; the others copy their settings.")] = 32,
     windows: Annotated[int, _count(100_000, "Measurements of each region in a run.")] = 300,
-    runs: Annotated[int, _count(100, "Runs in a row, with stored maps; the last is shown.")] = 1,
+    runs: Annotated[
+        int, _count(100, "Runs in a row, each learning from the one before. Shows the last.")
+    ] = 1,
     noise: Annotated[float, _percent(50, "Noise in a window's time; power has half as much.")] = 2.0,
     outliers: Annotated[float, _percent(100, "Share of windows that take 10% to 100% longer.")] = 0.0,
     drift: Annotated[float, _percent(50, "Slow wander of the job's speed.")] = 0.0,
@@ -54,7 +60,10 @@ def simulate(
         float, typer.Option(metavar="MS", min=0, max=1000, help="Time lost at each switch.")
     ] = 0.0,
     restart: Annotated[
-        str, typer.Option(metavar="discard|continue|reuse", help="What later runs do with stored maps.")
+        str,
+        typer.Option(
+            metavar="discard|continue|reuse", help="What a run does with what earlier runs learned."
+        ),
     ] = "continue",
     alpha: Annotated[float, typer.Option(metavar="RATE", help="Learning rate of paper.")] = 0.1,
     gamma: Annotated[float, typer.Option(metavar="RATE", help="Discount of paper.")] = 0.5,
@@ -82,10 +91,13 @@ def simulate(
     from hpctune.simulation.tables import read_workloads
     from hpctune.views.simulation import report_study
 
+    if power_cap is not None and not 0 < power_cap <= 100_000:
+        raise HpctuneError("--power-cap is in watts for each node: give a number above 0, up to 100000.")
     given = Setting(core=core_mhz, uncore=uncore_mhz, gpu=gpu_mhz)
     options = PolicyOptions(
         name=policy,
         max_slowdown_percent=max_slowdown,
+        power_cap_w=power_cap,
         objective=objective,
         alpha=alpha,
         gamma=gamma,

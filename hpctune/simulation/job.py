@@ -1,5 +1,6 @@
 """Runs a bulk-synchronous job, and tells each node's control core what the agent would."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -49,6 +50,7 @@ class Result:
     seconds_at: dict[int, dict[Setting, float]]  # for each rank of the first node
     switches: int  # of its first rank
     power: PowerTrace
+    power_factors: list[float]  # by which each node draws more than its surfaces say
     cap_records: list[PowerCapRecord | None]
     notices: list[Notice]
 
@@ -95,7 +97,7 @@ class _Simulation:
         self._heat = self._untuned_heat = -0.5
         self._stops: list[tuple[float, ModelledNode]] = []
         self._units = 1
-        self.power = PowerTrace()
+        self.power, self.power_factors_s = PowerTrace(), [0.0] * len(self.cluster.nodes)
         self._cap_changes = sorted(conditions.cap_changes, key=lambda change: change[0])
 
     def strike(self, fault: Fault) -> None:
@@ -171,6 +173,9 @@ class _Simulation:
             [rank.surface.points[rank.surface.grid.top][1] for rank in self.ranks[0] if rank.surface]
         )
         self.untuned_s += untuned_s
+        self.power_factors_s = [
+            s + untuned_s * f for s, f in zip(self.power_factors_s, power_luck, strict=True)
+        ]
         self.untuned_j += (
             untuned_s * own_w * sum(power_luck) * (1 + self._conditions.warming * self._untuned_heat)
         )
@@ -288,6 +293,18 @@ def run_job(
         seconds_at={rank.number: rank.seconds_at for rank in job.ranks[0]},
         switches=job.ranks[0][0].switches,
         power=job.power,
+        power_factors=[factor_s / job.untuned_s for factor_s in job.power_factors_s],
         cap_records=[node.control.cap.record() for node in nodes],
         notices=[notice for node in nodes for notice in node.notices],
     )
+
+
+def run_jobs(
+    regions: Sequence[ModelledRegion], options: PolicyOptions, conditions: Conditions, runs: int
+) -> Result:
+    """The last of so many runs, each of which starts from what the one before learned."""
+    result = run_job(regions, options, conditions)
+    for run in range(1, runs):
+        reseeded = dataclasses.replace(conditions, seed=conditions.seed + run * 2**32)
+        result = run_job(regions, options, reseeded, result.learned)
+    return result

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from hpctune.model.settings import Setting
 from hpctune.simulation.scenario import ModelledRegion
 
@@ -64,3 +66,22 @@ def best_per_region(
             if not front or cost.energy_j < front[-1].energy_j:
                 front.append(cost)
     return _best(regions, front, max_slowdown_percent, time_exponent)
+
+
+def least_time_s(costs: Sequence[Sequence[tuple[float, float]]], cap_w: float) -> float | None:
+    """Under a cap on the mean power. `costs` has each part's seconds and joules at each setting.
+
+    A part may mix its settings. None if no mix meets the cap.
+    """
+    from scipy.optimize import linprog  # It is slow to import.
+
+    seconds, joules = np.concatenate(costs).T
+    belongs = np.repeat(np.eye(len(costs)), [len(part) for part in costs], axis=1)
+    best = linprog(seconds, [joules - cap_w * seconds], [0], belongs, np.ones(len(costs)))
+    return float(best.fun) if best.success else None
+
+
+def least_slowdown_percent(regions: Sequence[ModelledRegion], cap_w: float) -> float | None:
+    costs = [[_cost([region], setting)[:2] for setting in region.surfaces[0].points] for region in regions]
+    time_s, default = least_time_s(costs, cap_w), _cost(regions, regions[0].surfaces[0].grid.top)
+    return None if time_s is None else round(100 * (time_s / default.time_s - 1), 3)

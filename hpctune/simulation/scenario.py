@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from hpctune.model.errors import HpctuneError
 from hpctune.simulation.surfaces import Surface
 
 
@@ -97,3 +98,8 @@ class Conditions:
     faults: tuple[Fault, ...] = ()
     cap_changes: tuple[tuple[float, float | None], ...] = ()  # when the site sets each power cap, in seconds
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        given = self.noise, self.drift, self.switch_s, self.message_loss, self.outlier_chance
+        if not all(map(math.isfinite, given)):
+            raise HpctuneError("a percentage or time is not a number: give a finite one.")

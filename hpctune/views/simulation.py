@@ -1,9 +1,10 @@
 """The view of `hpctune simulate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
+from typing import TypeVar
 
 from rich import box
 from rich.progress import track
@@ -11,6 +12,7 @@ from rich.table import Table
 
 from hpctune.model.text import plain
 from hpctune.policies.options import PolicyOptions
+from hpctune.simulation.cap_study import CapFinding, cap_study
 from hpctune.simulation.scenario import Conditions
 from hpctune.simulation.study import Finding, StudyJob, study
 from hpctune.views.console import make_console, print_json
@@ -18,54 +20,103 @@ from hpctune.views.units import counted
 
 WORTH_COMPARING_PERCENT = 0.5
 SEEDS_PER_STUDY = 1009  # more than a table may have workloads
+CAP_NOTES = [
+    "Over cap is the share of 10 s spans whose mean power is more than 2% above the cap.",
+    "Best clocks is the least slowdown under the cap; - means that no clocks meet it.",
+]
+EQUAL_CAPS_NOTE = "Equal caps is the same, if no node could lend watts to another."
+
+
+Found = TypeVar("Found", Finding, CapFinding)
 
 
 def report_study(
     jobs: Sequence[StudyJob], options: PolicyOptions, conditions: Conditions, runs: int, as_json: bool
 ) -> None:
-    progress = make_console(stderr=True)
-    findings = []
-    shown = track(jobs, "Simulating", console=progress, transient=True, disable=not progress.is_terminal)
-    for number, job in enumerate(shown):
-        seed = conditions.seed * SEEDS_PER_STUDY + number  # else all workloads would share one run of luck
-        findings.append(study(job, replace(options, seed=seed), replace(conditions, seed=seed), runs))
+    cap_w, bound_percent = options.power_cap_w, options.max_slowdown_percent
+    findings: list[Finding] | list[CapFinding]
+    if cap_w:
+        findings = _findings(cap_study, jobs, options, conditions, runs)
+        tables = [_cap_table(machine, some, conditions.nodes) for machine, some in _by_machine(findings)]
+        notes = CAP_NOTES if conditions.nodes == 1 else [*CAP_NOTES, EQUAL_CAPS_NOTE]
+    else:
+        findings = _findings(study, jobs, options, conditions, runs)
+        tables = [_table(machine, some, bound_percent) for machine, some in _by_machine(findings)]
+        notes = ["Best fixed is the best single setting within the bound; a mix can beat it."]
+        if any(finding.slowdown_percent > bound_percent for finding in findings):
+            notes.append("! marks a run over the bound.")
     if as_json:
         print_json(
             {
                 "simulated": True,
                 "policy": options.name,
-                "max_slowdown_percent": options.max_slowdown_percent,
+                "max_slowdown_percent": None if cap_w else bound_percent,
+                "power_cap_w": cap_w,
                 "nodes": conditions.nodes,
                 "windows": conditions.turns,
                 "surfaces": findings,
             }
         )
         return
+    facts = [
+        f"{options.name} on {counted(conditions.nodes, 'node')}",
+        counted(conditions.turns, "window"),
+        f"{100 * conditions.noise:g}% noise",
+        f"{cap_w:g} W cap" if cap_w else f"{bound_percent:g}% bound",
+    ]
+    if runs > 1:
+        facts.append(f"run {runs}")
     console = make_console()
-    console.print(
-        f"Simulated: {options.name} on {counted(conditions.nodes, 'node')}, "
-        f"{counted(conditions.turns, 'window')}, "
-        f"{100 * conditions.noise:g}% noise, {options.max_slowdown_percent:g}% bound"
-        + f", run {runs}"
-        * (runs > 1),
-        style="bold",
-    )
-    for machine, group in groupby(sorted(findings, key=lambda each: each.machine), lambda each: each.machine):
+    console.print(f"Simulated: {', '.join(facts)}", style="bold")
+    for table in tables:
         console.print()
-        console.print(_table(machine, list(group), options.max_slowdown_percent))
-    console.print(
-        "\nWhole runs, learning included, against the highest clocks.\n"
-        "Best fixed is the best single setting within the bound; a mix can beat it."
-    )
-    if any(finding.slowdown_percent > options.max_slowdown_percent for finding in findings):
-        console.print("! marks a run over the bound.")
+        console.print(table)
+    console.print("\n".join(["\nWhole runs, learning included, against the highest clocks.", *notes]))
+
+
+def _findings(
+    examine: Callable[[StudyJob, PolicyOptions, Conditions, int], Found],
+    jobs: Sequence[StudyJob],
+    options: PolicyOptions,
+    conditions: Conditions,
+    runs: int,
+) -> list[Found]:
+    progress, findings = make_console(stderr=True), []
+    shown = track(jobs, "Simulating", console=progress, transient=True, disable=not progress.is_terminal)
+    for number, job in enumerate(shown):
+        # Each workload gets its own seed, or all would share one run of luck.
+        seed = conditions.seed * SEEDS_PER_STUDY + number
+        findings.append(examine(job, replace(options, seed=seed), replace(conditions, seed=seed), runs))
+    return findings
+
+
+def _by_machine(findings: list[Found]) -> list[tuple[str, list[Found]]]:
+    ordered = sorted(findings, key=lambda each: each.machine)
+    return [(machine, list(some)) for machine, some in groupby(ordered, lambda each: each.machine)]
+
+
+def _empty_table(machine: str, headings: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column(plain(machine) or "workload", overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _cap_table(machine: str, findings: list[CapFinding], nodes: int) -> Table:
+    headings = ["mean power", "over cap", "slowdown", "best clocks"]
+    table = _empty_table(machine, [*headings, "equal caps"] if nodes > 1 else headings)
+    for each in findings:
+        slowdowns = [each.slowdown_percent, each.best_slowdown_percent]
+        if nodes > 1:
+            slowdowns.append(each.equal_caps_slowdown_percent)
+        shown = ["-" if percent is None else f"{percent:z.1f}%" for percent in slowdowns]
+        table.add_row(plain(each.workload), f"{each.mean_w:.0f} W", f"{each.share_over:.1%}", *shown)
+    return table
 
 
 def _table(machine: str, findings: list[Finding], bound_percent: float) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column(plain(machine) or "workload", overflow="fold")
-    for heading in ("saving", "slowdown", "best fixed", "share of it"):
-        table.add_column(heading, justify="right", no_wrap=True)
+    table = _empty_table(machine, ["saving", "slowdown", "best fixed", "share of it"])
 
     def add_row(name: str, some: list[Finding], style: str = "") -> None:
         saving, slowdown, best = (

@@ -80,6 +80,8 @@ OWN_FRAME void one_loop(const char *program, double seconds) {
     double step_s = STEP_S * uniform(0.95, 1.05);
     if (!strcmp(program, "waiting")) {
       step(COMPUTE, rank ? step_s / 2 : step_s, 0);
+    } else if (!strcmp(program, "computing") || !strcmp(program, "streaming")) {
+      step(program[0] == 'c' ? COMPUTE : MEMORY, step_s, 0);
     } else if (!strcmp(program, "phases")) {
       part = 3 * done;
       step(part == 1 ? COMPUTE : MEMORY, step_s, 0);

@@ -1,6 +1,7 @@
 /* node SHARED TABLE COUNTER UNCORE_LIMIT (CORE_LIMIT CORE_SPEED)...
  * Plays the hardware: reads the frequency limits, sets each rank's speed and moves the energy counter.
- * TABLE is the model, from model.py. The node ends with its parent. */
+ * TABLE is the model, from model.py. It prints the time and its true joules ten times a second, and ends with
+ * its parent. With FIRMWARE_LIMIT_W, it holds the package to that by slowing all cores alike. */
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,13 @@ enum { STEP_KHZ = 100000, STEPS = 32, TICK_US = 1000 };
 
 /* By core clock, uncore clock and activity. Clocks that the node lacks hold zeros. */
 static struct { double stretch, watts; } model[STEPS][STEPS][ACTIVITIES];
+static const double FIRMWARE_WINDOW_S = 0.05, PRINT_S = 0.1;
+
+static double package_w(Shared *shared, int ranks, int core, int uncore) {
+  double watts = 0;
+  for (int rank = 0; rank < ranks; rank++) watts += model[core][uncore][shared->activity[rank]].watts / ranks;
+  return watts;
+}
 
 static int read_step(int file) {
   char text[32] = {0};
@@ -38,8 +46,10 @@ int main(int argc, char **argv) {
   /* Hardware does not queue for a CPU. Without the right to this, the node is only less punctual. */
   sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 1});
 
+  double limit_w = getenv("FIRMWARE_LIMIT_W") ? atof(getenv("FIRMWARE_LIMIT_W")) : 1e9, credit_j = 0, printed_s = 0;
+
   for (double before_s = now_s(); getppid() == parent; usleep(TICK_US)) {
-    double elapsed_s = now_s() - before_s;
+    double elapsed_s = now_s() - before_s, before_j = shared->joules;
     before_s += elapsed_s;
     for (int rank = 0; rank < ranks; rank++) {
       enum activity activity = shared->activity[rank];
@@ -47,12 +57,21 @@ int main(int argc, char **argv) {
       shared->top_joules += model[top_core][top_uncore][activity].watts * elapsed_s / ranks;
     }
     show(counter, shared->joules * 1e6);
+    if (before_s > printed_s + PRINT_S) dprintf(1, "%f %f\n", printed_s = before_s, shared->joules);
+
+    credit_j += limit_w * elapsed_s - (shared->joules - before_j);
+    if (credit_j > limit_w * FIRMWARE_WINDOW_S / 10) credit_j = limit_w * FIRMWARE_WINDOW_S / 10;
+    int ceiling = top_core;
+    while (model[ceiling - 1][uncore][IDLE].watts &&
+           package_w(shared, ranks, ceiling, uncore) > limit_w + credit_j / FIRMWARE_WINDOW_S)
+      ceiling--;
 
     /* A file that is half written names no clock of the node's, and changes nothing. */
     int asked = read_step(uncore_limit);
     if (model[top_core][asked][IDLE].watts) uncore = asked;
     for (int rank = 0; rank < ranks; rank++) {
       asked = read_step(core_limit[rank]);
+      if (asked > ceiling) asked = ceiling;
       if (asked != core[rank] && model[asked][uncore][IDLE].watts) {
         core[rank] = asked;
         show(core_speed[rank], asked * STEP_KHZ);

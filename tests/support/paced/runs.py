@@ -49,8 +49,9 @@ def ranks_of(program):
     return 2 if program == "waiting" else 1
 
 
-def run_paced(home, program, seconds, cpus, seed=0, flags=()):
-    """One rank on each of `cpus`, as a first run. Returns the truth and the report; `home` keeps the run."""
+@contextlib.contextmanager
+def paced_launch(home, program, seconds, cpus, seed=0, flags=(), firmware_w=None):
+    """Gives the launch line and its environment, while the node runs. The firmware's cap has the offset."""
     job = compile_c(Path(__file__).with_name("job.c"), home, "-falign-functions=64", compiler="mpicc")
     environment = os.environ | {
         "HPCTUNE_SYSFS_ROOT": str(home / "sys"),
@@ -61,10 +62,25 @@ def run_paced(home, program, seconds, cpus, seed=0, flags=()):
     hpctune = wrap(home / "out", "--power-offset", model.UNMETERED_W, *flags)
     rank_command = *hpctune, job, home / "shared", program, seconds, seed
     ranks = [word for cpu in cpus for word in (":", "-n", 1, "taskset", "-c", cpu, *rank_command)]
-    with _node(home, cpus):
-        result = run("mpirun", "--allow-run-as-root", "--bind-to", "none", *ranks[1:], env=environment)
+    with _node(home, cpus, firmware_w):
+        yield ["mpirun", "--allow-run-as-root", "--bind-to", "none", *map(str, ranks[1:])], environment
+
+
+def run_paced(home, program, seconds, cpus, seed=0, flags=(), firmware_w=None):
+    """One rank on each of `cpus`, as a first run. Returns the truth and the report; `home` keeps the run."""
+    with paced_launch(home, program, seconds, cpus, seed, flags, firmware_w) as (line, environment):
+        result = run(*line, env=environment)
     assert result.returncode == 0, result.stderr
     return _truth([json.loads(line) for line in result.stdout.splitlines()]), as_json("report", home / "out")
+
+
+def mean_powers_w(home, seconds):
+    """The node's true power, with the offset, in every span of that length. The spans start 0.1 s apart."""
+    times_s, joules = np.loadtxt(home / "power", ndmin=2).T
+    starts_s = times_s[times_s < times_s[-1] - seconds]
+    return (
+        np.interp(starts_s + seconds, times_s, joules) - joules[: len(starts_s)]
+    ) / seconds + model.UNMETERED_W
 
 
 def _truth(ranks):
@@ -84,7 +100,7 @@ def _truth(ranks):
 
 
 @contextlib.contextmanager
-def _node(home, cpus):
+def _node(home, cpus, firmware_w):
     sysfs = home / "sys"
     _lay_out(sysfs, cpus)
     (home / "shared").write_bytes(bytes(4096))
@@ -93,7 +109,9 @@ def _node(home, cpus):
     files = [home / "shared", home / "model", counter, sysfs / _UNCORE / "max_freq_khz"]
     for cpu in cpus:
         files += [sysfs / _CPU / f"cpufreq/policy{cpu}/scaling_{name}_freq" for name in ("max", "cur")]
-    with subprocess.Popen([compile_c(Path(__file__).with_name("node.c"), home), *files]) as node:
+    limit = {"FIRMWARE_LIMIT_W": str(firmware_w - model.UNMETERED_W)} if firmware_w else {}
+    command = [compile_c(Path(__file__).with_name("node.c"), home), *files]
+    with open(home / "power", "w") as power, subprocess.Popen(command, stdout=power, env=limit) as node:
         try:
             wait_for(lambda: int(counter.read_text()), "the paced node")
             yield
