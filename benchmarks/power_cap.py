@@ -86,7 +86,7 @@ def simulated_programs(runs: int, seconds: float) -> None:
         "Two functions in turn, 0.5 s each": (visits, 200, {}),
         "A new phase every 30 s": (changing, 215, {}),
         "The same, with no measure of work": (changing, 215, {"found_after_s": math.inf}),
-        "The same, with a meter that is 2 s late": (changing, 215, {"meter_tick_s": 1, "meter_lag_s": 1}),
+        "The same, with a meter that is 2 s late": (changing, 215, {"meter_lag_s": 2}),
         "Four GPUs": ([loop(gpu_surface(0.4))], 640, {"meter_tick_s": 0.1}),
     }
     print_headings("Program", "Cap", "Slowdown", "Best clocks", "Spans over the cap", "Cost reported truly")

@@ -7,7 +7,7 @@ from hpctune.model.cap import Ladder, Rung
 from hpctune.model.settings import OWN_SETTING, CallPath, Grid, Setting
 
 # A rough law of power is enough, since the governor corrects it from the meter.
-STATIC_SHARE = 0.3
+STATIC_SHARE = 0.42
 POWER_EXPONENT = 2.5
 
 

@@ -30,7 +30,7 @@ CHECK_SLOTS = 6
 FREE_LEARNING_ROUNDS = 6  # After so many in a phase, learning takes at most
 LEARNING_SHARE = 0.05  # this share of the time.
 MIN_HOLDING_S, MAX_HOLDING_S = 5.0, 180.0
-AGE_SHARE = 0.1  # A holding round lasts this share of the time since the last check.
+AGE_SHARE = 0.1  # A holding round lasts this share of the time since the last other round.
 # Where references are dear, it lasts the root of this times their cost times the job's age.
 REFERENCE_SPACING = 50.0
 CHECK_COST = 0.03  # of the time, at most, for references that look for a new phase
@@ -44,15 +44,16 @@ class CapPlanner(Planner):
         self._keeper, self._label = keeper, governed_label(grid)
         self._scale = 1.0  # It turns believed watts into the ladder's powers.
         self._previous: Literal["holding", "learning", "check"] = "learning"
-        self._check_count, self._checked_cap_w, self._needs_check = 0, keeper.watts, False
-        self._checked_s = self._next_check_s = self._next_learning_s = -math.inf
+        self._checked_cap_w, self._needs_check = keeper.watts, False
+        self._holding_since_s = self._next_check_s = self._next_learning_s = -math.inf
 
     def is_overspending(self, state: JobState) -> bool:
         """A holding round ends early when the demand shifts, as in a new phase, or the cap is changed."""
         return self._previous == "holding" and self._is_check_due(state)
 
     def _is_check_due(self, state: JobState) -> bool:
-        has_shifted = self._keeper.governor.shifted_s > self._checked_s
+        # While the ladder is being learned, its errors look like shifts.
+        has_shifted = self._previous == "holding" and self._keeper.governor.shifted_s > self._holding_since_s
         is_wanted = self._needs_check or has_shifted or self._keeper.watts != self._checked_cap_w
         return is_wanted and state.now_s >= self._next_check_s
 
@@ -63,7 +64,8 @@ class CapPlanner(Planner):
         power = min(ladder.rungs[0].power, self._keeper.job_needs.affordable_power)
         is_binding, cost_s = power < ladder.rungs[0].power, _reference_cost_s(ladder, power, slot_s)
         self._needs_check |= is_check or capped.doubts_phase or (is_binding and not capped.knows(running))
-        capped.doubts_phase, capped.base = False, {}
+        has_left_phase = capped.has_left_phase
+        capped.doubts_phase, capped.has_left_phase, capped.base = False, False, {}
         if self._previous == "check":
             self._renew_label()
         if cost_s == math.inf:  # The cap leaves no room for a reference.
@@ -71,7 +73,7 @@ class CapPlanner(Planner):
         elif self._is_check_due(state):
             return self._check(state, slot_s, ladder, power, cost_s)
         # A program that has changed once may change again, so the cost is measured before any trial.
-        elif is_binding and (self._previous != "check" or self._check_count == 1):
+        elif is_binding and not has_left_phase:
             trials = self._trials(state, outlook, ladder, power)
             if trials:
                 return self._learning_round(state, outlook, ladder, power, trials)
@@ -80,14 +82,13 @@ class CapPlanner(Planner):
     def _check(self, state: JobState, slot_s: float, ladder: Ladder, power: float, cost_s: float) -> Round:
         if self._keeper.watts != self._checked_cap_w:
             self._checked_cap_w, self._capped.rounds_learned = self._keeper.watts, 0
-        if self._check_count:
+        if self._next_check_s > -math.inf:
             self._renew_label()
         base_power = rung_for(ladder, power).power
         slot_count = CHECK_SLOTS + round(_saving_up_s(ladder, power, slot_s) / slot_s)
         round_ = self._with_reference(state, slot_s, slot_count, slot_count - 2, ladder, base_power)
         self._capped.base = self._base_at(ladder, base_power)
-        self._previous, self._needs_check, self._checked_s = "check", False, round_.end_s
-        self._check_count += 1
+        self._previous, self._needs_check = "check", False
         self._next_check_s = round_.end_s + cost_s / CHECK_COST
         return round_
 
@@ -166,12 +167,13 @@ class CapPlanner(Planner):
         return Round(state.now_s + state.lead_s, outlook.slot_s, slot_count, [], slots, regions, powers)
 
     def _holding_round(self, state: JobState, slot_s: float, ladder: Ladder, cost_s: float) -> Round:
-        self._previous = "holding"
+        if self._previous != "holding":
+            self._previous, self._holding_since_s = "holding", state.now_s + state.lead_s
         if cost_s == math.inf:
             seconds = MIN_HOLDING_S
         elif any(self._label in region.measured_settings for region in self._account.regions.values()):
             spacing_s = math.sqrt(REFERENCE_SPACING * cost_s * state.elapsed_s)
-            seconds = max(MIN_HOLDING_S, AGE_SHARE * (state.now_s - self._checked_s), spacing_s)
+            seconds = max(MIN_HOLDING_S, AGE_SHARE * (state.now_s - self._holding_since_s), spacing_s)
         else:
             seconds = min(WINDOW_S, cost_s / CHECK_COST)
         slot_count = max(CHECK_SLOTS, round(min(seconds, MAX_HOLDING_S) / slot_s))

@@ -29,7 +29,7 @@ class CappedTuner(Tuner):
         super().__init__(tuner.max_slowdown_percent, tuner.seed)
         self.base: Settings = {}  # of the present round, where it is fixed
         self.rounds_learned = 0  # since the latest new phase
-        self.doubts_phase = False
+        self.doubts_phase = self.has_left_phase = False
         self._references: defaultdict[CallPath, list[tuple[float, float]]] = defaultdict(
             list
         )  # watts, seconds
@@ -64,7 +64,7 @@ class CappedTuner(Tuner):
         if known and not self.base:  # One reference may be off by chance, so a check must confirm it.
             self.doubts_phase = True
             return
-        self._prospects.pop(region, None)
+        self.has_left_phase |= self._prospects.pop(region, None) is not None
         self.rounds_learned = 0
         self._tuner.leave_phase(region)
         pace = result.pace * math.exp(np.mean(reference.time))
