@@ -211,8 +211,9 @@ def test_the_doctor_lists_and_probes_them(node):
 
 def test_a_node_with_no_gpu_imports_nothing_for_one(tmp_path):
     code = (
-        "import sys; from hpctune.hardware import meters, roots, taking; here = roots.Roots.from_environ(); "
-        "meters.open_meters(here, print); taking.take_knobs(here, None, print).restore(); print(*sys.modules)"
+        "import sys; from hpctune.hardware import meters, roots; here = roots.Roots.from_environ(); "
+        "from hpctune.hardware.taking import take_knobs; "
+        "meters.open_meters(here, print); take_knobs(here, None, print).restore(); print(*sys.modules)"
     )
     loaded = subprocess.check_output(
         [sys.executable, "-c", code], env=fake_node.small(tmp_path).environ, text=True

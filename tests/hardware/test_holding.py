@@ -145,7 +145,8 @@ def test_many_repairers_all_return_to_a_restored_node(node):
     with tuning_process(node):
         pass
     code = (
-        "import sys; from hpctune.hardware.restoring import Roots, repair; roots = Roots.from_environ(); "
+        "import sys; from hpctune.hardware.restoring import Roots, repair; "
+        "roots = Roots.from_environ(); "
         "print(repair(roots), (roots.cpu / 'cpufreq/policy3/scaling_max_freq').read_text().split()[0])"
     )
     repairers = [
