@@ -12,16 +12,15 @@ from tests.support.faults import build
 from tests.support.hooked import public_folder
 from tests.support.slurm import cluster
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
-settings.load_profile("quick")
-
 TESTS = Path(__file__).parent
 # What `--quick` leaves out: tests that start real jobs or daemons, and those that compute for seconds.
 NOT_QUICK = (
     "agent", "doctor", "end_to_end", "faults", "gpus", "kernel", "privileged", "protocol", "rank", "release",
-    "test_examples.py", "sampling/python/test_frames.py", "sampling/test_marks.py", "simulation/virtual",
-    "control/test_account.py", "control/test_bound.py", "control/test_many_nodes.py", "policies/guarded",
-    "phases/test_commands.py", "phases/test_model_file.py", "power_logs/test_pieces.py",
+    "test_examples.py", "sampling/test_marks.py", "sampling/python/test_counters.py",
+    "sampling/python/test_frames.py", "simulation/virtual", "policies/guarded",
+    "control/test_account.py", "control/test_bound.py", "control/test_many_nodes.py",
+    "phases/test_commands.py", "phases/test_default_method.py", "phases/test_model_file.py",
+    "power_logs/test_databases.py", "power_logs/test_pieces.py",
 )  # fmt: skip
 
 # A shell starts a background command with these ignored, and the tests' jobs would inherit that.
@@ -31,6 +30,12 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the tests that start no job and are fast")
+
+
+def pytest_configure(config):
+    examples = 10 if config.getoption("quick") else 50
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=examples, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_ignore_collect(collection_path, config):
