@@ -15,7 +15,7 @@ from hpctune.regions.probes import ProbeAllocator
 from hpctune.regions.sample_demand import SampleDemand
 from hpctune.regions.state import ActiveRegion, RegionState
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack, CallTree
-from hpctune.regions.visit_lengths import VisitLengths
+from hpctune.regions.visit_lengths import SURELY_LONG_FACTOR, VisitLengths
 from hpctune.regions.windows import WorkWindow
 from hpctune.regions.work import HITS_TO_JUDGE_RATE, WorkMeasure, WorkSearch
 from hpctune.sampling.sampler import CounterReading, Hit, Probe, Sample
@@ -233,8 +233,8 @@ class RegionTracker:
         if counter and counter.extra.probe and counter.extra.probe.address not in self._probes.counting:
             counter.extra.pause()
         for call in undecided:
-            if call.entry in self._probes.counting:  # short when it was chosen, and with no second probe
-                self._lengths.judge(call, long=False)
+            if active and call.entry in self._probes.counting:
+                self._judge_counted(active, call)
         self._lengths.note_armed([call for call in undecided if call.entry in self._probes.edges])
         return chosen
 
@@ -248,6 +248,17 @@ class RegionTracker:
         if self.is_settled:
             return LONGEST_LOOK_S
         return BEAT_S if region and region.measure else SEARCH_LOOK_S
+
+    def _judge_counted(self, active: ActiveRegion, call: CallNode) -> None:
+        """A call that is being counted gets no second probe. Its share of a step gives its length."""
+        counter = active.region.counter
+        if counter and call is counter.counted.callee:
+            visit_s = counter.step_s * call.time_s / active.call.time_s
+            if visit_s > SURELY_LONG_FACTOR * self._lengths.long_s:
+                self._drop_counter(active, counter)
+                self._lengths.judge(call, long=True)
+                return
+        self._lengths.judge(call, long=False)
 
     def _is_sparse(self, sample: Sample) -> bool:
         """Samples that far apart would make every call look long."""

@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hpctune.sampling.sampler import CounterReading, Exec
@@ -271,6 +271,7 @@ def test_exec_ends_the_region_and_voids_its_probes():
 
 
 @settings(max_examples=15)
+@example([0.03125, 0.046875, 0.0546875, 0.25])  # The long call is counted as a step before it is timed.
 @given(st.lists(st.floats(0.005, 0.06) | st.floats(0.16, 0.5), min_size=2, max_size=5))
 def test_a_leaf_is_a_region_exactly_when_its_visits_are_long(visits_s):
     script = Script()

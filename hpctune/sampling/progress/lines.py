@@ -15,6 +15,7 @@ MATCH_LIMIT_S = 0.25  # for one piece of output
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\0\ufeff]+")
 _LINE_END = re.compile(r"\r\n?|[\b\f]+")  # Progress bars redraw themselves after either.
 _FURTHER_DIGITS = re.compile(r"(?:[,_'’\u00a0\u202f]\d{3})+(?![,.]?\d)")
+_DOTTED = re.compile(r"\d{1,3}(?:\.\d{3})+(?!\d)")
 _SEPARATOR = re.compile(r"[\s_'’]")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d*)?|(?:\.\d{3}){2,})")
 
@@ -47,6 +48,9 @@ class RunningTotal:
 
     def is_news(self, total: float) -> bool:
         return self._highest is not None and total > self._highest
+
+    def is_near(self, total: float) -> bool:
+        return self._highest is not None and self._highest / 2 <= total <= 2 * self._highest
 
     def add(self, total: float) -> None:
         if self._highest is None:
@@ -131,6 +135,11 @@ class LineCounter:
         if group is None:
             return None
         text = match[group]
+        # "1.000" is a thousand where that goes on from the total before.
+        if dotted := _DOTTED.match(match.string, match.start(group)):
+            thousands = float(dotted[0].replace(".", ""))
+            if self._total.is_near(thousands):
+                return thousands
         # `step (\d+)` is meant to take all of "step 12,345".
         is_open_ended = match.end(group) == match.end() and len(text) <= 3
         if is_open_ended and (further := _FURTHER_DIGITS.match(match.string, match.end())):

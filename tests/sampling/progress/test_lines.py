@@ -31,6 +31,7 @@ OUTPUTS = {
     "a bar": (lines(range(1, 121), "\r 5%|██  | {}/120 [00:01]"), r"(\d+)/\d", 120),
     "colours": (lines(range(1, 121), "\x1b[1;32mstep\x1b[0m \x1b[36m{}\x1b[0m\n"), STEP, 120),
     "separators": (lines(range(100, 12_100, 100), "step {:,} done\n"), r"step ([\d,]+) ", 12_000),
+    "dots": (lines(range(100, 12_100, 100), "step {:,} done\n").replace(",", "."), r"step (\S+) ", 12_000),
     "epochs": (lines([*range(1, 41)] * 3), STEP, 120),
     "short epochs": (lines([50, 100] * 6), STEP, 600),
     "four ranks": (lines(n for n in range(1, 121) for _ in range(4)), STEP, 120),
