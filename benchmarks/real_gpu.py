@@ -66,7 +66,12 @@ def measure(command: list[str], folder: Path, readings: list[tuple[float, float]
     start_j, end_j = np.interp(span, *np.array(readings).T)
     loop = max(record.regions, key=lambda region: region.work_s)
     energy = (record.energy_j or 0.0) / (end_j - start_j) - 1
-    return [energy, loop.work / steps, loop.work / loop.work_s / rate - 1, bare_rate / rate - 1]
+    return [
+        energy,
+        record.work_totals.get("step", 0) / steps,
+        loop.work / loop.work_s / rate - 1,
+        bare_rate / rate - 1,
+    ]
 
 
 def main() -> None:

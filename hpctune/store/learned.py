@@ -108,7 +108,7 @@ def find(wanted: str | None) -> list[Path]:
 
     def is_for_program(path: Path) -> bool:
         try:
-            program = read_file(path).program
+            program = os.path.basename(read_file(path).program)
         except HpctuneError:
             return False
         # "python3.11 train.py" also goes by its script alone, and "python3.11 -m app" by its module.

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -53,16 +54,15 @@ def running(folder, command, *flags):
         job.wait()
 
 
-def tuned_run(folder, command, *flags):
-    """The record of a run that went on until the tuner had measured lower clocks."""
+def tuned_run(folder, command, *flags, script=None):
+    """The record of a run that went on until the tuner had measured lower clocks, in `script` if given."""
 
     def has_tried_clocks():
         assert job.poll() is None, (folder / "output").read_text()
         time.sleep(1)
         with contextlib.suppress(HpctuneError):
-            return any(
-                len(each.cells) > 1 for record in records(folder / "r") for each in record.outcome.maps
-            )
+            maps = [each for record in records(folder / "r") for each in record.outcome.maps]
+            return any(len(each.cells) > 1 and script in (None, each.path[0]) for each in maps)
 
     with running(folder, command, *flags) as job:
         wait_for(has_tried_clocks, "a trial of lower clocks", limit_s=240)
@@ -132,3 +132,19 @@ def test_the_job_script_for_torchrun_on_two_nodes(python, slurm, tmp_path):
     assert [record.ranks for record in records(run)] == [[0, 2], [1, 3]]
     assert all(record.program.endswith(" train.py") for record in records(run))
     assert as_json("report", run)["rank_count"] == 4
+
+
+def test_the_same_script_is_one_case_at_any_pace(tmp_path, monkeypatch):
+    """A loaded node is stood in for by a variable that makes each step longer."""
+    loop = "import os\nfor step in range({}):\n    sum(range(int(os.environ['LENGTH'])))\n"
+    (tmp_path / "prepare.py").write_text(loop.format(100))
+    (tmp_path / "solve.py").write_text(loop.format(FOR_EVER))
+    (tmp_path / "job.sh").write_text(f"{sys.executable} prepare.py\nexec {sys.executable} solve.py\n")
+    for length in 400_000, 1_200_000, 700_000:
+        monkeypatch.setenv("LENGTH", str(length))
+        shutil.rmtree(tmp_path / "r", ignore_errors=True)
+        record = tuned_run(tmp_path, ["bash", "job.sh"], script="solve.py")
+        assert (record.program, record.outcome.case) == ("bash job.sh", "input 1")
+    assert record.outcome.started_from == "input 1"
+    (program,) = as_json("learned", "job.sh")["programs"]
+    assert [case["name"] for case in program["cases"]] == ["input 1"]

@@ -101,6 +101,7 @@ def test_the_indexes_used_longest_ago_make_room(tmp_path, monkeypatch):
         ("python -m mpi4py solver.py", "solver.py"),
         ("python3 -um pkg.main a", "-m pkg.main"),
         ("julia -t 4 run.jl", "run.jl"),
+        ("julia --project=. --threads auto -J fast.so run.jl 7", "run.jl"),
         ("lmp -in in.melt", ""),
     ],
 )
