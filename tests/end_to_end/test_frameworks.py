@@ -146,5 +146,5 @@ def test_the_same_script_is_one_case_at_any_pace(tmp_path, monkeypatch):
         record = tuned_run(tmp_path, ["bash", "job.sh"], script="solve.py")
         assert (record.program, record.outcome.case) == ("bash job.sh", "input 1")
     assert record.outcome.started_from == "input 1"
-    (program,) = as_json("learned", "job.sh")["programs"]
+    (program,) = as_json("learned", "list", "job.sh")["programs"]
     assert [case["name"] for case in program["cases"]] == ["input 1"]
