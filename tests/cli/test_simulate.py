@@ -102,3 +102,21 @@ def test_bad_input_gets_one_line_of_advice(simulate, table, arguments, advice):
 
     assert (status, out, error.count("\n")) == (2, "", 1)
     assert advice in error
+
+
+def test_under_a_power_cap_it_gives_the_mean_power_and_the_least_slowdown(simulate):
+    """The stream draws 200 W, 167 W at 2% slower, and 123 W at 30% slower."""
+    _, out, _ = simulate(TABLE, "--power-cap", "170", "--windows", "100", "--json")
+    stream, dgemm = json.loads(out)["surfaces"]
+    assert stream["best_slowdown_percent"] == pytest.approx(1.8, abs=0.01)
+    assert 160 < stream["mean_w"] < 171 and stream["share_over"] == 0
+    assert dgemm["best_slowdown_percent"] is None and dgemm["mean_w"] > 172
+
+    status, out, _ = simulate(TABLE, "--power-cap", "170", "--windows", "20", "--nodes", "2")
+    assert status == 0 and "170 W cap" in out and "equal caps" in out
+
+
+@pytest.mark.parametrize("watts", ["0", "-5", "nan", "inf"])
+def test_a_power_cap_must_be_a_number_of_watts(simulate, watts):
+    status, _, err = simulate(TABLE, "--power-cap", watts)
+    assert status != 0 and "--power-cap is in watts" in err

@@ -135,12 +135,16 @@ class Governor:
     ) -> float:
         """The most by which the time outside the fixed spans may pass the cap, with every window kept."""
         most_w = math.inf
+        spans = [
+            (max(0.0, span.start_s - now_s), span.end_s - now_s, span.power * demand_w - self._room_w)
+            for span in fixed
+            if span.start_s < now_s + WINDOW_S
+        ]
         for ahead_s, room_j in self._windows(now_s, allowed_w):
             free_s, left_j = ahead_s, room_j
-            for span in fixed:
-                seconds = min(span.end_s, now_s + ahead_s) - max(span.start_s, now_s)
-                if seconds > 0:
-                    free_s -= seconds
-                    left_j -= seconds * (span.power * demand_w - self._room_w)
+            for start_s, end_s, excess_w in spans:
+                if start_s < ahead_s:
+                    seconds = min(end_s, ahead_s) - start_s
+                    free_s, left_j = free_s - seconds, left_j - seconds * excess_w
             most_w = min(most_w, left_j / max(free_s, MIN_SPREAD_S))
         return most_w
