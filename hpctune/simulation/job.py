@@ -17,9 +17,9 @@ from hpctune.policies.choose import make_policy
 from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.cluster import Cluster, MakePolicy, ModelledNode
 from hpctune.simulation.luck import Luck
-from hpctune.simulation.power_trace import PowerTrace
 from hpctune.simulation.scenario import Conditions, Fault, ModelledRegion
 from hpctune.simulation.surfaces import Surface
+from hpctune.simulation.true_power import TruePower
 from hpctune.store.learned_merging import merged
 from hpctune.store.learned_records import Case
 from hpctune.store.records import PowerCapRecord
@@ -49,7 +49,7 @@ class Result:
     learned: list[Case]
     seconds_at: dict[int, dict[Setting, float]]  # for each rank of the first node
     switches: int  # of its first rank
-    power: PowerTrace
+    power: TruePower
     power_factors: list[float]  # by which each node draws more than its surfaces say
     cap_records: list[PowerCapRecord | None]
     notices: list[Notice]
@@ -97,7 +97,7 @@ class _Simulation:
         self._heat = self._untuned_heat = -0.5
         self._stops: list[tuple[float, ModelledNode]] = []
         self._units = 1
-        self.power, self.power_factors_s = PowerTrace(), [0.0] * len(self.cluster.nodes)
+        self.power, self.power_factors_s = TruePower(), [0.0] * len(self.cluster.nodes)
         self._cap_changes = sorted(conditions.cap_changes, key=lambda change: change[0])
 
     def strike(self, fault: Fault) -> None:

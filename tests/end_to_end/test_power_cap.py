@@ -48,7 +48,9 @@ def test_a_cap_that_cannot_be_held_is_told_while_the_job_runs(tmp_path, flags, c
     with (
         node.powered(),
         printed.open("w") as stderr,
-        subprocess.Popen([*line, "cat"], env=node.environ, stdin=subprocess.PIPE, stderr=stderr) as job,
+        subprocess.Popen(
+            [*line, "cat"], env=os.environ | node.environ, stdin=subprocess.PIPE, stderr=stderr
+        ) as job,
     ):
         wait_for(lambda: cause in printed.read_text(), "the warning")
         assert job.poll() is None and "the power cap of 20 W cannot be held" in printed.read_text()

@@ -13,7 +13,7 @@ STEP_S = 0.1
 
 
 @dataclass
-class PowerTrace:
+class TruePower:
     """Its watts are the mean of the job's nodes."""
 
     _times_s: list[float] = field(default_factory=lambda: [0.0])
