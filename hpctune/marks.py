@@ -41,7 +41,7 @@ def parameter(name: str, value: object) -> None:
         return
     key, text, marks = _encode(name), b"" if value is None else _encode(value), _block.marks
     slot = next((slot for slot, mark in enumerate(marks) if mark[1:3] == (_PARAMETER, key)), len(marks))
-    if slot >= _SLOTS:  # nobody would read it, and endless names would slow every later call
+    if slot >= _SLOTS:  # Nobody would read it, and endless names would slow every later call.
         return
     caller = marks[slot][0] if slot < len(marks) else id(sys._getframe(1).f_code)
     marks[slot : slot + 1] = [(caller, _PARAMETER, key, text)]

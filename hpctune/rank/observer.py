@@ -1,4 +1,4 @@
-"""The watcher's look at its rank: take the sampler's events, re-arm the probes, and tell the agent."""
+"""Drives one rank's sampler: takes its events, re-arms the probes, and sends the agent the profile."""
 
 import os
 import time
@@ -27,10 +27,10 @@ from hpctune.sampling.threads import read_proc_file
 WINDOW_S = 0.1
 BEFORE_BEAT_S = 0.02  # so that the agent has a beat's windows when it decides
 PROFILE_S = 4.0
-WATCHERS_AT_FULL_PACE = 32  # with more on a node, windows and profiles come less often, to spare the agent
-MAX_HIT_RATE_HZ = 400  # a hit costs the job some 15 µs
-PTRACE_RATE_HZ = 20.0  # each of its samples stops the thread
-VIRTUAL_PROFILE_RATE_HZ = 12.5  # the virtual node learns from the samples which function runs
+WATCHERS_AT_FULL_PACE = 32  # With more on a node, windows and profiles come less often, to spare the agent.
+MAX_HIT_RATE_HZ = 400  # A hit costs the job some 15 µs.
+PTRACE_RATE_HZ = 20.0  # Each of its samples stops the thread.
+VIRTUAL_PROFILE_RATE_HZ = 12.5  # The virtual node learns from the samples which function runs.
 FIRST_BINDING_CHECK_S = 0.3
 
 
@@ -140,7 +140,7 @@ class Observer:
         if is_polled or not tracker.is_settled:  # Polled work has one window for each look.
             period_s = BEAT_S
         longest_s = min(until_beat_s(time.time(), period_s), 0.1 if self._lowest_rate_hz else period_s)
-        if is_polled or not (tracker.is_settled and self._sampler.is_prompt and tracker.position):
+        if is_polled or not (tracker.is_settled and self._sampler.wakes_on_samples and tracker.position):
             return self._sampler.wait(min(tracker.timeout_s(), longest_s), wake_fds)
         # Each sample wakes the watcher anyway, so it needs no timer to notice another region.
         regions = {call.name for call in tracker.regions}

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -9,10 +10,10 @@ from hpctune.model.settings import CallPath
 from hpctune.rank.watched_rank import WatchedRank
 from hpctune.regions.rank import RankTracker
 from hpctune.sampling.progress.advice import advice_for
-from hpctune.sampling.progress.follower import Counted, FollowerEvent, Moved
 from hpctune.sampling.progress.log_file import output_file, standard_output
 from hpctune.sampling.progress.loop_choice import SampleFacts
 from hpctune.sampling.progress.loops import LoopProgress, PythonThread
+from hpctune.sampling.progress.thread import Counted, Moved, ProgressEvent
 from hpctune.sampling.sampler import SamplingNotice
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class JobProgress:
         if self._loops:
             self._loops.stop()
 
-    def take_events(self) -> list[FollowerEvent]:
+    def take_events(self) -> list[ProgressEvent]:
         with suppress(BlockingIOError):
             os.eventfd_read(self.wake_fd)
         events = self._printed_events()
@@ -101,13 +102,13 @@ class JobProgress:
             if self._uses_printed:
                 self._printed.join(_LAST_LINES_S)
 
-    def _printed_events(self) -> list[FollowerEvent]:
+    def _printed_events(self) -> list[ProgressEvent]:
         if self._printed is None:
             return []
         events = self._printed.take_events()
         if self._uses_printed:
             return events
-        notices: list[FollowerEvent] = [event for event in events if isinstance(event, SamplingNotice)]
+        notices: list[ProgressEvent] = [event for event in events if isinstance(event, SamplingNotice)]
         if not any(isinstance(event, Counted) for event in events):
             return notices
         if self._printed.is_delayed and self.region:  # The loop's counter gives the same, and sooner.
@@ -116,4 +117,10 @@ class JobProgress:
             return notices
         self._uses_printed = True
         self.stop_following_loops()
+        if self._printed.is_delayed:
+            line = (
+                "the job's lines arrive in bursts, so it is tuned slowly. Have the program flush each line, "
+                "as `python -u` and `stdbuf -oL` do."
+            )
+            events.append(SamplingNotice(time.monotonic(), "progress", line))
         return events

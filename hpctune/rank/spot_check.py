@@ -10,7 +10,7 @@ from hpctune.sampling.modules import Modules
 from hpctune.sampling.python.merge import interpreter_module, merge
 from hpctune.sampling.sampler import Sample
 
-RATE_HZ = 20.0  # a ring holds 16 samples, so `collect` is due twice a second
+RATE_HZ = 20.0  # A ring holds 16 samples, so `collect` is due twice a second.
 
 
 class RankProfile(NamedTuple):

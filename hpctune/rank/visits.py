@@ -1,4 +1,4 @@
-"""Observation that moves from follower to follower: for their profile, their waiting, and their likeness."""
+"""Samples the followers in turn: for their profile, their waiting, and whether they run the same code."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Visits:
         self._followers, self._observer, self._send, self._at_once = followers, observer, send, at_once
         self._checks: dict[Follower, SpotCheck] = {}
         self._visited_s: dict[Follower, float] = defaultdict(float)
-        self._doubted: set[Follower] = set()
+        self._to_revisit: set[Follower] = set()
         self._functions: dict[int, set[str]] = {}  # of each rank that a visit has promoted
         self._start_s = self._began_s = self._ended_s = self._collected_s = now_s
         self._due_s = now_s + FIRST_VISIT_S
@@ -69,49 +69,55 @@ class Visits:
             self._tell_waits(follower, profile, now_s - self._began_s)
             self._judge(follower, profile)
         pause_s = min(PAUSE_SHARE * (now_s - self._start_s), MAX_PAUSE_S)
-        self._ended_s, self._due_s = now_s, now_s if self._doubted else now_s + pause_s
+        self._ended_s, self._due_s = now_s, now_s if self._to_revisit else now_s + pause_s
 
     def _begin(self, now_s: float) -> None:
         waiting = [follower for follower in self._followers.running if follower.leader != follower.rank]
-        self._doubted &= set(waiting)
-        waiting.sort(key=lambda follower: (follower not in self._doubted, self._visited_s[follower]))
+        self._to_revisit &= set(waiting)
+        waiting.sort(key=lambda follower: (follower not in self._to_revisit, self._visited_s[follower]))
         self._began_s, self._due_s = now_s, now_s + VISIT_S
         for follower in waiting[: self._at_once]:
             self._visited_s[follower] = now_s
             self._followers.inspect(follower, now_s)
             try:
                 self._checks[follower] = SpotCheck(follower.pid, self._observer.modules)
-            except (HpctuneError, OSError):  # it has ended, or hides from its own user
-                self._doubted.discard(follower)
+            except (HpctuneError, OSError):  # It has ended, or hides from its own user.
+                self._to_revisit.discard(follower)
 
     def _tell_waits(self, follower: Follower, profile: RankProfile, duration_s: float) -> None:
         regions, sampled_s = self._observer.regions, sum(time_s for _, time_s in profile.stacks)
-        by_region: dict[CallPath, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        region_s: dict[CallPath, float] = defaultdict(float)
+        waited_s: dict[CallPath, float] = defaultdict(float)
         for path, time_s in profile.stacks:
             inside = [region for region in regions if path[: len(region)] == region]
             if inside or len(regions) == 1:
-                by_region[max(inside or regions, key=len)][path[-1] == WAIT] += time_s
-        for region, (worked_s, waited_s) in by_region.items():
-            region_s = worked_s + waited_s
-            self._send(Waited(follower.rank, region, duration_s * region_s / sampled_s, waited_s / region_s))
+                region = max(inside or regions, key=len)
+                region_s[region] += time_s
+                if path[-1] == WAIT:
+                    waited_s[region] += time_s
+        for region, time_s in region_s.items():
+            self._send(
+                Waited(follower.rank, region, duration_s * time_s / sampled_s, waited_s[region] / time_s)
+            )
 
     def _judge(self, follower: Follower, profile: RankProfile) -> None:
         work = [(path[-1], time_s) for path, time_s in profile.stacks if path[-1] != WAIT]
-        work_s, is_second_look = sum(time_s for _, time_s in work), follower in self._doubted
-        self._doubted.discard(follower)
-        is_doubted = profile.wait_share > WAITING_SHARE and not follower.is_placed
+        work_s, is_second_look = sum(time_s for _, time_s in work), follower in self._to_revisit
+        self._to_revisit.discard(follower)
+        mostly_waits = profile.wait_share > WAITING_SHARE and not follower.is_placed
         can_compare = work_s >= MIN_WORK_S and not profile.runs_python
         if can_compare and self._observer.functions and follower.odd_since_s is None:
             known = {self._followers.leader_rank: self._observer.functions} | self._functions
-            alike = (
-                r for r in known if sum(t for name, t in work if name in known[r]) > ALIKE_SHARE * work_s
-            )
-            leader = next(alike, None)
+            shared_s = {
+                rank: sum(time_s for name, time_s in work if name in functions)
+                for rank, functions in known.items()
+            }
+            leader = next((rank for rank in known if shared_s[rank] > ALIKE_SHARE * work_s), None)
             if leader is None and not is_second_look:
-                self._doubted.add(follower)
+                self._to_revisit.add(follower)
                 return
             if leader is None and (leader := self._followers.promoted(follower)) is not None:
                 self._functions[leader] = {name for name, _ in work}
             self._followers.place(follower, leader)
-        if is_doubted and not is_second_look:
-            self._doubted.add(follower)
+        if mostly_waits and not is_second_look:
+            self._to_revisit.add(follower)

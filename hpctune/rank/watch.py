@@ -1,4 +1,4 @@
-"""A watcher's life: it tells the agent of its rank and that rank's followers, until all have ended."""
+"""The watcher's main loop. It tells the agent of its rank and that rank's followers, until all end."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ from hpctune.store.run_folder.home import runs_home
 
 DEFAULT_OBSERVED = 2
 CLOCKS_LIMIT_S = 25.0
-LATE_FOLLOWERS_S = 2.0  # the node's other ranks may also have wrappers of their own
+LATE_FOLLOWERS_S = 2.0  # The node's other ranks may also have wrappers of their own.
 # How long a wrapper stays for its followers. They may be waiting for its exit: a launcher ends a job when
 # a rank fails, Open MPI when one ends without MPI_Finalize, and a script may have a next line.
 STAY_S = {"failed": 0.3, "awaited": 3.0, "srun's task": 30.0}
@@ -67,7 +67,7 @@ class Watch:
     def run(self, started_s: float, release: int | None) -> None:
         """With `release`, the program has yet to start, and does so when that is closed."""
         placement = self._rank.placement
-        self._started_s, self._owes_go_ahead = started_s, release is not None
+        self._started_s, self._awaits_clocks = started_s, release is not None
         try:
             try:
                 self._channel = link.connect(self._rendezvous)
@@ -111,7 +111,7 @@ class Watch:
             watchers = 1 if are_few else placement.local_size or 1
             self._observer = Observer(self._rank, sampler, self._channel, self._rendezvous, watchers)
         if are_few:
-            with contextlib.suppress(OSError):  # so that it can use a CPU that the job leaves idle
+            with contextlib.suppress(OSError):  # The watcher can then use a CPU that the job leaves idle.
                 os.sched_setaffinity(0, range(os.cpu_count() or 1))
         workers = Workers(pid, placement, sampler, started_s) if placement.local_size == 1 else None
         if self._claim or (workers and has_wrapper):
@@ -128,8 +128,8 @@ class Watch:
             are_missing = self._followers is not None and len(self._followers.running) < others
             return are_missing and time.monotonic() < start_s + LATE_FOLLOWERS_S
 
-        has_to_wait = self._owes_go_ahead
-        while has_to_wait and (self._owes_go_ahead or expects_followers()) and not self._wrapper.ended:
+        has_to_wait = self._awaits_clocks
+        while has_to_wait and (self._awaits_clocks or expects_followers()) and not self._wrapper.ended:
             if time.monotonic() > start_s + CLOCKS_LIMIT_S:
                 line = f"the program began without its clocks, which took over {CLOCKS_LIMIT_S:.0f} s to set."
                 self._channel.queue(messages.Noticed(Notice("knobs", line)))
@@ -171,12 +171,12 @@ class Watch:
     def _exchange(self) -> None:
         self._pass_news()
         for answer in self._channel.receive():
-            if isinstance(answer, messages.Farewell):  # this early, it tells of the agent's failure
+            if isinstance(answer, messages.Farewell):  # This early, it means that the agent has failed.
                 raise ConnectionAbortedError(*answer.lines[:1])
             if isinstance(answer, messages.Alert):
                 say(answer.line)
             else:
-                self._owes_go_ahead = False
+                self._awaits_clocks = False
 
     def _pass_news(self) -> None:
         for message in self._wrapper.read():
@@ -196,13 +196,13 @@ class Watch:
             followers.admit()
             notes.clear_ended_launches(self._claim)
             notes.give_up(self._claim, self._wrapper_pid)
-            self._claim = ""  # another run may make the same one
+            self._claim = ""  # Another run may make the same one.
             self._channel.queue(RegionEntered(self._rank.placement.rank, time.monotonic(), None))
             is_task = os.environ.get("SLURM_TASK_PID") == str(os.getppid())
             stay_s = STAY_S["failed" if status != 0 else "srun's task" if is_task else "awaited"]
             if not self._await_followers(followers, stay_s):
                 self._take_leave(messages.WrapperLeaves(status))
-                if os.fork():  # the wrapper waits for this process, and the node is still to be measured
+                if os.fork():  # The wrapper waits for this process, and the node is still to be measured.
                     os._exit(0)
                 let_go_of_stderr()
                 self._await_followers(followers, float("inf"))

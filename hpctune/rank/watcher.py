@@ -39,7 +39,7 @@ def watch_rank(rank: WatchedRank, news: int, release: int | None = None) -> None
         release = None
     started_s = time.monotonic()
 
-    from hpctune.rank.watch import Watch  # only now, to keep the job's wait short
+    from hpctune.rank.watch import Watch  # It is imported only now, since the job waits.
 
     Watch(rank, rendezvous, sampler, news, watch_rank).run(started_s, release)
 

@@ -12,7 +12,7 @@ from hpctune.rank.progress import JobProgress
 from hpctune.rank.watched_rank import WatchedRank
 from hpctune.regions.rank import RankTracker
 from hpctune.regions.tracker import RegionChange
-from hpctune.sampling.progress.follower import Counted, Moved
+from hpctune.sampling.progress.thread import Counted, Moved
 
 # A job with less than this share of its time in windows is told what would help: at this age, and at its end.
 MEASURED_SHARE, ADVICE_S = 0.1, 25.0

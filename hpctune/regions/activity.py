@@ -11,7 +11,7 @@ SLICE_S = 0.5  # as often as the meters are read
 SAMPLES_PER_SLICE = 10  # more would cost the job time, and seldom change a name
 MAIN_SHARE = 2 / 3
 MAX_LIBRARY_DEPTH = 4
-PAUSE_SAMPLES = 8  # a thread that misses this many samples, and two slices, was asleep or blocked
+PAUSE_SAMPLES = 8  # A thread that misses this many samples, and two slices, was asleep or blocked.
 
 
 class ActivityLog:

@@ -7,7 +7,7 @@ from collections import Counter, deque
 
 LINE_BYTES = 64
 RECENT_SAMPLES = 512
-HOT_SAMPLES = 3  # a line with fewer costs under half a percent
+HOT_SAMPLES = 3  # A line with fewer costs under half a percent.
 
 
 class HotLines:

@@ -34,7 +34,7 @@ class ProbeAllocator:
         wanted = [
             *counting[:1],
             *(_edge(edge) for edge in next_edges if edge not in self.withheld),
-            *map(_edge, undecided),  # even in hot code: they are needed for a few tenths of a second only
+            *map(_edge, undecided),  # These are needed so briefly that they may lie in hot code.
             *counting[1:],
             *(_edge(edge) for edge in other_edges if edge not in self.withheld),
         ]
@@ -51,7 +51,7 @@ class ProbeAllocator:
         strays_s = self._strays_s[region]
         strays_s.append(time_s)
         if len(strays_s) == MAX_STRAY_HITS and time_s - strays_s[0] < STRAY_PERIOD_S:
-            region.crowded, region.entry = True, 0
+            region.has_other_callers, region.entry = True, 0
 
 
 def _edge(address: int) -> Probe:

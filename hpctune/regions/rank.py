@@ -15,7 +15,7 @@ LEAD_KEEPS_SHARE = 0.1
 RECENT_SAMPLES = 50
 IMPORT_SAMPLES = 5
 
-Doing = Literal["works", "waits", "polls", "waits for gpu", "another thread"]
+SampleKind = Literal["works", "waits", "polls", "waits for gpu", "another thread"]
 
 
 class RankTracker:
@@ -29,7 +29,7 @@ class RankTracker:
         may_lead: Callable[[int], bool] = lambda pid: True,
     ) -> None:
         self._may_lead = may_lead
-        self._doings: deque[Doing] = deque(maxlen=RECENT_SAMPLES)
+        self._kinds: deque[SampleKind] = deque(maxlen=RECENT_SAMPLES)
         self._tree = CallTree()
         self.tracker = RegionTracker(self._tree, probe_slots, window_s, max_hit_rate_hz)
         self.python_functions = self._tree.python_functions
@@ -56,18 +56,18 @@ class RankTracker:
 
     @property
     def is_importing(self) -> bool:
-        """Such stacks are deep, always new and dear to read, and hold nothing to tune."""
+        """Such stacks are deep, always new and costly to read, and hold nothing to tune."""
         return self._import_samples >= IMPORT_SAMPLES
 
     @property
     def wait_share(self) -> float:
         """Of the leading thread's latest samples."""
-        own = len(self._doings) - self._doings.count("another thread")
-        return self._doings.count("waits") / max(1, own)
+        own = len(self._kinds) - self._kinds.count("another thread")
+        return self._kinds.count("waits") / max(1, own)
 
-    def recent_share(self, *doings: Doing) -> float:
+    def recent_share(self, *kinds: SampleKind) -> float:
         """Of the latest samples."""
-        return sum(map(self._doings.count, doings)) / max(1, len(self._doings))
+        return sum(map(self._kinds.count, kinds)) / max(1, len(self._kinds))
 
     def take_profile(self) -> dict[CallNode, float]:
         """Sampled time by innermost call, since this was last asked."""
@@ -90,7 +90,7 @@ class RankTracker:
         self._profile[stack.calls[-1]] += sample.weight_s
         self.sampled_s += sample.weight_s
         self.threads.add(sample.tid)
-        self._doings.append(_doing(stack) if leads else "another thread")
+        self._kinds.append(_kind_of(stack) if leads else "another thread")
         if leads:
             self.lead_time_s += sample.weight_s
             self._import_samples = self._import_samples + 1 if _is_import(sample) else 0
@@ -122,7 +122,7 @@ def _is_import(sample: Sample) -> bool:
     return any(frame.is_library for frame in top_levels[1:])
 
 
-def _doing(stack: CallStack) -> Doing:
+def _kind_of(stack: CallStack) -> SampleKind:
     if stack.polling or stack.gpu == "poll":
         return "polls"
     if stack.gpu:

@@ -16,7 +16,8 @@ class SampleDemand:
     def __init__(self) -> None:
         self.is_settled = False
         self._searching_until_s = self._sparse_until_s = 0.0
-        self._unfamiliar = self._outside = 0  # of the last three samples, as bits
+        self._unfamiliar: deque[bool] = deque(maxlen=3)
+        self._outside: deque[bool] = deque(maxlen=3)
         self._pause_s = self._paused_until_s = 0.0
         self._changes: deque[tuple[float, bool]] = deque(maxlen=8)  # the time before; whether a probe saw it
         self._changed_s = 0.0
@@ -42,11 +43,11 @@ class SampleDemand:
     def sample(self, stack: CallStack, time_s: float, is_in_region: bool) -> None:
         """Rare functions turn up all through a run, so a search takes two odd samples in three."""
         below_long = next((call for call in stack.calls if not call.long), stack.calls[-1])
-        self._unfamiliar = self._unfamiliar << 1 & 7 | (below_long.samples <= FAMILIAR_SAMPLES)
-        self._outside = self._outside << 1 & 7 | (not is_in_region and not stack.waiting)
-        if self._unfamiliar.bit_count() >= 2:
+        self._unfamiliar.append(below_long.samples <= FAMILIAR_SAMPLES)
+        self._outside.append(not is_in_region and not stack.waiting)
+        if self._unfamiliar.count(True) >= 2:
             self.search(time_s)
-        elif self._outside.bit_count() >= 2 and self.is_settled and time_s >= self._paused_until_s:
+        elif self._outside.count(True) >= 2 and self.is_settled and time_s >= self._paused_until_s:
             # Known code, in which the last search found no region. The next may, but ever less likely.
             self._pause_s = min(2 * self._pause_s + SETTLE_S, LONGEST_PAUSE_S)
             self._paused_until_s = time_s + SETTLE_S + self._pause_s

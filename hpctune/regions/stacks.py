@@ -18,7 +18,7 @@ _POLLING_NAME = re.compile(r"(?i)(p|o)?mpi_(test|iprobe|improbe|request_get_stat
 _OPENMP_MODULE = re.compile(r"lib(gomp|omp|iomp5|nvomp|craymp)[.\-]")
 _OPENMP_NAME = re.compile(r"GOMP_|gomp_|__kmp")
 _GPU_MODULE = re.compile(r"lib(cuda|cudart|amdhip64|hsa-runtime64|[nr]ccl|ze_loader|ze_intel_gpu)[.\-]")
-_GPU_NAME = re.compile(r"(__)?(cuda|hip)[A-Z][a-z]")  # a runtime that is linked statically
+_GPU_NAME = re.compile(r"(__)?(cuda|hip)[A-Z][a-z]")  # for a runtime that is linked statically
 _GPU_CALLS: dict[GpuCall, re.Pattern[str]] = {
     "sync": re.compile(r"(cuda|cu|hip|ze)\w*(Synchronize|Memcpy)"),
     "launch": re.compile(r"(__)?(cuda|cu|hip|ze)\w*Launch"),
@@ -66,7 +66,7 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
             outlined.add(frame.name)
             in_openmp = False
         if kept and frame.name == kept[-1].name and frame.entry != kept[-1].entry:
-            continue  # a part that the compiler split off, not a recursive call
+            continue  # This is a part that the compiler split off, not a recursive call.
         if frame.name in depth_of:
             if frame.is_library and any(_is_users_python(each) for each in kept[depth_of[frame.name] :]):
                 continue  # A framework calls back into itself, and the user's functions between must stay.

@@ -48,7 +48,7 @@ class ActiveRegion:
         self.began_at_probe = False  # so the watcher woke, and armed the counting probe at once
         self.has_counted = False
         self.presumed_by: RegionState | None = None  # it followed that one last time; no sample says so yet
-        self.doubted_s: float | None = None  # when a sample first lay elsewhere
+        self.seen_elsewhere_s: float | None = None  # when a sample first lay elsewhere
         self.cutter: WindowCutter | None = None
         self.progress: float | None = None  # the last total of the marks
         self.instructions: InstructionCounter | None = None

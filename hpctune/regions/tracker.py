@@ -20,7 +20,7 @@ from hpctune.regions.windows import WorkWindow
 from hpctune.regions.work import HITS_TO_JUDGE_RATE, WorkMeasure, WorkSearch
 from hpctune.sampling.sampler import CounterReading, Hit, Probe, Sample
 
-MIN_REGION_TIME_S = 0.5  # a start-up phase that is over by then is not worth a learner
+MIN_REGION_TIME_S = 0.5  # A start-up phase that is over by then is not worth a learner.
 SEARCH_LOOK_S = 0.1
 SHORTEST_LOOK_S = 0.04
 LONGEST_LOOK_S = beat_s(inf)
@@ -52,7 +52,7 @@ class RegionTracker:
         self._active: ActiveRegion | None = None
         self._previous: RegionState | None = None
         self._outside_hot_lines = HotLines()
-        self._returned_blind = False  # a region has just returned, and some entry had no probe
+        self._next_entry_is_unprobed = False  # a region has just returned, and some entry had no probe
         self._reviewed_s = self._moved_s = 0.0
         self._events: list[RegionChange | WorkWindow] = []
         self._recent: deque[CallNode | None] = deque(maxlen=MEASURED_SAMPLES)  # the latest samples' regions
@@ -119,7 +119,12 @@ class RegionTracker:
         # A sample at a counting probe shows the cost of its trap, not a loop.
         if sample.address and sample.address not in self._probes.counting:
             (self._known[seen].hot_lines if seen else self._outside_hot_lines).add(sample.address)
-        if self._returned_blind and seen and self._previous and self._previous.hot_lines.is_hot(seen.entry):
+        if (
+            self._next_entry_is_unprobed
+            and seen
+            and self._previous
+            and self._previous.hot_lines.is_hot(seen.entry)
+        ):
             self._previous.unseen_successor = stack
             self._move(seen, self._moved_s, stack, from_entry=True)
         elif active is None:
@@ -127,18 +132,18 @@ class RegionTracker:
             since_s = max(self._moved_s, self._lengths.seen_since_s(seen)) if seen else sample.time_s
             self._move(seen, since_s, stack)
         elif seen is active.call:
-            if active.presumed_by:  # it may have been called from another line
+            if active.presumed_by:  # It may have been called from another line.
                 active.return_address = _return_address(seen, stack)
-            active.doubted_s = active.presumed_by = None
+            active.seen_elsewhere_s = active.presumed_by = None
             if active.instructions:
                 active.instructions.add_sample(sample.weight_s, stack.waiting)
-        elif active.doubted_s is None and (
+        elif active.seen_elsewhere_s is None and (
             not sample.complete or active.return_address in self._probes.edges
         ):
-            active.doubted_s = sample.time_s  # one badly unwound stack must not end a visit
+            active.seen_elsewhere_s = sample.time_s  # One badly unwound stack must not end a visit.
         else:
             returned = active.call not in stack.calls
-            self._move(seen, active.doubted_s or sample.time_s, stack, returned=returned)
+            self._move(seen, active.seen_elsewhere_s or sample.time_s, stack, returned=returned)
 
     def _consider_gpu(self, calls: tuple[CallNode, ...], time_s: float) -> None:
         """Starting a runtime is not using it. A program that does has its calls judged anew."""
@@ -273,7 +278,7 @@ class RegionTracker:
             for duration_s in self._lengths.take_sampled_visits_s(call):
                 search.visited(duration_s, exact=False)
             self._known[call] = RegionState(search)
-            self._outside_hot_lines = HotLines()  # it holds the new region's samples
+            self._outside_hot_lines = HotLines()  # It holds the new region's samples.
             self._demand.found_region(now_s)
         if not self.is_settled and self._lengths.is_undecided(now_s):
             self._demand.search(now_s)
@@ -348,7 +353,7 @@ class RegionTracker:
 
     def _return(self, active: ActiveRegion, time_s: float, stack: CallStack) -> None:
         """Where the next region's entry could not be probed, it is taken to start at once, as last time."""
-        active.presumed_by = None  # it has run, whether or not a sample saw it
+        active.presumed_by = None  # It has run, whether or not a sample saw it.
         outer = next((call for call in tuple(active.call.lineage())[1:] if call in self.regions), None)
         expected = active.region.unseen_successor
         following = self._region_of(expected) if expected else None
@@ -359,7 +364,7 @@ class RegionTracker:
                 self._active.presumed_by = active.region
         else:
             self._move(outer, time_s, stack, returned=True, exact=True)
-            self._returned_blind = bool(self._probes.withheld) and outer is None
+            self._next_entry_is_unprobed = bool(self._probes.withheld) and outer is None
 
     def _move(
         self,
@@ -370,7 +375,7 @@ class RegionTracker:
         exact: bool = False,
         from_entry: bool = False,
     ) -> None:
-        self._returned_blind = False
+        self._next_entry_is_unprobed = False
         if (active := self._active) is None and call is None:
             return
         if active:
@@ -438,7 +443,8 @@ class RegionTracker:
             if counter := active.region.counter:
                 duration_s = window.end_s - window.start_s
                 if window.work > 1.5 * self._max_hit_rate_hz * duration_s:
-                    self._drop_counter(active, counter)  # it turned hot: costly, and its probe misses hits
+                    # It is now called so often that counting is costly, and misses calls.
+                    self._drop_counter(active, counter)
                     return
                 counter.finish_window(duration_s, window.work)
             active.region.worked_at_s = active.call.time_s

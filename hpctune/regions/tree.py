@@ -33,7 +33,7 @@ class CallNode:
     entry: int = 0  # where to count its visits; 0 where that cannot be done
     return_address: int = 0  # of one of its recent calls
     recursive: bool = False
-    crowded: bool = False  # its function is also entered often by other paths
+    has_other_callers: bool = False  # its function is also entered often by other paths
     outlined: bool = False  # counts as its caller's own code
 
     @property
@@ -172,7 +172,7 @@ class CallTree:
             call.outlined |= frame.name in calls.outlined
             call.recursive |= frame.name in calls.recursive
             if addressed:
-                call.entry = 0 if call.recursive or call.crowded else frame.entry
+                call.entry = 0 if call.recursive or call.has_other_callers else frame.entry
                 call.return_address = frame.return_address
             return_addresses[call] = frame.return_address
         lineage = tuple(call.lineage())[-2::-1]

@@ -18,7 +18,7 @@ UNDECIDED_FOR_S = 3.0
 MAX_STRAY_HITS = 64  # entries by other paths, each of which costs the job a trap
 ENOUGH_RUNS, ENOUGH_EQUAL_RUNS = 5, 3
 EQUAL_RUNS_VARIATION = 0.1
-SURELY_LONG_FACTOR = 1.5  # a program's rhythm can beat with the sampler's, and lengthen the runs
+SURELY_LONG_FACTOR = 1.5  # A program's rhythm can beat with the sampler's, and lengthen the runs.
 ENDLESS_RUN_S = 1.5
 
 
@@ -42,7 +42,7 @@ class _VisitEvidence:
 class VisitLengths:
     def __init__(self, can_probe: bool, long_s: float = LONG_VISIT_S) -> None:
         self.long_s = long_s
-        self._lingers_s = long_s + (ENOUGH_UNENTERED - 1) * LONG_VISIT_S
+        self._surely_long_s = long_s + (ENOUGH_UNENTERED - 1) * LONG_VISIT_S
         self.long_calls: list[CallNode] = []
         self._can_probe = can_probe
         self._sampled_visits_s: dict[CallNode, list[float]] = {}
@@ -104,10 +104,10 @@ class VisitLengths:
             for call, evidence in self._open.items()
             if self._probeable(call, evidence) and self._sampled_s - evidence.seen_s < UNDECIDED_FOR_S
         ]
-        lingering = {run.call for run in self._runs if run.call.time_s - run.began_s > self._lingers_s}
+        surely_long = {run.call for run in self._runs if run.call.time_s - run.began_s > self._surely_long_s}
         # An armed call keeps its probe, or in a cycle of calls none would be watched for a whole visit.
         return sorted(
-            recent, key=lambda call: (call not in lingering, call not in self._armed, -depth.get(call, -1))
+            recent, key=lambda call: (call not in surely_long, call not in self._armed, -depth.get(call, -1))
         )
 
     def note_armed(self, calls: Collection[CallNode]) -> None:
@@ -124,7 +124,7 @@ class VisitLengths:
                 self.long_calls.remove(settled)
             settled.long = long
             self._open.pop(settled, None)
-        if not long:  # a later phase may call it with more to do
+        if not long:  # A later phase may call it with more to do.
             self._retry_at_s[call] = 2 * call.time_s + UNDECIDED_FOR_S
 
     def _probeable(self, call: CallNode, evidence: _VisitEvidence) -> bool:
@@ -146,7 +146,7 @@ class VisitLengths:
             else:
                 evidence.unentered_s += weight_s
             are_long = evidence.probed_s > max(ENOUGH_PROBED * self.long_s, self.long_s * evidence.entries)
-            if are_long or (evidence.unentered_s or 0) > self._lingers_s:
+            if are_long or (evidence.unentered_s or 0) > self._surely_long_s:
                 self.judge(call, long=True)
         elif run_s > max(ENDLESS_RUN_S, 2 * self.long_s):
             self.judge(call, long=True)

@@ -12,7 +12,7 @@ from hpctune.sampling.sampler import Hit
 HITS_TO_JUDGE_RATE = 40
 ENOUGH_GAPS = ((8, 0.3), (3, 1.0), (2, 4.0))  # a number of them, and the seconds that they span
 UNHIT_TRIAL_S, MAX_TRIAL_S = 2.0, 8.0
-MIN_TIME_SHARE = 0.02  # a function that paces a polling loop takes next to no time
+MIN_TIME_SHARE = 0.02  # A function that paces a polling loop takes next to no time.
 RECENT_SAMPLES = 50
 MAX_CANDIDATES = 12
 UNEVEN_SECOND = 0.06  # the noise that a callee's own unevenness may give one second's work
@@ -44,7 +44,7 @@ class WorkSearch:
         self._visits_exact = self._was_left = False
         self._rejected: set[CallNode] = set()
         self._uneven: CalleeProbe | None = None  # serves if none of its own callees does
-        self._trial_began_s = self._doubt_at_s = 0.0  # of the region's own time
+        self._trial_began_s = self._recheck_at_s = 0.0  # of the region's own time
         self._calls: int | None = None  # of the callee on trial, in a visit that it has seen from the start
         self._counted_visits: list[tuple[float, int]] = []
 
@@ -81,7 +81,7 @@ class WorkSearch:
         if are_short and variation(visits_s) < STEADY_VARIATION:
             return self._take(WorkMeasure("visit"))
         if counted := self._countable():
-            if are_short and variation(visits_s) < UNEVEN_VARIATION:  # the work may vary, or only the speed
+            if are_short and variation(visits_s) < UNEVEN_VARIATION:  # The work may vary, or only the speed.
                 if len(self._counted_visits) < COMPARED_VISITS:
                     return None
                 if not self._calls_explain_visits():
@@ -100,14 +100,14 @@ class WorkSearch:
         """A better measure, if the visits only seemed even. Other settings change their length too."""
         if not self.trial:
             recent_s = self._visits_s[-5:]
-            if self._region.time_s < self._doubt_at_s or variation(recent_s) < 2 * STEADY_VARIATION:
+            if self._region.time_s < self._recheck_at_s or variation(recent_s) < 2 * STEADY_VARIATION:
                 return None
         counted = self._countable()
         if self.trial and len(self._counted_visits) < (1 if counted else 3) * COMPARED_VISITS:
             return None
         if counted and (self._calls_explain_visits() or min(self._visits_s) > MAX_VISIT_S):
             return self._take(self._counting(counted))
-        self.trial, self._doubt_at_s = None, 1.5 * self._region.time_s
+        self.trial, self._recheck_at_s = None, 1.5 * self._region.time_s
         is_uneven = not counted and variation(self._visits_s) > UNEVEN_VARIATION
         if is_uneven and has_instructions and self._suits_instructions():
             return WorkMeasure("instructions")
@@ -120,7 +120,7 @@ class WorkSearch:
         found, pending = [], [below or region]
         while pending:
             for callee in pending.pop().callees.values():
-                if callee.gpu_call:  # however little time it takes
+                if callee.gpu_call:  # It counts however little time it takes.
                     if callee.entry and callee.last_sample > since:
                         found.append(callee)
                 elif callee.working_s > floor_s and not (callee.is_wait or callee.is_region()):
@@ -182,7 +182,7 @@ class WorkSearch:
         return spent_s > patience_s and len(gaps_s) < 3
 
     def _is_uneven(self, gaps_s: list[float]) -> bool:
-        """As a solver that iterates until it converges. Rare dear steps do not make a callee so."""
+        """As a solver that iterates until it converges. Rare long steps do not make a callee so."""
         usual_s = median(gaps_s)
         spread = 1.5 * median([abs(gap_s - usual_s) for gap_s in gaps_s]) / usual_s
         return spread**2 > UNEVEN_SECOND**2 * max(2.0, 1 / mean(gaps_s))

@@ -11,7 +11,7 @@ from hpctune.sampling.memory import Mapping, mapped_path, read_mappings
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.sampler import Frame
 
-_RELOAD_GAP_S = 0.25  # a garbled stack must not make every sample read /proc
+_RELOAD_GAP_S = 0.25  # A garbled stack must not make every sample read /proc.
 _MAX_SITES = 8192
 
 

@@ -21,7 +21,7 @@ from hpctune.sampling.sampler import Event, Exec, Frame, Hit, Probe, Sample, Sam
 
 _MAX_PROCESSES = 64
 _MAX_THREADS = 256
-_PROMPT_FOR_S = 10.0  # after the last stack that needed the program's memory
+_WAKING_FOR_S = 10.0  # after the last stack that needed the program's memory
 _READ_ATTEMPTS = 3
 _STALE_AFTER_S = 0.5  # until then, a thread's last reading stands in for one that fails
 _FIRST_RETRY_AFTER = 4  # samples with no Python stack, before the interpreter is looked for anew
@@ -35,8 +35,8 @@ class AnnotatingSampler:
         self._processes: dict[int, _ProcessAnnotator] = {}  # the one used last comes last
         self._probed_pid = 0
         self._waking: set[int] = set()
-        self._prompt_until_s = 0.0
-        self.is_prompt = False
+        self._waking_until_s = 0.0
+        self.wakes_on_samples = False
         self._notices: list[SamplingNotice] = []
 
     def wait(
@@ -46,7 +46,7 @@ class AnnotatingSampler:
         deadline_s = time.monotonic() + timeout_s
         events: list[Event] = []
         while True:
-            was_prompt = self.is_prompt
+            woke_on_samples = self.wakes_on_samples
             batch = self.native.wait(timeout_s, wake_fds)
             now_s = time.monotonic()
             self._annotate_all(batch, now_s)
@@ -54,7 +54,7 @@ class AnnotatingSampler:
             timeout_s = deadline_s - now_s
             # A readable descriptor stays so, and ends the next wait at once with no sample.
             samples = [event for event in batch if type(event) is Sample]
-            goes_on = was_prompt and timeout_s > 0 and samples and not any(map(is_urgent, samples))
+            goes_on = woke_on_samples and timeout_s > 0 and samples and not any(map(is_urgent, samples))
             if not goes_on or any(type(event) is Hit and event.address in self._waking for event in batch):
                 events += self._notices
                 self._notices.clear()
@@ -89,14 +89,14 @@ class AnnotatingSampler:
             if not isinstance(event, (Sample, Hit)) or not event.frames:
                 continue
             pid = event.pid if isinstance(event, Sample) else self._probed_pid
-            if event.time_s >= execs_s.get(pid, 0):  # else the memory is a later program's
+            if event.time_s >= execs_s.get(pid, 0):  # Before an exec, the memory was another program's.
                 frames, complete = self._process(pid, now_s).stack(event, now_s)
                 if frames is not event.frames:
-                    self._prompt_until_s = now_s + _PROMPT_FOR_S
+                    self._waking_until_s = now_s + _WAKING_FOR_S
                     events[index] = event._replace(frames=frames, complete=complete)
-        if self.is_prompt != (now_s < self._prompt_until_s):
-            self.is_prompt = not self.is_prompt
-            self.native.wake_on_samples(self.is_prompt)
+        if self.wakes_on_samples != (now_s < self._waking_until_s):
+            self.wakes_on_samples = not self.wakes_on_samples
+            self.native.wake_on_samples(self.wakes_on_samples)
 
     def _process(self, pid: int, now_s: float) -> "_ProcessAnnotator":
         known = self._processes.pop(pid, None)
@@ -164,7 +164,8 @@ class _ProcessAnnotator:
 
     def _python_stack(self, module: str, event: Sample | Hit, now_s: float) -> PythonStack | None:
         read_s, last = self._readings.get(event.tid, (0.0, []))
-        if abs(event.time_s - read_s) <= now_s - event.time_s:  # no further from the sample than the present
+        # The last reading is as near to the sample as a new one would be.
+        if abs(event.time_s - read_s) <= now_s - event.time_s:
             return last
         if len(self._readings) >= _MAX_THREADS:
             self._readings.clear()
@@ -175,7 +176,7 @@ class _ProcessAnnotator:
                     self._readings[event.tid], self._failures = (now_s, last), 0
                     return last
         self._failures += 1
-        if self._failures >= self._retry_after:  # it was still being loaded, or has been loaded again
+        if self._failures >= self._retry_after:  # It was still being loaded, or has been loaded again.
             self._interpreters.clear()
             self._failures, self._retry_after = 0, 2 * self._retry_after
         return last if event.time_s - read_s < _STALE_AFTER_S else None

@@ -12,7 +12,7 @@ from hpctune.sampling.threads import (
     thread_ids,
 )
 
-_FIRST_CHECK_S = 1.0  # later ones come at twice the age
+_FIRST_CHECK_S = 1.0  # Later ones come at twice the age.
 _ENOUGH_PERIODS = 6  # of CPU time, before a lack of samples means anything
 _ENOUGH_SAMPLES = 40
 _MANY_THREADS = 8
@@ -61,12 +61,11 @@ class SampleChecks:
             TICK_S * sum(now[field] - self._ticks.get(pid, (0, 0))[field] for pid, now in ticks.items())
             for field in (0, 1)
         )
-        in_kernel = cpu_s > max(5 * user_s, 2.0)  # start-up takes less
+        in_kernel = cpu_s > max(5 * user_s, 2.0)  # Start-up takes less.
         if (cpu_s if in_kernel else user_s) * rate_hz < _ENOUGH_PERIODS:
             return None
-        is_covered = (
-            self._recent_samples >= _ENOUGH_PERIODS or self._recent_s > 0.2 * user_s + in_kernel * 0.4
-        )
+        least_sampled_s = 0.2 * user_s + (0.4 if in_kernel else 0.0)
+        is_covered = self._recent_samples >= _ENOUGH_PERIODS or self._recent_s > least_sampled_s
         self._ticks, self._recent_samples, self._recent_s = ticks, 0, 0.0
         if is_covered:
             return None

@@ -23,7 +23,7 @@ def open_sampler(
     if kind == "proc":
         return ProcSampler(pid, rate_hz, modules)
     if kind == "ptrace":
-        from hpctune.sampling.ptrace import PtraceSampler  # most jobs never pay for this import
+        from hpctune.sampling.ptrace import PtraceSampler  # Most jobs never pay for this import.
 
         return PtraceSampler(pid, rate_hz, modules)
     try:
@@ -31,5 +31,8 @@ def open_sampler(
     except HpctuneError as refusal:
         if kind == "perf":
             raise
-        loss = f"only Python functions and marks can be profiled and tuned, since {refusal}"
+        loss = (
+            "only Python functions and marks can be profiled, and other programs are tuned only with "
+            f"--progress, since {refusal}"
+        )
         return ProcSampler(pid, rate_hz, modules, loss)

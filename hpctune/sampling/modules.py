@@ -12,7 +12,7 @@ from hpctune.sampling.machine import Machine, this_machine
 from hpctune.sampling.memory import Mapping, is_memory_refused, live_id, read_mappings, read_memory
 
 _COMPARED_BYTES = 4096
-_KEPT_MODULES = 48  # each holds a descriptor or two
+_KEPT_MODULES = 48  # Each holds a descriptor or two.
 
 
 class Modules:
@@ -86,14 +86,14 @@ class Modules:
         ]
 
         def read_some(offset: int, size: int) -> bytes:
-            for part in reversed(parts):  # of two that share a page, the later holds the relocated data
+            for part in reversed(parts):  # Of two that share a page, the later holds the relocated data.
                 if 0 <= offset - part.offset < part.end - part.start:
                     address = part.start + offset - part.offset
                     return read_memory(pid, address, min(size, parts[-1].end - address))
             return b""
 
         elf = ElfFile(read_some)
-        elf.sections, elf.named_sections = [], {}  # their table is not loaded, and other data may lie there
+        elf.sections, elf.named_sections = [], {}  # Their table is not loaded, and other data may lie there.
         return Module(elf, self.machine, origin._replace(memory_bias=elf.load_bias(*mapping[:3])))
 
 

@@ -37,7 +37,7 @@ class Orphans:
         answers, answer = os.pipe()
         with open(answers, "rb") as pipe:
             try:
-                with suppress(OSError):  # the user may have no process to spare
+                with suppress(OSError):  # The user may have no process to spare.
                     if (parent := os.fork()) == 0:
                         _tell_adoptive_parent(answer)
                     os.waitpid(parent, 0)
@@ -53,7 +53,7 @@ class Orphans:
         with suppress(OSError):
             given, held = _environment(self._job), _environment(pid)
             changed = [name for name, value in given.items() if held.get(name) != value]
-            if any(map(_TASK_VARIABLE.fullmatch, changed)):  # ranks may share a process group
+            if any(map(_TASK_VARIABLE.fullmatch, changed)):  # Ranks may share a process group.
                 return False
             if os.getpgid(pid) == os.getpgid(self._job):
                 return True

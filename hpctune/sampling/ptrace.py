@@ -83,7 +83,7 @@ class PtraceSampler(ProcSampler):
     def _copy_stack(self, pid: int, tid: int) -> tuple[tuple[int, ...], bytes]:
         """The registers, in DWARF order, and the top of the stack. Both are empty for a 32-bit program."""
         _ptrace(_SEIZE, tid)
-        with suppress(ProcessLookupError):  # the wait below sees to a thread that has ended
+        with suppress(ProcessLookupError):  # The wait below sees to a thread that has ended.
             _ptrace(_INTERRUPT, tid)
         tid, status = self._await_stop(pid, tid)
         event, signal_number = divmod(status, 256)
@@ -91,7 +91,7 @@ class PtraceSampler(ProcSampler):
             raw, order = _raw_registers(tid), self._machine.ptrace_register_order
             if len(raw) <= max(order):
                 return (), b""
-            if self._machine is X86_64:  # aarch64 has forgotten the system call by now
+            if self._machine is X86_64:  # On aarch64 the kernel has forgotten the system call by now.
                 _repeat_interrupted_call(tid, raw)
             registers = tuple(raw[index] for index in order)
             return registers, read_memory(pid, registers[self._machine.sp], STACK_BYTES)
@@ -112,7 +112,7 @@ class PtraceSampler(ProcSampler):
             except ChildProcessError:
                 if tid == pid:
                     raise ProcessLookupError(errno.ESRCH, "it has ended") from None
-                tid = pid  # a thread that makes an exec takes over the id of its process
+                tid = pid  # A thread that makes an exec takes over the id of its process.
                 continue
             if change and change.si_code in (os.CLD_TRAPPED, os.CLD_STOPPED):
                 return tid, change.si_status

@@ -32,7 +32,7 @@ def read_task_file(pid: int, tid: int, name: str) -> bytes:
 def program_name(pid: int) -> str:
     try:
         name = os.path.basename(os.readlink(b"/proc/%d/exe" % pid)).removesuffix(b" (deleted)")
-    except OSError:  # a program that its user may not read shows only this, of at most 15 bytes
+    except OSError:  # A program that its user may not read shows only this, of at most 15 bytes.
         name = read_proc_file(f"{pid}/comm").rstrip(b"\n")
     return name.decode(errors="replace")
 

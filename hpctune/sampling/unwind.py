@@ -91,7 +91,7 @@ class _StackWalk:
                 cfa = self._register(cfa_register, depth) + cfa_offset
             else:
                 cfa = self._evaluate(cfa_code, [], depth)
-            if cfa < sp and not is_signal_frame:  # a handler may have a stack of its own
+            if cfa < sp and not is_signal_frame:  # A handler may have a stack of its own.
                 raise _DeadEndError
             steps.append((rule, cfa))
             is_sp_unsure = site.rule is None and machine is not X86_64

@@ -155,7 +155,7 @@ class Replay:
     modules = None
 
     def __init__(self, events):
-        self.events, self.is_prompt = events, False
+        self.events, self.wakes_on_samples = events, False
 
     def wait(self, timeout_s, wake_fds):
         return list(self.events)
@@ -164,7 +164,7 @@ class Replay:
         pass
 
     def wake_on_samples(self, enabled):
-        self.is_prompt = enabled
+        self.wakes_on_samples = enabled
 
 
 STACK = (Frame("_start", "app"), Frame("start", "libc.so.6"), Frame("main", "app"), Frame("work", "app"))
@@ -176,7 +176,7 @@ def test_a_native_program_without_marks_passes_through_untouched():
         sampler = AnnotatingSampler(replay)
         assert sampler.wait(0, [])[0] is replay.events[0]
         assert sampler.progress(process.pid) is None
-    assert not replay.is_prompt
+    assert not replay.wakes_on_samples
 
 
 def test_hits_get_marks_too_but_not_the_samples_of_an_earlier_program():
@@ -190,7 +190,7 @@ def test_hits_get_marks_too_but_not_the_samples_of_an_earlier_program():
         sample, _, hit = sampler.wait(0, [])
     assert sample.frames == STACK
     assert [frame.name for frame in hit.frames[2:]] == ["main", "solve", "work"]
-    assert replay.is_prompt
+    assert replay.wakes_on_samples
 
 
 def test_reading_marks_promptly_wakes_the_caller_only_as_it_asked():

@@ -25,7 +25,7 @@ def count_slots(machine: Machine) -> int:
 
 
 def measure_hit_cost_s(machine: Machine) -> float:
-    """On the caller's own thread. A virtual machine makes a hit many times dearer."""
+    """On the caller's own thread. A virtual machine makes a hit many times as costly."""
     address = ctypes.cast(libc.getppid, ctypes.c_void_p).value or 0
     with suppress(OSError), closing(breakpoint_event(machine, 0, address)) as event:
         event.allow(_TRIAL_HITS)

@@ -81,7 +81,7 @@ class ThreadRotation:
             # Together they give the samples of one thread, however little CPU time each of them gets.
             threads = self._threads_per_sample
             period_s = max(period_s * self._rotating_cpus / threads, _SHORTEST_PERIOD_S)
-            if period_s < self.period_s / 2:  # a flood, should the thread turn busy
+            if period_s < self.period_s / 2:  # Samples would flood in if the thread turned busy.
                 most = 32 + round(1 / self.period_s)
         with suppress(OSError):
             each.start_clock(period_s, self.wakes_on_samples, threads=threads, most=most)
@@ -125,7 +125,7 @@ class ThreadRotation:
 
     def _open(self, thread: JobThread, group: dict[int, ThreadEvents]) -> None:
         if thread.tid not in self.permanent and thread.tid not in self._rotating:
-            with suppress(OSError):  # it has ended, or has become another user's
+            with suppress(OSError):  # It has ended, or has become another user's.
                 group[thread.tid] = ThreadEvents(self._machine, thread, self._ring_bytes)
                 self.start_clock(group[thread.tid])
 

@@ -30,7 +30,7 @@ from hpctune.sampling.threads import JobThread, ThreadList
 # Reading /proc costs as much as several samples, so it grows rare as they do.
 _SCAN_GAP_S, _SCAN_GAP_SAMPLES = 0.5, 25
 _REFRESH_S = 10.0  # of the mappings, and only for code that a thread with no ring has mapped
-_PROMPT_FORKS_PER_SCAN = 8  # later ones wait for the scan, so that a fork storm costs little
+_PROMPT_FORKS_PER_SCAN = 8  # Later ones wait for the scan, so that a fork storm costs little.
 
 
 class PerfSampler:
@@ -170,7 +170,7 @@ class PerfSampler:
             each.retired_probes.clear()
         for thread in started:
             self._rotation.add(thread)
-            if thread.is_main:  # there is no record of what it mapped before
+            if thread.is_main:  # There is no record of what it mapped before.
                 self._stacks.space(thread.pid).reload()
 
     def _handle(self, record: RingRecord, each: ThreadEvents, started: list[JobThread]) -> None:
@@ -184,14 +184,14 @@ class PerfSampler:
                 self._stacks.forget(pid)
                 self._events.append(Exec(record.time_s, pid))
             case ForkRecord():
-                if record.pid == record.tid:  # an ended process may have had this id
+                if record.pid == record.tid:  # An ended process may have had this id.
                     self._stacks.forget(record.pid)
                 self._forks_left -= 1
                 if self._forks_left >= 0:
                     started.append(self._threads.add(record.pid, record.tid))
             case LostRecord():
                 for armed in each.probes.values():
-                    armed.is_spent = True  # it may be
+                    armed.is_spent = True  # Its last hits may be among the lost records.
                 self._stacks.space(pid).reload()
 
     def _handle_sample(self, record: SampleRecord, each: ThreadEvents) -> None:

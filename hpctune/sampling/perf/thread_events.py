@@ -69,20 +69,21 @@ class ThreadEvents:
         self.clock_ids: tuple[int, ...] = ()  # the latest, and the one before
         self.task_ring: events.Ring | None = None
         self._clock: events.PerfEvent | None = None
-        self._weight_s = self._owed_s = 0.0
+        self._weight_s = self._carried_s = 0.0
         while True:
             try:
                 self.ring = events.Ring(events.mapping_event(machine, thread.tid), ring_bytes)
                 break
             except PermissionError as error:
                 ring_bytes //= 2
-                if error.errno != errno.EPERM or ring_bytes < _SMALLEST_RING_BYTES:  # EPERM: locked memory
+                # EPERM means that locked memory is short.
+                if error.errno != errno.EPERM or ring_bytes < _SMALLEST_RING_BYTES:
                     raise
         self._stack_bytes, self._deep_stack_bytes = (
             max(ring_bytes // samples, 8192) - _RECORD_HEAD_BYTES for samples in _SAMPLES_PER_RING
         )
         if thread.is_main:
-            with suppress(OSError):  # a scan finds forks and execs too, only later
+            with suppress(OSError):  # A scan finds forks and execs too, only later.
                 self.task_ring = events.Ring(events.task_event(machine, thread.tid), mmap.PAGESIZE)
 
     def start_clock(
@@ -98,7 +99,7 @@ class ThreadEvents:
         if self._clock:
             self._clock.close()
         # The period that is under way when a clock stops gives no sample: half of one, on average.
-        self._clock, self._weight_s, self._owed_s = clock, threads * period_s, threads * period_s / 2
+        self._clock, self._weight_s, self._carried_s = clock, threads * period_s, threads * period_s / 2
         self.samples = self.cut_samples = 0
         self.clock_ids = (clock.id, *self.clock_ids[:1])
         clock.write_to(self.ring.event)
@@ -112,8 +113,9 @@ class ThreadEvents:
     def count_sample(self, is_complete: bool) -> float:
         """The CPU time that it stands for."""
         self.samples += 1
-        self.cut_samples += not is_complete
-        weight_s, self._owed_s = self._weight_s + self._owed_s, 0
+        if not is_complete:
+            self.cut_samples += 1
+        weight_s, self._carried_s = self._weight_s + self._carried_s, 0
         return weight_s
 
     def take(self) -> list[RingRecord]:
@@ -132,7 +134,7 @@ class ThreadEvents:
                 armed.event.close()
                 self.retired_probes[event_id] = self.probes.pop(event_id)
         for probe in wanted.values():
-            with suppress(OSError):  # the thread has ended, or a debugger holds the registers
+            with suppress(OSError):  # The thread has ended, or a debugger holds the registers.
                 self._open_probe(probe)
         for armed in self.probes.values():
             with suppress(OSError):

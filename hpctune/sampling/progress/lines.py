@@ -84,7 +84,7 @@ class LineCounter:
     def __init__(self, pattern: str) -> None:
         self._pattern = regex.compile(pattern, regex.MULTILINE)
         self.has_totals = self._pattern.groups > 0
-        self.lines = 0  # that have matched
+        self.lines = 0  # that have moved the count on
         self.not_a_number: str | None = None  # the last text that the group took and that was none
         self._total = RunningTotal()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -126,7 +126,10 @@ class LineCounter:
             may_be_cut = is_unfinished and match.end() == len(match.string)
             if total is None or ((may_be_cut or is_repeat) and not self._total.is_news(total)):
                 return False
+            before = self._total.work
             self._total.add(total)
+            if self.lines and self._total.work == before:  # Another rank has printed this total already.
+                return True
         self.lines += 1
         return True
 

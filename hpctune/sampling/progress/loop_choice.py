@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpctune.model.settings import CallPath
-from hpctune.sampling.python.counters import STEP_NAME, Counter
+from hpctune.sampling.python.counters import STEP_NAME, CounterPlace
 from hpctune.sampling.python.interpreter import RunningFrame
 
 MIN_LOOKS, MIN_RISES = 10, 3
@@ -45,7 +45,7 @@ class Candidate:
 
     path: CallPath
     frame: RunningFrame
-    counter: Counter
+    counter: CounterPlace
     value: int
     seen_s: float
     moving_since_s: float = 0.0  # the look before its first rise
@@ -69,7 +69,7 @@ class Candidate:
         self.value, self.seen_s = value, now_s
 
     @property
-    def key(self) -> tuple[CallPath, Counter]:
+    def key(self) -> tuple[CallPath, CounterPlace]:
         return self.path, self.counter
 
     @property

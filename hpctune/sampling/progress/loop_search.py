@@ -8,7 +8,7 @@ from hpctune.model.settings import CallPath
 from hpctune.sampling.machine import this_machine
 from hpctune.sampling.progress import loop_choice
 from hpctune.sampling.progress.loop_choice import Candidate, SampleFacts, ThreadUse
-from hpctune.sampling.python.counters import Counter, CounterReader
+from hpctune.sampling.python.counters import CounterPlace, CounterReader
 from hpctune.sampling.python.interpreter import Interpreter, RunningFrame
 from hpctune.sampling.python.objects import TornError
 from hpctune.sampling.threads import read_task_file
@@ -22,7 +22,7 @@ class Loop(NamedTuple):
     region: CallPath
     unit: str
     frame: RunningFrame
-    counter: Counter
+    counter: CounterPlace
     step_s: float
     since_s: float
 
@@ -37,9 +37,9 @@ class LoopSearch:
         self._interpreter, self._pid = interpreter, pid
         self.counters = CounterReader(interpreter.objects)
         self._frames: list[RunningFrame] = []
-        self._candidates: dict[tuple[CallPath, Counter], Candidate] = {}
-        self._known: dict[tuple[CallPath, Counter], list[Loop]] = {}
-        self._barred: set[tuple[CallPath, Counter]] = set()
+        self._candidates: dict[tuple[CallPath, CounterPlace], Candidate] = {}
+        self._known: dict[tuple[CallPath, CounterPlace], list[Loop]] = {}
+        self._barred: set[tuple[CallPath, CounterPlace]] = set()
         self._use = ThreadUse()
         self._looked_s = 0.0
 

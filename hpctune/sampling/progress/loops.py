@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from hpctune.model.settings import CallPath
 from hpctune.sampling.progress.cycles import Cycles
-from hpctune.sampling.progress.follower import Counted, Follower
 from hpctune.sampling.progress.loop_choice import MIN_RUN_S, SampleFacts
 from hpctune.sampling.progress.loop_search import Loop, LoopSearch
 from hpctune.sampling.progress.step_total import StepTotal
-from hpctune.sampling.progress.timing import Reading, StepTimer, Stretch
-from hpctune.sampling.python.counters import Counter
+from hpctune.sampling.progress.thread import Counted, ProgressThread
+from hpctune.sampling.progress.timing import CountReading, StepTimer, Stretch
+from hpctune.sampling.python.counters import CounterPlace
 from hpctune.sampling.python.interpreter import Interpreter
 
 _LOOK_S, _LONGEST_LOOK_S = 0.1, 1.0
@@ -38,7 +38,7 @@ class _FollowedLoop:
         self.counted_s = self.followed_s = 0.0  # since it was last judged
 
 
-class LoopProgress(Follower):
+class LoopProgress(ProgressThread):
     """The watcher keeps `thread` and `facts` up to date."""
 
     def __init__(self, thread: PythonThread, wake_fd: int, window_scale: float) -> None:
@@ -49,8 +49,8 @@ class LoopProgress(Follower):
         self._tid = thread.tid
         self._next_look_s = 0.0
         self._unconfirmed: list[Stretch] | None = None
-        self._followed: dict[tuple[CallPath, Counter, float], _FollowedLoop] = {}
-        self._totals: dict[tuple[str, Counter], StepTotal] = {}  # A count goes on when its pace changes.
+        self._followed: dict[tuple[CallPath, CounterPlace, float], _FollowedLoop] = {}
+        self._totals: dict[tuple[str, CounterPlace], StepTotal] = {}  # A count goes on when its pace changes.
 
     @property
     def totals(self) -> dict[str, float]:
@@ -116,7 +116,7 @@ class LoopProgress(Follower):
                 last, stepped_s = value, now_s
             if cycles.add(value, now_s):
                 timer = StepTimer(timer.window_s, cycles.steps * loop.step_s)
-            if stretch := timer.add(Reading(cycles.whole(value), began_s, now_s)):
+            if stretch := timer.add(CountReading(cycles.whole(value), began_s, now_s)):
                 if not self._publish(loop, followed, stretch):
                     break
                 timer.window_s = self._window_s(now_s)

@@ -6,10 +6,10 @@ import time
 from collections import deque
 
 from hpctune.model.settings import CallPath
-from hpctune.sampling.progress.follower import Counted, Follower, Moved
 from hpctune.sampling.progress.lines import LineCounter
 from hpctune.sampling.progress.log_file import LogFile, output_file, standard_output
-from hpctune.sampling.progress.timing import Reading, StepTimer, Stretch
+from hpctune.sampling.progress.thread import Counted, Moved, ProgressThread
+from hpctune.sampling.progress.timing import CountReading, StepTimer, Stretch
 from hpctune.sampling.threads import process_tree
 
 WHOLE_PROGRAM: CallPath = ("[whole program]",)
@@ -24,11 +24,11 @@ _SILENCE_S, _SILENT_PERIODS = 10.0, 5  # With no line for so long, the job is do
 _LINES_PER_BURST_WINDOW = 25
 _BURST_GAP_S = 0.1
 _BURST_PIECE_S, _MAX_BURST_PIECES = 0.005, 8  # A launcher passes a burst on in pieces.
-_SLOW_BURSTS_S = 2.0
+_SLOW_BURSTS_S = 1.0
 _REDIRECTION_S = 1.0  # A script may take this long to start the program whose output it redirects.
 
 
-class PrintedProgress(Follower):
+class PrintedProgress(ProgressThread):
     def __init__(
         self,
         pattern: str,
@@ -121,7 +121,7 @@ class PrintedProgress(Follower):
             self._matched_s = ended_s
         else:
             self._empty_s = ended_s
-        if stretch := self._timer.add(Reading(self.counter.reading, began_s, ended_s)):
+        if stretch := self._timer.add(CountReading(self.counter.reading, began_s, ended_s)):
             self._were_bursts.append(self.counter.lines > lines + 1)
             self._publish(stretch)
         elif self._region and ended_s - self._matched_s > max(

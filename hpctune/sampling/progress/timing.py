@@ -16,7 +16,7 @@ LONGEST_GAP_S = 0.5
 MAX_MISSES = 12
 
 
-class Reading(NamedTuple):
+class CountReading(NamedTuple):
     total: float
     began_s: float  # The count had this total at some time between these two.
     ended_s: float
@@ -36,7 +36,7 @@ class StepTimer:
         self.window_s = window_s
         self._periods_s = deque([period_s], maxlen=5)
         self._paces_s: deque[float] = deque(maxlen=5)
-        self._last: Reading | None = None
+        self._last: CountReading | None = None
         self._start: tuple[float, float] | None = None  # the time and the total
         self._misses = 0  # changes that came when the watcher was kept from looking
         self.changed_s = 0.0
@@ -49,7 +49,7 @@ class StepTimer:
         """The work since the last stretch is not known."""
         self._last = self._start = None
 
-    def add(self, reading: Reading) -> Stretch | None:
+    def add(self, reading: CountReading) -> Stretch | None:
         last, self._last = self._last, reading
         if last is None:
             self.changed_s = reading.ended_s
@@ -57,17 +57,17 @@ class StepTimer:
             return None
         jump, quiet_s = reading.total - last.total, reading.ended_s - self.changed_s
         self.changed_s = reading.ended_s
-        doubt_s = reading.ended_s - last.began_s
+        uncertainty_s = reading.ended_s - last.began_s
         if self._is_period_unknown:
             self._add_period(quiet_s)
         if reading.ended_s < self._due_s:
             return None
         # On a busy node no reading may be prompt, and a rough window is better than none.
-        if doubt_s > TOLERATED_POLLS * self._poll_s * (1 + self._misses / 2):
+        if uncertainty_s > TOLERATED_POLLS * self._poll_s * (1 + self._misses / 2):
             if last.ended_s >= self._due_s:
                 self._misses, self._missed_s = min(self._misses + 1, MAX_MISSES), last.began_s
             return None
-        end_s = reading.ended_s - doubt_s / 2
+        end_s = reading.ended_s - uncertainty_s / 2
         start, self._start, self._misses = self._start, (end_s, reading.total), 0
         if start is None:
             return None

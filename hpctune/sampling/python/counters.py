@@ -27,7 +27,7 @@ _COUNTS_UP = {
 _COUNTS_DOWN = {"dict_keyiterator": 4, "dict_valueiterator": 4, "dict_itemiterator": 4, "set_iterator": 3}
 
 
-class Counter(NamedTuple):
+class CounterPlace(NamedTuple):
     """Where a number lies, starting from a frame."""
 
     slot: int | None  # None for a global variable
@@ -49,23 +49,23 @@ class CounterReader:
         self._variables: dict[int, list[str]] = {}  # by code object
         self._attributes: dict[int, list[str]] = {}  # those that may be counts, by an object's key table
 
-    def values_in(self, frame: RunningFrame) -> Iterator[tuple[Counter, int]]:
+    def values_in(self, frame: RunningFrame) -> Iterator[tuple[CounterPlace, int]]:
         """Every candidate with its present value."""
         objects, names = self._objects, self._variable_names(frame.code)
         for slot, address in enumerate(self._slots(frame.address, frame.code)):
             with suppress(TornError):  # Slots above the top of the stack hold stale pointers.
                 if address and slot < len(names):
-                    yield from self._values_of(Counter(slot, names[slot]), address)
+                    yield from self._values_of(CounterPlace(slot, names[slot]), address)
                 elif address and (position := self._position(address)) is not None:
-                    yield Counter(slot), position
+                    yield CounterPlace(slot), position
         if frame.frame.name == frame.frame.module:  # It is a module's top level.
             namespace = self._globals(frame.address)
             for name in objects.names_in(namespace)[-_MAX_VARIABLES:]:
                 with suppress(TornError):
                     if name and not name.startswith("__") and (address := objects.look_up(namespace, name)):
-                        yield from self._values_of(Counter(None, name), address)
+                        yield from self._values_of(CounterPlace(None, name), address)
 
-    def read(self, frame: RunningFrame, counter: Counter, last: int | None = None) -> int | None:
+    def read(self, frame: RunningFrame, counter: CounterPlace, last: int | None = None) -> int | None:
         """None if it is gone. `last` is the reading before."""
         with suppress(TornError):
             value = self._read_once(frame, counter)
@@ -78,7 +78,7 @@ class CounterReader:
                     return value
         return None
 
-    def is_data_loader(self, frame: RunningFrame, counter: Counter) -> bool:
+    def is_data_loader(self, frame: RunningFrame, counter: CounterPlace) -> bool:
         """Whether the loop runs over a DataLoader of PyTorch, as it is or inside `enumerate`."""
         objects = self._objects
         with suppress(TornError):
@@ -95,7 +95,7 @@ class CounterReader:
         names = objects.tuple_items(objects.pointer(frame.code + self._layout.code_names))
         return any(_SLEEP_NAME.fullmatch(objects.name(name)) for name in names)
 
-    def _read_once(self, frame: RunningFrame, counter: Counter) -> int | None:
+    def _read_once(self, frame: RunningFrame, counter: CounterPlace) -> int | None:
         objects = self._objects
         objects.refresh()
         if objects.pointer(frame.address + self._layout.frame_code) & ~TAG_BITS != frame.code:
@@ -111,7 +111,7 @@ class CounterReader:
             return self._attribute(address, counter.attribute)
         return objects.natural_number(address)
 
-    def _values_of(self, variable: Counter, address: int) -> Iterator[tuple[Counter, int]]:
+    def _values_of(self, variable: CounterPlace, address: int) -> Iterator[tuple[CounterPlace, int]]:
         address = self._out_of_cell(address)
         if (number := self._objects.natural_number(address)) is not None:
             if not _WAIT_NAME.search(variable.name):

@@ -15,12 +15,12 @@ from hpctune.sampling.sampler import Frame
 # The last two first appeared in 3.9 and 3.10, which have no Py_Version.
 _SYMBOLS = ("_PyRuntime", "PyCode_Type", "PyEval_EvalCode", "Py_Version", "PyCMethod_New", "Py_NewRef")
 _DEFINING_SYMBOLS = ("PyCode_Type", "PyEval_EvalCode")
-_LEAST_CODE_BYTES = 1 << 19  # CPython has three times as much
-_TYPE_HEAD_BYTES = 48  # a type object's name is among these, in free-threaded builds too
+_LEAST_CODE_BYTES = 1 << 19  # CPython has three times as much.
+_TYPE_HEAD_BYTES = 48  # A type object's name is among these, in free-threaded builds too.
 
 MAX_FRAMES = 1024
 MAX_THREADS = 4096
-_PTHREAD_BYTES = 1024  # glibc keeps a thread's kernel id within this much of its pthread_t
+_PTHREAD_BYTES = 1024  # glibc keeps a thread's kernel id within this much of its pthread_t.
 _FIRST_DUMMY_OWNER = 3  # from 3.12 on, such a frame stands for a native call of the evaluation loop
 _GENERATOR_FLAGS = 0x20 | 0x80 | 0x200  # generator, coroutine, asynchronous generator
 _REUSES_OF_NAMES = 10
@@ -176,7 +176,7 @@ class Interpreter:
             if len(frames) >= MAX_FRAMES:
                 raise TornError("the frames do not end")
             frame = self.objects.read(address, self._frame_bytes)
-            if layout.minor < 11 and not word(frame, 0):  # its count of references
+            if layout.minor < 11 and not word(frame, 0):  # Nothing refers to the frame any longer.
                 raise TornError("a function has returned")
             flag = 1 if layout.frame_entry_flag is None else frame[layout.frame_entry_flag]
             is_dummy = layout.minor >= 12 and flag >= _FIRST_DUMMY_OWNER

@@ -21,7 +21,8 @@ class MergedStack(NamedTuple):
 
 
 def interpreter_module(frames: tuple[Frame, ...]) -> str | None:
-    for frame in reversed(frames):  # from inside, since a program called python may only start libpython
+    # The search goes outwards, since a program called python may only start libpython.
+    for frame in reversed(frames):
         if frame.name in _RUNS_PYTHON or _is_only_interpreter(frame.module):
             return frame.module
     return None
@@ -54,12 +55,12 @@ def _foreign_runs(native: tuple[Frame, ...]) -> list[list[CallSite]]:
         if not (
             _is_only_interpreter(frame.module) or (frame.module == module and _API_NAME.match(frame.name))
         ):
-            if in_interpreter and len(runs) == 1:  # called by the interpreter with no Python code running
+            if in_interpreter and len(runs) == 1:  # The interpreter called it while no Python code ran.
                 runs.append([])
             runs[-1].append(CallSite(frame, frame.return_address))
         elif frame.name == _EVALUATION_LOOP:
             runs.append([])
-        else:  # a program's _start comes before libc's frames
+        else:  # A program's _start comes before libc's frames.
             in_interpreter = in_interpreter or frame is not native[0]
     # libc alone is start-up code, or the interpreter's own malloc and memcpy.
     return [[] if all(_is_c_library(call.frame.module) for call in run) else run for run in runs]

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from hpctune.sampling.progress.follower import Counted
 from hpctune.sampling.progress.loop_choice import SampleFacts
 from hpctune.sampling.progress.loops import LoopProgress, PythonThread
+from hpctune.sampling.progress.thread import Counted
 from tests.support.annotated import interpreter_of
 
 # The work is a wait for another thread, as with JAX, so that the programs leave the CPUs to each other.

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from hpctune.sampling.progress import follower, log_file, printed
-from hpctune.sampling.progress.follower import Counted, Moved
+from hpctune.sampling.progress import log_file, printed, thread
 from hpctune.sampling.progress.printed import PrintedProgress
+from hpctune.sampling.progress.thread import Counted, Moved
 from hpctune.sampling.sampler import SamplingNotice
 
 START_S = 100.0
@@ -39,8 +39,9 @@ class Job:
 @pytest.fixture
 def follow(tmp_path, monkeypatch, request):
     def follow(writes, pattern=r"step (\d+)"):
+        (tmp_path / "out").write_text("")
         job = Job(tmp_path / "out", writes)
-        for module in follower, log_file, printed:
+        for module in thread, log_file, printed:
             monkeypatch.setattr(module, "time", job)
         wake_fd = os.eventfd(0)
         progress = PrintedProgress(pattern, str(tmp_path / "out"), 0, 0, wake_fd, 1.0)
@@ -129,3 +130,9 @@ def test_a_flood_whose_lines_must_all_be_counted_is_given_up(follow):
     _, events = follow([(time_s, "x" * 1_100_000 + "\n" + text) for time_s, text in steps(6, 1.0)], "step")
     (notice,) = events
     assert isinstance(notice, SamplingNotice) and "prints too much" in notice.line
+
+
+def test_ranks_that_print_together_are_no_burst(follow):
+    progress, events = follow([write for write in steps(30, 1.5) for _ in range(4)])
+    assert not progress.is_delayed and sum(isinstance(event, Counted) for event in events) > 24
+    assert follow(list(buffered(steps(2000, STEP_S), 2048)))[0].is_delayed

@@ -7,7 +7,7 @@ import pytest
 
 from hpctune.sampling.progress.cycles import Cycles
 from hpctune.sampling.progress.step_total import StepTotal
-from hpctune.sampling.progress.timing import Reading, StepTimer
+from hpctune.sampling.progress.timing import CountReading, StepTimer
 
 WINDOW_S = 0.125
 
@@ -18,7 +18,7 @@ def follow(steps_s, jump=1, is_known=True, delay_s=lambda: 0.0001):
     timer, now_s, stretches, readings = StepTimer(WINDOW_S, steps_s[0] if is_known else 0), 100.0, [], 0
     while now_s < times_s[-1]:
         total = jump * bisect.bisect(times_s, now_s)
-        stretches += filter(None, [timer.add(Reading(total, now_s, now_s + 1e-5))])
+        stretches += filter(None, [timer.add(CountReading(total, now_s, now_s + 1e-5))])
         now_s, readings = now_s + timer.wait_s(now_s) + delay_s(), readings + 1
     return stretches, times_s, readings / (now_s - 100)
 
@@ -70,7 +70,7 @@ def test_a_loop_that_runs_ahead_of_its_device_is_cut_into_whole_cycles(cycle, qu
         value = bisect.bisect(times_s, now_s)
         if cycles.add(value, now_s):
             timer, paces_s = StepTimer(WINDOW_S, cycles.steps * step_s), []
-        if stretch := timer.add(Reading(cycles.whole(value), now_s, now_s + 1e-5)):
+        if stretch := timer.add(CountReading(cycles.whole(value), now_s, now_s + 1e-5)):
             paces_s.append((stretch.end_s - stretch.start_s) / stretch.work)
         now_s += timer.wait_s(now_s) + 0.0001
     assert len(paces_s) > 30 and paces_s == pytest.approx([step_s] * len(paces_s), rel=0.02)

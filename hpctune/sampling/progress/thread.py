@@ -29,15 +29,15 @@ class Counted(NamedTuple):
     stretch: Stretch
 
 
-FollowerEvent = Moved | Counted | SamplingNotice
+ProgressEvent = Moved | Counted | SamplingNotice
 
 
-class Follower(threading.Thread):
+class ProgressThread(threading.Thread):
     def __init__(self, wake_fd: int, window_scale: float) -> None:
         """Adds to the eventfd `wake_fd` when it has news that cannot wait for the next beat."""
         super().__init__(daemon=True)
         self._stopped = threading.Event()
-        self._events: deque[FollowerEvent] = deque()
+        self._events: deque[ProgressEvent] = deque()
         self._wake_fd, self._window_scale = wake_fd, window_scale
         self._region: CallPath | None = None
         self._started_s = time.monotonic()
@@ -45,7 +45,7 @@ class Follower(threading.Thread):
     def stop(self) -> None:
         self._stopped.set()
 
-    def take_events(self) -> list[FollowerEvent]:
+    def take_events(self) -> list[ProgressEvent]:
         return [self._events.popleft() for _ in range(len(self._events))]
 
     def run(self) -> None:
@@ -77,6 +77,6 @@ class Follower(threading.Thread):
     def _notify(self, line: str) -> None:
         self._tell_at_once(SamplingNotice(time.monotonic(), "progress", line))
 
-    def _tell_at_once(self, *events: FollowerEvent) -> None:
+    def _tell_at_once(self, *events: ProgressEvent) -> None:
         self._events.extend(events)
         os.eventfd_write(self._wake_fd, 1)
