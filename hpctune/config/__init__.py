@@ -60,29 +60,29 @@ def partition_of(environ: Mapping[str, str]) -> str:
     return environ.get("SLURM_JOB_PARTITION", "").partition(",")[0]
 
 
-class Table(NamedTuple):
+class OptionTable(NamedTuple):
     """A table such as `[run]`, with keys as `option_name` spells them."""
 
     values: dict[str, Any]
     partitions: dict[str, dict[str, Any]]  # by Slurm's name for each, which is kept as it is
 
 
-def read_table(path: Path, name: str) -> Table:
+def read_table(path: Path, name: str) -> OptionTable:
     return _table(path, _keys(read_file(path), str(path)), name)
 
 
-def _table(path: Path, contents: dict[str, Any], name: str) -> Table:
+def _table(path: Path, contents: dict[str, Any], name: str) -> OptionTable:
     if isinstance(contents.get("partition"), dict):
         raise HpctuneError(
             f"{path} has a [partition] table: call it [site.partition.NAME] or [run.partition.NAME]."
         )
     values = _keys(contents.get(name, {}), f"[{name}] in {path}")
     if name not in ("site", "run"):
-        return Table(values, {})
+        return OptionTable(values, {})
     partitions = values.pop("partition", {})
     if not isinstance(partitions, dict) or not all(isinstance(each, dict) for each in partitions.values()):
         raise HpctuneError(f"[{name}.partition] in {path} lacks a name: write [{name}.partition.NAME].")
-    return Table(
+    return OptionTable(
         values,
         {key: _keys(table, f"[{name}.partition.{key}] in {path}") for key, table in partitions.items()},
     )
