@@ -12,6 +12,7 @@ class EnergyHistory:
     def __init__(self, start_s: float, lag_s: float) -> None:
         self.lag_s = lag_s
         self.total_j = self.unmetered_s = 0.0
+        self.offset_w = 0.0  # the power that the meters do not cover
         self.has_read = False
         self._times_s, self._totals_j = [start_s], [0.0]
         self._good_s = self._gap_end_s = start_s

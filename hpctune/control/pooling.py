@@ -15,7 +15,7 @@ MAX_ROUND_TRIP_S = 0.03  # The offset may be wrong by half of this.
 
 class Pool:
     def __init__(self, number: int) -> None:
-        self._number = number
+        self.number = number
         self._numbers = [number]
         self._parent_place = 0
         self._parent_heard_s: float | None = None
@@ -28,9 +28,9 @@ class Pool:
         self.plan_offset_s = 0.0  # Added to the plan's times, this gives this node's.
 
     def place(self, numbers: list[int], own: int | None = None) -> None:
-        self._number = self._number if own is None else own
-        self._numbers = sorted({*numbers, self._number})
-        self._parent_place = parent_of(self._numbers.index(self._number))
+        self.number = self.number if own is None else own
+        self._numbers = sorted({*numbers, self.number})
+        self._parent_place = parent_of(self._numbers.index(self.number))
 
     @property
     def node_count(self) -> int:
@@ -52,11 +52,11 @@ class Pool:
     def receive(self, message: Message, now_s: float) -> None:
         node, body = message.node, message.body
         self._transits_s[node].append(message.received_s - message.sent_s)
-        if isinstance(body, Up) and node > self._number:
+        if isinstance(body, Up) and node > self.number:
             unsent = self._children[node][1].observations if node in self._children else []
             body.report.observations = unsent + body.report.observations
             self._children[node] = now_s, body.report
-        elif isinstance(body, Down) and node < self._number:
+        elif isinstance(body, Down) and node < self.number:
             self._parent_place, self._parent_heard_s = bisect_left(self._numbers, node), now_s
             self._take_plan(body, min(self._transits_s[node]))
 
@@ -86,12 +86,12 @@ class Pool:
         ]
 
     def pass_up(self, report: Report, now_s: float) -> list[Message]:
-        if self._number == self._numbers[0]:  # The others are not found yet.
+        if self.number == self._numbers[0]:  # The others are not found yet.
             return []
         if self._parent_heard_s is None:
             self._parent_heard_s = now_s
         elif now_s - self._parent_heard_s > self._life_s(PATIENCE_BEATS):
             # Past the root, the search starts again: the first parent may merely have started late.
-            self._parent_place = parent_of(self._parent_place or self._numbers.index(self._number))
+            self._parent_place = parent_of(self._parent_place or self._numbers.index(self.number))
             self._parent_heard_s = now_s
         return [Message(self._numbers[self._parent_place], Up(report))]

@@ -1,9 +1,11 @@
 """What the control core knows of each rank."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hpctune.model.events import RankLeft, RankSeen
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
 
 
@@ -52,3 +54,34 @@ class RankState:
 
     def worst_loss_s(self, start_s: float, end_s: float) -> float:
         return sum(switch.worst_loss * seconds for switch, seconds in self.spans(start_s, end_s))
+
+
+class Ranks(dict[int, RankState]):
+    """The node's ranks, by their numbers."""
+
+    def __init__(self) -> None:
+        self.observed: list[RankState] = []
+        self._cpus: dict[int | None, frozenset[int]] = {}
+
+    def change(self, event: RankSeen | RankLeft, now_s: float) -> None:
+        if isinstance(event, RankLeft):
+            self.pop(event.rank, None)
+        elif rank := self.get(event.rank):
+            rank.cpus, rank.leader = event.cpus, event.leader
+        else:
+            self[event.rank] = RankState(event.rank, event.cpus, event.leader, now_s)
+        self.observed, self._cpus = [rank for rank in self.values() if rank.is_observed], {}
+        followers = Counter(rank.leader for rank in self.values())
+        for rank in self.observed:
+            rank.share = followers[rank.number] / len(self)
+
+    def leader_of(self, number: int) -> RankState | None:
+        rank = self.get(number)
+        return self.get(rank.leader) if rank and rank.leader is not None else None
+
+    def groups(self) -> Iterable[tuple[int | None, frozenset[int]]]:
+        """Each leader, with its own CPUs and those of its followers."""
+        if not self._cpus:
+            for rank in self.values():
+                self._cpus[rank.leader] = self._cpus.get(rank.leader, frozenset()) | rank.cpus
+        return self._cpus.items()

@@ -36,6 +36,7 @@ class Ladder(Struct, frozen=True, array_like=True):
 
     regions: list[CallPath]
     rungs: list[Rung]
+    made_s: float = 0.0
 
 
 class Needs(Struct, frozen=True, array_like=True):

@@ -96,7 +96,6 @@ class Plan(Struct, frozen=True, array_like=True):
     written_s: float
     grid_checksum: int
     rounds: list[Round]  # the latest two
-    ladder: Ladder | None = None  # under a power cap
 
 
 class PowerSpan(NamedTuple):
@@ -166,12 +165,14 @@ class Down(Struct, frozen=True, array_like=True, tag=True):
     overhead_s: float = 0.0  # of the whole job
     plan_offset_s: float = 0.0  # Added to the plan's times, this gives the sender's.
     upward_s: float = 0.0  # the least time by which the addressee's messages have seemed to arrive later
-    periods: list[Period] = []  # under a power cap
+    periods: list[Period] = []  # These two are for a power cap.
+    ladder: Ladder | None = None
 
 
 class Up(Struct, frozen=True, array_like=True, tag=True):
     report: Report
-    bid: Bid | None = None  # under a power cap
+    bid: Bid | None = None  # These two are for a power cap.
+    ladder_s: float | None = None  # when the sender's ladder was made
 
 
 class Message(NamedTuple):

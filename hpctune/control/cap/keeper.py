@@ -9,7 +9,7 @@ from hpctune.control.cap.sharing import Sharing
 from hpctune.control.energy import EnergyHistory
 from hpctune.model.cap import TOLERANCE, Ladder, Needs, Period, governed_label, is_governed
 from hpctune.model.events import Waited
-from hpctune.model.plan import Plan, Round
+from hpctune.model.plan import Round
 from hpctune.model.settings import CallPath, Grid, Setting
 
 # Between two rungs, a node alternates with this period. It divides a window, so windows see no ripple.
@@ -38,12 +38,11 @@ class CapKeeper:
         self.ladder = self._general = general_ladder(grid)
         self.rung = self.ladder.rungs[0]
         self.learned: Ladder | None = None
-        self.job_needs = Needs()
         self.next_tick_s = now_s + self.governor.tick_s
         self._grid, self._energy, self._label = grid, energy, governed_label(grid)
         self._rounds: list[Round] = []  # in the first node's time
-        self._plan_offset_s = self._offset_w = 0.0
-        self._beat_s = self._reachable_s = now_s
+        self._plan_offset_s = 0.0
+        self.beat_s = self._reachable_s = now_s
         self._known_code_s = -math.inf
         self._work: dict[int, float] = {}  # by rank
         self._slack_discount = 1.0
@@ -59,25 +58,23 @@ class CapKeeper:
     def share_w(self, now_s: float) -> float:
         return self.watts + self.sharing.borrowed_w(now_s)
 
-    def follow(self, plan: Plan | None, offset_s: float, beat_s: float) -> None:
-        """Called at each beat. A node that has lost the plan keeps its ladder."""
-        self._beat_s, self._plan_offset_s = beat_s, offset_s
-        self._rounds = plan.rounds if plan else []
-        base = self._rounds[-1].regions[0].base if self._rounds and self._rounds[-1].regions else self._label
+    def follow(self, rounds: list[Round], ladder: Ladder | None, offset_s: float) -> None:
+        """Called at each beat. With no ladder, the last one stays."""
+        self._rounds, self._plan_offset_s = rounds, offset_s
+        base = rounds[-1].regions[0].base if rounds and rounds[-1].regions else self._label
         if is_governed(base) and base != self._label:
             self._label, self._typical_ticks = base, 0
-        if plan and plan.ladder and plan.ladder != self.learned:
-            self.learned = plan.ladder
-            self._general = general_ladder(self._grid, plan.ladder.rungs[0].power)
+        if ladder and ladder is not self.learned:
+            self.learned, self._general = ladder, general_ladder(self._grid, ladder.rungs[0].power)
 
-    def tick(self, now_s: float, offset_w: float) -> float | None:
+    def tick(self, now_s: float) -> float | None:
         """It does nothing unless a tick is due. If the lowest clocks pass the cap, it gives their watts."""
         if now_s < self.next_tick_s - EARLY_S:
             return None
         governor, tick_s = self.governor, self.governor.tick_s
         # Ticks fall on the beats and between them, so all nodes wake at the same instants.
-        due_s = self._beat_s + tick_s * math.floor((now_s + EARLY_S - self._beat_s) / tick_s + 1e-6)
-        self.next_tick_s, self._offset_w = due_s + tick_s, offset_w
+        due_s = self.beat_s + tick_s * math.floor((now_s + EARLY_S - self.beat_s) / tick_s + 1e-6)
+        self.next_tick_s, offset_w = due_s + tick_s, self._energy.offset_w
         is_known = now_s - self._known_code_s < UNKNOWN_CODE_S
         self.ladder = self.learned if self.learned and is_known else self._general
         governor.tick(now_s, self.share_w(now_s), offset_w, self.ladder.rungs[-1].power, self._fixed(now_s))
@@ -103,7 +100,7 @@ class CapKeeper:
             self._reachable_s = now_s
         if now_s - self._reachable_s < UNREACHABLE_S + 2 * self._energy.lag_s:
             return None
-        watts = (self._energy.watts(now_s - UNREACHABLE_S / 2, now_s) or 0.0) + self._offset_w
+        watts = (self._energy.watts(now_s - UNREACHABLE_S / 2, now_s) or 0.0) + self._energy.offset_w
         return watts if watts > (1 + TOLERANCE) * max(self.watts, self.share_w(now_s)) else None
 
     def clocks(self, region: CallPath | None, asked: Setting, now_s: float, *, is_metered: bool) -> Clocks:
@@ -153,7 +150,7 @@ class CapKeeper:
         if not self.governor.demand_w:
             return Needs()
         return Needs(
-            self.watts - self._offset_w,
+            self.watts - self._energy.offset_w,
             self.governor.demand_w * self._slack_discount,
             self.governor.affordable_power,
             max(self._work.values(), default=0.0),
@@ -170,4 +167,4 @@ class CapKeeper:
             load = min(1.0, max(self._work.values()) / period.busiest_work + SLACK_MARGIN)
             power = power_with_slack(self.ladder, power, 1 / load) if load < 1 else power
         self._slack_discount = power / period.power
-        return self.governor.demand_w * power + self._offset_w - self.watts
+        return self.governor.demand_w * power + self._energy.offset_w - self.watts

@@ -41,6 +41,7 @@ class CapPlanner(Planner):
         self._capped = CappedTuner(tuner)
         super().__init__(self._capped, account, grid)
         self.ladder: Ladder | None = None
+        self.affordable_power = math.inf  # on every node of the job
         self._keeper, self._label = keeper, governed_label(grid)
         self._scale = 1.0  # It turns believed watts into the ladder's powers.
         self._previous: Literal["holding", "learning", "check"] = "learning"
@@ -59,9 +60,9 @@ class CapPlanner(Planner):
 
     def next_round(self, state: JobState, slot_s: float, running: set[CallPath], is_check: bool) -> Round:
         capped, outlook = self._capped, self._cap_outlook(state, slot_s, running)
-        self._update_ladder(outlook)
+        self._update_ladder(outlook, state.now_s)
         ladder = self.ladder or self._keeper.ladder
-        power = min(ladder.rungs[0].power, self._keeper.job_needs.affordable_power)
+        power = min(ladder.rungs[0].power, self.affordable_power)
         is_binding, cost_s = power < ladder.rungs[0].power, _reference_cost_s(ladder, power, slot_s)
         self._needs_check |= is_check or capped.doubts_phase or (is_binding and not capped.knows(running))
         has_left_phase = capped.has_left_phase
@@ -127,14 +128,14 @@ class CapPlanner(Planner):
             are_coupled=state.side_by_side,
         )
 
-    def _update_ladder(self, outlook: Outlook) -> None:
+    def _update_ladder(self, outlook: Outlook, now_s: float) -> None:
         """The present clocks keep their power on the new ladder, so that the measured demands still hold."""
         ladder, keeper = self._capped.ladder(outlook), self._keeper
         if ladder:
             present = {path: setting_on(keeper.ladder, keeper.rung, path) for path in ladder.regions}
             self._scale = keeper.rung.power / self._capped.watts(present, outlook.offset_w)
             rungs = [replace(rung, power=rung.power * self._scale) for rung in ladder.rungs]
-            self.ladder = replace(ladder, rungs=rungs)
+            self.ladder = replace(ladder, rungs=rungs, made_s=now_s)
 
     def _base_at(self, ladder: Ladder, power: float) -> Settings:
         return {path: setting_on(ladder, rung_for(ladder, power), path) for path in self._account.regions}
