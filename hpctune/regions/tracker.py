@@ -55,7 +55,7 @@ class RegionTracker:
         self._next_entry_is_unprobed = False  # a region has just returned, and some entry had no probe
         self._reviewed_s = self._moved_s = 0.0
         self._events: list[RegionChange | WorkWindow] = []
-        self._recent: deque[CallNode | None] = deque(maxlen=MEASURED_SAMPLES)  # the latest samples' regions
+        self._recent: deque[CallStack] = deque(maxlen=MEASURED_SAMPLES)
         self.is_paused = False
 
     @property
@@ -78,7 +78,10 @@ class RegionTracker:
         measured = {
             call for call in self.regions if self._known[call].measure and not is_library.get(call.name)
         }
-        return sum(call in measured for call in self._recent) > MEASURED_SHARE * len(self._recent)
+        if not measured:
+            return False
+        inside = sum(self._region_of(stack) in measured for stack in self._recent)
+        return inside > MEASURED_SHARE * len(self._recent)
 
     @property
     def reads_instructions(self) -> bool:
@@ -112,7 +115,7 @@ class RegionTracker:
         self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=self._is_sparse(sample))
         self._tree.add_time(stack, sample.weight_s)
         seen, active = self._region_of(stack), self._active
-        self._recent.append(seen)
+        self._recent.append(stack)
         self._demand.sample(stack, sample.time_s, seen is not None)
         if seen:
             self._known[seen].add_sample(stack, sample.weight_s)

@@ -55,3 +55,15 @@ def test_a_runtime_folds_into_one_wait(name, module, kind):
     stack = simplify((Frame("main", "app"), Frame(name, module), Frame("clock_gettime", "libc.so.6")), True)
     assert stack.gpu == kind
     assert [frame.name for frame in stack.frames] == ["main", *[name] * (kind in ("sync", "launch")), WAIT]
+
+
+@pytest.mark.long
+@pytest.mark.needs("gcc")
+def test_a_python_loop_is_counted_where_no_probe_could_and_its_polls_are_not(tmp_path):
+    line = sys.executable, SOURCES / "spin.py", build_program(tmp_path)[1], STEPS
+    run(*wrap(tmp_path / "r", "--policy", "monitor"), *line, check=True)
+    (record,) = records(tmp_path / "r")
+    (region,) = [region for region in record.regions if region.windows]
+    assert (region.path, region.work_unit) == (("spin.py",), "step of the loop in spin.py")
+    assert STEPS / 2 < region.work <= STEPS
+    assert record.work_totals[region.work_unit] == pytest.approx(STEPS, abs=5)

@@ -294,3 +294,25 @@ def test_a_region_whose_function_is_hot_elsewhere_is_left_to_the_samples():
     assert ("big", "shared") in script.regions
     assert seconds_per_work(script.windows["shared"]) == pytest.approx(0.4, rel=0.06)
     assert script.hits < 400  # of 17,000 calls
+
+
+def test_python_functions_with_even_visits_count_as_measured_until_a_count_of_the_job_takes_over():
+    script = Script()
+    tracker = script.rank.tracker
+
+    def steps(count):
+        for _ in range(count):
+            script.run("py_forward", 0.3)
+            script.run("py_backward", 0.3)
+
+    steps(8)
+    assert tracker.is_measured
+    tracker.pause(script.now_s)
+    steps(1)
+    script.windows.clear()
+    script.forget_costs()
+    steps(8)
+    assert not script.windows and not tracker.probes() and script.samples < 8 * 0.6 * 9
+    tracker.resume(script.now_s)
+    steps(8)
+    assert set(script.windows) == {"py_forward", "py_backward"}

@@ -14,7 +14,7 @@ SPIN_STEP_S = 0.0005  # A faster loop may be a spin that waits for something els
 POLL_STEP_S = 0.01  # So may a faster one than this, where the samples show polling.
 # A slower step may hold several regions, each worth its own setting. The samples get time to find them.
 QUICK_STEP_S, GPU_STEP_S = 0.25, 1.5
-REGION_SEARCH_S = 6.0
+REGION_SEARCH_STEPS, SHORTEST_REGION_SEARCH_S, LONGEST_REGION_SEARCH_S = 8, 5.0, 20.0
 LONGEST_STEP_S = 30.0
 _CLOCK_RATES_HZ = (1 / 60, 1 / 30, 0.1, 0.2, 0.5, 1, 2, 4, 5, 10, 20, 50, 100, 200, 500, 1000, 2000)
 _CLOCK_LAG_S = 0.02
@@ -116,7 +116,8 @@ def is_plausible(candidate: Candidate, facts: SampleFacts) -> bool:
     if step_s > LONGEST_STEP_S or (facts.polls and step_s < POLL_STEP_S):
         return False
     may_hold_regions = facts.has_marks or step_s > (GPU_STEP_S if facts.uses_gpu else QUICK_STEP_S)
-    if may_hold_regions and (facts.is_measured or candidate.run_s < REGION_SEARCH_S):
+    search_s = min(max(REGION_SEARCH_STEPS * step_s, SHORTEST_REGION_SEARCH_S), LONGEST_REGION_SEARCH_S)
+    if may_hold_regions and (facts.is_measured or candidate.run_s < search_s):
         return False
     if step_s < SPIN_STEP_S:
         return is_iterator and facts.works_alone and candidate.run_s >= DOUBTFUL_RUN_S
