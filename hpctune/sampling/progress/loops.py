@@ -119,7 +119,7 @@ class LoopProgress(ProgressThread):
             if stretch := timer.add(CountReading(cycles.whole(value), began_s, now_s)):
                 if not self._publish(loop, followed, stretch):
                     break
-                timer.window_s = self._window_s(now_s)
+                self._end_window(timer, now_s)
             if now_s - stepped_s > max(_STOPPED_S, _STOPPED_STEPS * timer.period_s):
                 self._move(now_s, None)
                 break

@@ -83,7 +83,6 @@ class PrintedProgress(ProgressThread):
             cpu_s = time.thread_time()
             self._poll(file)
             now_s, spent_s = time.monotonic(), time.thread_time() - cpu_s
-            self._timer.window_s = self._window_s(now_s)
             wait_s = max(self._timer.wait_s(now_s), self._rest_s(now_s, spent_s))
         if self._failures < _MAX_FAILURES:
             self._poll(file)  # The job's last lines belong to its total.
@@ -124,6 +123,7 @@ class PrintedProgress(ProgressThread):
         if stretch := self._timer.add(CountReading(self.counter.reading, began_s, ended_s)):
             self._were_bursts.append(self.counter.lines > lines + 1)
             self._publish(stretch)
+            self._end_window(self._timer, ended_s)
         elif self._region and ended_s - self._matched_s > max(
             _SILENCE_S, _SILENT_PERIODS * self._timer.period_s
         ):

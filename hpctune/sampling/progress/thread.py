@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from hpctune.model.plan import beat_s
 from hpctune.model.settings import CallPath
-from hpctune.sampling.progress.timing import Stretch
+from hpctune.sampling.progress.timing import StepTimer, Stretch
 from hpctune.sampling.sampler import SamplingNotice
 
 WINDOWS_PER_BEAT = 4  # Windows grow with the beats, so that an old job is read less often.
+# They also grow, up to this length, to keep the readings within this share of a core.
+CPU_SHARE, LONGEST_WINDOW_S = 0.004, 0.5
 _SHORT_SLEEP_S = 0.02
 
 
@@ -41,6 +43,8 @@ class ProgressThread(threading.Thread):
         self._wake_fd, self._window_scale = wake_fd, window_scale
         self._region: CallPath | None = None
         self._started_s = time.monotonic()
+        self._cpu_s = 0.0
+        self._window_costs_s = deque([0.0] * 9, maxlen=9)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -67,7 +71,15 @@ class ProgressThread(threading.Thread):
         return not self._stopped.wait(seconds)
 
     def _window_s(self, now_s: float) -> float:
-        return self._window_scale * beat_s(now_s - self._started_s) / WINDOWS_PER_BEAT
+        """Readings cost several times as much on a busy CPU, where they also delay the job."""
+        usual_s = self._window_scale * beat_s(now_s - self._started_s) / WINDOWS_PER_BEAT
+        cost_s = sorted(self._window_costs_s)[len(self._window_costs_s) // 2]
+        return max(usual_s, min(cost_s / CPU_SHARE, LONGEST_WINDOW_S))
+
+    def _end_window(self, timer: StepTimer, now_s: float) -> None:
+        cpu_s = time.thread_time()
+        self._window_costs_s.append(cpu_s - self._cpu_s)
+        self._cpu_s, timer.window_s = cpu_s, self._window_s(now_s)
 
     def _move(self, time_s: float, region: CallPath | None) -> None:
         if region != self._region:
