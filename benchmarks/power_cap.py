@@ -3,7 +3,7 @@
 Usage: python benchmarks/power_cap.py programs|nodes|live [--runs 3] [--seconds S] [--nodes 1024]
 
 programs  One simulated node: steady programs, phases, slow meters, GPUs, and no measure of work.
-nodes     A simulated job in which every node runs the control core. 1,024 nodes take about ten minutes a run.
+nodes     A simulated job in which every node runs the control core. 1,024 nodes take minutes.
 live      Two real MPI ranks on the paced node, under hpctune's cap and then under the firmware's.
           It needs Open MPI and two idle cores.
 """
@@ -87,7 +87,7 @@ def simulated_programs(runs: int, seconds: float) -> None:
         "A new phase every 30 s": (changing, 215, {}),
         "The same, with no measure of work": (changing, 215, {"found_after_s": math.inf}),
         "The same, with a meter that is 2 s late": (changing, 215, {"meter_lag_s": 2}),
-        "Four GPUs": ([loop(gpu_surface(0.4))], 640, {"meter_tick_s": 0.1}),
+        "Two GPUs": ([loop(gpu_surface(0.4))], 640, {"meter_tick_s": 0.1}),
     }
     print_headings("Program", "Cap", "Slowdown", "Best clocks", "Spans over the cap", "Cost reported truly")
     for name, (regions, cap_w, fields) in cases.items():

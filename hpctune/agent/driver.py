@@ -29,7 +29,7 @@ from hpctune.store.learned_records import Case
 if TYPE_CHECKING:
     from hpctune.protocol.peers import Peers
 
-CHECK_S = 0.9  # so every other beat
+CHECK_S = 0.9  # The knobs are checked at every other beat.
 
 
 def _stopped(error: Exception) -> Notice:
@@ -50,30 +50,32 @@ class Driver:
             self.grid, knobs.groups if knobs else {}, start_s, meter_lag_s=power.meters.lag_s
         )
         self.peers: Peers | None = None
-        self._coming: Future[tuple[Policy, Peers | None]] | None = None
+        self._starting: Future[tuple[Policy, Peers | None]] | None = None
         self._make_policy: Callable[[Grid], Policy] = lambda grid: Policy()
         self.next_switch_s = math.inf
         self._knobs, self._power, self._notify = knobs, power, notify
-        self._waiting: Policy | None = None  # for the other nodes to be found
+        self._waiting: Policy | None = None  # A policy waits here until the other nodes are found.
         self._checked_s = self._obeyed_s = start_s
-        self._failed: tuple[Roots, float] | None = None  # where and when, while the node is still changed
+        self._failed_restore: tuple[Roots, float] | None = (
+            None  # where and when, while the node is still changed
+        )
         self._stuck_s = 0.0
         self._cap = cap
         self._rows: list[events.TimelineRow] = []
 
     @property
     def is_starting(self) -> bool:
-        return bool(self._coming or self._waiting)
+        return bool(self._starting or self._waiting)
 
     def start(self, make_policy: Callable[[Grid], Policy], find_peers: Callable[[], "Peers | None"]) -> None:
-        """Both are slow, and run in the background."""
+        """Making the policy and finding the other nodes are slow, so both run in the background."""
         self._make_policy, grid = make_policy, self.grid
 
         def make() -> tuple[Policy, "Peers | None"]:
-            peers = find_peers()  # first, so that the other nodes can look meanwhile
+            peers = find_peers()  # This comes first, so that the other nodes can look for this one meanwhile.
             return make_policy(grid), peers
 
-        self._coming = in_background(make)
+        self._starting = in_background(make)
 
     def tell(self, news: Iterable[events.Event], now_s: float, beat_s: float | None = None) -> None:
         """`beat_s` is when a beat was due, if one is. Plans count from there, to keep to the grid."""
@@ -122,20 +124,20 @@ class Driver:
             return None
 
     def stop(self, now_s: float, notice: Notice | None = None) -> None:
-        self._coming = self._waiting = None
-        self.restore()  # first, whatever state the core is in
+        self._starting = self._waiting = None
+        self.restore()  # This comes first, since the core may be in any state.
         self.core.handle(events.Stop(notice), now_s)
         self._carry_out(now_s)
 
     def restore(self) -> None:
         """What made a restore fail may pass, so a later call tries again."""
-        if self._failed:
-            (roots, failed_s), now_s = self._failed, time.monotonic()
+        if self._failed_restore:
+            (roots, failed_s), now_s = self._failed_restore, time.monotonic()
             self._stuck_s += now_s - failed_s
-            self._failed = (roots, now_s) if repair(roots) else None
+            self._failed_restore = (roots, now_s) if repair(roots) else None
         knobs, self._knobs = self._knobs, None
         if knobs and (failures := knobs.restore()):
-            self._failed = knobs.roots, time.monotonic()
+            self._failed_restore = knobs.roots, time.monotonic()
             for failure in failures:
                 self._notify(Notice("restore", f"{failure.rstrip('.')}. Run `hpctune restore` on that node."))
 
@@ -162,9 +164,9 @@ class Driver:
             self._notify(self._cap.not_held(has_meter=bool(self._power.meters.choice.total)))
 
     def _start_policy(self) -> None:
-        if self._coming and self._coming.done():
-            self._waiting, self.peers = self._coming.result()
-            self._coming = None
+        if self._starting and self._starting.done():
+            self._waiting, self.peers = self._starting.result()
+            self._starting = None
 
     def _from_peers(self, is_beat: bool) -> list[events.Event]:
         news: list[events.Event] = []
@@ -180,7 +182,8 @@ class Driver:
 
     def _check_knobs(self, now_s: float) -> None:
         if self._knobs and now_s - self._checked_s > CHECK_S:
-            self._stuck_s += (now_s - self._checked_s) * self._knobs.is_stuck
+            if self._knobs.is_stuck:
+                self._stuck_s += now_s - self._checked_s
             self._checked_s = now_s
             try:
                 self._knobs.check()
@@ -222,7 +225,8 @@ class Driver:
             self._carry_out(now_s)
 
     def _lose(self, error: AxisError, now_s: float) -> None:
-        unsure_s, peers = (now_s - self._obeyed_s) * error.was_overruled, self.peers
+        unsure_s = now_s - self._obeyed_s if error.was_overruled else 0.0
+        peers = self.peers
         if not self._knobs or len(self.grid.axes) == 1:
             self.core.handle(events.Stop(_stopped(error), unsure_s), now_s)
             return

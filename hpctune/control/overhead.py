@@ -5,7 +5,7 @@ import math
 from hpctune.model.events import Interrupted
 from hpctune.model.plan import Report, beat_s
 
-STEP_S = 0.01  # taken for how often a job's nodes wait for each other; shorter steps would lose more
+STEP_S = 0.01  # A job's nodes are assumed to wait for each other this often. Shorter steps would lose more.
 RECENT_S = 20.0
 # Nodes report their starts at different moments, so until then only their totals are compared.
 START_S = 15.0

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from hpctune.model.plan import BEAT_S, Down, Message, Report, Up, depth_of, parent_of
 
-PLAN_LIFE_BEATS = 6  # beyond its time on the way. A node with no newer plan goes back to its own setting
-PATIENCE_BEATS = 6  # with a silent parent, before the next node up is tried
+PLAN_LIFE_BEATS = 6  # A node whose next plan is this late goes back to its own setting.
+PATIENCE_BEATS = 6  # A node whose parent is silent for this long turns to the next node up.
 ROUND_TRIPS = 16  # The quickest of this many gives the offset between two clocks.
 MAX_ROUND_TRIP_S = 0.03  # The offset may be wrong by half of this.
 

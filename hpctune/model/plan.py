@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hpctune.model.cap import Bid, Ladder, Needs, Period
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting, WorstCase
 
-BEAT_S = 0.5  # between a node's decisions and messages. Beats fall on the same instants on all nodes
+BEAT_S = 0.5  # Nodes decide and send messages once a beat, all at the same instants.
 SLOT_S = 0.1  # Slots are multiples of this, so a meter that ticks is always read equally late.
 FAN_OUT = 16
 MAX_REPORTED_WINDOWS = 64
@@ -138,9 +138,10 @@ class Report(Struct, array_like=True):
     """The state of a node and those below it. Its size does not depend on how many they are."""
 
     following: int = 0  # how many of them apply the plan
-    overhead_s: float = 0.0  # on the node where it is highest
-    overhead_share: float = 0.0  # likewise, of the latest time
-    surely_lost_s: float = 0.0  # likewise
+    # Each of these three is that of the node where it is highest.
+    overhead_s: float = 0.0
+    overhead_share: float = 0.0  # of the latest time
+    surely_lost_s: float = 0.0
     lowest_scale: float = 1.0  # of a waiting rank's core clock, against the one in the plan
     busiest: list[tuple[CallPath, float]] = []  # by region, the largest share of its time that a rank works
     observations: list[Observation] = []  # new ones, of regions that the first node lacks

@@ -29,6 +29,6 @@ class Tap:
     def tell(self, pid: int, tid: int, path: CallPath) -> None:
         running = Running(self._rank, pid, tid, path[-MAX_DEPTH:])
         if running != self._told:
-            with contextlib.suppress(OSError):  # the node is not up yet
+            with contextlib.suppress(OSError):  # The virtual node may not be up yet.
                 self._socket.sendto(msgspec.json.encode(running), self._address)
                 self._told = running

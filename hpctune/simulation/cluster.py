@@ -55,7 +55,8 @@ class ModelledNode:
             return self.grid.top
         if cpu not in self._settings:
             held = {
-                axis.name: self._mhz.get((axis.name, cpu * (axis.scope == "cpu"))) for axis in self.grid.axes
+                axis.name: self._mhz.get((axis.name, cpu if axis.scope == "cpu" else 0))
+                for axis in self.grid.axes
             }
             self._settings[cpu] = Setting(held)
         return self._settings[cpu]

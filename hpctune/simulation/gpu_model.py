@@ -5,7 +5,7 @@ from hpctune.simulation import node_model
 
 GPU_MHZ = tuple(range(800, 1601, 100))
 GPU_COUNT = 2
-CAPPED_MHZ = 1520  # its power cap holds it here, so the top two steps are nearly alike
+CAPPED_MHZ = 1520  # Its power limit holds it here, so the top two steps are nearly alike.
 SWITCH_S, COUNTER_TICK_S = 0.2, 0.1
 IDLE_W, BUSY_W = 60.0, 240.0
 WARMING, WARMING_S = 0.04, 20.0  # the share of the power that comes with heat, and how slowly
@@ -26,10 +26,12 @@ def slowdown(setting: Setting, memory_share: float) -> float:
 
 
 def gpu_w(setting: Setting, is_busy: bool) -> float:
-    """Of one, once warm. The voltage stops falling at two thirds of the clock."""
+    """The power of one GPU, once it is warm. The voltage stops falling at two thirds of the clock."""
+    if not is_busy:
+        return IDLE_W
     clock = _clock(setting)
-    return IDLE_W + BUSY_W * is_busy * (0.3 + 0.7 * clock * max(clock, 0.67) ** 2)
+    return IDLE_W + BUSY_W * (0.3 + 0.7 * clock * max(clock, 0.67) ** 2)
 
 
 def host_power(setting: Setting, is_busy: bool) -> node_model.Power:
-    return node_model.power(setting, 0.0, HOST_BUSY_SHARE * is_busy)
+    return node_model.power(setting, 0.0, HOST_BUSY_SHARE if is_busy else 0.0)

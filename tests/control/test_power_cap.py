@@ -14,7 +14,7 @@ from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import least_slowdown_percent, least_time_s
 from hpctune.simulation.scenario import Episodes, Fault, ModelledRegion
-from hpctune.simulation.surfaces import dense_surface, gpu_surface
+from hpctune.simulation.surfaces import Surface, dense_surface, gpu_surface
 from tests.support.tuning import chosen, coarse, favourite, region, run, troubled_job
 
 
@@ -178,3 +178,12 @@ def test_time_over_the_cap_is_that_of_the_ten_second_means():
         compliance.add(1, watts, 100)
     record = compliance.record()
     assert (record.watts, record.capped_s, record.energy_j, record.over_s) == (100, 60, 6065, 10)
+
+
+def test_a_burst_that_the_lowest_clocks_cannot_hold_is_no_alarm_while_the_mean_holds():
+    light = Surface(
+        {setting: (time, watts / 2) for setting, (time, watts) in dense_surface(0).points.items()}
+    )
+    bursts = ModelledRegion("loop", (light,), window_s=0.25, episodes=Episodes(dense_surface(0), 20, 0.1))
+    result = capped(145, bursts, turns=100)
+    assert result.power.share_over(145) == 0 and result.notices == []

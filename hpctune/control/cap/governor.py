@@ -58,6 +58,10 @@ class Governor:
         self._expected.add(now_s, self._expected.total_j + self._applied_power * passed_s)
         self._applied_power = power or self._applied_power
 
+    @property
+    def window_excess_j(self) -> float:
+        return sum(excess_j for _, excess_j in self._excesses)
+
     def allows(self, power: float, seconds: float) -> bool:
         """Whether every window can still be kept after that long at this power."""
         excess_w = power * self._latest_demand_w - self._room_w

@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from hpctune.control.cap.governor import FixedSpan, Governor
-from hpctune.control.cap.ladder import general_ladder, power_with_slack, rung_for, setting_on
+from hpctune.control.cap.ladder import general_ladder, rung_for, setting_on
 from hpctune.control.cap.sharing import Sharing
+from hpctune.control.cap.workload import Workload
 from hpctune.control.energy import EnergyHistory
 from hpctune.model.cap import TOLERANCE, Ladder, Needs, Period, governed_label, is_governed
 from hpctune.model.events import Waited
@@ -18,11 +19,8 @@ ALTERNATION_S = 2.5
 EARLY_S = 0.03  # A tick that is this near is made now, which spares a wake-up.
 EARLY_SLOT_S = 0.003
 UNKNOWN_CODE_S = 3.0  # After this long outside the ladder's regions, the general ladder takes over.
-UNREACHABLE_S = 2.0
-TYPICAL_S = 60.0
-WORK_MEMORY_S = 10.0
-SLACK_MARGIN = 0.1  # of the busiest rank's work, which is not lent, since waiting is known from samples
-MIN_WORK = 0.4  # Where even the busiest rank works less, the ranks wait for something other than each other.
+UNREACHABLE_S = 2.0  # After this long over the cap at the lowest clocks, the user is told.
+TYPICAL_S = 60.0  # The slots beside a reference run at the mean power of this much time.
 
 
 class Clocks(NamedTuple):
@@ -44,9 +42,8 @@ class CapKeeper:
         self._plan_offset_s = 0.0
         self.beat_s = self._reachable_s = now_s
         self._known_code_s = -math.inf
-        self._work: dict[int, float] = {}  # by rank
-        self._slack_discount = 1.0
-        self._phase = 0.0  # of the alternation between two rungs
+        self._workload = Workload()
+        self._alternation = 0.0  # It goes from 0 to 1 in each period.
         self._typical_power, self._typical_ticks = 1.0, 0
 
     def narrow(self, grid: Grid) -> None:
@@ -77,15 +74,17 @@ class CapKeeper:
         self.next_tick_s, offset_w = due_s + tick_s, self._energy.offset_w
         is_known = now_s - self._known_code_s < UNKNOWN_CODE_S
         self.ladder = self.learned if self.learned and is_known else self._general
-        governor.tick(now_s, self.share_w(now_s), offset_w, self.ladder.rungs[-1].power, self._fixed(now_s))
-        self._phase = ((due_s - self._plan_offset_s + tick_s / 2) % ALTERNATION_S) / ALTERNATION_S
-        self.rung = rung_for(self.ladder, governor.power, self._phase)
+        governor.tick(
+            now_s, self.share_w(now_s), offset_w, self.ladder.rungs[-1].power, self._fixed_spans(now_s)
+        )
+        self._alternation = ((due_s - self._plan_offset_s + tick_s / 2) % ALTERNATION_S) / ALTERNATION_S
+        self.rung = rung_for(self.ladder, governor.power, self._alternation)
         self._typical_ticks = min(self._typical_ticks + 1, round(TYPICAL_S / tick_s))
         power = max(self.ladder.rungs[-1].power, min(governor.power, self.ladder.rungs[0].power))
         self._typical_power += (power - self._typical_power) / self._typical_ticks
         return self._check_reach(now_s)
 
-    def _fixed(self, now_s: float) -> list[FixedSpan]:
+    def _fixed_spans(self, now_s: float) -> list[FixedSpan]:
         spans, ends_s = [], math.inf
         for round_ in reversed(self._rounds):
             for slot, power in round_.powers.items():
@@ -101,7 +100,9 @@ class CapKeeper:
         if now_s - self._reachable_s < UNREACHABLE_S + 2 * self._energy.lag_s:
             return None
         watts = (self._energy.watts(now_s - UNREACHABLE_S / 2, now_s) or 0.0) + self._energy.offset_w
-        return watts if watts > (1 + TOLERANCE) * max(self.watts, self.share_w(now_s)) else None
+        # A short burst above the cap does no harm while the windows hold.
+        is_over = watts > (1 + TOLERANCE) * max(self.watts, self.share_w(now_s))
+        return watts if is_over and self.governor.window_excess_j > 0 else None
 
     def clocks(self, region: CallPath | None, asked: Setting, now_s: float, *, is_metered: bool) -> Clocks:
         """For one rank. The power of the one that `is_metered` is taken for the node's."""
@@ -123,7 +124,7 @@ class CapKeeper:
         if not asked or any(round_.powers for round_ in self._rounds):
             return Clocks(self._label, ceiling)
         # A policy that knows nothing of the cap gets what it asks for, as far as that is no higher.
-        lower = Setting({axis: min(mhz, ceiling.get(axis, mhz)) for axis, mhz in asked.items()})
+        lower = Setting({**asked, **{axis: min(mhz, asked.get(axis, mhz)) for axis, mhz in ceiling.items()}})
         return Clocks(asked if lower == asked else self._label, lower)
 
     def _fixed_power(self, region: CallPath | None, asked: Setting, now_s: float) -> float | None:
@@ -134,37 +135,31 @@ class CapKeeper:
             # A visit keeps the setting of the slot in which it began.
             for each in slot, slot - 1:
                 if settings and each in round_.powers and round_.setting_in(each, settings) == asked:
-                    typical = rung_for(self.learned or self._general, self._typical_power, self._phase)
+                    typical = rung_for(self.learned or self._general, self._typical_power, self._alternation)
                     power = round_.powers[each] or typical.power
                     return power if self.governor.allows(power, round_.slot_s) else None
         return None
 
     def note_wait(self, waited: Waited) -> None:
-        work = (1 - waited.wait_share) / self.rung.time
-        before = self._work.get(waited.rank, 1.0)
-        # A rank starts as fully busy, so a few looks at it cannot make the node lend watts.
-        self._work[waited.rank] = before + (work - before) * min(1.0, waited.duration_s / WORK_MEMORY_S)
+        self._workload.add(waited, self.rung.time)
 
     def needs(self, ranks: list[int]) -> Needs:
-        self._work = {rank: self._work.get(rank, 1 / self.rung.time) for rank in ranks}
+        self._workload.set_ranks(ranks, self.rung.time)
         if not self.governor.demand_w:
             return Needs()
         return Needs(
             self.watts - self._energy.offset_w,
-            self.governor.demand_w * self._slack_discount,
+            self.governor.demand_w * self._workload.discount,
             self.governor.affordable_power,
-            max(self._work.values(), default=0.0),
+            self._workload.busiest,
         )
 
     def _wish_w(self, period: Period) -> float:
-        """What this node needs to keep pace with the job's busiest rank."""
+        """What this node needs beyond its cap, to keep pace with the job's busiest rank."""
         if not self.governor.demand_w or period.power <= 0:
             return 0.0
-        power = period.power
         # A rank that waits for its GPU looks idle, but its node has no time to spare.
-        has_gpus = any(axis.scope == "device" for axis in self._grid.axes)
-        if self._work and period.busiest_work > MIN_WORK and not has_gpus:
-            load = min(1.0, max(self._work.values()) / period.busiest_work + SLACK_MARGIN)
-            power = power_with_slack(self.ladder, power, 1 / load) if load < 1 else power
-        self._slack_discount = power / period.power
-        return self.governor.demand_w * power + self._energy.offset_w - self.watts
+        if all(axis.scope != "device" for axis in self._grid.axes):
+            self._workload.compare(period, self.ladder)
+        needed_w = self.governor.demand_w * period.power * self._workload.discount
+        return needed_w + self._energy.offset_w - self.watts

@@ -29,22 +29,22 @@ def setting_on(ladder: Ladder, rung: Rung, region: CallPath | None) -> Setting:
     return rung.settings[ladder.regions.index(region) if region in ladder.regions else 0]
 
 
-def rung_for(ladder: Ladder, power: float, phase: float = 0.0) -> Rung:
+def rung_for(ladder: Ladder, power: float, alternation: float = 0.0) -> Rung:
     """The first rung that draws no more than `power`, or else the last.
 
-    As `phase` goes from 0 to 1, the rung above takes over for the share that makes the mean equal `power`.
+    As `alternation` goes from 0 to 1, the rung above takes over, so that the mean is `power`.
     """
     if power >= ladder.rungs[0].power:
         return ladder.rungs[0]
     for upper, lower in pairwise(ladder.rungs):
         if power >= lower.power:
-            return upper if power - lower.power > (1 - phase) * (upper.power - lower.power) else lower
+            return upper if power - lower.power > (1 - alternation) * (upper.power - lower.power) else lower
     return ladder.rungs[-1]
 
 
 def speed_at(ladder: Ladder, power: float) -> float:
     """Against the node's own setting, while alternating between the two nearest rungs."""
-    upper, lower = rung_for(ladder, power, phase=1.0), rung_for(ladder, power)
+    upper, lower = rung_for(ladder, power, alternation=1.0), rung_for(ladder, power)
     part = (power - lower.power) / (upper.power - lower.power) if upper is not lower else 0.0
     return part / upper.time + (1 - part) / lower.time
 

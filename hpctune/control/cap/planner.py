@@ -27,13 +27,16 @@ from hpctune.policies.tuner import Outlook, RegionOutlook, Settings
 
 TRIAL_SLOTS = (1, 3, 5)
 CHECK_SLOTS = 6
-FREE_LEARNING_ROUNDS = 6  # After so many in a phase, learning takes at most
-LEARNING_SHARE = 0.05  # this share of the time.
+ROUGH_ROUNDS = 2  # In the job's first learning rounds, the ladder's errors look like shifts of the demand.
+# After this many rounds in a phase, learning takes at most this share of the time.
+FREE_LEARNING_ROUNDS, LEARNING_SHARE = 6, 0.05
 MIN_HOLDING_S, MAX_HOLDING_S = 5.0, 180.0
-AGE_SHARE = 0.1  # A holding round lasts this share of the time since the last other round.
+AGE_SHARE = 0.1  # A holding round lasts this share of the time since the last check.
 # Where references are dear, it lasts the root of this times their cost times the job's age.
 REFERENCE_SPACING = 50.0
-CHECK_COST = 0.03  # of the time, at most, for references that look for a new phase
+CHECK_COST = 0.03  # Checks may cost this share of the time.
+MAX_PATIENCE_S = 30.0
+MAX_LABELS = 64  # The account then sums up the old ones, so that it does not grow with the job.
 
 
 class CapPlanner(Planner):
@@ -46,15 +49,15 @@ class CapPlanner(Planner):
         self._scale = 1.0  # It turns believed watts into the ladder's powers.
         self._previous: Literal["holding", "learning", "check"] = "learning"
         self._checked_cap_w, self._needs_check = keeper.watts, False
-        self._holding_since_s = self._next_check_s = self._next_learning_s = -math.inf
+        self._patience_s, self._learning_rounds = 0.0, 0
+        self._checked_s = self._next_check_s = self._next_learning_s = -math.inf
 
     def is_overspending(self, state: JobState) -> bool:
         """A holding round ends early when the demand shifts, as in a new phase, or the cap is changed."""
         return self._previous == "holding" and self._is_check_due(state)
 
     def _is_check_due(self, state: JobState) -> bool:
-        # While the ladder is being learned, its errors look like shifts.
-        has_shifted = self._previous == "holding" and self._keeper.governor.shifted_s > self._holding_since_s
+        has_shifted = self._keeper.governor.shifted_s > self._checked_s
         is_wanted = self._needs_check or has_shifted or self._keeper.watts != self._checked_cap_w
         return is_wanted and state.now_s >= self._next_check_s
 
@@ -68,7 +71,10 @@ class CapPlanner(Planner):
         has_left_phase = capped.has_left_phase
         capped.doubts_phase, capped.has_left_phase, capped.base = False, False, {}
         if self._previous == "check":
-            self._renew_label()
+            self._renew_label(state.now_s)
+            # Where shifts of the demand keep proving to be no new phase, they are checked less often.
+            self._patience_s = 0.0 if has_left_phase else min(MAX_PATIENCE_S, 2 * self._patience_s + 1)
+            self._next_check_s = max(self._next_check_s, state.now_s + self._patience_s)
         if cost_s == math.inf:  # The cap leaves no room for a reference.
             self._next_check_s = state.now_s + MIN_HOLDING_S
         elif self._is_check_due(state):
@@ -84,18 +90,21 @@ class CapPlanner(Planner):
         if self._keeper.watts != self._checked_cap_w:
             self._checked_cap_w, self._capped.rounds_learned = self._keeper.watts, 0
         if self._next_check_s > -math.inf:
-            self._renew_label()
+            self._renew_label(state.now_s)
         base_power = rung_for(ladder, power).power
         slot_count = CHECK_SLOTS + round(_saving_up_s(ladder, power, slot_s) / slot_s)
         round_ = self._with_reference(state, slot_s, slot_count, slot_count - 2, ladder, base_power)
         self._capped.base = self._base_at(ladder, base_power)
-        self._previous, self._needs_check = "check", False
+        self._previous, self._needs_check, self._checked_s = "check", False, round_.end_s
         self._next_check_s = round_.end_s + cost_s / CHECK_COST
         return round_
 
-    def _renew_label(self) -> None:
+    def _renew_label(self, now_s: float) -> None:
         """The base is about to change much, and the account must not take that for noise."""
         self._label = governed_label(self._grid, self._label["governed"] + 1)
+        if self._label["governed"] % MAX_LABELS == 0:
+            for region in self._account.regions.values():
+                region.start_phase(now_s)
 
     def note_power(self, observation: Observation) -> None:
         self._capped.note_power(observation)
@@ -104,7 +113,7 @@ class CapPlanner(Planner):
         """The map, with the setting that the governor has settled on."""
         if not self.ladder or region_map.path not in self.ladder.regions:
             return region_map
-        rung = rung_for(self.ladder, self._keeper.governor.affordable_power, phase=0.5)
+        rung = rung_for(self.ladder, self._keeper.governor.affordable_power, alternation=0.5)
         return replace(region_map, chosen=setting_on(self.ladder, rung, region_map.path) or self._grid.top)
 
     def _cap_outlook(self, state: JobState, slot_s: float, running: set[CallPath]) -> Outlook:
@@ -156,6 +165,7 @@ class CapPlanner(Planner):
         self, state: JobState, outlook: Outlook, ladder: Ladder, power: float, trials: list[Settings]
     ) -> Round:
         self._previous = "learning"
+        self._learning_rounds += 1
         slots, slot_count = list(TRIAL_SLOTS[: len(trials)]), 2 * len(trials) + 1
         base = self._base_at(ladder, power)
         probes = {n: self._power_of(base | trial, outlook) for n, trial in zip(slots, trials, strict=True)}
@@ -165,16 +175,18 @@ class CapPlanner(Planner):
         self._capped.base = base = self._base_at(ladder, base_power)
         regions = self._region_settings([base | trial for trial in trials])
         powers: dict[int, float | None] = {slot: probes.get(slot, base_power) for slot in range(slot_count)}
-        return Round(state.now_s + state.lead_s, outlook.slot_s, slot_count, [], slots, regions, powers)
+        round_ = Round(state.now_s + state.lead_s, outlook.slot_s, slot_count, [], slots, regions, powers)
+        if self._learning_rounds <= ROUGH_ROUNDS:
+            self._checked_s = round_.end_s
+        return round_
 
     def _holding_round(self, state: JobState, slot_s: float, ladder: Ladder, cost_s: float) -> Round:
-        if self._previous != "holding":
-            self._previous, self._holding_since_s = "holding", state.now_s + state.lead_s
+        self._previous = "holding"
         if cost_s == math.inf:
             seconds = MIN_HOLDING_S
         elif any(self._label in region.measured_settings for region in self._account.regions.values()):
             spacing_s = math.sqrt(REFERENCE_SPACING * cost_s * state.elapsed_s)
-            seconds = max(MIN_HOLDING_S, AGE_SHARE * (state.now_s - self._holding_since_s), spacing_s)
+            seconds = max(MIN_HOLDING_S, AGE_SHARE * (state.now_s - self._checked_s), spacing_s)
         else:
             seconds = min(WINDOW_S, cost_s / CHECK_COST)
         slot_count = max(CHECK_SLOTS, round(min(seconds, MAX_HOLDING_S) / slot_s))
