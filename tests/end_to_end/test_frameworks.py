@@ -14,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
+from hpctune.config.virtual_profile import DEFAULT_SHARE
 from hpctune.model.errors import HpctuneError
+from hpctune.simulation import node_model
 from tests.support.jobs import EXAMPLES, as_json, records, wrap
 from tests.support.slurm import TOOLS, wait_for
 
@@ -62,7 +64,8 @@ def tuned_run(folder, command, *flags, script=None):
         time.sleep(1)
         with contextlib.suppress(HpctuneError):
             maps = [each for record in records(folder / "r") for each in record.outcome.maps]
-            return any(len(each.cells) > 1 and script in (None, each.path[0]) for each in maps)
+            tried = [cell.setting for each in maps if script in (None, each.path[0]) for cell in each.cells]
+            return any(node_model.slowdown(setting, DEFAULT_SHARE) > 1.01 for setting in tried)
 
     with running(folder, command, *flags) as job:
         wait_for(has_tried_clocks, "a trial of lower clocks", limit_s=240)

@@ -1,10 +1,12 @@
 """Jobs that start their program through a launcher or a script. The launchers here are small stand-ins."""
 
 import os
+import subprocess
 import sys
 
 import pytest
 
+from hpctune.rank.workers import later_workers
 from tests.support.jobs import records, run, wrap
 
 BURN = """
@@ -73,3 +75,15 @@ def test_a_script_of_several_programs_is_filed_under_its_own_name(record_of):
 def test_a_script_that_only_prepares_for_one_program_is_not(record_of):
     record = record_of("bash", "job.sh", script="LOCAL_RANK=1 python spawning.py\ntrue\n")
     assert (record.program, record.ranks) == (python("spawning.py"), [0])
+
+
+def test_a_script_that_starts_copies_of_itself_is_the_first_worker(tmp_path):
+    """Lightning does this, and gives the copies the script's full path."""
+    script = tmp_path / "fit.sh"
+    script.write_text(
+        f'if [ "$LOCAL_RANK" ]; then echo $$; read line; else LOCAL_RANK=1 sh {script}; true; fi'
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "fit.sh"], cwd=tmp_path, **pipes) as job:
+        copy = int(job.stdout.readline())
+        assert later_workers(job.pid) == {1: copy}

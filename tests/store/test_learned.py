@@ -9,6 +9,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import FIRST_AXES, Setting
 from hpctune.store import learned, learned_merging
 from hpctune.store.learned_records import Case, QMap, RegionMemory, StoredEvidence
+from tests.support.memories import memory, run_of
 
 SAMPLES = Path(__file__).parents[1] / "formats"
 
@@ -133,3 +134,14 @@ def test_what_the_site_has_published_is_added_to_the_users_own(tmp_path):
     assert [each.runs for each in cases if each.name == case.name] == [1]
     assert cases[0].memories[0].time.pull == pytest.approx([1.95 * 8, 1.95 * 12])
     assert published.read_bytes() == sample.read_bytes()
+
+
+def test_a_job_starts_from_its_scripts_cases_only_if_the_script_ran_its_command():
+    def loaded(command):
+        return [case.name for case in learned.load_for_command(["app", "script"], command, "cpu", "")]
+
+    learned.save("script", "cpu", "bash job.sh", run_of(memory(), name="of the script", commands=["a"]))
+    assert loaded("a") == loaded("new") == ["of the script"]
+    learned.save("app", "cpu", "app", run_of(memory(), name="of the program", commands=["b"]))
+    assert loaded("a") == ["of the script"]
+    assert loaded("b") == loaded("new") == ["of the program"]
