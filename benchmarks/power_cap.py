@@ -1,8 +1,9 @@
 """What a power cap costs in time, and how well it is held. docs/power-cap.md gives the results.
 
-Usage: python benchmarks/power_cap.py programs|nodes|live [--runs 3] [--seconds S] [--nodes 1024]
+Usage: python benchmarks/power_cap.py programs|family|nodes|live [--runs 3] [--seconds S] [--nodes 1024]
 
 programs  One simulated node: steady programs, phases, slow meters, GPUs, and no measure of work.
+family    One or a few simulated nodes, with the widest family of programs and caps drawn at random.
 nodes     A simulated job in which every node runs the control core. 1,024 nodes take minutes.
 live      Two real MPI ranks on the paced node, under hpctune's cap and then under the firmware's.
           It needs Open MPI and two idle cores.
@@ -11,6 +12,7 @@ live      Two real MPI ranks on the paced node, under hpctune's cap and then und
 import argparse
 import math
 import os
+import random
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -28,6 +30,7 @@ from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.cap_study import cap_study
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import least_slowdown_percent, least_time_s
+from hpctune.simulation.programs import KINDS, draw_program, run_program
 from hpctune.simulation.scenario import Conditions, Episodes, ModelledRegion
 from hpctune.simulation.surfaces import Surface, dense_surface, gpu_surface, rugged_surface
 from tests.support.paced import model
@@ -108,6 +111,26 @@ def simulated_programs(runs: int, seconds: float) -> None:
         )
 
 
+def family(runs: int, seconds: float) -> None:
+    """Each cap lies at random between the least power that any phase can reach and the program's own."""
+    print_headings("Kind", "Spans over the cap", "Worst run", "Cost reported", "Interval holds the truth")
+    for kind in KINDS:
+        overs, holds = [], []
+        for seed in range(runs):
+            program = draw_program(kind, seed, seconds)
+            parts = [part for each in program.regions for part in (each.extra, each.episodes) if part]
+            surfaces = [s for each in program.regions for s in each.surfaces] + [p.surface for p in parts]
+            watts = [[watts for _, watts in surface.points.values()] for surface in surfaces]
+            lowest_w, own_w = 1.1 * max(map(min, watts)), max(map(max, watts))
+            cap_w = random.Random(seed).uniform(lowest_w, own_w)
+            result = run_program(program, PolicyOptions(power_cap_w=cap_w))
+            overs.append(result.power.share_over(cap_w))
+            if claim := result.reported and result.reported.slowdown:
+                holds.append(claim.low <= result.slowdown_percent <= claim.high)
+        shares = f"{sum(overs) / runs:.2%}", f"{max(overs):.1%}"
+        print_row(kind, *shares, f"{len(holds)} of {runs}", f"{sum(holds)} of {len(holds)}")
+
+
 def many_nodes(runs: int, seconds: float, nodes: int) -> None:
     region, cap_w = ModelledRegion("loop", (dense_surface(0.5),), window_s=0.25), 235
     findings = [
@@ -156,7 +179,7 @@ def live(runs: int, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["programs", "nodes", "live"])
+    parser.add_argument("part", choices=["programs", "family", "nodes", "live"])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=180, help="of the job, with no cap")
     parser.add_argument("--nodes", type=int, default=1024)
@@ -164,6 +187,8 @@ def main() -> None:
     with threadpool_limits(1):
         if arguments.part == "programs":
             simulated_programs(arguments.runs, arguments.seconds)
+        elif arguments.part == "family":
+            family(arguments.runs, arguments.seconds)
         elif arguments.part == "nodes":
             many_nodes(arguments.runs, arguments.seconds, arguments.nodes)
         else:
