@@ -92,7 +92,9 @@ def simulated_programs(runs: int, seconds: float) -> None:
         "The same, with a meter that is 2 s late": (changing, 215, {"meter_lag_s": 2}),
         "Two GPUs": ([loop(gpu_surface(0.4))], 640, {"meter_tick_s": 0.1}),
     }
-    print_headings("Program", "Cap", "Slowdown", "Best clocks", "Spans over the cap", "Cost reported truly")
+    print_headings(
+        "Program", "Cap", "Slowdown", "Best clocks", "Spans over the cap", "Reported interval holds the truth"
+    )
     for name, (regions, cap_w, fields) in cases.items():
         turns = round(seconds / sum(region.visit_s for region in regions))
         results = [
