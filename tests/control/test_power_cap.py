@@ -119,7 +119,8 @@ def test_watts_move_from_nodes_with_time_to_spare():
     uneven = loop(0, loads=(1, 0.75, 0.75))
     result = capped(175, uneven, nodes=3, node_power_spread=0, turns=240)
     busy_w, *others_w = (record.energy_j / record.capped_s for record in result.cap_records)
-    assert busy_w > 180 and max(others_w) < 175 and result.power.share_over(175) == 0
+    assert busy_w > 1.02 * 175 and max(others_w) < 175 and result.power.share_over(175) == 0
+    assert result.slowdown_percent < least_slowdown_percent([uneven], 175)
 
 
 def test_a_node_that_loses_contact_goes_back_to_its_own_share():
