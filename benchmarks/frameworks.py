@@ -9,14 +9,17 @@ import statistics
 import subprocess
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
+
+import pyarrow.parquet as pq
 
 from hpctune.store.run_folder.reader import open_run
 
 TRAIN = Path(__file__).parents[1] / "examples/pytorch/train.py"
 
 
-def tuned_share(command: list[str], seconds: float) -> float:
+def share_and_saving(command: list[str], seconds: float) -> tuple[float, float]:
     """The job is ended `seconds` after its imports, whose end Python itself reports."""
     with tempfile.TemporaryDirectory() as folder:
         variables = {"XDG_STATE_HOME": folder, "OMP_NUM_THREADS": "1", "PYTHONPROFILEIMPORTTIME": "1"}
@@ -33,15 +36,23 @@ def tuned_share(command: list[str], seconds: float) -> float:
                     break
             else:
                 raise SystemExit(f"{' '.join(command)} ended early")
-            ended_s = time.time()
             job.terminate()
             job.communicate()
         (record,) = open_run(Path(folder, "run")).records()
-    tuned = {each.path for each in record.outcome.maps}
-    tuned_s = sum(region.time_s for region in record.regions if region.path in tuned)
-    # The job's end counts as well, unless it lies outside the record.
-    ended_s = max(ended_s, record.started_unix_s + record.runtime_s)
-    return tuned_s / (ended_s - imported_s)
+        rows = pq.read_table(f"{folder}/run/timeline").sort_by("time").to_pylist()
+    ended_s = record.started_unix_s + record.runtime_s
+    tuned = {";".join(each.path) for each in record.outcome.maps}
+    changes = [(row["time"].timestamp(), row["region"]) for row in rows if row["rank"] == 0]
+    tuned_s = sum(
+        max(0.0, min(end_s, ended_s) - max(start_s, imported_s))
+        for (start_s, region), (end_s, _) in pairwise([*changes, (ended_s, None)])
+        if region in tuned
+    )
+    node = record.virtual
+    assert node
+    used_j = node.energy_j + node.unmetered_w * node.time_s
+    untuned_j = node.untuned_energy_j + node.unmetered_w * node.untuned_time_s
+    return tuned_s / (ended_s - imported_s), 1 - used_j / untuned_j
 
 
 def main() -> None:
@@ -56,10 +67,12 @@ def main() -> None:
         "PyTorch alone": [arguments.python, *script],
         "Two workers under `torchrun`, each with a loader process": [*torchrun, *script, "--workers", "1"],
     }
-    print("| Job | Share in tuned regions: median (range) |\n|---|--:|")
+    print("| Job | Share in tuned regions | Energy saved, by the node's own account |\n|---|--:|--:|")
     for name, command in commands.items():
-        shares = [tuned_share(command, arguments.seconds) for _ in range(arguments.runs)]
-        print(f"| {name} | {statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%}) |")
+        runs = [share_and_saving(command, arguments.seconds) for _ in range(arguments.runs)]
+        columns = zip(*runs, strict=True)
+        cells = [f"{statistics.median(each):.1%} ({min(each):.1%} to {max(each):.1%})" for each in columns]
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
