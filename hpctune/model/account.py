@@ -125,7 +125,8 @@ def _saving_at(accounts: Sequence[tuple[NodeAccount, float]], missing_nodes: int
             if _tuned_throughout(account, longest_s)
         ]
     )
-    if slowdown.high - slowdown.percent > MAX_MARGIN_PERCENT:
+    # A large slowdown, as under a power cap, is worth telling if it is known to within a factor of two.
+    if slowdown.high - slowdown.percent > max(MAX_MARGIN_PERCENT, slowdown.percent):
         return None
     node_seconds = sum(node.seconds for node in nodes)
     if 1 - metered_s / node_seconds > MAX_UNMETERED_SHARE:
