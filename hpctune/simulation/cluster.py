@@ -111,7 +111,8 @@ class Cluster:
         self.by_number = {node.number: node for node in self.nodes}
         for node in self.nodes:
             node.control.handle(events.NodesFound(list(range(conditions.nodes))), 0.0)
-            node.control.set_power_cap(options.power_cap_w, node.ahead_s)
+            if options.name != "monitor":  # As in a live run, it is given no clocks to hold a cap with.
+                node.control.set_power_cap(options.power_cap_w, node.ahead_s)
             if "late" not in node.faults:
                 self.start_policy(node)
 
