@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from hpctune.control.cap.governor import FixedSpan, Governor
 from hpctune.control.cap.ladder import general_ladder, rung_for, setting_on
+from hpctune.control.cap.rank_loads import RankLoads
 from hpctune.control.cap.sharing import Sharing
-from hpctune.control.cap.workload import Workload
 from hpctune.control.energy import EnergyHistory
 from hpctune.model.cap import TOLERANCE, Ladder, Needs, Period, governed_label, is_governed
 from hpctune.model.events import Waited
@@ -42,7 +42,7 @@ class CapKeeper:
         self._plan_offset_s = 0.0
         self.beat_s = self._reachable_s = now_s
         self._known_code_s = -math.inf
-        self._workload = Workload()
+        self._loads = RankLoads()
         self._alternation = 0.0  # It goes from 0 to 1 in each period.
         self._typical_power, self._typical_ticks = 1.0, 0
 
@@ -141,17 +141,17 @@ class CapKeeper:
         return None
 
     def note_wait(self, waited: Waited) -> None:
-        self._workload.add(waited, self.rung.time)
+        self._loads.add(waited, self.rung.time)
 
     def needs(self, ranks: list[int]) -> Needs:
-        self._workload.set_ranks(ranks, self.rung.time)
+        self._loads.set_ranks(ranks, self.rung.time)
         if not self.governor.demand_w:
             return Needs()
         return Needs(
             self.watts - self._energy.offset_w,
-            self.governor.demand_w * self._workload.discount,
+            self.governor.demand_w * self._loads.discount,
             self.governor.affordable_power,
-            self._workload.busiest,
+            self._loads.busiest,
         )
 
     def _wish_w(self, period: Period) -> float:
@@ -160,6 +160,6 @@ class CapKeeper:
             return 0.0
         # A rank that waits for its GPU looks idle, but its node has no time to spare.
         if all(axis.scope != "device" for axis in self._grid.axes):
-            self._workload.compare(period, self.ladder)
-        needed_w = self.governor.demand_w * period.power * self._workload.discount
+            self._loads.compare(period, self.ladder)
+        needed_w = self.governor.demand_w * period.power * self._loads.discount
         return needed_w + self._energy.offset_w - self.watts

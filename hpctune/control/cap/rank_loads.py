@@ -9,7 +9,7 @@ MARGIN = 0.1  # This share of the busiest rank's work is not lent, since waiting
 MIN_WORK = 0.4  # Where even the busiest rank works less, the ranks wait for something other than each other.
 
 
-class Workload:
+class RankLoads:
     """Work is in seconds at the top clocks for each second, so nodes at different clocks can be compared."""
 
     def __init__(self) -> None:
