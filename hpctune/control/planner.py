@@ -1,8 +1,13 @@
-"""Makes the job's rounds on the first node, from the tuner's wishes and what the account allows."""
+"""Makes the job's rounds on the first node, from the tuner's wishes and what the account allows.
+
+docs/tuning.md describes the five steps of `next_round` in the same order.
+"""
 
 import math
 import random
 from itertools import islice, pairwise
+
+import numpy as np
 
 from hpctune.control.account.job import Account
 from hpctune.control.account.region import BOUND_SIGMAS
@@ -12,10 +17,10 @@ from hpctune.model.settings import OWN_SETTING, CallPath, Grid
 from hpctune.policies.tuner import Outlook, RegionOutlook, Settings, Tuner
 
 MIN_SLOTS = 6
-AGE_SHARE = 0.12  # A round lasts this share of the time for which the present phases have run,
-MAX_ROUND_S = 120.0  # up to this.
-MAX_WISHES = 8  # for a base, of which the first that the job can afford is taken
-MIN_SPACING = 6  # slots for each reference
+AGE_SHARE = 0.12  # A round lasts this share of the time for which the present phases have run.
+MAX_ROUND_S = 120.0
+WISH_PLACES = (0, 1, 2, 3, 5, 7, 9, 12, 15, 19, 24, 30)  # Of a long list, only these wishes are priced.
+MIN_SPACING = 6  # References are at least this many slots apart.
 SPENDING_SHARE = 0.7  # Spare time or debt is spread over this share of the time so far.
 AUDIT_SHARE = 0.02  # During a round, the budget is checked whenever the job has grown by this share.
 
@@ -25,40 +30,70 @@ class Planner:
         self.tuner, self._account, self._grid = tuner, account, grid
         self._chance = random.Random(tuner.seed)
         self._worst_loss = 0.0  # of the latest base that was tuned
-        self._audited_s = self._spare_s = 0.0
+        self._audited_s = 0.0
+        self._lowest_spare_s = 0.0  # that the present round was planned to reach
 
     def is_overspending(self, state: JobState) -> bool:
-        """As when a region returns after a pause, or long windows become common."""
+        """This happens when a region returns after a pause, or when long windows become common."""
         if state.elapsed_s < (1 + AUDIT_SHARE) * self._audited_s:
             return False
         self._audited_s, budget = state.elapsed_s, Budget(self._account, self._grid, state)
-        tolerance_s = budget.doubt_s + AUDIT_SHARE * self._account.max_loss * state.elapsed_s
-        return budget.spare_s({}, 0.0) < min(0.0, self._spare_s) - tolerance_s
+        tolerance_s = budget.std_s + AUDIT_SHARE * self._account.max_loss * state.elapsed_s
+        return budget.spare_s({}, 0.0) < min(0.0, self._lowest_spare_s) - tolerance_s
 
     def next_round(self, state: JobState, slot_s: float, running: set[CallPath], is_check: bool) -> Round:
         """A check is a short round, whose reference shows whether a shift in pace has changed the loss."""
         regions, budget = self._account.regions, Budget(self._account, self._grid, state)
-        self._audited_s, self._spare_s = state.elapsed_s, budget.spare_s({}, 0.0)
         shares = {path: max(each.get(path, 0.0) for each in budget.shares) for path in sorted(running)}
-        age_slots = sum(regions[path].phase_s for path in shares) / max(sum(shares.values()), 0.1) / slot_s
-        wanted = max(MIN_SLOTS, 0 if is_check else int(min(AGE_SHARE * age_slots, MAX_ROUND_S / slot_s)))
 
+        # 1. Length
+        age_slots = sum(regions[path].phase_s for path in shares) / max(sum(shares.values()), 0.1) / slot_s
+        wanted = MIN_SLOTS
+        if not is_check:
+            wanted = max(MIN_SLOTS, int(min(AGE_SHARE * age_slots, MAX_ROUND_S / slot_s)))
+
+        # 2. Allowed loss
         outlook = self._outlook(state, budget, slot_s, wanted, running)
-        wishes = list(islice(self.tuner.bases(outlook), MAX_WISHES))
+
+        # 3. Base
+        wishes = list(islice(self.tuner.bases(outlook), WISH_PLACES[-1] + 1))
         base, slot_count = self._affordable_base(budget, wishes, slot_s, wanted)
-        # A job that cannot yet afford a base that it wants saves up for it, and spends nothing on trials.
-        is_saving_up = not any(base.values()) and any(any(wish.values()) for wish in wishes)
+        is_tuned = any(base.values())
+
+        # 4. Trials. A job that cannot yet afford a measured base saves up for it, and makes none.
+        is_saving_up = not is_tuned and any(any(w.values()) and budget.has_measured(w) for w in wishes)
         trials = [] if is_saving_up else self._affordable_trials(budget, outlook, base, slot_count)
+
+        # 5. References
         references = []
-        if any(base.values()):
+        if is_tuned:
             self._worst_loss = budget.worst_loss(base)
-            references = self._draw_references(slot_count, self._spacing(base, shares, age_slots))
-        elif trials:  # The base is the reference, so the round can end with its trials.
-            slot_count = min(slot_count, 2 * len(trials) + 2)
+            spacing = self._spacing(budget, outlook, shares, age_slots)
+            count = round(slot_count / spacing)
+            if is_check or self._unreferenced_s(base, shares) / slot_s + slot_count > spacing:
+                count = max(1, count)
+            references = self._draw_references(slot_count, count)
+        elif trials:
+            # The base is the reference, so the round can end with its trials, once it has paid for them.
+            needed = min(slot_count, 2 * len(trials) + 2)
+            room_s = budget.room_for_untried_s(base, needed * slot_s + budget.tail_s, keeps_reserve=False)
+            if room_s >= slot_s * sum(map(budget.worst_loss, trials)):
+                slot_count = needed
         elif age_slots < MIN_SLOTS:  # The tuner needs only the power of a new phase.
             slot_count = 2
+        elif is_saving_up:
+            slot_count //= 2
+
+        unmeasured = trials if budget.has_measured(base) else trials + [base] * slot_count
+        self._audited_s = state.elapsed_s
+        self._lowest_spare_s = budget.spare_s({}, 0.0) - slot_s * sum(map(budget.worst_loss, unmeasured))
         free = [slot for slot in range(1, slot_count - 1) if slot not in references]
-        settings = [
+        trial_slots = self._chance.sample(free, len(trials))
+        settings = self._settings_by_region(base, trials)
+        return Round(state.now_s + state.lead_s, slot_s, slot_count, references, trial_slots, settings)
+
+    def _settings_by_region(self, base: Settings, trials: list[Settings]) -> list[RegionSettings]:
+        return [
             RegionSettings(
                 path,
                 base.get(path, OWN_SETTING),
@@ -66,10 +101,8 @@ class Planner:
                 region.phase_since_s,
                 needs_windows=region.is_remote,
             )
-            for path, region in regions.items()
+            for path, region in self._account.regions.items()
         ]
-        trial_slots = self._chance.sample(free, len(trials))
-        return Round(state.now_s + state.lead_s, slot_s, slot_count, references, trial_slots, settings)
 
     def _outlook(
         self, state: JobState, budget: Budget, slot_s: float, slot_count: int, running: set[CallPath]
@@ -95,18 +128,25 @@ class Planner:
         self, budget: Budget, wishes: list[Settings], slot_s: float, wanted: int
     ) -> tuple[Settings, int]:
         """The first wish that the job can afford for the whole round, a third of it or a ninth."""
-        shorter = max(MIN_SLOTS, wanted // 3)
-        for base in wishes:
-            for slot_count in dict.fromkeys((wanted, shorter, max(MIN_SLOTS, wanted // 9))):
+        lengths = [max(MIN_SLOTS, wanted // parts) for parts in (1, 3, 9)]
+        for place, base in enumerate(wishes):
+            if place not in WISH_PLACES or (place > 0 and not any(base.values())):
+                continue
+            for slot_count in dict.fromkeys(lengths):
                 if budget.room_s(base, slot_count * slot_s + budget.tail_s) >= 0:
                     return base, slot_count
-        return {}, shorter
+            if budget.has_measured(base):
+                continue
+            if budget.room_for_untried_s(base, MIN_SLOTS * slot_s + budget.tail_s, keeps_reserve=True) >= 0:
+                return base, MIN_SLOTS
+        return {}, lengths[-1]
 
     def _affordable_trials(
         self, budget: Budget, outlook: Outlook, base: Settings, slots: int
     ) -> list[Settings]:
         """A trial must be affordable at its worst case."""
-        left = budget.room_for_trials_s(base, slots * outlook.slot_s + budget.tail_s) / outlook.slot_s
+        round_s = slots * outlook.slot_s + budget.tail_s
+        left = budget.room_for_untried_s(base, round_s, keeps_reserve=False) / outlook.slot_s
         most = slots // 3 if any(base.values()) else slots // 2
         trials = []
         for trial in self.tuner.trials(outlook, base, most, left)[:most]:
@@ -115,15 +155,28 @@ class Planner:
                 trials.append(trial)
         return trials
 
-    def _spacing(self, base: Settings, shares: dict[CallPath, float], age_slots: float) -> float:
-        """It balances the saving that references forgo against the doubt that is held back without them."""
+    def _spacing(
+        self, budget: Budget, outlook: Outlook, shares: dict[CallPath, float], age_slots: float
+    ) -> float:
+        """The slots for each reference. References save nothing, but with fewer the margin is wider."""
         noise = math.hypot(*(share * self._account.regions[path].noise for path, share in shares.items()))
-        margin = BOUND_SIGMAS * max(1e-4, noise * math.sqrt(self._account.correlation))
-        cost = self.tuner.reference_cost(base)
-        return max(MIN_SPACING, math.pow(2 * cost * math.sqrt(2 * age_slots) / margin, 2 / 3))
+        slots = 2 * (age_slots + 25)  # The job is expected to run about as long again.
+        later_s = slots * outlook.slot_s
+        spacings = np.geomspace(MIN_SPACING, math.sqrt(2 * slots), 16)
+        margins = BOUND_SIGMAS * noise * np.sqrt(self._account.correlation * spacings / slots)
+        tuned_shares = 1 - 1 / spacings
+        losses = (budget.earned_s(later_s) / (outlook.elapsed_s + later_s) - margins) / tuned_shares
+        return float(spacings[np.argmax(tuned_shares * self.tuner.savings_within(losses))])
 
-    def _draw_references(self, slot_count: int, spacing: float) -> list[int]:
+    def _unreferenced_s(self, base: Settings, shares: dict[CallPath, float]) -> float:
+        """For how long the job has run at this base since it was last compared with a reference."""
+        return max(
+            self._account.regions[path].unreferenced_s(setting) / max(shares.get(path, 0.0), 0.01)
+            for path, setting in base.items()
+            if setting
+        )
+
+    def _draw_references(self, slot_count: int, count: int) -> list[int]:
         """One at random in each part of the round, so that none can line up with program or tuner."""
-        count = max(1, round(slot_count / spacing))
-        edges = [1 + (slot_count - 2) * part // count for part in range(count + 1)]
+        edges = [1 + (slot_count - 2) * part // max(1, count) for part in range(count + 1)]
         return [self._chance.randrange(start, end) for start, end in pairwise(edges)]

@@ -173,7 +173,11 @@ class Rounds:
     def _plan_if_due(self, state: JobState, running: set[CallPath]) -> None:
         assert self._planner
         regions, current = self.account.regions, self._rounds[-1] if self._rounds else None
-        is_check = bool([path for path in running if regions[path].has_shifted()])
+        shifts = {path: regions[path].log.shift() for path in running}
+        is_check = any(shifts.values())
+        for path, shift in shifts.items():
+            if shift and shift.kind == "power":  # Other power means another phase.
+                regions[path].start_phase(shift.since_s)
         if current:
             is_over = is_check or self._has_ended(current.round, state.now_s)
             has_new_region = (
@@ -182,6 +186,9 @@ class Rounds:
             if not (is_over or has_new_region or self._planner.is_overspending(state)):
                 return
             self._measure(current)
+            for path, shift in shifts.items():
+                if shift and shift.kind == "pace":
+                    regions[path].note_pace_shift(shift)
             for path, settings in current.regions.items():
                 if regions[path].phase_since_s > settings.phase_since_s:
                     self._planner.tuner.leave_phase(path)

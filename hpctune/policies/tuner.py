@@ -13,12 +13,12 @@ Settings = dict[CallPath, Setting]
 
 
 class SettingComparison(NamedTuple):
-    """A setting against the round's base, as logarithms of ratios."""
+    """A setting against the round's base: the logarithm of their ratio, in each of its slots."""
 
     setting: Setting
-    time: float
-    power: float
-    slots: int
+    time: "Floats"
+    power: "Floats"
+    gaps: "Floats"  # the share by which the paces of the base slots on either side differ
 
 
 class RoundResult(NamedTuple):
@@ -72,9 +72,9 @@ class Tuner(Policy):
         """Choices for the next round's base, the most wanted first."""
         return iter(())
 
-    def reference_cost(self, base: Settings) -> float:
-        """The energy that a slot at the reference forgoes, in slots of the time that would buy as much."""
-        return 0.1
+    def savings_within(self, losses: "Floats") -> "Floats":
+        """The share of the energy that it hopes to save, if it may lose these shares of the time."""
+        return losses
 
     def trials(self, outlook: Outlook, base: Settings, count: int, max_loss: float) -> list[Settings]:
         """Up to `count` of them. The account can afford none whose worst case is above `max_loss`."""

@@ -1,8 +1,6 @@
 """A policy against each of a list of workloads, beside the best that fixed settings can do."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 
 from msgspec import Struct
@@ -10,7 +8,7 @@ from msgspec import Struct
 from hpctune.model.account import Estimate
 from hpctune.model.errors import HpctuneError
 from hpctune.policies.options import OBJECTIVES, PolicyOptions
-from hpctune.simulation.job import run_job
+from hpctune.simulation.job import run_jobs
 from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.scenario import Conditions, ModelledRegion
 from hpctune.simulation.surfaces import dense_surface, gpu_surface, rugged_surface
@@ -77,19 +75,7 @@ def one_job_per_machine(workloads: Sequence[Workload]) -> list[StudyJob]:
 def study(job: StudyJob, options: PolicyOptions, conditions: Conditions, runs: int = 1) -> Finding:
     """The last of `runs` runs, each of which starts from what the one before learned."""
     machine, name, regions = job
-    if not math.isfinite(
-        conditions.noise
-        + conditions.drift
-        + conditions.switch_s
-        + conditions.message_loss
-        + conditions.outlier_chance
-    ):
-        raise HpctuneError("a percentage or time is not a number: give a finite one.")
-    result = run_job(regions, options, conditions)
-    for run in range(1, runs):
-        result = run_job(
-            regions, options, replace(conditions, seed=conditions.seed + run * 2**32), result.learned
-        )
+    result = run_jobs(regions, options, conditions, runs)
     limits = options.max_slowdown_percent, OBJECTIVES[options.objective]
     figures = (
         result.saving_percent,

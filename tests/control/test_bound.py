@@ -31,8 +31,8 @@ class WrongTuner(Tuner):
     def trials(self, outlook, base, count, max_loss):
         return [self._wish(outlook) for _ in range(count)]
 
-    def reference_cost(self, base):
-        return 1e6
+    def savings_within(self, losses):
+        return 1 + 0 * losses
 
 
 def holds(estimate, truth):
@@ -90,7 +90,7 @@ def test_a_top_step_that_hides_turbo_is_found_out():
     surface = core_only(
         {2250: (1, 500), 2000: (1.37, 300)}
     )  # The clocks differ by an eighth, the times by more.
-    results = [run(ModelledRegion("solve", (surface,)), seed=seed) for seed in range(3)]
+    results = [run(ModelledRegion("solve", (surface,)), seed=seed) for seed in range(8)]
 
     assert all(result.slowdown_percent < 5 and result.saving_percent > 1 for result in results)
 

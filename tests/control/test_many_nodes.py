@@ -67,7 +67,7 @@ def test_the_leader_handles_no_more_messages_or_bytes_in_a_larger_job(clusters):
 
 
 def test_without_the_leader_the_others_go_back_to_their_defaults(clusters):
-    result = run(region(0), nodes=4, turns=90, faults=(Fault("lost", 0.5, 0),))
+    result = run(region(0), nodes=4, turns=180, faults=(Fault("lost", 0.5, 0),))
 
     assert tuned_nodes(clusters[0]) == [0]
     assert result.slowdown_percent < 5 and result.saving_percent > 2

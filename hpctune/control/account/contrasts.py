@@ -34,13 +34,17 @@ class WindowSeries(NamedTuple):
 
 class Contrasts(NamedTuple):
     base_level: Floats
-    probes: dict[Setting, Floats]  # each setting's value less the base's
-    counts: dict[Setting, int]  # of the slots behind each
+    probes: dict[Setting, Floats]  # A row for each slot at that setting has its value less the base's.
     placebos: dict[int, Floats]  # the same for base slots, where the true difference is zero
+    gaps: dict[Setting, Floats]  # for each of those slots, by what share its two neighbours differ
 
-    def ratio(self, setting: Setting) -> float:
-        """The setting's value over the base's, at the highest cap. Noise must not take it to zero."""
-        return max(0.1, 1 + float(self.probes[setting][-1] / self.base_level[-1]))
+    def ratios(self, setting: Setting) -> Floats:
+        """Each slot's value over the base's, at the highest cap. Noise must not take it to zero."""
+        ratios: Floats = np.maximum(0.1, 1 + self.probes[setting][:, -1] / self.base_level[-1])
+        return ratios
+
+    def mean_ratio(self, setting: Setting) -> float:
+        return float(self.ratios(setting).mean())
 
 
 def slot_shares(round_: Round, starts_s: Floats, ends_s: Floats) -> Floats:
@@ -61,40 +65,43 @@ def contrasts(series: WindowSeries, probes: dict[int, Setting], base: Setting) -
     means = (weights / np.where(totals > 0, totals, 1)).T  # It turns windows' values into slots' means.
     level = totals[base_slots] @ means[base_slots] @ series.values / totals[base_slots].sum()
 
-    def against_neighbours(slot: int) -> Floats:
-        before, after = base_slots.searchsorted(slot, "left"), base_slots.searchsorted(slot, "right")
-        neighbours = [*base_slots[max(0, before - 1) : before], *base_slots[after : after + 1]]
-        row: Floats = means[slot] - means[neighbours].mean(axis=0)
-        return row
+    # Each row turns the windows' values into one slot's difference from the base slots on either side.
+    compared = [slot for slot in seen if probes.get(slot, base) != base]
+    slots = np.array([*compared, *base_slots[1:-1]], np.intp)
+    before = base_slots[np.maximum(base_slots.searchsorted(slots, "left") - 1, 0)]
+    after = base_slots[np.minimum(base_slots.searchsorted(slots, "right"), len(base_slots) - 1)]
+    rows, placebo_rows = np.split(means[slots] - (means[before] + means[after]) / 2, [len(compared)])
 
-    before, inner, after = base_slots[:-2], base_slots[1:-1], base_slots[2:]
-    placebo_rows = means[inner] - (means[before] + means[after]) / 2
-    settings, rows, exposed, counts = [], [], [], {}
-    for setting in dict.fromkeys(probes.values()):
-        slots = [slot for slot in seen if probes.get(slot) == setting != base]
-        row = sum(map(against_neighbours, slots), np.zeros(len(series.weights))) / max(1, len(slots))
-        shares = np.array([each.get(setting, 0.0) for each in series.setting_shares])
-        if row @ shares > MIN_EXPOSURE:
-            settings.append(setting)
-            rows.append(row)
-            exposed.append(shares)
-            counts[setting] = len(slots)
-    if not len(inner) and not settings:
-        return Contrasts(level, {}, {}, {})
+    # A slot counts only as far as its windows really ran at its setting.
+    applied = {
+        setting: np.array([shares.get(setting, 0.0) for shares in series.setting_shares])
+        for setting in set(probes.values())
+    }
+    exposed = np.array([np.minimum(series.slot_shares[:, slot], applied[probes[slot]]) for slot in compared])
+    mixing = rows @ exposed.reshape(rows.shape).T
+    kept = np.flatnonzero(mixing.diagonal() > MIN_EXPOSURE)
+    mixing = mixing[np.ix_(kept, kept)]
 
     # A window that spans two slots dilutes their difference. The round's mean exposure undoes that: a slot's
     # own would be lowest where its windows are longest, and so would make it look slow.
-    mixing = np.array(rows) @ np.array(exposed).T if settings else np.zeros((0, 0))
-    exposure = np.append((placebo_rows * series.slot_shares.T[inner]).sum(axis=1), mixing.diagonal()).mean()
-    if exposure <= MIN_EXPOSURE:
+    placebo_exposures = (placebo_rows * series.slot_shares.T[base_slots[1:-1]]).sum(axis=1)
+    exposures = np.append(placebo_exposures, mixing.diagonal())
+    if not len(exposures) or exposures.mean() <= MIN_EXPOSURE:
         return Contrasts(level, {}, {}, {})
-    placebos = dict(zip(inner.tolist(), placebo_rows @ series.values / exposure, strict=True))
-    if not settings:
-        return Contrasts(level, {}, {}, placebos)
+    placebos = placebo_rows @ series.values / exposures.mean()
+
     # Probes that are close share windows too, so they are solved for together.
-    np.fill_diagonal(mixing, exposure)
-    effects = np.linalg.lstsq(mixing, np.array(rows) @ series.values, rcond=MIN_EXPOSURE)[0]
-    return Contrasts(level, dict(zip(settings, effects.astype(float), strict=True)), counts, placebos)
+    np.fill_diagonal(mixing, exposures.mean())
+    effects = np.linalg.lstsq(mixing, rows[kept] @ series.values, rcond=MIN_EXPOSURE)[0].astype(float)
+    gaps = abs((means[before] - means[after])[kept] @ series.values[:, -1]) / level[-1]
+    settings = [probes[compared[index]] for index in kept]
+    rows_of = {setting: [each == setting for each in settings] for setting in settings}
+    return Contrasts(
+        level,
+        {setting: effects[chosen] for setting, chosen in rows_of.items()},
+        dict(zip(base_slots[1:-1].tolist(), placebos, strict=True)),
+        {setting: gaps[chosen] for setting, chosen in rows_of.items()},
+    )
 
 
 def time_series(windows: list[PacedWindow], usual_pace: float, round_: Round, timing: Timing) -> WindowSeries:

@@ -8,17 +8,17 @@ import numpy as np
 from hpctune.control.account.contrasts import Contrasts, Floats, Timing, contrasts, power_series, time_series
 from hpctune.control.account.tally import Tally
 from hpctune.control.account.unmeasured import Unmeasured
-from hpctune.control.account.windows import CAPS, SettingEffect, WindowLog
+from hpctune.control.account.windows import CAPS, SettingEffect, Shift, WindowLog
 from hpctune.model.account import Entry
 from hpctune.model.plan import Observation, RegionSettings, Round
 from hpctune.model.settings import OWN_SETTING, Setting
 from hpctune.policies.tuner import RoundResult, SettingComparison
 
-BOUND_SIGMAS = 2.6  # This much of the doubt about the loss counts against the bound.
+BOUND_SIGMAS = 2.2  # So many standard deviations of the measured loss count against the bound.
 SURPRISE_SIGMAS = 3.0
 SURPRISES_FOR_A_PHASE = 2  # in a row
 COOLING_GAIN = 0.06  # of the power saved. A chip cools too slowly for neighbouring slots to show it.
-UNMEASURED_POWER_DOUBT = 0.15  # of the joules at settings whose power was never compared
+UNMEASURED_POWER_STD = 0.15  # as a share of the joules at settings whose power was never compared
 # The cap is chosen for a job of at least so many slots, with a reference in so many, at such a worst case.
 USUAL_SLOTS, USUAL_SPACING, USUAL_WORST_LOSS = 400, 10, 0.25
 
@@ -35,7 +35,8 @@ class Loss(NamedTuple):
         """Bad luck in the comparisons and a need for the reserve are unlikely to come together."""
         margin_s = math.hypot(sigmas * math.sqrt(self.variance_s2), reserve_s)
         physical_s = max(self.worst_s, self.measured_s)
-        return min(self.measured_s + self.unmeasured_s + margin_s, physical_s)
+        # A gain in speed may be luck, so it buys nothing.
+        return min(max(0.0, self.measured_s) + self.unmeasured_s + margin_s, physical_s)
 
 
 class RegionAccount:
@@ -63,7 +64,12 @@ class RegionAccount:
 
     @property
     def measured_settings(self) -> list[Setting]:
-        return [setting for setting, sums in self._time.settings.items() if sums.weights]
+        return [setting for setting, sums in self._time.settings.items() if sums.is_current]
+
+    def unreferenced_s(self, setting: Setting) -> float:
+        """The time at this setting since it last stood beside a reference. Infinite if it never has."""
+        sums = self._time.settings.get(setting)
+        return sums.uncompared if sums and sums.has_reference else math.inf
 
     def spend(self, seconds: float, worst_s: float) -> None:
         """Time in the region, whether or not windows cover it."""
@@ -74,7 +80,7 @@ class RegionAccount:
     def add(self, observation: Observation, base: Setting) -> None:
         if (observation.source, observation.unit) != (self.log.source, self.log.unit):
             self.log = WindowLog(observation)
-        window = self.log.add(observation, base, self._effects.get(base))
+        window = self.log.add(observation, base, self._effects)
         self._unmeasured.add(window)
         self.silent_s = 0.0
         tuned = [(setting, share) for setting, share in observation.time_shares if setting and share > 0]
@@ -85,12 +91,11 @@ class RegionAccount:
                 sums.exposure += share * window.usual_pace * observation.work
                 sums.worst_s += share / sum(each for _, each in tuned) * observation.worst_s
 
-    def has_shifted(self) -> bool:
-        """Other power means another phase. Another pace may mean anything, until a reference is seen."""
-        shift = self.log.shift()
-        if shift and shift.kind == "power":
-            self.start_phase(shift.since_s)
-        return shift is not None
+    def note_pace_shift(self, shift: Shift) -> None:
+        """The clocks may be to blame, so each setting must be compared again before it is trusted."""
+        self._unmeasured.charge_slowdown(self.log.heard_s - shift.since_s, shift.ratio)
+        self._time.expire()
+        self.surprises = 1
 
     def start_phase(self, since_s: float) -> None:
         """The region has changed its nature, so nothing that was measured holds for the time since."""
@@ -98,15 +103,16 @@ class RegionAccount:
             if window.observation.end_s > since_s:
                 self._unmeasured.withdraw(window)
         self.log.windows.clear()
-        self.forget_power()
+        self._effects = {OWN_SETTING: SettingEffect()}
+        self.log.forget_shifts()
         self._time.start_phase()
         self._power.start_phase()
         self.phase_since_s, self.phase_s, self.surprises = since_s, 0.0, 0
 
     def forget_power(self) -> None:
         """The settings will draw other power from now on, which must not pass for another phase."""
-        self._effects = {OWN_SETTING: SettingEffect()}
-        self.log.forget_shifts()
+        self._effects = {OWN_SETTING: self._effects[OWN_SETTING]}
+        self.log.forget_power()
 
     def measure(self, round_: Round, settings: RegionSettings, timing: Timing) -> RoundResult | None:
         """Enter the round's comparisons. The result is for the tuner."""
@@ -146,11 +152,13 @@ class RegionAccount:
         surprise = self._time.add(time, base)
         is_surprising = surprise is not None and abs(surprise[-1]) > SURPRISE_SIGMAS
         self.surprises = self.surprises + 1 if is_surprising else 0
+        if is_surprising:
+            self._time.expire()
         self._cap = self._best_cap(slot_s)
         self.placebos = {slot: seconds * value[self._cap] for slot, value in time.placebos.items()}
         margin = math.sqrt(self._time.variance[-1])
         for setting in time.probes:
-            ratio = time.ratio(setting)
+            ratio = time.mean_ratio(setting)
             if not base:
                 self.stretches[setting] = ratio - margin
             elif not setting:
@@ -158,13 +166,18 @@ class RegionAccount:
 
     def _note_effects(self, time: Contrasts, power: Contrasts, base: Setting) -> None:
         """Each trial's effect is chained to the base's, so that their difference is as it was measured."""
+        against_base = {
+            setting: SettingEffect(time.mean_ratio(setting), float(power.probes[setting].mean()))
+            for setting in time.probes.keys() & power.probes.keys()
+        }
         if base not in self._effects:
-            self._effects = {base: SettingEffect()}
-            self.log.forget_shifts()
+            if OWN_SETTING not in against_base:
+                return
+            own, reference = self._effects[OWN_SETTING], against_base[OWN_SETTING]
+            self._effects[base] = SettingEffect(own.stretch / reference.stretch, own.watts - reference.watts)
         stretch, watts = self._effects[base]
-        for setting in time.probes.keys() & power.probes.keys():
-            ratio = time.ratio(setting)
-            self._effects[setting] = SettingEffect(stretch * ratio, watts + float(power.probes[setting][0]))
+        for setting, effect in against_base.items():
+            self._effects[setting] = SettingEffect(stretch * effect.stretch, watts + effect.watts)
 
     def _best_cap(self, slot_s: float) -> int:
         """The one that would hold back least of a job twice as long as this. No measured loss has a say."""
@@ -177,8 +190,8 @@ class RegionAccount:
 
     def _comparison(self, setting: Setting, time: Contrasts, power: Contrasts) -> SettingComparison:
         """At the highest cap, since the tuner weighs outliers in its own way."""
-        log_time, log_power = math.log(time.ratio(setting)), math.log(power.ratio(setting))
-        return SettingComparison(setting, log_time, log_power, time.counts[setting])
+        log_times, log_powers = np.log(time.ratios(setting)), np.log(power.ratios(setting))
+        return SettingComparison(setting, log_times, log_powers, time.gaps[setting])
 
     def loss(self) -> Loss:
         total = self._time.total()
@@ -194,14 +207,15 @@ class RegionAccount:
 
     def forecast(self, setting: Setting, worst_loss: float) -> Loss:
         """What each further second at this setting would add: its worst case, until it is measured."""
-        effect = self._time.effect(setting)
-        if effect is None:
+        sums = self._time.settings.get(setting)
+        if sums is None or not sums.is_current:
+            worst_loss = max(worst_loss, float(sums.latest[-1]) if sums else 0.0)
             return Loss(0.0, 0.0, worst_loss, worst_loss)
-        sums, sigmas = self._time.settings[setting], np.sqrt(self._time.variance)
+        sigmas = np.sqrt(self._time.variance)
         unmeasured = float(self.unmeasured_loss(np.array([worst_loss]))[0])
         # Each round is measured anyway, so a setting is refused only for what it clearly costs.
         errors = sigmas * math.sqrt(sums.squared_weights) / sums.weights
-        least = effect - errors
+        least = sums.effect - errors
         least_uncapped = max(least[-1], sums.latest[-1] - SURPRISE_SIGMAS * sigmas[-1])
         measured = float(max(0.0, least[self._cap], least_uncapped - unmeasured))
         return Loss(measured, float(errors[self._cap]) ** 2, unmeasured, worst_loss)
@@ -223,7 +237,7 @@ class RegionAccount:
             lost_s=lost_s,
             saved_j=untuned_w * (spent.seconds - lost_s) - spent.joules,
             sigma_s=scale * math.sqrt(correlation * loss.variance_s2),
-            sigma_j=sigma_j + UNMEASURED_POWER_DOUBT * spent.joules * power.unmeasured / self.seconds,
+            sigma_j=sigma_j + UNMEASURED_POWER_STD * spent.joules * power.unmeasured / self.seconds,
             unmeasured_s=scale * loss.unmeasured_s / 2,
             cooling_j=COOLING_GAIN * max(0.0, untuned_w * spent.seconds - spent.joules),
         )

@@ -42,6 +42,8 @@ class SettingSums:
 
     exposure: float = 0.0
     worst_s: float = 0.0
+    is_current: bool = False  # It has been compared since the region last shifted.
+    has_reference: bool = False  # That comparison was with a reference, and not through another base.
     weights: float = 0.0
     squared_weights: float = 0.0
     weighted_effects: Floats = field(default_factory=lambda: np.zeros(1))
@@ -60,7 +62,7 @@ class SettingSums:
         weight = self.uncompared
         self.weights += weight
         self.squared_weights += weight * (weight + shared_exposure) / count
-        self.latest = effect
+        self.latest, self.is_current = effect, True
         self.weighted_effects = self.weighted_effects + weight * effect
 
 
@@ -113,18 +115,19 @@ class Tally:
         trials = {setting: effect for setting, effect in found.probes.items() if setting}
         base_effect = self.effect(base) if base else np.zeros(len(found.base_level))
         if OWN_SETTING in found.probes:
-            measured, sums = -found.probes[OWN_SETTING], self.settings[base]
-            count = found.counts[OWN_SETTING]
+            measured, sums = -found.probes[OWN_SETTING].mean(axis=0), self.settings[base]
+            count = len(found.probes[OWN_SETTING])
             if base_effect is not None:
                 spread = np.sqrt(1 / count + sums.squared_weights / sums.weights**2)
                 surprise = (measured - base_effect) / spread / np.sqrt(self.variance)
                 self._repeats.add(((measured - base_effect) / spread)[None])
             sums.add(measured, count, 2 * sum(self.settings[setting].uncompared for setting in trials))
+            sums.has_reference = True
             base_effect = measured
         if base_effect is not None:
-            for setting, effect in trials.items():
+            for setting, effects in trials.items():
                 sums = self.settings[setting]
-                sums.add(base_effect + effect, found.counts[setting], sums.uncompared if base else 0.0)
+                sums.add(base_effect + effects.mean(axis=0), len(effects), sums.uncompared if base else 0.0)
         return surprise
 
     def total(self) -> Total:
@@ -136,6 +139,11 @@ class Tally:
             else:
                 total += Total(np.zeros(1), unmeasured=sums.exposure, unmeasured_worst_s=sums.worst_s)
         return total
+
+    def expire(self) -> None:
+        """What was measured still counts for the past, but no longer foretells anything."""
+        for sums in self.settings.values():
+            sums.is_current = sums.has_reference = False
 
     def start_phase(self) -> None:
         self._earlier_phases = self.total()

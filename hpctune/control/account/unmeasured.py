@@ -15,7 +15,7 @@ class Unmeasured:
 
     def __init__(self) -> None:
         self.seconds = self.worst_s = 0.0  # of all the region's time
-        self._windows_s = 0.0
+        self._windows_s = self._base_worst_loss = 0.0
         self._windows_worst_s = self._withdrawn_s = self._open_worst_s = 0.0
         self._over_cap_s = [0.0] * len(CAPS)
         self._recent: deque[tuple[float, float, float]] = deque(maxlen=RECENT_WINDOWS)
@@ -39,12 +39,18 @@ class Unmeasured:
             for index, cap in enumerate(CAPS):
                 self._over_cap_s[index] += min(each.worst_s, max(0.0, paced_s - cap * usual_s))
         self._windows_s += each.seconds
+        if window.is_base:
+            self._base_worst_loss = each.worst_loss
         self._windows_worst_s += each.worst_s
         self._open_worst_s = each.worst_loss * usual_s if each.worst_loss else self._open_worst_s
 
     def withdraw(self, window: PacedWindow) -> None:
         """The window turns out to be of a phase that nothing has measured."""
         self._withdrawn_s += window.observation.worst_s
+
+    def charge_slowdown(self, seconds: float, stretch: float) -> None:
+        """The base has run that much slower for so long, before it was noticed."""
+        self._withdrawn_s += seconds * min(max(0.0, 1 - 1 / stretch), self._base_worst_loss)
 
     @property
     def coverage(self) -> float:

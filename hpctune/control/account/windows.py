@@ -6,7 +6,7 @@ from statistics import median
 from typing import Literal, NamedTuple
 
 from hpctune.model.plan import Observation
-from hpctune.model.settings import Setting
+from hpctune.model.settings import OWN_SETTING, Setting
 
 PACE_WINDOWS = 7  # The usual pace is the median of this many.
 # Comparisons see a window's pace only up to a multiple of the usual. A low cap gives less noise, and leaves
@@ -14,7 +14,11 @@ PACE_WINDOWS = 7  # The usual pace is the median of this many.
 CAPS = (1.08, 1.16, 1.35, 2.0)
 LONG = 3.0  # times the usual pace. Such a window is left out of comparisons.
 FORGETTING = 0.995  # for each window, in the cost of an extra call
-SHIFT_S = 1.0  # A shift must last about this long, and three windows.
+SHIFT_S, SHIFT_WINDOWS = 0.7, 3  # A shift must last about this long, and at least so many windows.
+NEW_BASE_FACTOR = (
+    2.0  # Across a change of base it must be larger, since the effect of each is only estimated.
+)
+LARGE_SHIFT = 3.0  # A shift in pace of so many times the least one needs only those windows.
 MIN_PACE_SHIFT, MIN_POWER_SHIFT = 0.05, 0.03
 SHIFT_DEVIATIONS = 4.0  # A shift must also be this many times the typical difference between two stretches.
 
@@ -41,6 +45,7 @@ class SettingEffect(NamedTuple):
 class Shift(NamedTuple):
     kind: Literal["pace", "power"]
     since_s: float
+    ratio: float  # of the new level to the old
 
 
 class ExtraCallCost:
@@ -81,25 +86,61 @@ class ShiftDetector:
         self._kind, self._min_shift = kind, min_shift
         self._values: deque[tuple[float, float]] = deque(maxlen=128)  # each with its start
         self._squares = self._count = 0.0
+        self._values_at_base = 0
+
+    def note_new_base(self) -> None:
+        self._values_at_base = 0
 
     def add(self, start_s: float, value: float) -> None:
         if value > 0:
             self._values.append((start_s, math.log(value)))
+            self._values_at_base += 1
 
     def clear(self) -> None:
         self._values.clear()
 
+    @property
+    def _least(self) -> float:
+        return max(self._min_shift, SHIFT_DEVIATIONS * math.sqrt(self._squares / (self._count + 1)))
+
     def shift(self, length: int) -> Shift | None:
+        """Each look also teaches how much two stretches typically differ."""
         if len(self._values) < 2 * length:
             return None
-        values = [value for _, value in self._values]
-        before, latest = median(values[-3 * length : -length]), sorted(values[-length:])
-        # Three quarters of the latest values must have moved.
-        deviation = max(0.0, latest[length // 4] - before, before - latest[-1 - length // 4])
-        least = max(self._min_shift, SHIFT_DEVIATIONS * math.sqrt(self._squares / (self._count + 1)))
+        least, (before, latest) = self._least, self._stretches(length)
         self._squares = 0.99 * self._squares + min(abs(median(latest) - before), least) ** 2
         self._count = 0.99 * self._count + 1
-        return Shift(self._kind, self._values[-length][0]) if deviation > least else None
+        return self._shift_over(least, length)
+
+    def large_shift(self) -> Shift | None:
+        if len(self._values) < 2 * SHIFT_WINDOWS:
+            return None
+        return self._shift_over(LARGE_SHIFT * self._least, SHIFT_WINDOWS)
+
+    def is_far_below(self, value: float) -> bool:
+        if len(self._values) < SHIFT_WINDOWS:
+            return False
+        lowest = min(value for _, value in list(self._values)[-PACE_WINDOWS:])
+        return math.log(value) < lowest - NEW_BASE_FACTOR * self._least
+
+    def _stretches(self, length: int) -> tuple[float, list[float]]:
+        """The median before the latest values, and those in ascending order."""
+        values = [value for _, value in self._values]
+        return median(values[-3 * length : -length]), sorted(values[-length:])
+
+    def _shift_over(self, least: float, length: int) -> Shift | None:
+        before, latest = self._stretches(length)
+        if self._values_at_base < min(2 * length, len(self._values)):
+            least *= NEW_BASE_FACTOR
+        # Three quarters of the latest values must have moved.
+        if max(latest[length // 4] - before, before - latest[-1 - length // 4]) <= least:
+            return None
+        # It may have begun before the latest values.
+        values, after = [value for _, value in self._values], median(latest)
+        start = len(values) - length
+        while start > 0 and abs(values[start - 1] - after) < abs(values[start - 1] - before):
+            start -= 1
+        return Shift(self._kind, self._values[start][0], math.exp(after - before))
 
 
 class WindowLog:
@@ -118,8 +159,9 @@ class WindowLog:
             ShiftDetector("power", MIN_POWER_SHIFT),
         )
         self._base: Setting | None = None
-        self._base_effect = SettingEffect()
+        self._base_effect: SettingEffect | None = None
         self._has_news = False
+        self._fast_reference: Shift | None = None
 
     @property
     def window_s(self) -> float:
@@ -130,7 +172,9 @@ class WindowLog:
         """The usual time from one window to the next."""
         return max(self.window_s, median(self._gaps_s or [0.0]))
 
-    def add(self, observation: Observation, base: Setting, base_effect: SettingEffect | None) -> PacedWindow:
+    def add(
+        self, observation: Observation, base: Setting, effects: dict[Setting, SettingEffect]
+    ) -> PacedWindow:
         if self._lengths_s:
             self._gaps_s.append(observation.end_s - self.heard_s)
         self._lengths_s.append(observation.seconds)
@@ -140,21 +184,29 @@ class WindowLog:
         is_base = dict(observation.time_shares).get(base, 0.0) > 0.9
         window = PacedWindow(observation, pace, median(self._paces or [pace]), is_base)
         self.windows.append(window)
-        if base != self._base:
-            self._base, self._base_effect = base, base_effect or SettingEffect()
-            if base_effect is None:
-                self.forget_shifts()
+        if base != self._base or self._base_effect is None:
+            self._base, self._base_effect = base, effects.get(base)
+            self._pace_shifts.note_new_base()
+            self._power_shifts.note_new_base()
         if is_base:
             self._extra_calls.add(raw_pace, calls)
             self._paces.append(pace)
+        if is_base and self._base_effect is not None:
             # Shifts are sought with the setting's effect taken out, so that a new base hides none.
             self._pace_shifts.add(observation.start_s, pace / self._base_effect.stretch)
             if not window.is_long and len(observation.power) == 1:
-                self._power_shifts.add(
-                    observation.start_s, observation.power[0].watts - self._base_effect.watts
-                )
+                watts = observation.power[0].watts - self._base_effect.watts
+                self._power_shifts.add(observation.start_s, watts)
             self._has_news = True
+        elif self._is_fast_reference(window, effects[OWN_SETTING]):
+            self._fast_reference = Shift("pace", observation.start_s, 1.0)
         return window
+
+    def _is_fast_reference(self, window: PacedWindow, effect: SettingEffect) -> bool:
+        """A new phase may happen to run at the old pace under the base. Only a reference gives it away."""
+        if dict(window.observation.time_shares).get(OWN_SETTING, 0.0) <= 0.9:
+            return False
+        return self._pace_shifts.is_far_below(window.pace / effect.stretch)
 
     def take_windows(self, planned: set[Setting]) -> list[PacedWindow]:
         """Those that ran at a round's own settings, and not at those of the round before."""
@@ -170,12 +222,21 @@ class WindowLog:
         if not self._has_news:
             return None
         self._has_news = False
-        length = min(40, max(3, round(SHIFT_S / self.window_s)))
-        shift = self._power_shifts.shift(length) or self._pace_shifts.shift(length)
+        length = min(40, max(SHIFT_WINDOWS, round(SHIFT_S / self.window_s)))
+        shift = (
+            self._power_shifts.shift(length)
+            or self._pace_shifts.shift(length)
+            or self._pace_shifts.large_shift()
+        )
+        shift, self._fast_reference = shift or self._fast_reference, None
         if shift:
             self._pace_shifts.clear()
         return shift
 
     def forget_shifts(self) -> None:
         self._pace_shifts.clear()
+        self._power_shifts.clear()
+        self._base_effect = None
+
+    def forget_power(self) -> None:
         self._power_shifts.clear()

@@ -11,7 +11,8 @@ from hpctune.policies.guarded.evidence import Evidence, Floats
 from hpctune.policies.guarded.surface import Belief, priors
 from hpctune.policies.tuner import RoundResult
 
-FREEDOM = 3.0  # degrees, of the noise in time
+FREEDOM = 3.0  # The noise in time is taken to follow Student's t with so many degrees of freedom.
+GAP_SHARE = 0.5
 KEPT_IN_DOUBT = 0.1  # of the weight of the evidence
 MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
@@ -45,17 +46,22 @@ class PhaseBeliefs:
     def learn(self, result: RoundResult) -> None:
         self.noise = result.time_variance + MIN_SIGMA**2, result.power_variance + MIN_SIGMA**2
         base = self._arms.numbers[result.base]
+        if not result.comparisons:
+            return
         belief = self.beliefs(self.top_differs)[0]
-        spreads = belief.variance_against(base)
+        belief_variances = belief.variance_against(base)
         for each in result.comparisons:
             arm = self._arms.numbers[each.setting]
-            variance = self.noise[0] / each.slots
-            miss = each.time - belief.mean[arm] + belief.mean[base]
+            # Where a slot's neighbours disagree, the job's pace at that moment is uncertain.
+            variances = self.noise[0] + GAP_SHARE * each.gaps**2
             # As under Student's t, a comparison that is far from the belief counts for less.
-            variance *= (FREEDOM + miss**2 / (spreads[arm] + variance)) / (FREEDOM + 1)
+            misses = each.time - belief.mean[arm] + belief.mean[base]
+            variances *= (FREEDOM + misses**2 / (belief_variances[arm] + variances)) / (FREEDOM + 1)
+            time, weight = np.average(each.time, weights=1 / variances, returned=True)
+            power_variance = self.noise[1] / len(each.power)
             self.own = (
-                self.own[0] + Evidence.of_difference(arm, base, each.time, variance),
-                self.own[1] + Evidence.of_difference(arm, base, each.power, self.noise[1] / each.slots),
+                self.own[0] + Evidence.of_difference(arm, base, float(time), 1 / float(weight)),
+                self.own[1] + Evidence.of_difference(arm, base, float(each.power.mean()), power_variance),
             )
             self.comparisons.update((arm, base))
             self._beliefs = {}

@@ -2,12 +2,13 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from hpctune.model.outcome import Outcome
-from hpctune.model.settings import OWN_SETTING, CallPath, Grid
+from hpctune.model.settings import CallPath, Grid
 from hpctune.policies.guarded import memory
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Floats
@@ -22,12 +23,42 @@ from hpctune.store.learned_records import Case
 
 # The share of the node's energy that a setting must save for each share of time that it adds.
 PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
-MIN_PRICE = 0.3  # for references, which are worth something even with time to spare: they measure the saving
 MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
+# One that the account has not measured must be better still, by this and by the uncertainty of its time.
+UNTRIED_COST = 0.005
 SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
 FIRST_SLOTS_LEFT = 200  # A job is expected to go on for this many slots, and as long again as it has run.
 
 Choice = dict[CallPath, int]  # an arm for each region
+
+
+class RatedChoice(NamedTuple):
+    choice: Choice
+    loss: float  # The last three are shares of the job's time or energy.
+    saving: float
+    handicap: float  # for the arms that the account has not measured
+
+
+def untried_cost(prospects: Prospects) -> Floats:
+    return UNTRIED_COST + np.sqrt(prospects.time_belief.variance)
+
+
+def _never(_: Prospects) -> float:
+    return math.inf
+
+
+def _free(_: Prospects) -> float:
+    return 0.0
+
+
+def _within_budget(frontier: list[RatedChoice], outlook: Outlook) -> list[RatedChoice]:
+    first = next(
+        (n for n, each in enumerate(frontier) if each.loss <= outlook.allowed_loss), len(frontier) - 1
+    )
+    # That choice leaves time over. Once enough is saved up, a round at the next bolder one spends it.
+    if first and frontier[first - 1].loss <= outlook.bold_loss:
+        first -= 1
+    return frontier[first:]
 
 
 class GuardedTuner(Tuner):
@@ -40,7 +71,7 @@ class GuardedTuner(Tuner):
         self._case = next((case for case in stored if case.name == options.case), None)
         self._has_looked_for_case = bool(options.case)
         self._prospects: dict[CallPath, Prospects] = {}  # These three are of the latest outlook.
-        self._price = 0.0
+        self._savings = [(0.0, 0.0)]  # for each loss
         self._outlook: Outlook | None = None
         self._turn = 0
         priors(self._arms.grid, False)  # They are built now, before any region waits for an answer.
@@ -82,31 +113,38 @@ class GuardedTuner(Tuner):
     def bases(self, outlook: Outlook) -> Iterator[Settings]:
         """All regions buy time at one price: the lowest at which they keep within the allowed loss."""
         self.assess(outlook, OBJECTIVES[self._options.objective])
-        costs = self._costs(outlook, measured_only=True)
-        choices: list[tuple[float, Choice]] = []
+        frontier = self._frontier(self._costs(outlook, untried_cost), outlook)
+        self._savings = sorted([(0.0, 0.0), *((max(1e-6, each.loss), each.saving) for each in frontier)])
+        # The account may refuse what it has not measured, so the best of the rest are offered too.
+        measured = self._frontier(self._costs(outlook, _never), outlook)
+        wishes = _within_budget(frontier, outlook) + _within_budget(measured, outlook)
+        wishes.sort(key=lambda each: each.handicap - each.saving)
+        return (self._settings(dict(arms)) for arms in dict.fromkeys(tuple(w.choice.items()) for w in wishes))
+
+    def _frontier(self, costs: dict[CallPath, Floats], outlook: Outlook) -> list[RatedChoice]:
+        """The best choice at each price, the boldest first."""
+        frontier: list[RatedChoice] = []
         for price in PRICES:
             choice = self._cheapest(costs, price, outlook)
-            if not choices or choice != choices[-1][1]:
-                choices.append((price, choice))
-        losses = [self._loss(choice, outlook) for _, choice in choices]
-        first = next((n for n, loss in enumerate(losses) if loss <= outlook.allowed_loss), len(choices) - 1)
-        self._price = choices[first][0]
-        # That choice leaves time over. Once enough is saved up, a round at the next bolder one spends it.
-        if first and losses[first - 1] <= outlook.bold_loss:
-            first -= 1
-        return (self._settings(choice) for _, choice in choices[first:])
+            if frontier and choice == frontier[-1].choice:
+                continue
+            saving = handicap = 0.0
+            for path, arm in choice.items():
+                share = max(shares.get(path, 0.0) for shares in outlook.shares)
+                saving += share * (1 - float(self._prospects[path].objective[arm]))
+                if arm != REFERENCE and self._arms.settings[arm] not in outlook.regions[path].measured:
+                    handicap += share * float(untried_cost(self._prospects[path])[arm])
+            frontier.append(RatedChoice(choice, self._loss(choice, outlook), saving, handicap))
+        return frontier
 
-    def reference_cost(self, base: Settings) -> float:
-        assert self._outlook
-        price_w, forgone_w = max(self._price, MIN_PRICE) * self._mean_w(), 0.0
-        for path, each in self._prospects.items():
-            scores = each.scores(price_w)
-            share = max(shares.get(path, 0.0) for shares in self._outlook.shares)
-            forgone_w += share * (scores[REFERENCE] - scores[self._arms.numbers[base.get(path, OWN_SETTING)]])
-        return float(max(0.0, forgone_w) / price_w) if price_w else 0.0
+    def savings_within(self, losses: Floats) -> Floats:
+        known_losses, savings = np.array(self._savings).T
+        return np.interp(losses, known_losses, savings)
 
     def trials(self, outlook: Outlook, base: Settings, count: int, max_loss: float) -> list[Settings]:
-        return self.trials_at(self._lasting_price(outlook), outlook, base, count, max_loss)
+        # Trials are priced as time will be, once every setting that seems good has been tried.
+        price = self._lowest_price(self._costs(outlook, _free), outlook)
+        return self.trials_at(price, outlook, base, count, max_loss)
 
     def trials_at(
         self, price: float, outlook: Outlook, base: Settings, count: int, max_loss: float
@@ -154,7 +192,7 @@ class GuardedTuner(Tuner):
 
     def choices_at(self, prices: Iterable[float], outlook: Outlook) -> list[Choice]:
         """What is believed best at each price of time, tried or not. Call `assess` first."""
-        costs = self._costs(outlook, measured_only=False)
+        costs = self._costs(outlook, _free)
         return [self._cheapest(costs, price, outlook) for price in prices]
 
     @property
@@ -183,15 +221,19 @@ class GuardedTuner(Tuner):
     def _mean_w(self) -> float:
         return float(np.mean([each.watts for each in self._prospects.values()])) if self._prospects else 0.0
 
-    def _costs(self, outlook: Outlook, *, measured_only: bool) -> dict[CallPath, Floats]:
-        """What each arm must earn to be chosen; infinite for one that the account has not measured."""
+    def _costs(
+        self, outlook: Outlook, untried: Callable[[Prospects], Floats | float]
+    ) -> dict[CallPath, Floats]:
+        """What each arm must earn to be chosen, in watts."""
         costs = {}
         for path, each in self._prospects.items():
-            cost = np.full(len(self._arms), np.inf if measured_only else MIN_GAIN * each.watts)
+            cost = np.full(len(self._arms), (MIN_GAIN + untried(each)) * each.watts)
             cost[[self._arms.numbers[setting] for setting in outlook.regions[path].measured]] = (
                 MIN_GAIN * each.watts
             )
             cost[REFERENCE] = 0.0
+            if not self._top_differs(outlook):
+                cost[TOP] = np.inf
             costs[path] = cost
         return costs
 
@@ -216,9 +258,8 @@ class GuardedTuner(Tuner):
             for shares in outlook.shares
         )
 
-    def _lasting_price(self, outlook: Outlook) -> float:
-        """The price of time once every setting that seems good has been tried."""
-        costs = self._costs(outlook, measured_only=False)
+    def _lowest_price(self, costs: dict[CallPath, Floats], outlook: Outlook) -> float:
+        """At which the regions keep within the allowed loss."""
         allowed = outlook.allowed_loss
         place = bisect_left(
             PRICES, True, key=lambda p: self._loss(self._cheapest(costs, p, outlook), outlook) <= allowed
@@ -240,8 +281,8 @@ class GuardedTuner(Tuner):
         if self._outlook is None:
             return {}
         outlook = self._outlook._replace(allowed_loss=1 - 1 / (1 + self.max_slowdown_percent / 100))
-        next(self.bases(outlook), None)
-        price, choices = self._price * self._mean_w(), {}
+        self.assess(outlook, OBJECTIVES[self._options.objective])
+        price, choices = self._lowest_price(self._costs(outlook, _never), outlook) * self._mean_w(), {}
         for phase in (phase for phases in self._phases.values() for phase in phases):
             each = next((each for each in self._prospects.values() if each.phase is phase), None)
             each = each or prospects(

@@ -177,15 +177,13 @@ def test_ranks_in_different_regions_share_the_uncore_and_the_meter():
     assert result.reported.energy.percent == pytest.approx(result.saving_percent, abs=2)
 
 
-def test_a_second_run_starts_from_the_first():
-    first = run(region(1))
-    second = run(region(1), turns=40, seed=1, stored=first.learned)
+def test_a_second_run_starts_from_the_first_and_saves_more():
+    stored = run(region(1)).learned
+    firsts = [run(region(1), turns=40, seed=seed) for seed in range(1, 7)]
+    seconds = [run(region(1), turns=40, seed=seed, stored=stored) for seed in range(1, 7)]
 
-    def energy_of_first_trial(result):
-        return math.prod(coarse(1).points[result.outcome.maps[0].trail[0]])
-
-    assert second.outcome.started_from == "input 1"
-    assert energy_of_first_trial(second) < 0.97 * energy_of_first_trial(first)
+    assert {result.outcome.started_from for result in seconds} == {"input 1"}
+    assert fmean(each.saving_percent for each in seconds) > fmean(each.saving_percent for each in firsts) + 1
 
 
 @pytest.mark.parametrize("visit_s", [0.5, 0.8])
