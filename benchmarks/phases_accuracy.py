@@ -22,8 +22,8 @@ from hpctune.analysis.phases.examples import read_examples
 from hpctune.phases.evaluation.scoring import ScoreAccumulator
 from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel
-from hpctune.phases.naming.likeness import name_by_likeness
-from hpctune.phases.options import Protocol, TrainOptions
+from hpctune.phases.naming.clustering import name_by_cluster
+from hpctune.phases.options import EvaluationOptions, TrainOptions
 from hpctune.phases.recognition.confidence import ScoreConstants, Segmentation
 from hpctune.phases.recognition.transitions import TransitionFinder
 from hpctune.phases.segmentation.merging import segment
@@ -34,7 +34,7 @@ from hpctune.power_logs.options import LogOptions
 class Split(NamedTuple):
     kind: str
     name: str
-    protocol: Protocol
+    protocol: EvaluationOptions
 
     @property
     def source(self):
@@ -46,14 +46,14 @@ TRIALS = 300
 FOLDS = {"g5k-npb": 5, "spec2017-rapl": 5, "odroid-parsec": 10, "clbg-rapl": 10, "npb-powercap": 5}
 CONFIGURATIONS = {"odroid-parsec": "1,4", "clbg-rapl": "recording", "npb-powercap": "3"}
 SPLITS = [
-    *(Split("repeats", name, Protocol(TRIALS, folds=folds)) for name, folds in FOLDS.items()),
+    *(Split("repeats", name, EvaluationOptions(TRIALS, folds=folds)) for name, folds in FOLDS.items()),
     *(
-        Split("configurations", name, Protocol(TRIALS, folds=3, hold_out=key))
+        Split("configurations", name, EvaluationOptions(TRIALS, folds=3, hold_out=key))
         for name, key in CONFIGURATIONS.items()
     ),
-    *(Split("new kernels", name, Protocol(TRIALS, folds=5)) for name in FOLDS),
-    Split("recordings", "g5k-npb-sessions", Protocol(folds=3)),
-    Split("recordings", "odroid-parsec-sessions", Protocol(folds=4)),
+    *(Split("new kernels", name, EvaluationOptions(TRIALS, folds=5)) for name in FOLDS),
+    Split("recordings", "g5k-npb-sessions", EvaluationOptions(folds=3)),
+    Split("recordings", "odroid-parsec-sessions", EvaluationOptions(folds=4)),
 ]
 WEIGHTS = [ScoreConstants(*values) for values in itertools.product((0.0, 0.5), (0.0, 1.0, 2.0))]
 LIMITS = np.arange(0.02, 5, 0.02).round(2).tolist()
@@ -191,7 +191,7 @@ def report(trials, left_out):
 def letters_without_a_model(data):
     """The mean adjusted Rand index between each recording's letters and its labels."""
     return np.mean([
-        adjusted_rand_score(sample_labels(spans), sample_labels(name_by_likeness(watts, segment(watts))))
+        adjusted_rand_score(sample_labels(spans), sample_labels(name_by_cluster(watts, segment(watts))))
         for _, watts, spans, _ in data.examples
     ])  # fmt: skip
 

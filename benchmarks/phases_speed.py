@@ -22,7 +22,7 @@ from hpctune.analysis.phases.examples import read_examples
 from hpctune.phases.evaluation.scoring import right_samples
 from hpctune.phases.evaluation.trials import join, make_folds
 from hpctune.phases.model import PhaseModel
-from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
+from hpctune.phases.options import EvaluationOptions, LabelOptions, TrainOptions
 from hpctune.phases.segmentation.detectors import bic_penalty
 from hpctune.phases.segmentation.merging import segment
 from hpctune.power_logs.options import LogOptions
@@ -75,7 +75,7 @@ def bench_segment(_):
 def held_out(given):
     """Training data, and a function that joins unseen traces up to a length."""
     data = read_examples([given.set], LogOptions(), print) if given.set else traces.example_set(20)
-    fold = make_folds(data, Protocol(folds=5, trials=15_000, join=2))[0]
+    fold = make_folds(data, EvaluationOptions(folds=5, trials=15_000, join=2))[0]
     unseen = [example for trial in fold.trials for example in trial]
 
     def trace(samples):

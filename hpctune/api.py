@@ -25,9 +25,9 @@ from hpctune.model.errors import HpctuneError
 from hpctune.phases import model
 from hpctune.phases.evaluation import trials as evaluation
 from hpctune.phases.job import JobPhases
-from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
+from hpctune.phases.options import EvaluationOptions, LabelOptions, TrainOptions
 from hpctune.phases.series import Floats, PowerTrace, as_numbers
-from hpctune.phases.training.appraisal import appraise
+from hpctune.phases.training.diagnostics import diagnose_model
 from hpctune.phases.training.examples import ExampleSet
 from hpctune.power_logs import glitches
 from hpctune.power_logs.options import LogOptions
@@ -83,7 +83,7 @@ class Model:
 
     def appraisal(self) -> dict[str, Any]:
         """The `held_out` accuracy and the `notices` that `hpctune train --json` prints."""
-        return dict(msgspec.to_builtins(appraise(self._trained)))
+        return dict(msgspec.to_builtins(diagnose_model(self._trained)))
 
     def save(self, path: _Path) -> None:
         files.save_model(self._trained, Path(path))
@@ -134,16 +134,18 @@ def train(*sources: _Path, method: str = "default", seed: int = 0, log: LogOptio
 def evaluate(
     *sources: _Path,
     method: str = "default",
-    trials: int | None = Protocol.trials,
-    folds: int | None = Protocol.folds,
-    hold_out: str = Protocol.hold_out,
+    trials: int | None = EvaluationOptions.trials,
+    folds: int | None = EvaluationOptions.folds,
+    hold_out: str = EvaluationOptions.hold_out,
     leave_out: Sequence[str] = (),
     seed: int = 0,
     log: LogOptions | None = None,
 ) -> dict[str, Any]:
     """What `hpctune evaluate --json` prints."""
     options = TrainOptions(method, seed=seed)
-    protocol = Protocol(trials=trials, folds=folds, hold_out=hold_out, leave_out=tuple(leave_out), seed=seed)
+    protocol = EvaluationOptions(
+        trials=trials, folds=folds, hold_out=hold_out, leave_out=tuple(leave_out), seed=seed
+    )
     data = _examples(sources, log)
     result = evaluation.evaluate(data, options, LabelOptions(), protocol)
     return dict(msgspec.to_builtins(evaluation_view.as_json(result)))

@@ -6,7 +6,7 @@ from typer import Option
 
 from hpctune.cli import phase_options as shared
 from hpctune.cli.json_option import Json
-from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
+from hpctune.phases.options import EvaluationOptions, LabelOptions, TrainOptions
 from hpctune.power_logs.options import LogOptions
 from hpctune.protocol.stderr import say
 
@@ -18,8 +18,8 @@ def evaluate(
     trials: Annotated[
         int | None,
         Option(metavar="N", help="Joined traces to score; by default one for each trace, up to 300."),
-    ] = Protocol.trials,
-    join: Annotated[int, Option(metavar="N", help="Traces in each trial.")] = Protocol.join,
+    ] = EvaluationOptions.trials,
+    join: Annotated[int, Option(metavar="N", help="Traces in each trial.")] = EvaluationOptions.join,
     folds: Annotated[
         int | None,
         Option(
@@ -27,24 +27,24 @@ def evaluate(
             help="Models, each tested on traces it has not seen; by default 10, or 5 for a small set. "
             "0 trains one for every trial.",
         ),
-    ] = Protocol.folds,
+    ] = EvaluationOptions.folds,
     hold_out: Annotated[
         str,
         Option(
             metavar="trace|recording|N,N...",
             help="What stays together: a trace; ids equal up to the last slash; or ids equal in these parts.",
         ),
-    ] = Protocol.hold_out,
+    ] = EvaluationOptions.hold_out,
     leave_out: Annotated[
         list[str] | None, Option(metavar="LABEL", help="Never train on it, to test `unknown`; may repeat.")
     ] = None,
     stretch: Annotated[
         float, Option(metavar="FACTOR", help="Make the test phases this much longer.")
-    ] = Protocol.stretch,
+    ] = EvaluationOptions.stretch,
     tile: Annotated[
         bool, Option("--tile", help="With --stretch: crop or repeat each phase's middle, keeping its ripple.")
-    ] = Protocol.tile,
-    seed: shared.Seed = Protocol.seed,
+    ] = EvaluationOptions.tile,
+    seed: shared.Seed = EvaluationOptions.seed,
     as_json: Json = False,
     unknown: shared.Unknown = True,
     dft_samples: shared.DftSamples = TrainOptions.dft_samples,
@@ -69,7 +69,7 @@ def evaluate(
         TrainOptions(method, dft_samples, seed),
         LabelOptions(detector, adjacent_only, unknown),
     )
-    protocol = Protocol(trials, join, folds, hold_out, tuple(leave_out or ()), stretch, seed, tile)
+    protocol = EvaluationOptions(trials, join, folds, hold_out, tuple(leave_out or ()), stretch, seed, tile)
     data = read_examples(labelled, log, say)
     errors = make_console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:

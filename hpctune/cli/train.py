@@ -33,7 +33,7 @@ def train(
     from hpctune.analysis.phases.examples import read_examples
     from hpctune.model.text import plain
     from hpctune.phases.model import PhaseModel
-    from hpctune.phases.training.appraisal import appraise
+    from hpctune.phases.training.diagnostics import diagnose_model
     from hpctune.views.console import make_console, print_json
     from hpctune.views.phases.files import check_output, save_model
 
@@ -44,11 +44,11 @@ def train(
         model = PhaseModel.train(data, options)
     save_model(model, out)
     runs = Counter(span.label for example in data.examples for span in example.kernels)
-    appraisal = appraise(model)
+    diagnostics = diagnose_model(model)
     if as_json:
         facts = {"model": out, "method": method, "simulated": data.simulated, "period_s": model.data.period_s}
         facts |= {"traces": len(data.examples), "labels": dict(sorted(runs.items()))}
-        print_json(facts | {"held_out": appraisal.held_out, "notices": appraisal.notices})
+        print_json(facts | {"held_out": diagnostics.held_out, "notices": diagnostics.notices})
         return
     console, traces = make_console(), "simulated traces" if data.simulated else "traces"
     console.print(
@@ -56,10 +56,10 @@ def train(
         f"{traces}, a sample every {model.data.period_s:.3g} s"
     )
     console.print(", ".join(f"{plain(label)} ({runs[label]:,})" for label in model.labels), style="dim")
-    if held_out := appraisal.held_out:
+    if held_out := diagnostics.held_out:
         console.print(
             f"Samples right in runs held out with their repeats: {held_out.accuracy:.0%}\n"
             f"The same runs, distorted to other lengths and levels: {held_out.distorted_accuracy:.0%}"
         )
-    for notice in appraisal.notices:
+    for notice in diagnostics.notices:
         console.print(plain(notice), style="yellow")

@@ -43,7 +43,7 @@ class LabelOptions:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class EvaluationOptions:
     """How an evaluation holds traces out and tests them."""
 
     trials: int | None = None  # With None, here and for the folds, the number of traces decides.

@@ -11,7 +11,7 @@ from hpctune.phases.recognition.features import FEATURES, INNER, LENGTH, InnerFe
 from hpctune.phases.recognition.nearest_runs import NearestRuns, _Odds
 from hpctune.phases.series import PowerTrace
 from hpctune.phases.table import tabulate
-from hpctune.phases.training.appraisal import appraise
+from hpctune.phases.training.diagnostics import diagnose_model
 from hpctune.phases.training.distortions import crop_or_tile, stretch
 from hpctune.phases.training.examples import ExampleSet
 from tests.support import traces
@@ -84,18 +84,18 @@ def test_two_runs_of_a_script_name_a_third_at_another_clock_or_size(two_runs, cl
 
 
 def test_training_says_when_runs_are_too_few_or_too_alike(model, two_runs):
-    assert "Too few runs of compute, memory, output: give 3" in appraise(two_runs).notices[0]
-    appraisal = appraise(model)
-    assert "flat, step, wave are alike in power and length" in appraisal.notices[0]
-    assert appraisal.held_out.accuracy > 0.9
+    assert "Too few runs of compute, memory, output: give 3" in diagnose_model(two_runs).notices[0]
+    diagnostics = diagnose_model(model)
+    assert "flat, step, wave are alike in power and length" in diagnostics.notices[0]
+    assert diagnostics.held_out.accuracy > 0.9
 
 
 def test_kernels_that_power_cannot_tell_apart_get_a_warning_and_low_confidence():
     flat = traces.example_set(24, ("flat",)).examples
     twins = [each._replace(spans=[each.spans[0]._replace(label="ab"[n % 2])]) for n, each in enumerate(flat)]
     model = PhaseModel.train(ExampleSet(twins, 1), TrainOptions())
-    appraisal = appraise(model)
-    assert appraisal.held_out.accuracy < 0.7 and "may not tell these apart" in appraisal.notices[-1]
+    diagnostics = diagnose_model(model)
+    assert diagnostics.held_out.accuracy < 0.7 and "may not tell these apart" in diagnostics.notices[-1]
     confidence = [
         label(model, traces.joined(["flat"], seed, 90)[0], unknown=False)[0].confidence for seed in range(8)
     ]
@@ -165,7 +165,7 @@ def test_one_trace_of_each_kernel_is_enough():
     model = PhaseModel.train(traces.example_set(1, ("flat", "wave", "step")), TrainOptions())
     watts, edges = traces.joined(ORDER)
     assert_phases(label(model, watts), ORDER, edges[:-1], 4)
-    assert appraise(model).held_out is None
+    assert diagnose_model(model).held_out is None
 
 
 def test_kernels_shorter_than_a_sample_still_train():

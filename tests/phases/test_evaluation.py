@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.evaluation.scoring import ScoreAccumulator, right_samples
 from hpctune.phases.evaluation.trials import LengthBaseline, group_of, join, make_folds
-from hpctune.phases.options import Protocol
+from hpctune.phases.options import EvaluationOptions
 from hpctune.phases.table import Span
 from hpctune.phases.training.examples import Example, ExampleSet
 from tests.support import traces
@@ -48,7 +48,9 @@ def test_kernels_left_out_are_scored_apart():
 
 @given(st.sampled_from(["trace", "recording", "2", "1,2"]), st.sampled_from([0, 2, 10]), st.integers(0, 99))
 def test_no_trial_shares_a_group_with_its_training(hold_out, folds, seed):
-    protocol = Protocol(trials=12, join=2, folds=folds, hold_out=hold_out, leave_out=("ramp",), seed=seed)
+    protocol = EvaluationOptions(
+        trials=12, join=2, folds=folds, hold_out=hold_out, leave_out=("ramp",), seed=seed
+    )
     made = make_folds(DATA, protocol)
     assert sum(len(fold.trials) for fold in made) == 12
     for fold in made:
@@ -62,13 +64,13 @@ def test_no_trial_shares_a_group_with_its_training(hold_out, folds, seed):
 
 @pytest.mark.parametrize(("repeats", "trials", "folds"), [(15, 60, 5), (25, 100, 10), (100, 300, 10)])
 def test_the_default_trials_and_folds_suit_the_number_of_traces(repeats, trials, folds):
-    made = make_folds(traces.example_set(repeats), Protocol())
+    made = make_folds(traces.example_set(repeats), EvaluationOptions())
     assert (sum(len(fold.trials) for fold in made), len(made)) == (trials, folds)
 
 
 def test_a_trial_joins_five_different_traces_of_one_machine():
     data = ExampleSet([example._replace(machine=str(i % 2)) for i, example in enumerate(DATA.examples)], 1.0)
-    for fold in make_folds(data, Protocol(trials=20, folds=0)):
+    for fold in make_folds(data, EvaluationOptions(trials=20, folds=0)):
         (trial,) = fold.trials
         assert len({example.name for example in trial}) == 5 == 36 - len(fold.training.examples)
         assert len({example.machine for example in trial}) == 1
@@ -79,7 +81,9 @@ def test_each_recording_is_scored_once_as_it_is():
         [join(DATA.examples[i : i + 4])._replace(name=f"day/{i}") for i in range(0, 36, 4)], 1.0
     )
     trials = [
-        trial for fold in make_folds(data, Protocol(folds=3, hold_out="recording")) for trial in fold.trials
+        trial
+        for fold in make_folds(data, EvaluationOptions(folds=3, hold_out="recording"))
+        for trial in fold.trials
     ]
     assert sorted(example.name for (example,) in trials) == sorted(example.name for example in data.examples)
 
@@ -110,4 +114,4 @@ def test_the_length_baseline_names_the_nearest_length():
 )
 def test_a_protocol_that_cannot_work_is_refused(options, message):
     with pytest.raises(HpctuneError, match=message):
-        make_folds(DATA, Protocol(**options))
+        make_folds(DATA, EvaluationOptions(**options))

@@ -12,7 +12,7 @@ from hpctune.phases.paper.binary_segmentation import best_split, wild_binary_seg
 from hpctune.phases.paper.features import paper_features
 from hpctune.phases.recognition.candidates import longest_path
 from hpctune.phases.recognition.forest import Forest
-from hpctune.phases.segmentation.merging import prefix
+from hpctune.phases.segmentation.merging import prefix_sums
 from tests.support import traces
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -38,7 +38,7 @@ def test_the_cusum_statistic_is_the_root_of_the_drop_in_squared_error():
         return (end - start) * watts[start:end].var()
 
     drops = {split: error(5, 45) - error(5, split) - error(split, 45) for split in range(6, 45)}
-    statistic, split = best_split(prefix(watts), 5, 45)
+    statistic, split = best_split(prefix_sums(watts), 5, 45)
     assert (split, statistic**2) == (max(drops, key=drops.get), pytest.approx(max(drops.values())))
 
 

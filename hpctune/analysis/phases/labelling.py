@@ -15,7 +15,7 @@ from hpctune.analysis.phases.workers import map_in_workers
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.job import JobPhases, LabelTotal, NodePhases
 from hpctune.phases.model import PhaseModel
-from hpctune.phases.naming.likeness import name_by_likeness, with_edges_of_parts
+from hpctune.phases.naming.clustering import add_edges_of_parts, name_by_cluster
 from hpctune.phases.naming.regions import SampledCode, join_across_clock_changes, name_by_region
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.segmentation.detectors import DETECTORS
@@ -73,8 +73,8 @@ class Labeller:
                 spans, named_by = name_by_region(edges, trace.sampled), "regions"
             else:
                 parts = trace.parts if detector == "merge" else ()
-                edges = with_edges_of_parts(series.watts, edges, parts)
-                spans, named_by = name_by_likeness(series.watts, edges, parts), "likeness"
+                edges = add_edges_of_parts(series.watts, edges, parts)
+                spans, named_by = name_by_cluster(series.watts, edges, parts), "likeness"
         phases = NodePhases.of(trace.node, series, tabulate(trace.node, series, spans))
         if named_by == "regions":
             phases = replace(phases, recorded_totals=trace.totals)

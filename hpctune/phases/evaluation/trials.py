@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from hpctune.model.errors import HpctuneError
 from hpctune.phases.evaluation.scoring import Score, ScoreAccumulator, right_samples
 from hpctune.phases.model import PhaseModel
-from hpctune.phases.options import LabelOptions, Protocol, TrainOptions
+from hpctune.phases.options import EvaluationOptions, LabelOptions, TrainOptions
 from hpctune.phases.table import Span
 from hpctune.phases.training.distortions import crop_or_tile, stretch
 from hpctune.phases.training.examples import Example, ExampleSet
@@ -24,7 +24,7 @@ class Evaluation(Struct, frozen=True):
     score: Score
     length_baseline: float  # the accuracy of knowing each kernel's true ends, and nothing but its length
     method: str
-    protocol: Protocol
+    protocol: EvaluationOptions
     continuous: bool  # Recordings were scored as they are, and not joined.
     folds: int
     traces: int
@@ -57,7 +57,7 @@ def is_continuous(data: ExampleSet) -> bool:
     return any(len(example.kernels) > 1 for example in data.examples)
 
 
-def _with_defaults(data: ExampleSet, protocol: Protocol) -> Protocol:
+def _with_defaults(data: ExampleSet, protocol: EvaluationOptions) -> EvaluationOptions:
     """A small set gets fewer trials and folds, since more would join the same few traces again and again."""
     traces = len(data.examples)
     if protocol.folds is None:
@@ -66,7 +66,7 @@ def _with_defaults(data: ExampleSet, protocol: Protocol) -> Protocol:
     return replace(protocol, trials=protocol.trials or min(traces, MAX_DEFAULT_TRIALS))
 
 
-def make_folds(data: ExampleSet, protocol: Protocol) -> list[Fold]:
+def make_folds(data: ExampleSet, protocol: EvaluationOptions) -> list[Fold]:
     protocol = _with_defaults(data, protocol)
     assert protocol.trials
     random = np.random.default_rng(protocol.seed)
@@ -163,7 +163,7 @@ def evaluate(
     data: ExampleSet,
     training: TrainOptions,
     labelling: LabelOptions,
-    protocol: Protocol,
+    protocol: EvaluationOptions,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
     labelling.check_fits(training.method)

@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from hpctune.phases.segmentation.merging import prefix
+from hpctune.phases.segmentation.merging import prefix_sums
 from hpctune.phases.series import Floats, Indices
 
 INTERVALS = 5000  # as Fryzlewicz recommends
@@ -24,7 +24,7 @@ def wild_binary_segmentation(watts: Floats, seed: int = 0, intervals: int = INTE
     """Edges, both ends included, with at most 0.5 √n change points between them."""
     samples = len(watts)
     centred = watts - watts.mean()
-    sums = prefix(centred)
+    sums = prefix_sums(centred)
     drawn = np.unique(np.sort(np.random.default_rng(seed).integers(0, samples + 1, (intervals, 2))), axis=0)
     drawn = drawn[drawn[:, 1] - drawn[:, 0] >= 2]
     found = np.array([best_split(sums, start, end) for start, end in drawn.tolist()]).reshape(-1, 2)

@@ -6,7 +6,7 @@ docs/phase-methods.md defines them all.
 
 import numpy as np
 
-from hpctune.phases.segmentation.merging import prefix
+from hpctune.phases.segmentation.merging import prefix_sums
 from hpctune.phases.series import Floats
 
 FEATURES = 22
@@ -74,7 +74,7 @@ def _period(correlation: Floats) -> int:
 
 def _hurst(standard: Floats) -> float:
     """From the rescaled range of the whole phase."""
-    return float(np.log(np.ptp(prefix(standard))) / np.log(len(standard)))
+    return float(np.log(np.ptp(prefix_sums(standard))) / np.log(len(standard)))
 
 
 def _nonlinearity(standard: Floats) -> float:

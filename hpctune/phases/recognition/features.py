@@ -4,7 +4,7 @@ import numpy as np
 
 from hpctune.phases.recognition.forest import Features
 from hpctune.phases.recognition.transitions import HIGHEST_LOG_ODDS, TransitionFinder, surroundings
-from hpctune.phases.segmentation.merging import GaussianCost, prefix
+from hpctune.phases.segmentation.merging import GaussianCost, prefix_sums
 from hpctune.phases.series import Floats, Indices
 
 LAGS = (1, 2, 3, 4, 6, 9, 16)
@@ -30,18 +30,22 @@ class InnerFeatures:
         """`tiny_w` is a difference too small to matter, the same in training and use."""
         self.watts, self.tiny_w = watts, tiny_w
         self._centre = watts.mean()
-        self._sums, self._squares = prefix(watts - self._centre), prefix((watts - self._centre) ** 2)
+        self._sums, self._squares = (
+            prefix_sums(watts - self._centre),
+            prefix_sums((watts - self._centre) ** 2),
+        )
         padded = np.pad(watts, (0, max(LAGS)), mode="edge")
         # Taking logarithms keeps a few large steps from drowning the ripple between them.
         self._ripple = [
-            prefix(np.log(np.abs(padded[lag : lag + len(watts)] - watts) + tiny_w, dtype=np.float32))
+            prefix_sums(np.log(np.abs(padded[lag : lag + len(watts)] - watts) + tiny_w, dtype=np.float32))
             for lag in LAGS
         ]
         step, next_step = np.diff(padded)[: len(watts)], np.diff(padded)[1 : len(watts) + 1]
         peak = np.maximum(np.minimum(step, -next_step), 0)
         dip = np.maximum(np.minimum(-step, next_step), 0)
         self._steps = [
-            prefix(values) for values in (np.abs(step), step**2, peak - dip, step * next_step < 0, step > 0)
+            prefix_sums(values)
+            for values in (np.abs(step), step**2, peak - dip, step * next_step < 0, step > 0)
         ]
 
     def describe(self, start: Indices, end: Indices) -> Features:

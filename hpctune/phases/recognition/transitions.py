@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpctune.phases.recognition.forest import Features
-from hpctune.phases.segmentation.merging import prefix
+from hpctune.phases.segmentation.merging import prefix_sums
 from hpctune.phases.series import Floats, Indices
 
 NEAR, FAR = 12, 40  # samples looked at on each side
@@ -23,7 +23,7 @@ def surroundings(watts: Floats, strength: Floats, tiny_w: float, positions: Indi
     """For each boundary, the nearest samples against the level and the noise on either side."""
     padded = np.pad(watts, FAR + 1, mode="reflect")
     at = positions + FAR + 1
-    sums, steps = prefix(padded), prefix(np.abs(np.diff(padded)) + tiny_w)
+    sums, steps = prefix_sums(padded), prefix_sums(np.abs(np.diff(padded)) + tiny_w)
 
     def sides(totals: Floats, gap: int, reach: int, shift: int = 0) -> Floats:
         left, right = (

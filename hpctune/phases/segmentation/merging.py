@@ -21,7 +21,7 @@ MIN_SEGMENT = 3
 COARSEST_METER = 0.1  # No meter's resolution is taken to be coarser than this share of the mean power.
 
 
-def prefix(values: NDArray[Any]) -> Floats:
+def prefix_sums(values: NDArray[Any]) -> Floats:
     """Prefix sums: those of the first 0, 1, 2, ... values, along the first axis."""
     sums = np.zeros((len(values) + 1, *values.shape[1:]))
     np.cumsum(values, axis=0, out=sums[1:])
@@ -39,7 +39,11 @@ class GaussianCost:
         self.floor = max(resolution**2 / 4, 1e-8 * np.ptp(watts) ** 2, 1e-12 * watts.mean() ** 2, 1e-30)
         blocks = np.pad(steps, (0, -len(steps) % NOISE_BLOCK), mode="symmetric").reshape(-1, NOISE_BLOCK)
         noise = np.repeat(np.sort(blocks, axis=1)[:, NOISE_BLOCK // 2] ** 2, NOISE_BLOCK)[: len(watts)]
-        self._sums, self._squares, self._noise = prefix(centred), prefix(centred**2), prefix(noise)
+        self._sums, self._squares, self._noise = (
+            prefix_sums(centred),
+            prefix_sums(centred**2),
+            prefix_sums(noise),
+        )
 
     def mean(self, start: Indices, end: Indices) -> Floats:
         """The mean power of each interval, less that of the whole trace."""

@@ -12,7 +12,7 @@ from hpctune.model.errors import HpctuneError
 from hpctune.model.text import as_cell, plain
 from hpctune.phases.job import JobPhases
 from hpctune.phases.model import PhaseModel
-from hpctune.phases.packing import pack, unpack
+from hpctune.phases.serialisation import deserialise, serialise
 from hpctune.phases.table import Phase
 from hpctune.store import phase_model
 from hpctune.store.whole import cannot_write, write_whole
@@ -40,12 +40,12 @@ def check_output(path: Path, inputs: Sequence[Path]) -> None:
 
 
 def save_model(model: PhaseModel, path: Path) -> None:
-    phase_model.write(path, *pack(model))
+    phase_model.write(path, *serialise(model))
 
 
 def load_model(path: Path) -> PhaseModel:
     try:
-        return unpack(*phase_model.read(path))
+        return deserialise(*phase_model.read(path))
     except ValueError as error:
         raise phase_model.not_a_model(path) from error
 

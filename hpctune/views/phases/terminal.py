@@ -14,7 +14,7 @@ from rich.text import Text
 from hpctune.model.text import plain
 from hpctune.phases.job import JobPhases, NodePhases
 from hpctune.phases.naming.regions import run_edges
-from hpctune.phases.segmentation.merging import prefix
+from hpctune.phases.segmentation.merging import prefix_sums
 from hpctune.phases.series import Floats
 from hpctune.phases.table import IDLE, UNKNOWN
 from hpctune.views.console import make_console
@@ -167,7 +167,7 @@ def _column_labels(node: NodePhases, edges_s: Floats) -> tuple[list[str], list[s
     knots_s = np.array([0, *(phase.end_s for phase in node.phases)])
     time_s = np.array(
         [
-            np.diff(np.interp(edges_s, knots_s, prefix(np.diff(knots_s) * (code == index))))
+            np.diff(np.interp(edges_s, knots_s, prefix_sums(np.diff(knots_s) * (code == index))))
             for index in range(len(labels))
         ]
     )

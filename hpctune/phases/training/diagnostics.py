@@ -23,16 +23,16 @@ class HeldOut(Struct, frozen=True):
     distorted_accuracy: float  # of copies at other lengths and levels
 
 
-class Appraisal(Struct, frozen=True):
+class ModelDiagnostics(Struct, frozen=True):
     held_out: HeldOut | None  # None for the paper's method, and where no label has two runs
     notices: list[str]
 
 
-def appraise(model: PhaseModel) -> Appraisal:
+def diagnose_model(model: PhaseModel) -> ModelDiagnostics:
     notices = _data_warnings(model)
     recogniser = model.recogniser
     if not (isinstance(recogniser, Recogniser) and recogniser.held_out.any(axis=(1, 2)).all()):
-        return Appraisal(None, notices)
+        return ModelDiagnostics(None, notices)
     confusions = recogniser.held_out[0]
     shares = confusions / np.maximum(confusions.sum(axis=1, keepdims=True), 1)
     np.fill_diagonal(shares, 0)
@@ -43,7 +43,9 @@ def appraise(model: PhaseModel) -> Appraisal:
     ]
     if mistaken:
         notices.append(f"Held out, it often takes {_listed(mistaken)}: power may not tell these apart.")
-    return Appraisal(HeldOut(*(float(np.trace(each) / each.sum()) for each in recogniser.held_out)), notices)
+    return ModelDiagnostics(
+        HeldOut(*(float(np.trace(each) / each.sum()) for each in recogniser.held_out)), notices
+    )
 
 
 def _data_warnings(model: PhaseModel) -> list[str]:

@@ -14,7 +14,7 @@ from hpctune.phases.training.examples import Example, ExampleSet
 from hpctune.store.phase_model import VERSION, Arrays, Header, StoredTrace
 
 
-def pack(model: PhaseModel) -> tuple[Header, Arrays]:
+def serialise(model: PhaseModel) -> tuple[Header, Arrays]:
     options, data = model.options, model.data
     header = Header(
         # The paper's model has not changed since version 1, so older releases can still open it.
@@ -35,7 +35,7 @@ def pack(model: PhaseModel) -> tuple[Header, Arrays]:
     return header, _flatten(model.recogniser, "") | {"watts": watts}
 
 
-def unpack(header: Header, arrays: Arrays) -> PhaseModel:
+def deserialise(header: Header, arrays: Arrays) -> PhaseModel:
     """Raises ValueError unless the parts fit together."""
     try:
         if not all(array.dtype.kind in "if" and np.isfinite(array).all() for array in arrays.values()):

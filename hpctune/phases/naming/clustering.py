@@ -80,7 +80,7 @@ class _Segments:
         return found
 
 
-def with_edges_of_parts(watts: Floats, edges: Indices, parts: Sequence[Floats]) -> Indices:
+def add_edges_of_parts(watts: Floats, edges: Indices, parts: Sequence[Floats]) -> Indices:
     """Adds the parts' large steps, since work that moves from CPUs to a GPU may leave the total the same."""
     for part in parts:
         own = segment(part)
@@ -93,7 +93,7 @@ def with_edges_of_parts(watts: Floats, edges: Indices, parts: Sequence[Floats]) 
     return edges
 
 
-def name_by_likeness(watts: Floats, edges: Indices, parts: Sequence[Floats] = ()) -> list[Span]:
+def name_by_cluster(watts: Floats, edges: Indices, parts: Sequence[Floats] = ()) -> list[Span]:
     """`idle` for the lowest cluster if it is also steady, then A, B, ... in order of appearance."""
     segments = _Segments(watts, edges, parts)
     level, spread = segments.level, segments.spread
