@@ -12,9 +12,9 @@ from hpctune.agent.power_cap import CapSource
 from hpctune.agent.power_log import PowerLog
 from hpctune.agent.recorder import in_background
 from hpctune.control.node import NodeControl
-from hpctune.hardware.holding import AxisError, HeldKnobs
-from hpctune.hardware.restoring import repair
+from hpctune.hardware.recovery.restore import repair
 from hpctune.hardware.roots import Roots
+from hpctune.hardware.session.held_knobs import AxisError, HeldKnobs
 from hpctune.model import events
 from hpctune.model.account import NodeAccount, offset_range_w
 from hpctune.model.errors import HpctuneError

@@ -14,11 +14,11 @@ from hpctune.agent.power_log import PowerLog
 from hpctune.config.run_options import RunOptions
 from hpctune.config.site import read_site
 from hpctune.hardware.allocation import job_site
-from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.meters import Meters, open_meters
 from hpctune.hardware.roots import Roots
-from hpctune.hardware.taking import ONLY_GPUS, take_knobs
+from hpctune.hardware.session.acquisition import ONLY_GPUS, take_knobs
+from hpctune.hardware.session.held_knobs import HeldKnobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Grid, Setting

@@ -13,10 +13,10 @@ from statistics import fmean
 from msgspec import Struct
 
 from hpctune.doctor import load, worker
-from hpctune.hardware.holding import HeldKnobs
 from hpctune.hardware.meters import Meters, open_meters
 from hpctune.hardware.roots import Roots, cpu_model
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.session.acquisition import take_knobs
+from hpctune.hardware.session.held_knobs import HeldKnobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
 from hpctune.privileged import processes

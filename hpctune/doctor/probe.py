@@ -11,7 +11,7 @@ from msgspec import Struct
 from hpctune.doctor.bench import Bench, Point
 from hpctune.doctor.check import Check
 from hpctune.doctor.worker import Step
-from hpctune.hardware.holding import AxisError
+from hpctune.hardware.session.held_knobs import AxisError
 from hpctune.hardware.session.watchdog import MARGIN
 from hpctune.model.settings import Setting
 

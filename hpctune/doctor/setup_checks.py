@@ -14,9 +14,10 @@ from hpctune import config
 from hpctune.config import run_options
 from hpctune.config.site import Site, read_site
 from hpctune.doctor.check import Check
-from hpctune.hardware import allocation, restoring, topology
+from hpctune.hardware import allocation, topology
 from hpctune.hardware.knobs import AXES, find_knobs, has_devices
 from hpctune.hardware.locks import locked
+from hpctune.hardware.recovery import restore
 from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import leftovers, processes
@@ -227,16 +228,16 @@ def check_leftovers(roots: Roots) -> Iterator[Check]:
 
 
 def _leftovers(roots: Roots) -> Iterator[Check]:
-    for path in restoring.own_journals(roots):
+    for path in restore.own_journals(roots):
         with (
-            locked(restoring.turn_lock(path), restoring.TURN_WAIT_S),
-            locked(restoring.owner_lock(path)) as dead,
+            locked(restore.turn_lock(path), restore.TURN_WAIT_S),
+            locked(restore.owner_lock(path)) as dead,
         ):
             journal = read_record(path, Journal)
         if journal and not dead:
             yield Check("leftovers", "ok", f"Process {journal.pid} is tuning this node now.")
-        elif journal and not restoring.is_void(roots, journal):
-            changed = sum(map(restoring.differs, journal.values))
+        elif journal and not restore.is_void(roots, journal):
+            changed = sum(map(restore.differs, journal.values))
             summary = f"A run that died left {changed} of {len(journal.values)} values changed."
             yield Check("leftovers", "problem" if changed else "warning", summary, "hpctune restore")
     for loan in allocation.all_loans(roots):

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from hpctune.hardware import allocation
 from hpctune.hardware.locks import locked
-from hpctune.hardware.restoring import repair
+from hpctune.hardware.recovery.restore import repair
 from hpctune.hardware.roots import Roots, is_protected, make_public_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import core_memory, lending

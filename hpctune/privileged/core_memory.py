@@ -4,10 +4,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpctune.hardware import allocation, restoring
+from hpctune.hardware import allocation
 from hpctune.hardware.knobs import core_requests
 from hpctune.hardware.knobs.cpufreq import CoreKnob
 from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.recovery import restore
 from hpctune.hardware.roots import Roots
 from hpctune.store.journal import CoreMemory, Saved, boot_id, read_record, write_record
 
@@ -59,9 +60,7 @@ def settle(roots: Roots) -> None:
     """Does what could not be done while a CPU was offline, or a cap was in the way."""
     memory = _read(roots)
     if memory.pending:
-        failures = restoring.restore_values(
-            saved for saved in memory.pending if not restoring.is_offline(saved)
-        )
-        pending = [saved for saved in memory.pending if saved in failures or restoring.is_offline(saved)]
+        failures = restore.restore_values(saved for saved in memory.pending if not restore.is_offline(saved))
+        pending = [saved for saved in memory.pending if saved in failures or restore.is_offline(saved)]
         _write(roots, replace(memory, pending=pending))
     core_requests.correct_trial_cores(memory.trial_cores)

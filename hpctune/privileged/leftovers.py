@@ -7,7 +7,8 @@ import sys
 
 import msgspec
 
-from hpctune.hardware import allocation, restoring
+from hpctune.hardware import allocation
+from hpctune.hardware.recovery import restore
 from hpctune.hardware.roots import Roots, user_dirs
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import core_memory, hooks_lock, lending, processes, sharing
@@ -25,8 +26,8 @@ class Restoration(msgspec.Struct):
 def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
     """`force` also takes the loan back from a job that still runs."""
     result = Restoration()
-    journals = restoring.own_journals(roots)
-    result.failures += restoring.repair(roots)
+    journals = restore.own_journals(roots)
+    result.failures += restore.repair(roots)
     for journal in journals:
         if not journal.exists():
             result.restored.append(f"undid what a dead run of user {os.geteuid()} left")
@@ -68,7 +69,7 @@ def other_users_with_journals(roots: Roots) -> list[int]:
     uids = set()
     for pattern in user_dirs(roots, "*"):
         for folder in pattern.parent.glob(pattern.name):
-            if not folder.is_symlink() and os.path.lexists(restoring.journal_path(roots, folder)):
+            if not folder.is_symlink() and os.path.lexists(restore.journal_path(roots, folder)):
                 uids.add(folder.lstat().st_uid)
     return sorted(uids - {os.geteuid()})
 

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from hpctune import config
 from hpctune.config.site import Site
-from hpctune.hardware import allocation, files, restoring
+from hpctune.hardware import allocation, files
 from hpctune.hardware.knobs import AXES, cpufreq, find_file_knobs, has_devices
+from hpctune.hardware.recovery import restore
 from hpctune.hardware.roots import Roots, make_public_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import core_memory, processes
@@ -285,12 +286,12 @@ def _restore_changed(roots: Roots, values: list[Saved], failures: list[str]) -> 
             for saved in values
             if saved not in changed
             and os.path.exists(saved.path)
-            and (restoring.differs(saved) or _is_behind_a_cap(saved, changed))
+            and (restore.differs(saved) or _is_behind_a_cap(saved, changed))
         ]
         changed.update(found)
-        refused = restoring.restore_values(found)
+        refused = restore.restore_values(found)
         # A CPU may stay offline for good, and must not keep the others from being lent.
-        if offline := list(filter(restoring.is_offline, refused)):
+        if offline := list(filter(restore.is_offline, refused)):
             core_memory.defer_restore(roots, offline)
         failures += (line for saved, line in refused.items() if saved not in offline)
     return len(changed)

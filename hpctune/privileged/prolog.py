@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from hpctune import config
 from hpctune.config.site import Site, read_site
 from hpctune.hardware import allocation
-from hpctune.hardware.restoring import repair
+from hpctune.hardware.recovery.restore import repair
 from hpctune.hardware.roots import Roots, is_protected
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import core_memory, lending, processes, sharing

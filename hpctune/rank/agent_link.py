@@ -46,7 +46,7 @@ def await_farewell(channel: Channel[FromAgent]) -> Farewell:
 
 def repair_node() -> None:
     """Undo what an agent that died has left. Does nothing while one lives."""
-    from hpctune.hardware.restoring import repair
+    from hpctune.hardware.recovery.restore import repair
 
     for failure in repair(Roots.from_environ()):
         say(f"{failure.rstrip('.')}. Run `hpctune restore` on this node.")

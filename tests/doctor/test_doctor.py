@@ -10,7 +10,7 @@ import pytest
 from hpctune.cli.app import main
 from hpctune.doctor import diagnose
 from hpctune.doctor.bench import open_bench
-from hpctune.hardware import restoring
+from hpctune.hardware.recovery import restore
 from hpctune.model.settings import Setting
 from tests.support import fake_node
 from tests.support.fake_kernel import FakeKernel
@@ -112,7 +112,7 @@ def test_a_probe_that_is_cancelled_restores(tmp_path, use):
 
 def test_ctrl_c_does_not_cut_a_probes_restore_short(tmp_path, use, monkeypatch):
     before = (node := use(fake_node.small(tmp_path))).state()
-    restore_values = restoring.restore_values
+    restore_values = restore.restore_values
 
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
@@ -121,7 +121,7 @@ def test_ctrl_c_does_not_cut_a_probes_restore_short(tmp_path, use, monkeypatch):
     with contextlib.suppress(KeyboardInterrupt), open_bench(node.roots) as bench:
         bench.held.apply(Setting(core=1500, uncore=1800))
         assert node.state() != before
-        monkeypatch.setattr(restoring, "restore_values", interrupted)
+        monkeypatch.setattr(restore, "restore_values", interrupted)
     assert node.state() == before
 
 

@@ -11,7 +11,7 @@ from hpctune.doctor.bench import Bench
 from hpctune.doctor.probe import probe_checks, probe_node
 from hpctune.doctor.sweep import sweep_node
 from hpctune.hardware.meters import open_meters
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.session.acquisition import take_knobs
 from tests.support.fake_kernel import FakeKernel
 from tests.support.fake_node import FakeNode
 

@@ -3,8 +3,8 @@
 import pytest
 
 from hpctune.hardware.knobs import amdgpu
-from hpctune.hardware.restoring import repair
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.recovery.restore import repair
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.settings import Setting
 from tests.kernel.nodes import NOBODY
 from tests.kernel.sequences import hook

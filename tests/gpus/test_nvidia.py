@@ -212,13 +212,13 @@ def test_the_doctor_lists_and_probes_them(node):
 def test_a_node_with_no_gpu_imports_nothing_for_one(tmp_path):
     code = (
         "import sys; from hpctune.hardware import meters, roots; here = roots.Roots.from_environ(); "
-        "from hpctune.hardware.taking import take_knobs; "
+        "from hpctune.hardware.session.acquisition import take_knobs; "
         "meters.open_meters(here, print); take_knobs(here, None, print).restore(); print(*sys.modules)"
     )
     loaded = subprocess.check_output(
         [sys.executable, "-c", code], env=fake_node.small(tmp_path).environ, text=True
     )
-    assert "hpctune.hardware.holding" in loaded
+    assert "hpctune.hardware.session.held_knobs" in loaded
     assert not [
         name for name in loaded.split() if name.endswith(("pynvml", "devices", "device", "amdgpu", "xe"))
     ]

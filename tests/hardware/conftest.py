@@ -1,6 +1,6 @@
 import pytest
 
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.errors import HpctuneError
 
 

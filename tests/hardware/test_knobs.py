@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hpctune.hardware.holding import AxisError
 from hpctune.hardware.knobs import cpufreq
 from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.session.held_knobs import AxisError
 from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import UNLIMITED, FakeKernel

@@ -4,8 +4,8 @@ import errno
 import os
 
 from hpctune.hardware import files
-from hpctune.hardware.restoring import repair
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.recovery.restore import repair
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
 from tests.kernel.nodes import RealNode

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from hpctune.hardware.meters import accelerators
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.settings import Setting
 from tests.kernel import sequences
 from tests.kernel.nodes import DRIVER, NOBODY, RealNode

@@ -7,7 +7,7 @@ import random
 from unittest import mock
 
 from hpctune.hardware import files
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
 from hpctune.privileged import run_hook

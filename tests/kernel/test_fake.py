@@ -2,7 +2,7 @@
 
 import pytest
 
-from hpctune.hardware import restoring
+from hpctune.hardware.recovery import restore
 from hpctune.privileged import lending
 from tests.kernel import behaviours
 from tests.kernel.nodes import QuickNode
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.needs("root")
 
 @pytest.fixture
 def node(tmp_path, monkeypatch):
-    monkeypatch.setattr(restoring, "SETTLE_S", 0.005)
+    monkeypatch.setattr(restore, "SETTLE_S", 0.005)
     monkeypatch.setattr(lending, "LAST_WRITE_S", 0.002)
     (node := QuickNode(tmp_path, monkeypatch)).reset()
     return node

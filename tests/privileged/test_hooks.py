@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from hpctune.hardware import allocation, restoring
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware import allocation
+from hpctune.hardware.recovery import restore
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import DRAIN_STATUS, lending, run_hook
 from tests.support import fake_node
@@ -473,8 +474,8 @@ def test_root_replays_a_users_journal_with_only_that_users_rights(host):
     with tuning_process(host.node, **AS_NOBODY):
         pass
     (roots_own := host.folder / "roots-own").write_text("1\n")
-    folders = restoring.user_dirs(host.node.roots, NOBODY)
-    (path,) = filter(Path.exists, (restoring.journal_path(host.node.roots, folder) for folder in folders))
+    folders = restore.user_dirs(host.node.roots, NOBODY)
+    (path,) = filter(Path.exists, (restore.journal_path(host.node.roots, folder) for folder in folders))
     journal = json.loads(path.read_text())
     path.write_text(
         json.dumps(journal | {"values": [*journal["values"], {"path": str(roots_own), "value": 2}]})

@@ -183,7 +183,7 @@ def steps(held, axis):
 
 TUNE_AND_WAIT = """
 import os, sys
-from hpctune.hardware.taking import Roots, take_knobs
+from hpctune.hardware.session.acquisition import Roots, take_knobs
 from hpctune.model.settings import Setting
 held = take_knobs(Roots.from_environ(), os.environ.get("SLURM_JOB_ID"), sys.exit)
 held.apply(Setting(core=900, uncore=1000))

@@ -19,7 +19,7 @@ import pynvml  # noqa: F401  (the forks then need not import it)
 
 from hpctune.hardware import allocation, devices
 from hpctune.hardware.roots import Roots
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import Setting
 from hpctune.privileged import job_gpus, run_hook, setter  # noqa: F401

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpctune.hardware import restoring
-from hpctune.hardware.recovery import public_journal
+from hpctune.hardware.recovery import public_journal, restore
 from hpctune.hardware.recovery.write_log import WriteLog
 from hpctune.store.journal import Journal, Loan, Saved, boot_id, write_record
 
@@ -43,7 +42,7 @@ class RunJournal:
         """After a failed restore the journal stays, for `repair`."""
         with self._locks:
             if is_restored:
-                restoring.forget(self._path)
+                restore.forget(self._path)
 
     def _save(self) -> None:
         write_record(self._path, self._record, 0o600)

@@ -7,7 +7,7 @@ import pytest
 
 from hpctune.config.virtual_profile import DEFAULT_SHARE, Profile
 from hpctune.hardware.meters import open_meters
-from hpctune.hardware.taking import take_knobs
+from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.settings import Setting
 from hpctune.protocol.tap import Tap
 from hpctune.simulation import node_model

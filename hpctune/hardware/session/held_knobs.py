@@ -4,9 +4,10 @@ import errno
 import os
 
 from hpctune.config.site import Site
-from hpctune.hardware import allocation, files, restoring, topology
+from hpctune.hardware import allocation, files, topology
 from hpctune.hardware.knobs import AXES, axis_mhz, core_requests
 from hpctune.hardware.knobs.knob import Knob
+from hpctune.hardware.recovery import restore
 from hpctune.hardware.recovery.run_journal import RunJournal
 from hpctune.hardware.roots import Roots
 from hpctune.hardware.session.watchdog import BackgroundWatchdog, Watchdog
@@ -159,7 +160,7 @@ class HeldKnobs:
             raise HpctuneError(
                 "the node's frequencies were taken back, as when another job comes to share it."
             )
-        self._stuck = list(restoring.restore_values(self._stuck))
+        self._stuck = list(restore.restore_values(self._stuck))
         for axis, knobs in self.knobs.items():
             for knob in self._offline.keys() & knobs if self._offline else ():
                 self._move(axis, knob, self._offline[knob])
@@ -177,7 +178,7 @@ class HeldKnobs:
         """Put one axis back, and go on with the others."""
         dropped = self.knobs[axis]
         self._unreset += [line for knob in dropped for line in knob.let_go()]
-        self._stuck += restoring.restore_values(s for s in self._written(dropped) if not s.device)
+        self._stuck += restore.restore_values(s for s in self._written(dropped) if not s.device)
         self._arrange({name: knobs for name, knobs in self.knobs.items() if name != axis})
 
     def restore(self) -> list[str]:
@@ -187,10 +188,10 @@ class HeldKnobs:
         self._is_held, is_restored = False, False
         try:
             written = self._written(self._all)
-            failures = restoring.restore_values(saved for saved in written if not saved.device)
+            failures = restore.restore_values(saved for saved in written if not saved.device)
             unreset = self._unreset + [line for knob in self._all for line in knob.let_go()]
             if unreset:
-                failures |= restoring.restore_values(saved for saved in written if saved.device)
+                failures |= restore.restore_values(saved for saved in written if saved.device)
             core_requests.correct_trial_cores(self._trial_cores)
             is_restored = not failures
             return [*failures.values(), *unreset[:1]]

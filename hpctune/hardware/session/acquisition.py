@@ -5,14 +5,14 @@ from collections.abc import Collection
 from contextlib import ExitStack
 
 from hpctune.config.site import Site
-from hpctune.hardware import allocation, restoring
-from hpctune.hardware.holding import HeldKnobs
+from hpctune.hardware import allocation
 from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.knobs.knob import Knob
 from hpctune.hardware.locks import locked
-from hpctune.hardware.recovery import public_journal
+from hpctune.hardware.recovery import public_journal, restore
 from hpctune.hardware.recovery.run_journal import RunJournal
 from hpctune.hardware.roots import Roots, is_protected, user_dir
+from hpctune.hardware.session.held_knobs import HeldKnobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.store.journal import Loan
@@ -72,14 +72,14 @@ def _check_gpus_are_lent(loan: Loan, axes: Collection[str]) -> None:
 
 
 def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify: Notify) -> HeldKnobs:
-    if failures := restoring.repair(roots):
+    if failures := restore.repair(roots):
         raise HpctuneError(f"an earlier run left changes ({failures[0]}): run `hpctune restore`")
-    path = restoring.journal_path(roots, user_dir(roots))
+    path = restore.journal_path(roots, user_dir(roots))
     with ExitStack() as turn, ExitStack() as locks:
         # The kernel's own folder is the one thing that all users and run directories have in common.
         if not (
-            turn.enter_context(locked(restoring.turn_lock(path), restoring.TURN_WAIT_S))
-            and all(locks.enter_context(locked(lock)) for lock in (restoring.owner_lock(path), roots.cpu))
+            turn.enter_context(locked(restore.turn_lock(path), restore.TURN_WAIT_S))
+            and all(locks.enter_context(locked(lock)) for lock in (restore.owner_lock(path), roots.cpu))
         ):
             raise HpctuneError(BUSY)
         if path.exists():  # Its owner died just now.
@@ -87,7 +87,7 @@ def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify:
         loan = allocation.node_loan(roots)
         loan = loan if loan and not loan.withdrawn else None
         left = {} if loan else public_journal.left_by_last_run(roots, path.name)
-        if unrestored := restoring.undo(list(left), left):
+        if unrestored := restore.undo(list(left), left):
             raise HpctuneError(
                 f"another user's run left changes ({min(unrestored.values())}): "
                 "an administrator must run `hpctune restore`"

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from hpctune.config.site import read_site
-from hpctune.hardware import restoring
 from hpctune.hardware.locks import locked
-from hpctune.hardware.restoring import repair
+from hpctune.hardware.recovery import restore
+from hpctune.hardware.recovery.restore import repair
 from hpctune.model.errors import HpctuneError
 from tests.support import fake_node
 from tests.support.fake_kernel import FakeKernel
@@ -126,7 +126,7 @@ def test_a_live_run_is_left_alone_and_a_killed_one_undone(node):
         process.kill()
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
         assert (repair(node.roots), node.state()) == ([], before)
-    assert restoring.own_journals(node.roots) == []
+    assert restore.own_journals(node.roots) == []
 
 
 def test_a_stopped_run_still_owns_the_node(node):
@@ -145,7 +145,7 @@ def test_many_repairers_all_return_to_a_restored_node(node):
     with tuning_process(node):
         pass
     code = (
-        "import sys; from hpctune.hardware.restoring import Roots, repair; "
+        "import sys; from hpctune.hardware.recovery.restore import Roots, repair; "
         "roots = Roots.from_environ(); "
         "print(repair(roots), (roots.cpu / 'cpufreq/policy3/scaling_max_freq').read_text().split()[0])"
     )
@@ -227,7 +227,7 @@ def test_another_users_journal_counts_only_for_limits_that_this_user_could_write
     node.put(f"{CPU}/cpufreq/policy1", scaling_max_freq=2000000)
     (other := node.roots.sysfs.parent / "no limit").write_text("900000\n")
     other.chmod(0o666)
-    folder = list(restoring.user_dirs(node.roots, NOBODY))[1]
+    folder = list(restore.user_dirs(node.roots, NOBODY))[1]
     (public,) = folder.parent.glob(f"{folder.name}.*.json")
     limit_3 = str(node.path(f"{CPU}/cpufreq/policy3/scaling_max_freq"))
     with public.open("r+") as file:
@@ -244,7 +244,7 @@ def test_another_users_journal_counts_only_for_limits_that_this_user_could_write
 def test_a_users_journal_lies_where_the_end_of_a_job_does_not_wipe_it(node, take):
     node.roots.run_dir.touch()  # so no folder can be made there
     take(node)
-    (journal,) = restoring.own_journals(node.roots)
+    (journal,) = restore.own_journals(node.roots)
     assert journal.is_relative_to("/var/tmp")
     shutil.rmtree(journal.parent)
     for public in journal.parents[1].glob(f"{journal.parent.name}.*"):
@@ -254,14 +254,14 @@ def test_a_users_journal_lies_where_the_end_of_a_job_does_not_wipe_it(node, take
 def test_a_journal_from_before_a_reboot_is_dropped(node, monkeypatch):
     with tuning_process(node):
         pass
-    monkeypatch.setattr(restoring, "boot_id", lambda: "another")
-    assert (repair(node.roots), node.core_cap(0), restoring.own_journals(node.roots)) == ([], 900000, [])
+    monkeypatch.setattr(restore, "boot_id", lambda: "another")
+    assert (repair(node.roots), node.core_cap(0), restore.own_journals(node.roots)) == ([], 900000, [])
 
 
 def test_a_damaged_journal_is_reported_and_kept(node, take):
     with tuning_process(node):
         pass
-    (journal,) = restoring.own_journals(node.roots)
+    (journal,) = restore.own_journals(node.roots)
     journal.write_text("{")
     assert str(journal) in repair(node.roots)[0]
     assert take(node) is None and journal.exists()
@@ -274,7 +274,7 @@ def test_only_the_axes_asked_for_are_taken(node, take):
 def test_a_repair_that_cannot_get_its_turn_says_so_and_writes_nothing(node, monkeypatch):
     with tuning_process(node):
         pass
-    monkeypatch.setattr(restoring, "TURN_WAIT_S", 0)
-    with locked(restoring.turn_lock(*restoring.own_journals(node.roots))):
+    monkeypatch.setattr(restore, "TURN_WAIT_S", 0)
+    with locked(restore.turn_lock(*restore.own_journals(node.roots))):
         assert "locked" in repair(node.roots)[0]
     assert node.core_cap(0) == 900000
