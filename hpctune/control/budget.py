@@ -59,12 +59,10 @@ class Budget:
         """A round is allowed unless this is negative. Debt must be paid off at half speed or faster."""
         return self.spare_s(base, seconds) - min(0.0, self.spare_s({}, seconds / 2))
 
-    def room_for_untried_s(self, base: Settings, seconds: float, *, keeps_reserve: bool) -> float:
-        """A worst case is seldom met, so a young job may borrow for it, and trials may use the reserve."""
-        reserve_s = self._reserve_s(self.worst_loss(base), seconds) if keeps_reserve else 0.0
+    def room_for_trials_s(self, base: Settings, seconds: float) -> float:
+        """Trials seldom cost their worst case, so they may use the reserve, and a young job may borrow."""
         advance_s = min(ADVANCE_S, self._still_to_earn_s(seconds))
-        left_s = self._left_s(base, seconds, reserve_s) + advance_s
-        return max(self.room_s(base, seconds), left_s)
+        return max(self.room_s(base, seconds), self._left_s(base, seconds, reserve_s=0.0) + advance_s)
 
     def has_measured(self, base: Settings) -> bool:
         regions = self._account.regions

@@ -19,8 +19,9 @@ from hpctune.policies.tuner import Outlook, RegionOutlook, Settings, Tuner
 MIN_SLOTS = 6
 AGE_SHARE = 0.12  # A round lasts this share of the time for which the present phases have run.
 MAX_ROUND_S = 120.0
-WISH_PLACES = (0, 1, 2, 3, 5, 7, 9, 12, 15, 19, 24, 30)  # Of a long list, only these wishes are priced.
+MAX_WISHES = 12
 MIN_SPACING = 6  # References are at least this many slots apart.
+LOOKAHEAD_SLOTS = 25  # The spacing of references is chosen for a job that ends so many slots from now.
 SPENDING_SHARE = 0.7  # Spare time or debt is spread over this share of the time so far.
 AUDIT_SHARE = 0.02  # During a round, the budget is checked whenever the job has grown by this share.
 
@@ -56,7 +57,7 @@ class Planner:
         outlook = self._outlook(state, budget, slot_s, wanted, running)
 
         # 3. Base
-        wishes = list(islice(self.tuner.bases(outlook), WISH_PLACES[-1] + 1))
+        wishes = list(islice(self.tuner.bases(outlook), MAX_WISHES))
         base, slot_count = self._affordable_base(budget, wishes, slot_s, wanted)
         is_tuned = any(base.values())
 
@@ -69,14 +70,11 @@ class Planner:
         if is_tuned:
             self._worst_loss = budget.worst_loss(base)
             spacing = self._spacing(budget, outlook, shares, age_slots)
-            count = round(slot_count / spacing)
-            if is_check or self._unreferenced_s(base, shares) / slot_s + slot_count > spacing:
-                count = max(1, count)
-            references = self._draw_references(slot_count, count)
+            references = self._draw_references(slot_count, spacing)
         elif trials:
             # The base is the reference, so the round can end with its trials, once it has paid for them.
             needed = min(slot_count, 2 * len(trials) + 2)
-            room_s = budget.room_for_untried_s(base, needed * slot_s + budget.tail_s, keeps_reserve=False)
+            room_s = budget.room_for_trials_s(base, needed * slot_s + budget.tail_s)
             if room_s >= slot_s * sum(map(budget.worst_loss, trials)):
                 slot_count = needed
         elif age_slots < MIN_SLOTS:  # The tuner needs only the power of a new phase.
@@ -84,9 +82,8 @@ class Planner:
         elif is_saving_up:
             slot_count //= 2
 
-        unmeasured = trials if budget.has_measured(base) else trials + [base] * slot_count
         self._audited_s = state.elapsed_s
-        self._lowest_spare_s = budget.spare_s({}, 0.0) - slot_s * sum(map(budget.worst_loss, unmeasured))
+        self._lowest_spare_s = budget.spare_s({}, 0.0) - slot_s * sum(map(budget.worst_loss, trials))
         free = [slot for slot in range(1, slot_count - 1) if slot not in references]
         trial_slots = self._chance.sample(free, len(trials))
         settings = self._settings_by_region(base, trials)
@@ -130,23 +127,18 @@ class Planner:
         """The first wish that the job can afford for the whole round, a third of it or a ninth."""
         lengths = [max(MIN_SLOTS, wanted // parts) for parts in (1, 3, 9)]
         for place, base in enumerate(wishes):
-            if place not in WISH_PLACES or (place > 0 and not any(base.values())):
+            if place > 0 and not any(base.values()):
                 continue
             for slot_count in dict.fromkeys(lengths):
                 if budget.room_s(base, slot_count * slot_s + budget.tail_s) >= 0:
                     return base, slot_count
-            if budget.has_measured(base):
-                continue
-            if budget.room_for_untried_s(base, MIN_SLOTS * slot_s + budget.tail_s, keeps_reserve=True) >= 0:
-                return base, MIN_SLOTS
         return {}, lengths[-1]
 
     def _affordable_trials(
         self, budget: Budget, outlook: Outlook, base: Settings, slots: int
     ) -> list[Settings]:
         """A trial must be affordable at its worst case."""
-        round_s = slots * outlook.slot_s + budget.tail_s
-        left = budget.room_for_untried_s(base, round_s, keeps_reserve=False) / outlook.slot_s
+        left = budget.room_for_trials_s(base, slots * outlook.slot_s + budget.tail_s) / outlook.slot_s
         most = slots // 3 if any(base.values()) else slots // 2
         trials = []
         for trial in self.tuner.trials(outlook, base, most, left)[:most]:
@@ -160,23 +152,16 @@ class Planner:
     ) -> float:
         """The slots for each reference. References save nothing, but with fewer the margin is wider."""
         noise = math.hypot(*(share * self._account.regions[path].noise for path, share in shares.items()))
-        slots = 2 * (age_slots + 25)  # The job is expected to run about as long again.
-        later_s = slots * outlook.slot_s
-        spacings = np.geomspace(MIN_SPACING, math.sqrt(2 * slots), 16)
+        slots = age_slots + LOOKAHEAD_SLOTS
+        later_s = LOOKAHEAD_SLOTS * outlook.slot_s
+        spacings = np.geomspace(MIN_SPACING, 2 * math.sqrt(slots), 16)
         margins = BOUND_SIGMAS * noise * np.sqrt(self._account.correlation * spacings / slots)
         tuned_shares = 1 - 1 / spacings
         losses = (budget.earned_s(later_s) / (outlook.elapsed_s + later_s) - margins) / tuned_shares
         return float(spacings[np.argmax(tuned_shares * self.tuner.savings_within(losses))])
 
-    def _unreferenced_s(self, base: Settings, shares: dict[CallPath, float]) -> float:
-        """For how long the job has run at this base since it was last compared with a reference."""
-        return max(
-            self._account.regions[path].unreferenced_s(setting) / max(shares.get(path, 0.0), 0.01)
-            for path, setting in base.items()
-            if setting
-        )
-
-    def _draw_references(self, slot_count: int, count: int) -> list[int]:
+    def _draw_references(self, slot_count: int, spacing: float) -> list[int]:
         """One at random in each part of the round, so that none can line up with program or tuner."""
-        edges = [1 + (slot_count - 2) * part // max(1, count) for part in range(count + 1)]
+        count = max(1, round(slot_count / spacing))
+        edges = [1 + (slot_count - 2) * part // count for part in range(count + 1)]
         return [self._chance.randrange(start, end) for start, end in pairwise(edges)]

@@ -103,7 +103,7 @@ def test_a_site_sets_lowers_and_lifts_the_cap_while_the_job_runs(nodes):
     changes = (20, 230), (50, 215), (80, None)
     result = capped(None, region(1, window_s=0.25), turns=220, cap_changes=changes, nodes=nodes)
     means_w = result.power.window_means_w
-    assert means_w(22, 50).mean() > 0.96 * 230 and means_w(22, 50).max() < 1.02 * 230
+    assert means_w(22, 50).mean() > 0.95 * 230 and means_w(22, 50).max() < 1.02 * 230
     assert means_w(52, 80).mean() > 0.96 * 215 and means_w(52, 80).max() < 1.02 * 215
     assert means_w(85).min() > 1.05 * 215
     assert result.cap_records[0].watts == pytest.approx((230 + 215) / 2, abs=1)

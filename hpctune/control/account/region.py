@@ -66,11 +66,6 @@ class RegionAccount:
     def measured_settings(self) -> list[Setting]:
         return [setting for setting, sums in self._time.settings.items() if sums.is_current]
 
-    def unreferenced_s(self, setting: Setting) -> float:
-        """The time at this setting since it last stood beside a reference. Infinite if it never has."""
-        sums = self._time.settings.get(setting)
-        return sums.uncompared if sums and sums.has_reference else math.inf
-
     def spend(self, seconds: float, worst_s: float) -> None:
         """Time in the region, whether or not windows cover it."""
         self._unmeasured.spend(seconds, worst_s)

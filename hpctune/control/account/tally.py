@@ -43,7 +43,6 @@ class SettingSums:
     exposure: float = 0.0
     worst_s: float = 0.0
     is_current: bool = False  # It has been compared since the region last shifted.
-    has_reference: bool = False  # That comparison was with a reference, and not through another base.
     weights: float = 0.0
     squared_weights: float = 0.0
     weighted_effects: Floats = field(default_factory=lambda: np.zeros(1))
@@ -122,7 +121,6 @@ class Tally:
                 surprise = (measured - base_effect) / spread / np.sqrt(self.variance)
                 self._repeats.add(((measured - base_effect) / spread)[None])
             sums.add(measured, count, 2 * sum(self.settings[setting].uncompared for setting in trials))
-            sums.has_reference = True
             base_effect = measured
         if base_effect is not None:
             for setting, effects in trials.items():
@@ -143,7 +141,7 @@ class Tally:
     def expire(self) -> None:
         """What was measured still counts for the past, but no longer foretells anything."""
         for sums in self.settings.values():
-            sums.is_current = sums.has_reference = False
+            sums.is_current = False
 
     def start_phase(self) -> None:
         self._earlier_phases = self.total()

@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 import numpy as np
 
@@ -24,41 +24,10 @@ from hpctune.store.learned_records import Case
 # The share of the node's energy that a setting must save for each share of time that it adds.
 PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
 MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
-# One that the account has not measured must be better still, by this and by the uncertainty of its time.
-UNTRIED_COST = 0.005
 SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
 FIRST_SLOTS_LEFT = 200  # A job is expected to go on for this many slots, and as long again as it has run.
 
 Choice = dict[CallPath, int]  # an arm for each region
-
-
-class RatedChoice(NamedTuple):
-    choice: Choice
-    loss: float  # The last three are shares of the job's time or energy.
-    saving: float
-    handicap: float  # for the arms that the account has not measured
-
-
-def untried_cost(prospects: Prospects) -> Floats:
-    return UNTRIED_COST + np.sqrt(prospects.time_belief.variance)
-
-
-def _never(_: Prospects) -> float:
-    return math.inf
-
-
-def _free(_: Prospects) -> float:
-    return 0.0
-
-
-def _within_budget(frontier: list[RatedChoice], outlook: Outlook) -> list[RatedChoice]:
-    first = next(
-        (n for n, each in enumerate(frontier) if each.loss <= outlook.allowed_loss), len(frontier) - 1
-    )
-    # That choice leaves time over. Once enough is saved up, a round at the next bolder one spends it.
-    if first and frontier[first - 1].loss <= outlook.bold_loss:
-        first -= 1
-    return frontier[first:]
 
 
 class GuardedTuner(Tuner):
@@ -113,29 +82,16 @@ class GuardedTuner(Tuner):
     def bases(self, outlook: Outlook) -> Iterator[Settings]:
         """All regions buy time at one price: the lowest at which they keep within the allowed loss."""
         self.assess(outlook, OBJECTIVES[self._options.objective])
-        frontier = self._frontier(self._costs(outlook, untried_cost), outlook)
-        self._savings = sorted([(0.0, 0.0), *((max(1e-6, each.loss), each.saving) for each in frontier)])
-        # The account may refuse what it has not measured, so the best of the rest are offered too.
-        measured = self._frontier(self._costs(outlook, _never), outlook)
-        wishes = _within_budget(frontier, outlook) + _within_budget(measured, outlook)
-        wishes.sort(key=lambda each: each.handicap - each.saving)
-        return (self._settings(dict(arms)) for arms in dict.fromkeys(tuple(w.choice.items()) for w in wishes))
-
-    def _frontier(self, costs: dict[CallPath, Floats], outlook: Outlook) -> list[RatedChoice]:
-        """The best choice at each price, the boldest first."""
-        frontier: list[RatedChoice] = []
-        for price in PRICES:
-            choice = self._cheapest(costs, price, outlook)
-            if frontier and choice == frontier[-1].choice:
-                continue
-            saving = handicap = 0.0
-            for path, arm in choice.items():
-                share = max(shares.get(path, 0.0) for shares in outlook.shares)
-                saving += share * (1 - float(self._prospects[path].objective[arm]))
-                if arm != REFERENCE and self._arms.settings[arm] not in outlook.regions[path].measured:
-                    handicap += share * float(untried_cost(self._prospects[path])[arm])
-            frontier.append(RatedChoice(choice, self._loss(choice, outlook), saving, handicap))
-        return frontier
+        costs = self._costs(outlook, tried_only=True)
+        choices = [choice for choice, _ in groupby(self._cheapest(costs, price, outlook) for price in PRICES)]
+        losses = [self._loss(choice, outlook) for choice in choices]
+        savings = [self._saving(choice, outlook) for choice in choices]
+        self._savings = sorted([(0.0, 0.0), *zip(np.maximum(losses, 1e-6).tolist(), savings, strict=True)])
+        first = next((n for n, loss in enumerate(losses) if loss <= outlook.allowed_loss), len(choices) - 1)
+        # That choice leaves time over. Once enough is saved up, a round at the next bolder one spends it.
+        if first and losses[first - 1] <= outlook.bold_loss:
+            first -= 1
+        return (self._settings(choice) for choice in choices[first:])
 
     def savings_within(self, losses: Floats) -> Floats:
         known_losses, savings = np.array(self._savings).T
@@ -143,7 +99,7 @@ class GuardedTuner(Tuner):
 
     def trials(self, outlook: Outlook, base: Settings, count: int, max_loss: float) -> list[Settings]:
         # Trials are priced as time will be, once every setting that seems good has been tried.
-        price = self._lowest_price(self._costs(outlook, _free), outlook)
+        price = self._lowest_price(self._costs(outlook, tried_only=False), outlook)
         return self.trials_at(price, outlook, base, count, max_loss)
 
     def trials_at(
@@ -192,7 +148,7 @@ class GuardedTuner(Tuner):
 
     def choices_at(self, prices: Iterable[float], outlook: Outlook) -> list[Choice]:
         """What is believed best at each price of time, tried or not. Call `assess` first."""
-        costs = self._costs(outlook, _free)
+        costs = self._costs(outlook, tried_only=False)
         return [self._cheapest(costs, price, outlook) for price in prices]
 
     @property
@@ -221,16 +177,12 @@ class GuardedTuner(Tuner):
     def _mean_w(self) -> float:
         return float(np.mean([each.watts for each in self._prospects.values()])) if self._prospects else 0.0
 
-    def _costs(
-        self, outlook: Outlook, untried: Callable[[Prospects], Floats | float]
-    ) -> dict[CallPath, Floats]:
-        """What each arm must earn to be chosen, in watts."""
+    def _costs(self, outlook: Outlook, *, tried_only: bool) -> dict[CallPath, Floats]:
+        """What each arm must earn to be chosen, in watts. It is infinite for one that is ruled out."""
         costs = {}
         for path, each in self._prospects.items():
-            cost = np.full(len(self._arms), (MIN_GAIN + untried(each)) * each.watts)
-            cost[[self._arms.numbers[setting] for setting in outlook.regions[path].measured]] = (
-                MIN_GAIN * each.watts
-            )
+            cost = np.full(len(self._arms), np.inf if tried_only else MIN_GAIN * each.watts)
+            cost[list(each.phase.comparisons)] = MIN_GAIN * each.watts
             cost[REFERENCE] = 0.0
             if not self._top_differs(outlook):
                 cost[TOP] = np.inf
@@ -258,6 +210,13 @@ class GuardedTuner(Tuner):
             for shares in outlook.shares
         )
 
+    def _saving(self, choice: Choice, outlook: Outlook) -> float:
+        return sum(
+            max(shares.get(path, 0.0) for shares in outlook.shares)
+            * (1 - float(self._prospects[path].objective[arm]))
+            for path, arm in choice.items()
+        )
+
     def _lowest_price(self, costs: dict[CallPath, Floats], outlook: Outlook) -> float:
         """At which the regions keep within the allowed loss."""
         allowed = outlook.allowed_loss
@@ -282,7 +241,10 @@ class GuardedTuner(Tuner):
             return {}
         outlook = self._outlook._replace(allowed_loss=1 - 1 / (1 + self.max_slowdown_percent / 100))
         self.assess(outlook, OBJECTIVES[self._options.objective])
-        price, choices = self._lowest_price(self._costs(outlook, _never), outlook) * self._mean_w(), {}
+        price, choices = (
+            self._lowest_price(self._costs(outlook, tried_only=True), outlook) * self._mean_w(),
+            {},
+        )
         for phase in (phase for phases in self._phases.values() for phase in phases):
             each = next((each for each in self._prospects.values() if each.phase is phase), None)
             each = each or prospects(
