@@ -17,14 +17,14 @@ def evaluate(
     method: shared.Method = TrainOptions.method,
     trials: Annotated[
         int | None,
-        Option(metavar="N", help="Joined traces to score; by default one for each trace, up to 300."),
+        Option(metavar="N", help="The number of trials. By default one for each trace, up to 300."),
     ] = EvaluationOptions.trials,
     join: Annotated[int, Option(metavar="N", help="Traces in each trial.")] = EvaluationOptions.join,
     folds: Annotated[
         int | None,
         Option(
             metavar="N",
-            help="Models, each tested on traces it has not seen; by default 10, or 5 for a small set. "
+            help="How many models to train, each on part of the traces. By default 10, or 5 for a small set. "
             "0 trains one for every trial.",
         ),
     ] = EvaluationOptions.folds,
@@ -32,7 +32,8 @@ def evaluate(
         str,
         Option(
             metavar="trace|recording|N,N...",
-            help="What stays together: a trace; ids equal up to the last slash; or ids equal in these parts.",
+            help="Which traces are never split between training and test. 'recording' groups ids that "
+            "agree up to their last slash, and 1,4 those that agree in their first and fourth parts.",
         ),
     ] = EvaluationOptions.hold_out,
     leave_out: Annotated[

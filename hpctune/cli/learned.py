@@ -59,7 +59,7 @@ def export(
     case: OneCase = None,
     as_json: Json = False,
 ) -> None:
-    """Write a tuning model, for `hpctune run --policy static --tuning-model FILE`."""
+    """Write the learned clocks to a file, for `run --tuning-model`."""
     from hpctune.store import learned as store
     from hpctune.views.learned import show_exported
 

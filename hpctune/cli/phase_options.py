@@ -14,17 +14,22 @@ from hpctune.power_logs.options import LogOptions
 Method = Annotated[str, Option(metavar="default|paper", help="hpctune's own method, or the published one.")]
 Seed = Annotated[int, Option(metavar="N", help="Seed of the random choices.")]
 DftSamples = Annotated[
-    int, Option(metavar="N", help="paper: crop or pad each phase to N samples for its DFT; 0 does neither.")
+    int,
+    Option(
+        metavar="N",
+        help="For --method paper: each phase is cut or padded to N samples for its DFT, unless N is 0.",
+    ),
 ]
 Detector = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help=f"Change-point detector, with no model or with paper: {', '.join(DETECTOR_NAMES)}.",
+        help=f"Change-point detector, with no model or with --method paper: {', '.join(DETECTOR_NAMES)}.",
     ),
 ]
 AdjacentOnly = Annotated[
-    bool, Option("--adjacent-only", help="paper: only neighbouring change points make candidates.")
+    bool,
+    Option("--adjacent-only", help="For --method paper: a phase may only join neighbouring change points."),
 ]
 Unknown = Annotated[
     bool, Option("--unknown/--no-unknown", help="Say `unknown` when no label fits, or name the nearest.")

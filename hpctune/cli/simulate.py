@@ -44,9 +44,9 @@ def simulate(
         typer.Option(metavar="WATTS", help="Run as fast as this mean power of a node allows, with no bound."),
     ] = None,
     objective: Annotated[
-        str, typer.Option(metavar="energy|edp|ed2p", help="What guarded minimises.")
+        str, typer.Option(metavar="energy|edp|ed2p", help="What --policy guarded minimises.")
     ] = "energy",
-    nodes: Annotated[int, _count(4096, "Nodes of a bulk-synchronous job.")] = 1,
+    nodes: Annotated[int, _count(4096, "Nodes in the job. All wait for the slowest.")] = 1,
     agents: Annotated[int, _count(4096, "Nodes that run the policy; the others copy their settings.")] = 32,
     windows: Annotated[int, _count(100_000, "Measurements of each region in a run.")] = 300,
     runs: Annotated[
@@ -55,7 +55,9 @@ def simulate(
     noise: Annotated[float, _percent(50, "Noise in a window's time; power has half as much.")] = 2.0,
     outliers: Annotated[float, _percent(100, "Share of windows that take 10% to 100% longer.")] = 0.0,
     drift: Annotated[float, _percent(50, "Slow wander of the job's speed.")] = 0.0,
-    message_loss: Annotated[float, _percent(100, "Messages lost; as many again come late.")] = 1.0,
+    message_loss: Annotated[
+        float, _percent(100, "Share of the nodes' messages that are lost. As many come late.")
+    ] = 1.0,
     switch_ms: Annotated[
         float, typer.Option(metavar="MS", min=0, max=1000, help="Time lost at each switch.")
     ] = 0.0,
@@ -65,13 +67,16 @@ def simulate(
             metavar="discard|continue|reuse", help="What a run does with what earlier runs learned."
         ),
     ] = "continue",
-    alpha: Annotated[float, typer.Option(metavar="RATE", help="Learning rate of paper.")] = 0.1,
-    gamma: Annotated[float, typer.Option(metavar="RATE", help="Discount of paper.")] = 0.5,
+    alpha: Annotated[float, typer.Option(metavar="RATE", help="The learning rate of --policy paper.")] = 0.1,
+    gamma: Annotated[
+        float, typer.Option(metavar="RATE", help="The discount factor of --policy paper.")
+    ] = 0.5,
     epsilon: Annotated[
-        float, typer.Option(metavar="RATE", help="Share of paper's moves that are random.")
+        float, typer.Option(metavar="RATE", help="The share of random moves under --policy paper.")
     ] = 0.25,
     core_mhz: Annotated[
-        int | None, typer.Option(metavar="MHZ", help="Core clock of static, or where paper starts.")
+        int | None,
+        typer.Option(metavar="MHZ", help="The cores' clock for --policy static, or where paper starts."),
     ] = None,
     uncore_mhz: Annotated[int | None, typer.Option(metavar="MHZ", help="The same for the uncore.")] = None,
     gpu_mhz: Annotated[int | None, typer.Option(metavar="MHZ", help="The same for the GPUs.")] = None,
@@ -81,7 +86,10 @@ def simulate(
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seed of all that is random.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Try a policy on measured or modelled surfaces. Every figure is simulated."""
+    """Try a policy on a simulated job.
+
+    The job follows a surface: a measured or modelled table of time and energy at each clock.
+    """
     from threadpoolctl import threadpool_limits
 
     from hpctune.model.settings import Setting
