@@ -43,6 +43,7 @@ LIVE_PROGRAMS = {
     "waiting": (200, [[(1, 0), (0.5, 0)]]),
     "phases": (200, [[(0, 1), (0, 1)], [(1, 0), (1, 0)], [(0, 1), (0, 1)]]),
 }
+FIRMWARE_S = 9.0  # The firmware learns nothing, so a short run shows what it costs.
 
 
 def spread(values: Sequence[float | None], unit: str = "%") -> str:
@@ -158,12 +159,13 @@ def best_live_percent(parts: list[list[tuple[float, float]]], cap_w: float) -> f
     return 100 * (sum(time_s or math.inf for time_s in times_s) / len(parts) - 1)
 
 
-def live(runs: int, seconds: float) -> None:
+def live(runs: int, seconds: float, programs: list[str]) -> None:
     cpus = sorted(os.sched_getaffinity(0))[:2]
     print_headings(
         "Program", "Cap", "hpctune", "It reported", "Firmware", "Best clocks", "Spans over the cap"
     )
-    for program, (cap_w, parts) in LIVE_PROGRAMS.items():
+    for program in programs:
+        cap_w, parts = LIVE_PROGRAMS[program]
         own, claimed, firmware, means_w = [], [], [], []
         for seed in range(runs):
             with tempfile.TemporaryDirectory() as home:
@@ -173,7 +175,8 @@ def live(runs: int, seconds: float) -> None:
             claimed.append((report["slowdown"] or {}).get("percent"))
             with tempfile.TemporaryDirectory() as home:
                 flags = "--policy", "monitor"
-                firmware.append(run_paced(Path(home), program, seconds, cpus, seed, flags, cap_w)[0].slowdown)
+                truth, _ = run_paced(Path(home), program, FIRMWARE_S, cpus, seed, flags, cap_w)
+                firmware.append(truth.slowdown)
         over = sum(watts > (1 + TOLERANCE) * cap_w for watts in means_w)
         figures = own, claimed, firmware, [best_live_percent(parts, cap_w)]
         print_row(program, f"{cap_w} W", *map(spread, figures), f"{over} of {len(means_w)}")
@@ -185,6 +188,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=180, help="of the job, with no cap")
     parser.add_argument("--nodes", type=int, default=1024)
+    parser.add_argument("--programs", nargs="+", choices=LIVE_PROGRAMS, default=list(LIVE_PROGRAMS))
     arguments = parser.parse_args()
     with threadpool_limits(1):
         if arguments.part == "programs":
@@ -194,7 +198,7 @@ def main() -> None:
         elif arguments.part == "nodes":
             many_nodes(arguments.runs, arguments.seconds, arguments.nodes)
         else:
-            live(arguments.runs, arguments.seconds)
+            live(arguments.runs, arguments.seconds, arguments.programs)
 
 
 if __name__ == "__main__":

@@ -78,16 +78,15 @@ HARSH = {
 WITHOUT = {
     "less weight for outliers": {"policies.guarded.phase.FREEDOM": 1e3},
     "several slots for a trial": {"policies.guarded.trials.REPEATS": (1,)},
-    "returning to an earlier phase": {"policies.guarded.tuner.SAME_PHASE_POWER": 0},
-    "the overdraft for trials": {"control.budget.OVERDRAFT_SHARE": 0},
+    "returning to an earlier phase": {"policies.guarded.known_phases.SAME_PHASE_POWER": 0},
+    "the advance for trials": {"control.budget.ADVANCE_S": 0},
+    "less weight where neighbours disagree": {"policies.guarded.phase.GAP_SHARE": 0},
 }
 OTHER_VALUES = {
     "control.planner.AGE_SHARE": (0.07, 0.2),
     "control.planner.SPENDING_SHARE": (0.3, 1.5),
     "control.planner.MIN_SPACING": (8,),
-    "control.budget.AIM_SIGMAS": (2.6, 3.8),
     "policies.guarded.trials.SWITCH_COST": (0.015,),
-    "policies.guarded.tuner.MIN_PRICE": (0.8,),
     "policies.guarded.tuner.FIRST_SLOTS_LEFT": (600,),
 }
 RUNS_PER_SET = 30  # at least; every workload gets as many as the others

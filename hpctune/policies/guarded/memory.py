@@ -1,5 +1,7 @@
 """Evidence from earlier runs. It tells the tuner where to look, and never reaches the account."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from hpctune.model.settings import CallPath
@@ -12,17 +14,24 @@ from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
 RUN_TO_RUN_SIGMA = 0.003  # of an effect, so that no earlier run has the last word
 
 
-def nearest_memory(
-    cases: list[Case], path: CallPath, phase: PhaseBeliefs
-) -> tuple[Case, RegionMemory, float] | None:
-    """With its distance, which is up to 1 for what seems the same input."""
+class Match(NamedTuple):
+    case: Case
+    memory: RegionMemory
+    distance: float
+
+    @property
+    def is_same_input(self) -> bool:
+        return self.distance <= 1
+
+
+def nearest_memory(cases: list[Case], path: CallPath, phase: PhaseBeliefs) -> Match | None:
     found = [
-        (case, memory, input_distance(memory, phase.unit, phase.reference))
+        Match(case, memory, input_distance(memory, phase.unit, phase.reference))
         for case in cases
         for memory in case.memories
         if memory.path == path
     ]
-    return min(found, key=lambda each: (each[2], -each[0].used_unix_s), default=None)
+    return min(found, key=lambda each: (each.distance, -each.case.used_unix_s), default=None)
 
 
 def recall(memory: RegionMemory, arms: Arms) -> tuple[Evidence, Evidence]:
@@ -61,5 +70,5 @@ def remember(path: CallPath, phase: PhaseBeliefs, arms: Arms, chosen: int) -> Re
         stored(time),
         stored(power),
         seconds=phase.seconds,
-        supersedes=phase.was_doubted,
+        supersedes=phase.was_discounted,
     )

@@ -12,8 +12,8 @@ from hpctune.policies.guarded.surface import Belief, priors
 from hpctune.policies.tuner import RoundResult
 
 FREEDOM = 3.0  # The noise in time is taken to follow Student's t with so many degrees of freedom.
-GAP_SHARE = 0.5
-KEPT_IN_DOUBT = 0.1  # of the weight of the evidence
+GAP_SHARE = 0.5  # This share of the squared difference between a slot's neighbours adds to its variance.
+DISCOUNTED_WEIGHT = 0.1  # of evidence that may no longer hold
 MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
 
@@ -27,7 +27,7 @@ class PhaseBeliefs:
         self.recalled = Evidence(), Evidence()  # from earlier runs
         self.own = Evidence(), Evidence()
         self.noise = 0.0, 0.0  # the variance of one comparison
-        self.was_doubted = False
+        self.was_discounted = False
         self.seconds = 0.0
         self.comparisons: Counter[int] = Counter()  # by arm
         self.top_differs = False
@@ -68,11 +68,11 @@ class PhaseBeliefs:
             if len(self.trail) < TRAIL_LENGTH and arm != REFERENCE:
                 self.trail.append(arm)
 
-    def doubt(self) -> None:
+    def discount(self) -> None:
         """The region has changed although its power has not, so the evidence may no longer hold."""
-        self.was_doubted, self._beliefs = True, {}
+        self.was_discounted, self._beliefs = True, {}
         self.recalled = Evidence(), Evidence()
-        self.own = self.own[0] * KEPT_IN_DOUBT, self.own[1] * KEPT_IN_DOUBT
+        self.own = self.own[0] * DISCOUNTED_WEIGHT, self.own[1] * DISCOUNTED_WEIGHT
 
 
 @dataclass(frozen=True)

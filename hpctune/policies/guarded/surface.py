@@ -106,9 +106,10 @@ def priors(grid: Grid, top_differs: bool) -> tuple[Prior, Prior]:
         [[grid.top[axis.name] / setting[axis.name] for axis in grid.axes] for setting in settings]
     )
     chance = np.random.default_rng(0)
+    step = SHARED_STEP if top_differs else 0.0
     return (
-        _prior(stretch, _time_surfaces(stretch, chance), TIME_ROUGHNESS, SHARED_STEP / 4 * top_differs),
-        _prior(stretch, _power_surfaces(stretch, chance), POWER_ROUGHNESS, SHARED_STEP * top_differs),
+        _prior(stretch, _time_surfaces(stretch, chance), TIME_ROUGHNESS, step / 4),
+        _prior(stretch, _power_surfaces(stretch, chance), POWER_ROUGHNESS, step),
     )
 
 

@@ -43,7 +43,7 @@ def worthwhile_trials(
         repeats = np.array([each for each in REPEATS if each <= count - len(chosen)])[:, None]
         if not len(repeats):
             break
-        # A noisy trial moves the belief by only a part of its doubt, so it may need several slots.
+        # A noisy trial moves the belief by only a part of its uncertainty, so it may need several slots.
         gain = expected_improvement(shortfall + promised, variance**2 / (variance + noise / repeats))
         worth = np.where(allowed, slots_left * gain - repeats * (shortfall + SWITCH_COST), -np.inf)
         if worth.max() <= 0:

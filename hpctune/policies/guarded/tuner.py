@@ -1,6 +1,5 @@
 """`guarded`'s tuner: it looks for the settings that save most within the time that the account allows."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -12,19 +11,18 @@ from hpctune.model.settings import CallPath, Grid
 from hpctune.policies.guarded import memory
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Floats
+from hpctune.policies.guarded.known_phases import KnownPhases
 from hpctune.policies.guarded.phase import PhaseBeliefs, Prospects, prospects
 from hpctune.policies.guarded.summary import region_map
 from hpctune.policies.guarded.surface import priors
 from hpctune.policies.guarded.trials import worthwhile_trials
 from hpctune.policies.options import OBJECTIVES, PolicyOptions
 from hpctune.policies.tuner import Outlook, RoundResult, Settings, Tuner
-from hpctune.store.learned_merging import MAX_PHASES, unused_name
 from hpctune.store.learned_records import Case
 
 # The share of the node's energy that a setting must save for each share of time that it adds.
 PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
 MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
-SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
 FIRST_SLOTS_LEFT = 200  # A job is expected to go on for this many slots, and as long again as it has run.
 
 Choice = dict[CallPath, int]  # an arm for each region
@@ -33,12 +31,8 @@ Choice = dict[CallPath, int]  # an arm for each region
 class GuardedTuner(Tuner):
     def __init__(self, options: PolicyOptions, grid: Grid, stored: list[Case]) -> None:
         super().__init__(options.max_slowdown_percent, options.seed)
-        self._options, self._arms, self._stored = options, Arms(grid), stored
-        self._phases: dict[CallPath, list[PhaseBeliefs]] = {}
-        self._current: dict[CallPath, PhaseBeliefs] = {}
-        self._left: dict[CallPath, PhaseBeliefs] = {}
-        self._case = next((case for case in stored if case.name == options.case), None)
-        self._has_looked_for_case = bool(options.case)
+        self._options, self._arms = options, Arms(grid)
+        self._phases = KnownPhases(self._arms, stored, options.case)
         self._prospects: dict[CallPath, Prospects] = {}  # These three are of the latest outlook.
         self._savings = [(0.0, 0.0)]  # for each loss
         self._outlook: Outlook | None = None
@@ -46,38 +40,10 @@ class GuardedTuner(Tuner):
         priors(self._arms.grid, False)  # They are built now, before any region waits for an answer.
 
     def learn(self, region: CallPath, result: RoundResult) -> None:
-        if region not in self._current:
-            if result.base:  # A phase is known by its power at the node's own setting.
-                return
-            self._current[region] = self._recognise(region, result)
-        phase = self._current[region]
-        phase.learn(result)
-        phase.seconds += result.seconds
+        self._phases.learn(region, result)
 
     def leave_phase(self, region: CallPath) -> None:
-        if region in self._current:
-            self._left[region] = self._current.pop(region)
-
-    def _recognise(self, region: CallPath, result: RoundResult) -> PhaseBeliefs:
-        """An earlier phase of this run with the same power, or a new one with what earlier runs learned."""
-        phase = PhaseBeliefs(self._arms, result.unit, (math.log(result.pace), math.log(result.watts)))
-        known = self._phases.setdefault(region, [])
-        nearest = min(known, key=lambda each: abs(each.reference[1] - phase.reference[1]), default=None)
-        if nearest and abs(nearest.reference[1] - phase.reference[1]) <= SAME_PHASE_POWER:
-            if nearest is self._left.get(region):
-                nearest.doubt()
-            return nearest
-        if len(known) == MAX_PHASES:
-            known.remove(min(known, key=lambda each: each.seconds))
-        known.append(phase)
-        if not self._has_looked_for_case:
-            found = memory.nearest_memory([case for case in self._stored if not case.is_named], region, phase)
-            self._has_looked_for_case = found is not None
-            self._case = found[0] if found and found[2] <= 1 else None
-        found = memory.nearest_memory([self._case] if self._case else self._stored, region, phase)
-        if found and (found[2] <= 1 or (found[0].name == self._options.case and len(known) == 1)):
-            phase.recalled = memory.recall(found[1], self._arms)
-        return phase
+        self._phases.leave(region)
 
     def bases(self, outlook: Outlook) -> Iterator[Settings]:
         """All regions buy time at one price: the lowest at which they keep within the allowed loss."""
@@ -167,7 +133,7 @@ class GuardedTuner(Tuner):
                 exponent,
                 outlook.regions[path].unmeasured_loss(worst_losses),
             )
-            for path, phase in self._current.items()
+            for path, phase in self._phases.current.items()
         }
         return self._prospects
 
@@ -228,8 +194,8 @@ class GuardedTuner(Tuner):
     def _slots_left(self, phase: PhaseBeliefs, outlook: Outlook) -> float:
         """For which what a trial teaches may serve. An earlier run, or Slurm's time limit, says more."""
         left_s = FIRST_SLOTS_LEFT * outlook.slot_s + outlook.elapsed_s
-        if self._case and self._case.runtime_s > outlook.elapsed_s:
-            left_s = max(left_s, self._case.runtime_s - outlook.elapsed_s)
+        if self._phases.case and self._phases.case.runtime_s > outlook.elapsed_s:
+            left_s = max(left_s, self._phases.case.runtime_s - outlook.elapsed_s)
         return max(0.0, min(left_s, self._options.time_limit_s - outlook.elapsed_s)) / outlook.slot_s
 
     def _settings(self, choice: Choice) -> Settings:
@@ -245,35 +211,35 @@ class GuardedTuner(Tuner):
             self._lowest_price(self._costs(outlook, tried_only=True), outlook) * self._mean_w(),
             {},
         )
-        for phase in (phase for phases in self._phases.values() for phase in phases):
+        for phase in (phase for phases in self._phases.by_region.values() for phase in phases):
             each = next((each for each in self._prospects.values() if each.phase is phase), None)
             each = each or prospects(
                 phase, phase.top_differs, outlook.offset_w, OBJECTIVES[self._options.objective], np.zeros(1)
             )
-            scores = each.scores(price) + MIN_GAIN * each.watts * (np.arange(len(self._arms)) != REFERENCE)
+            scores = each.scores(price)
+            scores[REFERENCE] -= MIN_GAIN * each.watts
             choices[phase] = min({REFERENCE, *phase.comparisons}, key=lambda arm: scores[arm])
         return choices
 
-    def _case_name(self) -> str:
-        return self._options.case or (self._case.name if self._case else unused_name(self._stored))
-
     def outcome(self, offset_w: float) -> Outcome:
         choices, maps = self._final_choices(), []
-        for path, phases in self._phases.items():
+        for path, phases in self._phases.by_region.items():
             phase = max(phases, key=lambda each: each.seconds)
             if phase in choices:
                 fitted = prospects(phase, phase.top_differs, offset_w, 0, np.zeros(1))
                 maps.append(region_map(path, fitted, self._arms, choices[phase], offset_w))
-        earlier = self._case or Case("")
-        return Outcome(maps, case=self._case_name(), started_from=earlier.name, earlier_runs=earlier.runs)
+        earlier = self._phases.case or Case("")
+        return Outcome(
+            maps, case=self._phases.case_name, started_from=earlier.name, earlier_runs=earlier.runs
+        )
 
     def export(self) -> Case | None:
         choices = self._final_choices()
         memories = [
             memory.remember(path, phase, self._arms, choices[phase])
-            for path, phases in self._phases.items()
+            for path, phases in self._phases.by_region.items()
             for phase in phases
             if phase in choices and phase.comparisons
         ]
         runtime_s = self._outlook.elapsed_s if self._outlook else 0.0
-        return Case(self._case_name(), bool(self._options.case), memories=memories, runtime_s=runtime_s)
+        return Case(self._phases.case_name, bool(self._options.case), memories=memories, runtime_s=runtime_s)
