@@ -91,7 +91,7 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
 
             planned, options = plan_step(command, options)
         own_flags = as_flags(options, without=left_to_the_partition(flags))
-        if launch_line := wrap_ranks(planned, [*own_command(), "run", *own_flags, "--"]):
+        if launch_line := wrap_ranks(planned, [*own_command(), "run", *own_flags, "--"], os.environ):
             _become(launch_line, origin, or_else=command)
     except UnsafeLineError:
         if options.quiet:

@@ -208,8 +208,8 @@ def test_a_shim_reads_no_input_file(shimmed):
     with open("mesh.bin", "wb") as mesh:
         mesh.truncate(300 << 20)
     os.chmod("mesh.bin", 0o755)
-    assert "argument 4 run" in shimmed("--input", "mesh.bin", "./app")
-    assert "argument 2 run" in shimmed("./mesh.bin")
+    assert "argument 5 run" in shimmed("--input", "mesh.bin", "./app")
+    assert {"argument 1 --job-name=mesh.bin", "argument 3 run"} <= set(shimmed("./mesh.bin"))
 
 
 @pytest.mark.parametrize(

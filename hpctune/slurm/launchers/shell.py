@@ -3,10 +3,10 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from hpctune.slurm.launchers import line
+from hpctune.slurm.launchers import line, step_name
 from hpctune.slurm.launchers.grammar import UnsafeLineError, names
 from hpctune.slurm.launchers.program import find_executable
 
@@ -32,7 +32,9 @@ class _Launch(NamedTuple):
     offsets: list[int]  # where each begins in the code
 
 
-def wrap_ranks(command: list[str], wrapper: list[str], search_path: str | None) -> list[str] | None:
+def wrap_ranks(
+    command: list[str], wrapper: list[str], search_path: str | None, environ: Mapping[str, str] | None
+) -> list[str] | None:
     """As the package's `wrap_ranks`, for a command that may be a shell or a shell script."""
     if os.path.basename(command[0]) not in _SHELLS:
         script = _read_script(find_executable(command[0], search_path))
@@ -48,7 +50,7 @@ def wrap_ranks(command: list[str], wrapper: list[str], search_path: str | None) 
         return None
     if not inline:
         return _check_script(command, command[index], _read_script(command[index]))
-    code = _rewrite(command[index], wrapper, search_path)
+    code = _rewrite(command[index], wrapper, search_path, environ)
     return None if code is None else [*command[:index], code, *command[index + 1 :]]
 
 
@@ -71,7 +73,9 @@ def _check_script(command: list[str], name: str, script: str) -> list[str] | Non
     return command if launches else None
 
 
-def _rewrite(code: str, wrapper: list[str], search_path: str | None) -> str | None:
+def _rewrite(
+    code: str, wrapper: list[str], search_path: str | None, environ: Mapping[str, str] | None
+) -> str | None:
     launches = list(_launches(code))
     bare = [launch for launch in launches if not line.is_wrapped(launch.texts)]
     if not bare:
@@ -79,11 +83,15 @@ def _rewrite(code: str, wrapper: list[str], search_path: str | None) -> str | No
     launcher, texts, offsets = bare[0]
     if len(bare) > 1 or re.search(_NOT_STRAIGHT, code):
         raise UnsafeLineError(launcher, "the shell code around it may launch more than once")
-    for position in reversed(line.find_programs(texts, search_path) or []):
+    positions = line.find_programs(texts, search_path) or []
+    for position in positions:
         # A variable may as well hold options as the program.
         if texts[position].startswith("$") and "/" not in texts[position]:
             raise UnsafeLineError(launcher, f"only the shell knows what {texts[position]!r} stands for")
-        code = f"{code[: offsets[position]]}{shlex.join(wrapper)} {code[offsets[position] :]}"
+    if "SLURM_JOB" in code:  # The code may set these variables.
+        environ = None
+    for position, words in step_name.insertions(texts, positions, wrapper, environ):
+        code = f"{code[: offsets[position]]}{shlex.join(words)} {code[offsets[position] :]}"
     return code
 
 

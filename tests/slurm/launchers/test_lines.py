@@ -325,3 +325,37 @@ def test_any_shell_code_keeps_its_text_and_launches_nothing_unwrapped_or_is_refu
         )
         launched = Path(folder, ".launched").read_text()
     assert "W " in launched or "app" not in launched
+
+
+INSIDE = {"SLURM_JOB_ID": "7", "SLURM_JOB_NAME": "outer"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "line"),
+    [
+        ({}, "srun +--job-name=app +W ./app -J x"),
+        ({}, "nice srun +--job-name=app -n2 -- +W /opt/app"),
+        ({}, "srun +--job-name=a -n1 +W a : +--job-name=b -n2 +W b"),
+        ({}, "srun +--job-name=b -n1 : +--job-name=b -n2 +W b"),
+        ({}, "srun -lJx +W app"),
+        ({}, "srun --job-n x +W a : +W b"),
+        ({}, "env SLURM_JOB_NAME=x srun +W app"),
+        ({}, "mpirun -n 2 +W app"),
+        ({"SLURM_JOB_NAME": "mine"}, "srun +W app"),
+        (INSIDE, "srun +--job-name=app +/usr/bin/env +SLURM_JOB_NAME=outer +W app"),
+        (INSIDE, "srun -J x +W app"),
+        (INSIDE, "srun -o %x-%t.out +W app"),
+        (INSIDE | {"SRUN_ERROR": "%x.err"}, "srun +W app"),
+    ],
+)
+def test_srun_keeps_the_name_that_it_would_have_given(install, environ, line):
+    """A plus marks the words that are added."""
+    bare = [word for word in line.split() if not word.startswith("+")]
+    wrapped = line.replace("+", "")
+    assert wrap_ranks(bare, ["W"], environ) == wrapped.split()
+    assert wrap_ranks(["sh", "-c", " ".join(bare)], ["W"], environ) == ["sh", "-c", wrapped]
+
+
+def test_no_name_is_given_where_it_might_be_wrong_or_stop_the_job(install):
+    assert wrap_ranks(["env", "SLURM_JOB_NAME=x", "sh", "-c", "srun app"], ["W"], {})[-1] == "srun W app"
+    assert wrap_ranks(["srun", "app"], ["/a=b/W"], INSIDE) == ["srun", "/a=b/W", "app"]

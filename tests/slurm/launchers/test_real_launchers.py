@@ -79,6 +79,19 @@ def test_the_tasks_of_an_array_keep_apart_on_one_node(slurm, folder):
     assert [ranks_by_node(run) for run in folder.glob("hpctune-*")] == [{"n1": [0]}] * 2
 
 
+@pytest.mark.needs(*TOOLS)
+@pytest.mark.parametrize(("around", "job"), [("", "app"), ("salloc -Q -J outer", "outer")])
+def test_a_job_and_its_step_keep_their_names(slurm, folder, around, job):
+    (folder / "app").write_text(
+        "#!/bin/sh\necho $SLURM_JOB_NAME $(squeue -h -o %j -j $SLURM_JOB_ID)"
+        " $(squeue -h -o %j -s $SLURM_JOB_ID.$SLURM_STEP_ID)\n"
+    )
+    (folder / "app").chmod(0o755)
+    done = slurm.run(*around.split(), "hpctune", "run", "--", "srun", "-n1", "./app", cwd=folder)
+    assert done.stdout.split() == [job, job, "app"], done.stderr
+    assert [ranks_by_node(run) for run in folder.glob("hpctune-*")] in ([{"n1": [0]}], [{"n2": [0]}])
+
+
 @pytest.mark.parametrize("launcher", ["mpirun.openmpi --oversubscribe", "mpiexec.mpich"])
 def test_launches_outside_slurm_keep_apart(folder, launcher):
     command = [
