@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hpctune.agent.power_log import PowerLog
 from hpctune.config.run_options import RunOptions
 from hpctune.config.site import read_site
-from hpctune.hardware.allocation import job_site
+from hpctune.hardware.allocation import job_site, site_fault
 from hpctune.hardware.knobs import AXES, find_knobs
 from hpctune.hardware.meters import Meters, open_meters
 from hpctune.hardware.roots import Roots
@@ -56,6 +56,10 @@ def knobs_or_notice(
     options: RunOptions, roots: Roots, meters: Meters, job_id: str | None, notify: Notify, *, is_capped: bool
 ) -> HeldKnobs | None:
     if options.policy in WITHOUT_KNOBS:
+        return None
+    if fault := site_fault(roots):
+        if not any(part.fix == fault for part in meters.missing):  # Otherwise the meters have said it.
+            notify(Notice("not-tuning", f"{fault}."))
         return None
     try:
         return knobs_for(options, roots, meters, job_id, notify, is_capped)

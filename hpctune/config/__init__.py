@@ -105,7 +105,7 @@ def check_keys(values: Mapping[str, Any], known: Collection[str], where: str) ->
             import difflib
 
             close = difflib.get_close_matches(key[:100], known, 1)
-            advice = f"did you mean {close[0]}?" if close else "remove it."
+            advice = f"perhaps you mean {close[0]}." if close else "remove it."
             raise HpctuneError(f"{where} has the unknown key {key[:100]!r}: {advice}")
 
 

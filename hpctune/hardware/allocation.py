@@ -11,12 +11,14 @@ from hpctune.config import partition_of
 from hpctune.config.site import Site, read_site
 from hpctune.hardware import files, topology
 from hpctune.hardware.roots import Roots, is_protected
+from hpctune.model.errors import HpctuneError
 from hpctune.slurm.gres import gpu_numbers
 from hpctune.slurm.lists import expand_counts, expand_hosts
 from hpctune.slurm.queries import job_fields
 from hpctune.store.journal import Loan, boot_id, read_record
 
 LOAN_FILE = "loan.json"
+NO_CLOCKS = "this site does not let jobs set clocks in this partition: use another"
 SHARED = (
     "the job does not hold the whole node: submit it with --exclusive. If you did, Slurm counts fewer CPUs "
     "than are online, and an administrator must set node_cpus in the [site] table"
@@ -103,6 +105,15 @@ def job_site(roots: Roots) -> Site:
     if site.power_cap and (gpus := own_gpus(roots)):
         return replace(site, power_cap=site.power_cap * gpus.node_share)
     return site
+
+
+def site_fault(roots: Roots) -> str | None:
+    """For a job's user, what is wrong with the site's file."""
+    try:
+        job_site(roots)
+    except HpctuneError as error:
+        return f"jobs are not tuned until an administrator corrects the site's file. {error}".rstrip(".")
+    return None
 
 
 def prolog_verdict(roots: Roots, job_id: str) -> str:

@@ -38,8 +38,10 @@ def perf_paranoid_path(roots: Roots) -> Path:
 
 
 def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int, log: Log) -> Loan:
-    found = {axis: find_file_knobs(roots, axis) for axis in AXES if axis != "gpu" or site.set_gpu_clocks}
-    core_memory.find_requests(roots, found["core"])
+    found = {}
+    if site.lend_clocks:
+        found = {axis: find_file_knobs(roots, axis) for axis in AXES if axis != "gpu" or site.set_gpu_clocks}
+        core_memory.find_requests(roots, found["core"])
     knobs = [knob for some in found.values() for knob in some if knob.usable]
     values = [saved for knob in knobs for saved in knob.saved()]
     rights = {
@@ -81,7 +83,10 @@ def lend_gpus(roots: Roots, site: Site, environ: Mapping[str, str], uid: int) ->
 
     gpus, node_share = find_own_gpus(roots, environ)
     reasons = ["the job's GPUs offer no clock to set, or another user has a process on them"]
-    if site.set_gpu_clocks:
+    if not site.lend_clocks:
+        clocks = []
+        reasons.append(allocation.NO_CLOCKS)
+    elif site.set_gpu_clocks:
         clocks = [c for c in devices.find(roots, site, "gpu", reasons.append) if c.name in gpus.values()]
     else:
         clocks = []
@@ -128,6 +133,8 @@ def _record(roots: Roots, loan: Loan) -> None:
 
 def _device_clocks(roots: Roots, site: Site) -> tuple[list[DeviceClock], dict[str, str]]:
     """The clocks that the root setter can move, and by axis why a driver did not answer."""
+    if not site.lend_clocks:
+        return [], dict.fromkeys(AXES, allocation.NO_CLOCKS)
     wanted = {"gpu": site.set_gpu_clocks, "core": site.set_boost_limit, "uncore": site.fabric_own is not None}
     if not (axes := [axis for axis in wanted if wanted[axis] and has_devices(roots, axis)]):
         return [], {}

@@ -46,8 +46,8 @@ def admit_job(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -
 
 def _lend(roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[str], log: Log) -> Loan:
     """The whole node if the job has it to itself, or else the job's own GPUs. Raises with the reason."""
-    if not site.lend_clocks:
-        raise HpctuneError("this site does not let jobs set clocks in this partition: use another")
+    if not site.lend_clocks and not site.lend_energy:
+        raise HpctuneError(allocation.NO_CLOCKS)
     if site.constraint and not _requires(environ.get("SLURM_JOB_CONSTRAINTS", ""), site.constraint):
         raise HpctuneError(f"tuning is opt-in here: submit the job with --constraint={site.constraint}")
     job_id, unsettled = environ["SLURM_JOB_ID"], allocation.gpu_loans(roots)

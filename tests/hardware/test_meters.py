@@ -14,6 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
+from hpctune.agent.setup import knobs_or_notice
+from hpctune.config.run_options import RunOptions
 from hpctune.doctor import hardware_checks
 from hpctune.hardware import allocation
 from hpctune.hardware.meters import amd_gpus, ipmi, open_meters
@@ -404,6 +406,17 @@ def test_a_cpu_job_on_a_gpu_node_counts_the_gpus_as_idle(tmp_path, monkeypatch, 
     assert (rig.meters.partial, rig.meters.power_offset()[0]) == (True, 70 + 4 * 50)
     assert rig.meters.lacks_only_others_gpus
     assert "may use none" in rig.notices[0] and "extra" not in rig.notices[0]
+
+
+@pytest.mark.parametrize("can_read_counters", [False, True])
+def test_a_mistake_in_the_sites_file_is_told_in_one_line(tmp_path, monkeypatch, rig, can_read_counters):
+    FakeKernel(node := fake_node.small(tmp_path), monkeypatch, root=can_read_counters)
+    Path(os.environ["HPCTUNE_SITE_CONFIG"]).write_text("[site]\nlend_energy = true\nmax_slowdwn = 3")
+    rig, more = rig(node), []
+    assert knobs_or_notice(RunOptions(), node.roots, rig.meters, "7", more.append, is_capped=False) is None
+    (line,) = [*rig.notices, *(notice.line for notice in more)]
+    assert "administrator corrects" in line and "'max_slowdwn'" in line and "hooks" not in line
+    assert line.endswith("perhaps you mean max_slowdown.")
 
 
 def test_a_job_that_is_lent_no_counter_is_told_the_true_cause(tmp_path, monkeypatch, rig):

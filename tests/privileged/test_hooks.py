@@ -501,6 +501,19 @@ def test_each_partition_is_lent_what_its_table_says(host, monkeypatch):
     assert allocation.job_site(host.node.roots).min_core_mhz == 2000
 
 
+def test_a_partition_that_lends_no_clocks_is_still_measured(host, monkeypatch):
+    host.configure("lend_energy = true\nlend_clocks = false")
+    monkeypatch.setenv("HPCTUNE_SITE_CONFIG", str(host.site))
+    before = host.node.state()
+    for cpus, owners in (("2", [0, 0]), ("4", [0, NOBODY])):
+        host.hook("prolog", JOB_CPUS_PER_NODE=cpus)
+        assert [host.owner(), host.owner(COUNTER)] == owners
+        with pytest.raises(HpctuneError, match="does not let jobs set clocks"):
+            take_knobs(host.node.roots, JOB, print)
+        assert host.hook("epilog") == 0
+        assert host.node.state() == before and host.owner(COUNTER) == 0
+
+
 @pytest.mark.parametrize(
     ("name", "context", "hook"),
     [

@@ -115,6 +115,8 @@ def _advice(roots: Roots, meter: Meter, error: OSError) -> str:
 
 def _lending_advice(roots: Roots) -> str:
     """Why the counters are closed to this process. Opening them to all would open a side channel."""
+    if fault := allocation.site_fault(roots):
+        return fault
     with suppress(HpctuneError):
         if read_site().lend_energy:
             if not allocation.hooks_dir(roots).exists():

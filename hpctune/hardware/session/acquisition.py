@@ -100,6 +100,8 @@ def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify:
 
 def _check_allocation(roots: Roots, job_id: str, site: Site) -> None:
     if is_protected(allocation.hooks_dir(roots)):
+        if not site.lend_clocks:
+            raise HpctuneError(allocation.NO_CLOCKS)
         loan = allocation.node_loan(roots)
         if not loan or loan.withdrawn or job_id not in (loan.job_id, loan.leader_job_id):
             raise HpctuneError(allocation.prolog_verdict(roots, job_id))
