@@ -44,12 +44,12 @@ def decide(
         return Verdict(action, f"it {effect_in_words(energy)}, and the job {pace}")
     if action == "undecided":
         if energy.high < _worthwhile_percent(slowdown):
-            doubt = "but the run was too short to learn from"
+            caveat = "but the run was too short to learn from"
         elif energy.low > 0:
-            doubt = f"and the job {pace}, which may not be worth it"
+            caveat = f"and the job {pace}, which may not be worth it"
         else:
-            doubt = "which is too uncertain to act on"
-        return Verdict(action, f"it {effect_in_words(energy)}, {doubt}", _needs_s(energy, slowdown, tuned_s))
+            caveat = "which is too uncertain to act on"
+        return Verdict(action, f"it {effect_in_words(energy)}, {caveat}", _needs_s(energy, slowdown, tuned_s))
     if energy.high >= 0:
         best = f"even at best it saved under {_worthwhile_percent(slowdown):.2g}% of the energy"
         return Verdict(action, f"{best}, and the job {pace}")

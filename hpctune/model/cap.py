@@ -25,7 +25,7 @@ def is_governed(setting: Setting) -> bool:
     return "governed" in setting
 
 
-class Rung(Struct, frozen=True, array_like=True):
+class PowerLevel(Struct, frozen=True, array_like=True):
     power: float
     time: float  # against the node's own setting
     settings: list[Setting]  # One for each of the ladder's regions. The first also serves all other code.
@@ -35,7 +35,7 @@ class Ladder(Struct, frozen=True, array_like=True):
     """The fastest known way to draw each power, from the node's own setting down to the lowest power."""
 
     regions: list[CallPath]
-    rungs: list[Rung]
+    levels: list[PowerLevel]
     made_s: float = 0.0
 
 

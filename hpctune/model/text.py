@@ -13,4 +13,5 @@ def plain(text: object) -> str:
 
 def as_cell(text: str) -> str:
     """For CSV: also no formula, which a spreadsheet would run."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + plain(text)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{plain(text)}" if is_formula else plain(text)

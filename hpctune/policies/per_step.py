@@ -21,7 +21,7 @@ USUAL_NOISE = 0.02  # of a step's time or power
 USUAL_NOISE_STEPS = 4  # how many repeats it takes to outweigh that
 NODE_TIME_SPREAD, NODE_POWER_SPREAD = 0.01, 0.04
 BOUND_SIGMAS = 2.0
-HOPE_SIGMAS = 1.0  # divided by the root of the steps so far
+EXPLORATION_SIGMAS = 1.0  # divided by the root of the steps so far
 CREDIT_STEPS = 4  # spare time is spread over this many
 MIN_GAIN = 0.003
 REFERENCE_SHARE = 0.9  # this times the root of the steps so far have run at the node's own clocks
@@ -76,7 +76,9 @@ class StepSeries:
         repeats = len(arms) - len(set(arms))
         variance = (USUAL_NOISE_STEPS * USUAL_NOISE**2 + squares) / (USUAL_NOISE_STEPS + repeats)
         # The last term leaves the case's own level free.
-        covariance = variance * np.eye(len(arms)) + node_spread**2 * (nodes[:, None] == nodes) + 100.0
+        covariance = (
+            variance * np.eye(len(arms)) + np.where(nodes[:, None] == nodes, node_spread**2, 0.0) + 100.0
+        )
         tried = np.unique(arms[arms != REFERENCE]).astype(np.intp)
         design: Floats = (arms[:, None] == tried).astype(float)
         weighted = np.linalg.solve(covariance, design).T.astype(float)
@@ -93,9 +95,9 @@ class StepSeries:
         if power is None:
             scores = np.where(self._counts == 0, -time.variance, np.inf)
         else:
-            doubt = np.sqrt(time.variance * (1 + time_exponent) ** 2 + power.variance)
+            deviation = np.sqrt(time.variance * (1 + time_exponent) ** 2 + power.variance)
             scores = (1 + time_exponent) * time.mean + power.mean + MIN_GAIN
-            scores -= HOPE_SIGMAS * doubt / math.sqrt(count)
+            scores -= EXPLORATION_SIGMAS * deviation / math.sqrt(count)
         scores[~self._affordable(max_slowdown_percent / 100)] = np.inf
         scores[[REFERENCE, TOP]] = 0.0, np.inf
         chosen, top = self._arms.settings[int(scores.argmin())], self._arms.grid.top
@@ -109,9 +111,9 @@ class StepSeries:
         loss = np.expm1(time.mean + time.variance / 2)
         spare = bound * weights.sum() - weights @ loss
         shared = time.covariance_with(weights)
-        doubt = np.sqrt(np.maximum(weights @ shared + 2 * shared + time.variance, 0))
+        deviation = np.sqrt(np.maximum(weights @ shared + 2 * shared + time.variance, 0))
         affordable: NDArray[np.bool_] = loss <= bound + np.minimum(
-            spare - BOUND_SIGMAS * doubt, spare / CREDIT_STEPS
+            spare - BOUND_SIGMAS * deviation, spare / CREDIT_STEPS
         )
         return affordable
 

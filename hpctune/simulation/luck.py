@@ -17,9 +17,10 @@ class Luck:
         self._conditions = conditions
         chance = self._chance = np.random.default_rng(conditions.seed)
         self._shape = (-(-conditions.nodes // agent_count), agent_count, conditions.ranks_per_node)
-        differ = conditions.nodes > 1
-        self._speed = chance.normal(0, conditions.node_speed_spread * differ, (*self._shape[:2], 1))
-        self._power = chance.normal(0, conditions.node_power_spread * differ, agent_count)
+        speed_spread = conditions.node_speed_spread if conditions.nodes > 1 else 0.0
+        power_spread = conditions.node_power_spread if conditions.nodes > 1 else 0.0
+        self._speed = chance.normal(0, speed_spread, (*self._shape[:2], 1))
+        self._power = chance.normal(0, power_spread, agent_count)
         self._drift = chance.normal(0, conditions.drift, 2)
         self._level = self._time_s = 0.0
         # The number of beats depends on the policy, so they must not use up the job's own luck.
@@ -76,4 +77,5 @@ class Luck:
         conditions = self._conditions
         counts = self._chance.poisson(conditions.nodes * conditions.interrupts_hz * STEP_S, SAMPLED_STEPS)
         longest = self._chance.random(SAMPLED_STEPS) ** (1 / np.maximum(counts, 1))
-        return float((np.quantile(conditions.interrupts_s, longest) * (counts > 0)).mean() / STEP_S)
+        waits_s = np.where(counts > 0, np.quantile(conditions.interrupts_s, longest), 0.0)
+        return float(waits_s.mean() / STEP_S)

@@ -82,9 +82,8 @@ def rugged_surface(seed: int) -> Surface:
 
     def point(core_mhz: int, uncore_mhz: int) -> tuple[float, float]:
         time = 1 + core_share * (3000 / core_mhz - 1) + uncore_share * (2400 / uncore_mhz - 1)
-        time *= (
-            1 + cliff_height * (uncore_mhz < cliff_mhz) + 0.04 * abs(math.log(core_mhz / uncore_mhz / 1.25))
-        )
+        cliff = cliff_height if uncore_mhz < cliff_mhz else 0.0
+        time *= 1 + cliff + 0.04 * abs(math.log(core_mhz / uncore_mhz / 1.25))
         time *= 1 + 0.008 * math.sin(core_mhz / 130 + uncore_mhz / 90 + phases[0])
         volts = 0.65 + 0.35 * math.ceil(core_mhz / stair_mhz) / math.ceil(3000 / stair_mhz)
         watts = static_w + 150 * volts**2 * core_mhz / 3000 + 60 * math.exp((uncore_mhz - 2400) / 700)

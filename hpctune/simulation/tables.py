@@ -132,4 +132,4 @@ def _surface(medians: dict[Setting, tuple[float, float]], where: str) -> Surface
         )
     default_s = medians[grid.top][0]
     points = {s: (time_s / default_s, energy_j / time_s) for s, (time_s, energy_j) in medians.items()}
-    return Surface(points, gpu_model.SWITCH_S * ("gpu" in grid.top))
+    return Surface(points, gpu_model.SWITCH_S if "gpu" in grid.top else 0.0)

@@ -25,7 +25,8 @@ def _from_setting(value: object) -> list[object]:
     if not isinstance(value, Setting):
         raise NotImplementedError
     further = {axis: mhz for axis, mhz in value.items() if axis not in FIRST_AXES}
-    return [*map(value.get, FIRST_AXES), *[further] * bool(further)]
+    first: list[object] = [value.get(axis) for axis in FIRST_AXES]
+    return [*first, further] if further else first
 
 
 def _to_setting(kind: type, value: Any) -> Setting:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from hpctune.control.cap.governor import FixedSpan, Governor
-from hpctune.control.cap.ladder import general_ladder, rung_for, setting_on
+from hpctune.control.cap.ladder import general_ladder, level_for, setting_on
 from hpctune.control.cap.rank_loads import RankLoads
 from hpctune.control.cap.sharing import Sharing
 from hpctune.control.energy import EnergyHistory
@@ -13,8 +13,8 @@ from hpctune.model.events import Waited
 from hpctune.model.plan import Round
 from hpctune.model.settings import CallPath, Grid, Setting
 
-# Between two rungs, a node alternates with this period. It divides a window, so windows see no ripple.
-# All nodes alternate in step, since a job runs at the pace of whichever is on the lower rung.
+# Between two levels, a node alternates with this period. It divides a window, so windows see no ripple.
+# All nodes alternate in step, since a job runs at the pace of whichever is on the lower level.
 ALTERNATION_S = 2.5
 EARLY_S = 0.03  # A tick that is this near is made now, which spares a wake-up.
 EARLY_SLOT_S = 0.003
@@ -34,7 +34,7 @@ class CapKeeper:
         self.governor = Governor(energy, grid.switch_s, now_s)
         self.sharing = Sharing(self._wish_w)
         self.ladder = self._general = general_ladder(grid)
-        self.rung = self.ladder.rungs[0]
+        self.level = self.ladder.levels[0]
         self.learned: Ladder | None = None
         self.next_tick_s = now_s + self.governor.tick_s
         self._grid, self._energy, self._label = grid, energy, governed_label(grid)
@@ -49,8 +49,8 @@ class CapKeeper:
     def narrow(self, grid: Grid) -> None:
         """A clock can no longer be set. What this node has promised to others still holds."""
         self._grid, self._label, self.learned, self._rounds = grid, governed_label(grid), None, []
-        self.ladder = self._general = general_ladder(grid, self.ladder.rungs[0].power)
-        self.rung = rung_for(self.ladder, self.governor.power)
+        self.ladder = self._general = general_ladder(grid, self.ladder.levels[0].power)
+        self.level = level_for(self.ladder, self.governor.power)
 
     def share_w(self, now_s: float) -> float:
         return self.watts + self.sharing.borrowed_w(now_s)
@@ -62,7 +62,7 @@ class CapKeeper:
         if is_governed(base) and base != self._label:
             self._label, self._typical_ticks = base, 0
         if ladder and ladder is not self.learned:
-            self.learned, self._general = ladder, general_ladder(self._grid, ladder.rungs[0].power)
+            self.learned, self._general = ladder, general_ladder(self._grid, ladder.levels[0].power)
 
     def tick(self, now_s: float) -> float | None:
         """It does nothing unless a tick is due. If the lowest clocks pass the cap, it gives their watts."""
@@ -75,12 +75,12 @@ class CapKeeper:
         is_known = now_s - self._known_code_s < UNKNOWN_CODE_S
         self.ladder = self.learned if self.learned and is_known else self._general
         governor.tick(
-            now_s, self.share_w(now_s), offset_w, self.ladder.rungs[-1].power, self._fixed_spans(now_s)
+            now_s, self.share_w(now_s), offset_w, self.ladder.levels[-1].power, self._fixed_spans(now_s)
         )
         self._alternation = ((due_s - self._plan_offset_s + tick_s / 2) % ALTERNATION_S) / ALTERNATION_S
-        self.rung = rung_for(self.ladder, governor.power, self._alternation)
+        self.level = level_for(self.ladder, governor.power, self._alternation)
         self._typical_ticks = min(self._typical_ticks + 1, round(TYPICAL_S / tick_s))
-        power = max(self.ladder.rungs[-1].power, min(governor.power, self.ladder.rungs[0].power))
+        power = max(self.ladder.levels[-1].power, min(governor.power, self.ladder.levels[0].power))
         self._typical_power += (power - self._typical_power) / self._typical_ticks
         return self._check_reach(now_s)
 
@@ -95,7 +95,7 @@ class CapKeeper:
         return spans
 
     def _check_reach(self, now_s: float) -> float | None:
-        if self.rung is not self.ladder.rungs[-1]:
+        if self.level is not self.ladder.levels[-1]:
             self._reachable_s = now_s
         if now_s - self._reachable_s < UNREACHABLE_S + 2 * self._energy.lag_s:
             return None
@@ -110,15 +110,15 @@ class CapKeeper:
             self._known_code_s = now_s
         power = self._fixed_power(region, asked, now_s)
         if is_metered:
-            self.governor.note(now_s, power or self.rung.power)
-        if power and power > self.rung.power:
+            self.governor.note(now_s, power or self.level.power)
+        if power and power > self.level.power:
             self._reachable_s = now_s
         if power and is_governed(asked):
             ladder = self.learned or self._general
-            return Clocks(asked, setting_on(ladder, rung_for(ladder, power), region))
+            return Clocks(asked, setting_on(ladder, level_for(ladder, power), region))
         if power:
             return Clocks(asked, asked)
-        ceiling = setting_on(self.ladder, self.rung, region)
+        ceiling = setting_on(self.ladder, self.level, region)
         if is_governed(asked):
             return Clocks(asked, ceiling)
         if not asked or any(round_.powers for round_ in self._rounds):
@@ -135,16 +135,16 @@ class CapKeeper:
             # A visit keeps the setting of the slot in which it began.
             for each in slot, slot - 1:
                 if settings and each in round_.powers and round_.setting_in(each, settings) == asked:
-                    typical = rung_for(self.learned or self._general, self._typical_power, self._alternation)
+                    typical = level_for(self.learned or self._general, self._typical_power, self._alternation)
                     power = round_.powers[each] or typical.power
                     return power if self.governor.allows(power, round_.slot_s) else None
         return None
 
     def note_wait(self, waited: Waited) -> None:
-        self._loads.add(waited, self.rung.time)
+        self._loads.add(waited, self.level.time)
 
     def needs(self, ranks: list[int]) -> Needs:
-        self._loads.set_ranks(ranks, self.rung.time)
+        self._loads.set_ranks(ranks, self.level.time)
         if not self.governor.demand_w:
             return Needs()
         return Needs(

@@ -1,7 +1,7 @@
 """Makes the job's rounds under a power cap, and the ladder that goes with them.
 
 In a *holding* round the governors pick the clocks, and one reference measures what the cap costs. In a
-*learning* round all nodes stay on one rung, so that trials are compared with a known setting. A *check* is
+*learning* round all nodes stay on one level, so that trials are compared with a known setting. A *check* is
 a short round whose reference shows whether the program is in another phase. The account books the base of
 all three under a label that stands for whatever the governors have picked.
 """
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from hpctune.control.account.job import Account
 from hpctune.control.cap.governor import PLANNED_EXCESS
 from hpctune.control.cap.keeper import CapKeeper
-from hpctune.control.cap.ladder import rung_for, setting_on, speed_at
+from hpctune.control.cap.ladder import level_for, setting_on, speed_at
 from hpctune.control.planner import Planner
 from hpctune.model.cap import WINDOW_S, Ladder, governed_label, is_governed
 from hpctune.model.outcome import RegionMap
@@ -65,8 +65,8 @@ class CapPlanner(Planner):
         capped, outlook = self._capped, self._cap_outlook(state, slot_s, running)
         self._update_ladder(outlook, state.now_s)
         ladder = self.ladder or self._keeper.ladder
-        power = min(ladder.rungs[0].power, self.affordable_power)
-        is_binding, cost_s = power < ladder.rungs[0].power, _reference_cost_s(ladder, power, slot_s)
+        power = min(ladder.levels[0].power, self.affordable_power)
+        is_binding, cost_s = power < ladder.levels[0].power, _reference_cost_s(ladder, power, slot_s)
         self._needs_check |= is_check or capped.doubts_phase or (is_binding and not capped.knows(running))
         has_left_phase = capped.has_left_phase
         capped.doubts_phase, capped.has_left_phase, capped.base = False, False, {}
@@ -91,7 +91,7 @@ class CapPlanner(Planner):
             self._checked_cap_w, self._capped.rounds_learned = self._keeper.watts, 0
         if self._next_check_s > -math.inf:
             self._renew_label(state.now_s)
-        base_power = rung_for(ladder, power).power
+        base_power = level_for(ladder, power).power
         slot_count = CHECK_SLOTS + round(_saving_up_s(ladder, power, slot_s) / slot_s)
         round_ = self._with_reference(state, slot_s, slot_count, slot_count - 2, ladder, base_power)
         self._capped.base = self._base_at(ladder, base_power)
@@ -113,8 +113,8 @@ class CapPlanner(Planner):
         """The map, with the setting that the governor has settled on."""
         if not self.ladder or region_map.path not in self.ladder.regions:
             return region_map
-        rung = rung_for(self.ladder, self._keeper.governor.affordable_power, alternation=0.5)
-        return replace(region_map, chosen=setting_on(self.ladder, rung, region_map.path) or self._grid.top)
+        level = level_for(self.ladder, self._keeper.governor.affordable_power, alternation=0.5)
+        return replace(region_map, chosen=setting_on(self.ladder, level, region_map.path) or self._grid.top)
 
     def _cap_outlook(self, state: JobState, slot_s: float, running: set[CallPath]) -> Outlook:
         regions = {
@@ -141,13 +141,13 @@ class CapPlanner(Planner):
         """The present clocks keep their power on the new ladder, so that the measured demands still hold."""
         ladder, keeper = self._capped.ladder(outlook), self._keeper
         if ladder:
-            present = {path: setting_on(keeper.ladder, keeper.rung, path) for path in ladder.regions}
-            self._scale = keeper.rung.power / self._capped.watts(present, outlook.offset_w)
-            rungs = [replace(rung, power=rung.power * self._scale) for rung in ladder.rungs]
-            self.ladder = replace(ladder, rungs=rungs, made_s=now_s)
+            present = {path: setting_on(keeper.ladder, keeper.level, path) for path in ladder.regions}
+            self._scale = keeper.level.power / self._capped.watts(present, outlook.offset_w)
+            levels = [replace(level, power=level.power * self._scale) for level in ladder.levels]
+            self.ladder = replace(ladder, levels=levels, made_s=now_s)
 
     def _base_at(self, ladder: Ladder, power: float) -> Settings:
-        return {path: setting_on(ladder, rung_for(ladder, power), path) for path in self._account.regions}
+        return {path: setting_on(ladder, level_for(ladder, power), path) for path in self._account.regions}
 
     def _power_of(self, settings: Settings, outlook: Outlook) -> float:
         return self._scale * self._capped.watts(settings, outlook.offset_w)
@@ -171,7 +171,7 @@ class CapPlanner(Planner):
         probes = {n: self._power_of(base | trial, outlook) for n, trial in zip(slots, trials, strict=True)}
         # The base pays only for what a window cannot absorb. The governor spreads the rest over more time.
         unabsorbed = sum(probes.values()) - power * (len(probes) + PLANNED_EXCESS * WINDOW_S / outlook.slot_s)
-        base_power = rung_for(ladder, power - max(0.0, unabsorbed) / (slot_count - len(probes))).power
+        base_power = level_for(ladder, power - max(0.0, unabsorbed) / (slot_count - len(probes))).power
         self._capped.base = base = self._base_at(ladder, base_power)
         regions = self._region_settings([base | trial for trial in trials])
         powers: dict[int, float | None] = {slot: probes.get(slot, base_power) for slot in range(slot_count)}
@@ -200,7 +200,7 @@ class CapPlanner(Planner):
         self, state: JobState, slot_s: float, slot_count: int, slot: int, ladder: Ladder, beside: float | None
     ) -> Round:
         """The slots beside it do not help to pay for it, or the cap would seem to cost more than it does."""
-        powers = {slot - 1: beside, slot: ladder.rungs[0].power, slot + 1: beside}
+        powers = {slot - 1: beside, slot: ladder.levels[0].power, slot + 1: beside}
         return Round(
             state.now_s + state.lead_s, slot_s, slot_count, [slot], [], self._region_settings([]), powers
         )
@@ -216,16 +216,16 @@ class CapPlanner(Planner):
 
 def _saving_up_s(ladder: Ladder, power: float, slot_s: float) -> float:
     """How long it takes to save what a window cannot absorb of a reference, with half the clocks' range."""
-    unabsorbed = (ladder.rungs[0].power - power) * slot_s - PLANNED_EXCESS * WINDOW_S * power
+    unabsorbed = (ladder.levels[0].power - power) * slot_s - PLANNED_EXCESS * WINDOW_S * power
     if unabsorbed <= 0:
         return 0.0
-    shed = (power - ladder.rungs[-1].power) / 2
+    shed = (power - ladder.levels[-1].power) / 2
     return unabsorbed / shed if shed > 0 else math.inf
 
 
 def _reference_cost_s(ladder: Ladder, power: float, slot_s: float) -> float:
     """The time that the job loses by paying for a reference. It is infinite if the clocks cannot pay."""
-    excess, rest_s = (ladder.rungs[0].power - power) * slot_s, WINDOW_S - slot_s
+    excess, rest_s = (ladder.levels[0].power - power) * slot_s, WINDOW_S - slot_s
     if excess <= 0:
         return 0.0
     if _saving_up_s(ladder, power, slot_s) >= rest_s:

@@ -95,10 +95,12 @@ class Meters:
     @property
     def lag_s(self) -> float:
         """How long the total takes to show a change of power."""
-        lags_s = (
-            PLATFORM_LAG_S if meter.scope is Scope.PLATFORM else meter.period_s + MIN_PERIOD_S * meter.blocks
-            for meter in self.choice.total
-        )
+        lags_s = []
+        for meter in self.choice.total:
+            if meter.scope is Scope.PLATFORM:
+                lags_s.append(PLATFORM_LAG_S)
+            else:
+                lags_s.append(meter.period_s + MIN_PERIOD_S if meter.blocks else meter.period_s)
         return max(lags_s, default=0.0)
 
     def sees(self, scope: AxisScope) -> bool:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from hpctune.model.cap import Ladder, Rung
+from hpctune.model.cap import Ladder, PowerLevel
 from hpctune.model.plan import Observation
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
 from hpctune.policies.guarded.arms import REFERENCE
@@ -37,7 +37,7 @@ class CappedTuner(Tuner):
         self._prospects: dict[CallPath, Prospects] = {}
         self._shares: dict[CallPath, float] = {}
         self._all_shares: list[dict[CallPath, float]] = []
-        self._prices: list[tuple[float, float]] = []  # The watts of each rung, and the price that gave it.
+        self._prices: list[tuple[float, float]] = []  # The watts of each level, and the price that gave it.
 
     def note_power(self, observation: Observation) -> None:
         """The governor holds the power steady, so a phase shows only in the power of the references."""
@@ -101,20 +101,22 @@ class CappedTuner(Tuner):
         if not self._shares:
             return None
         choices = [dict.fromkeys(regions, REFERENCE), *self._tuner.choices_at(PRICES, outlook)]
-        rungs: list[Rung] = []
+        levels: list[PowerLevel] = []
         self._prices = []
         for price, choice in zip([PRICES[0], *PRICES], choices, strict=True):
             watts, time = self._cost(choice, outlook.offset_w)
-            if not rungs or watts < rungs[-1].power:
-                rungs.append(Rung(watts, time, [self._tuner.arms.settings[choice[p]] for p in regions]))
+            if not levels or watts < levels[-1].power:
+                levels.append(
+                    PowerLevel(watts, time, [self._tuner.arms.settings[choice[p]] for p in regions])
+                )
                 self._prices.append((watts, price))
         # Beliefs may be wrong, so the governor must always be able to reach the lowest clocks.
         last = len(self._tuner.arms) - 1
         lowest = [self._tuner.arms.settings[last]] * len(regions)
-        if rungs[-1].settings != lowest:
+        if levels[-1].settings != lowest:
             watts, time = self._cost(dict.fromkeys(regions, last), outlook.offset_w)
-            rungs.append(Rung(min(watts, 0.99 * rungs[-1].power), time, lowest))
-        return Ladder(regions, rungs)
+            levels.append(PowerLevel(min(watts, 0.99 * levels[-1].power), time, lowest))
+        return Ladder(regions, levels)
 
     def _cost(self, choice: Choice, offset_w: float) -> tuple[float, float]:
         """The metered watts and the time of the running regions together."""
