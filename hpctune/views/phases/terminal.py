@@ -167,7 +167,7 @@ def _column_labels(node: NodePhases, edges_s: Floats) -> tuple[list[str], list[s
     knots_s = np.array([0, *(phase.end_s for phase in node.phases)])
     time_s = np.array(
         [
-            np.diff(np.interp(edges_s, knots_s, prefix_sums(np.diff(knots_s) * (code == index))))
+            np.diff(np.interp(edges_s, knots_s, prefix_sums(np.where(code == index, np.diff(knots_s), 0.0))))
             for index in range(len(labels))
         ]
     )
