@@ -98,7 +98,7 @@ def knobs_for(
 
 def _measurable(roots: Roots, axes: list[str], meters: Meters, notify: Notify, is_capped: bool) -> list[str]:
     source = meters.choice.total[0].source
-    advice = "an administrator can lend the processors' own counters with lend_energy in the [site] table"
+    advice = "an administrator can open the processors' own counters to jobs with lend_energy in [site]"
     if meters.lag_s > MAX_METER_LAG_S and not is_capped:  # A slow meter is enough to hold a mean.
         raise HpctuneError(f"the only meter, {source}, is too slow to tell settings apart: {advice}")
     axes = [axis for axis in axes if axis != "gpu" or find_knobs(roots, axis)] or axes

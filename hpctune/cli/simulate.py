@@ -27,7 +27,9 @@ def simulate(
     ] = None,
     surfaces: Annotated[
         str,
-        typer.Option(metavar="dense|rugged|gpu", help="The modelled surfaces to use when no table is given."),
+        typer.Option(
+            metavar="dense|rugged|gpu", help="The built-in workloads to use when no table is given."
+        ),
     ] = "dense",
     workload: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this workload; may be repeated.")
@@ -88,7 +90,7 @@ def simulate(
 ) -> None:
     """Try a policy on a simulated job.
 
-    The job follows a surface: a measured or modelled table of time and energy at each clock.
+    The job follows a measured or modelled table of time and energy at each clock.
     """
     from threadpoolctl import threadpool_limits
 
@@ -127,7 +129,7 @@ def simulate(
         seed=seed,
     )
     if surfaces not in study.MODELS:
-        raise HpctuneError(f"unknown surfaces {surfaces!r}: use {' or '.join(study.MODELS)}.")
+        raise HpctuneError(f"unknown --surfaces {surfaces!r}: use {' or '.join(study.MODELS)}.")
     known = read_workloads(table, decimal) if table else study.MODELS[surfaces]()
     if missing := set(workload or ()) - {each.name for each in known}:
         raise HpctuneError(f"there is no workload {min(missing)!r}: give one such as {known[0].name!r}.")

@@ -84,7 +84,7 @@ def check_axes(roots: Roots, knobs: dict[str, list[Knob]]) -> Iterator[Check]:
         if check := {"core": _check_cores, "uncore": _check_uncore}.get(axis):
             yield from check(roots, some)
         elif some:
-            extent = _counted(some, "GPU" if axis == "gpu" else "knob")
+            extent = _counted(some, "GPU" if axis == "gpu" else "clock")
             yield from _check_knobs(roots, axis, some, extent, "")
 
 
@@ -128,7 +128,7 @@ def _check_uncore(roots: Roots, knobs: list[Knob]) -> Iterator[Check]:
         fix = "Name fabric_mhz and fabric_own in the [site] table, and turn HSMP on in the firmware's set-up."
         yield Check("uncore", "warning", "The fabric's clock could be tuned through HSMP.", fix)
     else:
-        yield Check("uncore", "ok", "Only Intel's processors, and AMD's with HSMP, have such a knob.")
+        yield Check("uncore", "ok", "Only Intel's processors, and AMD's with HSMP, let this clock be set.")
 
 
 def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark: str) -> Iterator[Check]:
@@ -142,17 +142,17 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
         fix = "Set set_gpu_clocks = true in the [site] table, with the Slurm hooks installed."
         yield Check(area, "warning", f"{summary} Jobs may not set them.", fix)
     elif area != "gpu" and _has_only_gpus(roots):
-        yield Check(area, "ok", f"{summary} It stays unlent, since this job shares the node.")
+        yield Check(area, "ok", f"{summary} This job shares the node, so it may not set it.")
     elif not allocation.hooks_dir(roots).exists():
         yield Check(area, "problem", f"{summary} You cannot write {denied.max_path}.", LEND_KNOBS)
     elif denied.driver == "msr-safe":
-        yield Check(area, "warning", f"{summary} It is not lent.", "Set lend_msr_safe = true in [site].")
+        yield Check(area, "warning", f"{summary} Jobs may not set it.", "Set lend_msr_safe = true in [site].")
     elif job_id:
         yield Check(
-            area, "problem", f"{summary} Not lent to this job.", allocation.prolog_verdict(roots, job_id)
+            area, "problem", f"{summary} This job may not set it.", allocation.prolog_verdict(roots, job_id)
         )
     else:
-        yield Check(area, "ok", f"{summary} It is lent to jobs that hold the whole node.")
+        yield Check(area, "ok", f"{summary} Jobs that hold the whole node may set it.")
     for caveat in list(dict.fromkeys(knob.caveat for knob in knobs if knob.caveat))[:3]:
         yield _finding(area, caveat)
     if any(map(cpufreq.may_ignore_limits, knobs)):
@@ -160,8 +160,8 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
         yield Check(area, "warning", "This kernel's amd-pstate-epp may ignore the limits that it shows.", fix)
     speeds = [knob.speed_path for knob in knobs if knob.speed_path and knob.speed_path.exists()]
     if denied is None and speeds and not files.opens(speeds[0], os.O_RDONLY):
-        summary = f"You cannot read {speeds[0]}, so a run cannot see whether the knob has an effect."
-        yield Check(area, "warning", summary, "The Slurm hooks lend that file too.")
+        summary = f"You cannot read {speeds[0]}, so a run cannot see whether a frequency limit works."
+        yield Check(area, "warning", summary, "The Slurm hooks let jobs read that file.")
 
 
 def _has_only_gpus(roots: Roots) -> bool:

@@ -189,7 +189,12 @@ def probe_checks(result: ProbeResult) -> Iterator[Check]:
     if result.gpu:
         yield _gpu_check(result.gpu)
     elif not result.axes:
-        yield Check("probe", "problem", "No knob has two steps.", "Lower the floors in the [site] table.")
+        yield Check(
+            "probe",
+            "problem",
+            "No clock has two frequencies to choose from.",
+            "Lower the floors in the [site] table.",
+        )
     for axis in result.axes:
         power = (
             "power was not measured" if axis.power_ratio is None else f"{axis.power_ratio:.0%} of the power"
@@ -202,7 +207,7 @@ def probe_checks(result: ProbeResult) -> Iterator[Check]:
                 "Probe an idle node. In the firmware's set-up, give the operating system control of "
                 "frequency, and stop daemons that set it, such as tuned."
             )
-            yield Check("probe", "problem", f"{summary} The knob has no clear effect.", fix)
+            yield Check("probe", "problem", f"{summary} The frequency limit has no clear effect.", fix)
         elif not axis.moves_power:
             yield Check("probe", "problem", f"{summary} The meters do not follow.", "See `meters` above.")
         elif axis.switch_down_ms is None or axis.switch_up_ms is None:

@@ -85,7 +85,7 @@ def check_site() -> Iterator[Check]:
         yield Check("site", "problem", f"The ledger {site.ledger} is not a folder of root's alone.", fix)
     if path == config.SITE_FILE and path.exists() and not is_protected(path.resolve()):
         fix = f"As root: chown root {path} {path.parent}; chmod go-w {path} {path.parent}"
-        yield Check("site", "problem", f"Others can alter {path}, so the prolog lends nothing.", fix)
+        yield Check("site", "problem", f"Others can alter {path}, so the prolog gives jobs no rights.", fix)
 
 
 def _differences(site: Site, base: Site) -> str:
@@ -117,7 +117,7 @@ def check_hooks(roots: Roots) -> Iterator[Check]:
     if len(missing) == 1:
         yield Check("hooks", "problem", f"{conf} names no {missing[0]} that calls hpctune.", fix)
     elif missing and not has_run:
-        yield Check("hooks", "warning", f"{conf} does not name them, so no job is lent the knobs.", fix)
+        yield Check("hooks", "warning", f"{conf} does not name them, so no job may set the clocks.", fix)
         return
     else:
         yield Check(
@@ -241,11 +241,11 @@ def _leftovers(roots: Roots) -> Iterator[Check]:
             summary = f"A run that died left {changed} of {len(journal.values)} values changed."
             yield Check("leftovers", "problem" if changed else "warning", summary, "hpctune restore")
     for loan in allocation.all_loans(roots):
-        lent = "Its own GPUs' clocks" if loan.gpus else "The node's clocks"
+        clocks = "its own GPUs' clocks" if loan.gpus else "the node's clocks"
         if loan.job_id in processes.running_jobs():
-            yield Check("leftovers", "ok", f"{lent} are lent to job {loan.job_id}, which still runs.")
+            yield Check("leftovers", "ok", f"Job {loan.job_id} still runs, and may set {clocks}.")
         else:
-            summary = f"The loan to job {loan.job_id} is not settled, and no step of it runs."
+            summary = f"No step of job {loan.job_id} runs, but the node has not been restored after it."
             yield Check("leftovers", "problem", summary, "If the job has ended, as root: hpctune restore")
     # Where there are hooks, a killed job's journal is void: the epilog restored from root's own copy.
     if not allocation.hooks_dir(roots).exists():

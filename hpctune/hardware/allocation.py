@@ -118,7 +118,7 @@ def site_fault(roots: Roots) -> str | None:
 
 def prolog_verdict(roots: Roots, job_id: str) -> str:
     return (job_id.isdecimal() and files.optional_line(verdict_path(roots, job_id))) or (
-        "the prolog lent this job nothing: see `hpctune doctor`"
+        "the prolog gave this job no rights: see `hpctune doctor`"
     )
 
 

@@ -7,6 +7,8 @@ from statistics import fmean
 from typing import TypeVar
 
 from rich import box
+from rich.cells import cell_len
+from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
@@ -20,11 +22,12 @@ from hpctune.views.units import counted
 
 WORTH_COMPARING_PERCENT = 0.5
 SEEDS_PER_STUDY = 1009  # more than a table may have workloads
+WIDEST_TABLE = 1000
 CAP_NOTES = [
     "Over cap is the share of 10 s spans whose mean power is more than 2% above the cap.",
     "Best clocks is the least slowdown under the cap; - means that no clocks meet it.",
 ]
-EQUAL_CAPS_NOTE = "Equal caps is the same, if no node could lend watts to another."
+EQUAL_CAPS_NOTE = "Equal caps is the same, if no node could pass its spare watts to another."
 
 
 Found = TypeVar("Found", Finding, CapFinding)
@@ -70,7 +73,7 @@ def report_study(
     console.print(f"Simulated: {', '.join(facts)}", style="bold")
     for table in tables:
         console.print()
-        console.print(table)
+        console.print(_with_whole_words(table, console), crop=False)
     console.print("\n".join(["\nWhole runs, learning included, against the highest clocks.", *notes]))
 
 
@@ -100,6 +103,16 @@ def _empty_table(machine: str, headings: Sequence[str]) -> Table:
     table.add_column(plain(machine) or "workload", overflow="fold")
     for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _with_whole_words(table: Table, console: Console) -> Table:
+    """A name wraps between its words. A word that is too long for that makes the table wider."""
+    names = [str(name) for name in (table.columns[0].header, *table.columns[0].cells)]
+    longest_word = max((cell_len(word) for name in names for word in name.split()), default=0)
+    unwrapped = console.measure(table, options=console.options.update_width(WIDEST_TABLE)).maximum
+    if (needed := unwrapped - max(map(cell_len, names)) + longest_word) > console.width:
+        table.width = needed
     return table
 
 

@@ -120,3 +120,11 @@ def test_under_a_power_cap_it_gives_the_mean_power_and_the_least_slowdown(simula
 def test_a_power_cap_must_be_a_number_of_watts(simulate, watts):
     status, _, err = simulate(TABLE, "--power-cap", watts)
     assert status != 0 and "--power-cap is in watts" in err
+
+
+@pytest.mark.parametrize("flags", [(), ("--power-cap", "180", "--nodes", "2")])
+def test_a_long_name_stays_whole(simulate, flags):
+    name = "quantum_espresso_ausurf112_on_two_sockets_with_smt"
+    _, out, _ = simulate(TABLE.replace("stream", name), "--windows", "5", *flags)
+    (row,) = [line.split() for line in out.splitlines() if name in line]
+    assert sum(word.endswith("%") for word in row) >= 3 and "…" not in out

@@ -232,7 +232,7 @@ def test_a_check_that_cannot_read_the_delivered_clock_says_so(tmp_path, monkeypa
     node = FakeNode(tmp_path).cpus(1).uncore(current_freq_khz=2500000)
     FakeKernel(node, monkeypatch, root=False).grant(f"sys/{UNCORE}/*/m??_freq_khz")
     take(node)
-    assert "current_freq_khz, so a knob that does nothing would go unnoticed" in notices[0]
+    assert "current_freq_khz, so an ignored frequency limit goes unnoticed" in notices[0]
 
 
 @pytest.mark.parametrize("governor", ["powersave", "userspace"])

@@ -122,7 +122,7 @@ def _lending_advice(roots: Roots) -> str:
             if not allocation.hooks_dir(roots).exists():
                 return "lend_energy is set, but the prolog has not run here: see `hpctune doctor`"
             job_id = os.environ.get("SLURM_JOB_ID")
-            return allocation.prolog_verdict(roots, job_id) if job_id else "only a Slurm job is lent it"
+            return allocation.prolog_verdict(roots, job_id) if job_id else "only a Slurm job may read it"
     return "an administrator can install the Slurm hooks, and set lend_energy in the [site] table"
 
 

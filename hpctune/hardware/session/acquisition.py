@@ -123,7 +123,7 @@ def _writable(
         elif denied := next((knob for knob in knobs if knob not in some), None):
             what = "set the GPUs' clocks" if axis == "gpu" else f"write {denied.max_path}"
             how = "set_gpu_clocks in the [site] table" if axis == "gpu" else "the Slurm hooks"
-            denials.append(f"no right to {what}: an administrator can lend it with {how}")
+            denials.append(f"no right to {what}: an administrator can allow it with {how}")
     if not held:
         why = next(iter(denials + caveats), "the node's frequency controls have vanished")
         raise HpctuneError(why, kind="no-rights" if denials else None)

@@ -82,7 +82,7 @@ class HeldKnobs:
         self._arrange(usable)
         speeds = (knob.speed_path for knobs in usable.values() for knob in knobs[:1] if knob.speed_path)
         if blind := next((p for p in speeds if p.exists() and not files.opens(p, os.O_RDONLY)), None):
-            line = f"cannot read {blind}, so a knob that does nothing would go unnoticed: the hooks lend it."
+            line = f"cannot read {blind}, so an ignored frequency limit goes unnoticed: install the hooks."
             self._notify(Notice("knobs", line))
 
     def _arrange(self, knobs: dict[str, list[Knob]]) -> None:
@@ -172,7 +172,7 @@ class HeldKnobs:
                 line = f"{overruled}: stop the daemon that resets it, such as tuned"
                 raise AxisError(axis, line, was_overruled=True)
             if idle:
-                raise AxisError(axis, f"a knob does nothing: {idle}: run `hpctune doctor --probe` there")
+                raise AxisError(axis, f"a limit has no effect: {idle}: run `hpctune doctor --probe` there")
 
     def drop(self, axis: str) -> None:
         """Put one axis back, and go on with the others."""
