@@ -1,8 +1,8 @@
 #!/bin/sh
 #SBATCH --nodes=1 --exclusive --time=10
-# Usage, in this folder: sbatch job.sh [ROUNDS]. `python` must be the one that hpctune is installed in.
+# Usage, in this folder: sbatch job.sh [ROUNDS]
 set -e
-gfortran -O2 -o plate "$(python -m hpctune.marks)/hpctune.f90" plate.f90
+gfortran -O2 -o plate "$(hpctune --include-dir)/hpctune.f90" plate.f90
 
 # A serial program needs no launcher.
 hpctune run -- ./plate "$@"

@@ -1,6 +1,6 @@
 ! Relaxes the temperature of a plate on two grids, with marks.
 !
-!   gfortran -O2 -o plate "$(python -m hpctune.marks)/hpctune.f90" plate.f90
+!   gfortran -O2 -o plate "$(hpctune --include-dir)/hpctune.f90" plate.f90
 !   hpctune run -- ./plate [ROUNDS]
 !
 ! One procedure serves both grids. The coarse one fits in the cache and the fine one does not,

@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -26,9 +27,24 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _show_include_dir(asked: bool) -> None:
+    if asked:
+        print(Path(__file__).parents[1] / "include")
+        raise typer.Exit
+
+
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+    include_dir: Annotated[
+        bool,
+        typer.Option(
+            "--include-dir",
+            callback=_show_include_dir,
+            is_eager=True,
+            help="Show the folder that holds hpctune.h and hpctune.f90, for marks.",
+        ),
     ] = False,
 ) -> None:
     """Make Slurm and MPI jobs use less energy, with no recompile. Start with: hpctune demo"""

@@ -8,6 +8,7 @@ from hpctune.model.text import plain
 
 NOT_MEASURED = "not measured"
 JOULES_PER_KWH = 3.6e6
+_PREFIXES = {"T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1.0, "m": 1e-3, "µ": 1e-6, "n": 1e-9, "p": 1e-12}
 
 
 def significant(value: float, digits: int = 3) -> str:
@@ -21,7 +22,7 @@ def significant(value: float, digits: int = 3) -> str:
 def _prefixed(value: float | None, unit: str) -> str:
     if value is None:
         return NOT_MEASURED
-    for scale, prefix in (1e9, "G"), (1e6, "M"), (1e3, "k"), (1.0, ""), (1e-3, "m"), (1e-6, "µ"):
+    for prefix, scale in _PREFIXES.items():
         if abs(value) >= 0.9995 * scale:
             return f"{significant(value / scale)} {prefix}{unit}"
     return f"{value:.3g} {unit}"
