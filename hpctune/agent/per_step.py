@@ -11,6 +11,7 @@ from hpctune.hardware.knobs import axis_mhz, find_knobs
 from hpctune.hardware.knobs.knob import STEP_KHZ, Knob
 from hpctune.hardware.roots import Roots
 from hpctune.hardware.session.watchdog import MARGIN
+from hpctune.model.outcome import NO_FREQUENCIES, NO_PLAIN_SRUN, NO_PROGRESS, NOT_APPLIED
 from hpctune.model.settings import Setting
 from hpctune.policies.per_step import StepSeries
 from hpctune.slurm.queries import joules_per_node
@@ -57,24 +58,24 @@ class StepWatch:
     def conclude(self, record: NodeRecord) -> str:
         """Stores the step, and says where the series stands. Slow: it may ask Slurm."""
         if not (case := self._options.case):
-            return "per-step works only before a plain srun that asks for no frequency"
+            return NO_PLAIN_SRUN
         if (
             record.ending != "completed"
             or record.runtime_s < MIN_STEP_S
             or (record.account and record.account.suspended_s)
         ):
+            if not any(self._knobs.values()):
+                return NO_FREQUENCIES
             return "per-step learns nothing from a step that fails, pauses or lasts under 2 s"
         is_first = self._options.restart == "discard"
         step = self._step(record, [] if is_first else step_series.load(case))
         step_series.add(case, step, afresh=is_first)
         if not step.honoured:
-            return (
-                f"Slurm did not apply {_clocks(self._asked)}: ask your site whether it honours such requests"
-            )
+            return f"{NOT_APPLIED} {_clocks(self._asked)}: ask your site whether it honours such requests"
         if not any(len(steps) > 1 for steps in step.steps_mhz.values()):
-            return "the node shows no frequencies that Slurm could set"
+            return NO_FREQUENCIES
         if not step.time_per_work_s:
-            return "hpctune found nothing to count the program's progress by, so steps cannot be compared"
+            return NO_PROGRESS
         history = step_series.with_accounting(step_series.load(case), partial(joules_per_node, os.environ))
         return _standing(StepSeries(history, AXES), step.asked)
 

@@ -10,6 +10,7 @@ from hpctune.analysis.job.power_cap import PowerCap
 from hpctune.analysis.verdict import LEARNING_S, Action, Verdict, decide, pace_in_words
 from hpctune.model.account import MAX_STUCK_SHARE, MAX_UNMETERED_SHARE
 from hpctune.model.notices import NoticeKind
+from hpctune.model.outcome import NO_FREQUENCIES, NO_PLAIN_SRUN, NO_PROGRESS, NOT_APPLIED
 
 MIN_RUNTIME_S = 5.0  # In a shorter job hpctune may not find a measure of work that is there.
 
@@ -29,6 +30,12 @@ _REFUSALS: dict[NoticeKind, str] = {
     "no-rights": "hpctune has no rights to set the node's clocks",
     "not-tuning": "hpctune had to leave the clocks alone",
     "stopped": "tuning stopped before it had begun",
+}
+_PER_STEP_OBSTACLES = {
+    NO_PLAIN_SRUN: "Put `hpctune run --policy per-step --` before srun, with no --cpu-freq or --gpu-freq.",
+    NOT_APPLIED: _DOCTOR,
+    NO_FREQUENCIES: _DOCTOR,
+    NO_PROGRESS: _PROGRESS,
 }
 
 
@@ -141,6 +148,9 @@ def _untuned(job: JobSummary) -> Advice | None:
         return None
     if job.first.policy == "per-step":
         reason = job.first.outcome.remark or "per-step could not keep its record of this step"
+        for obstacle, next_step in _PER_STEP_OBSTACLES.items():
+            if reason.startswith(obstacle):
+                return _advice("untuned", reason, next_step)
         return _advice("undecided", reason, "Run the next step in the same way: it starts from this one.")
     if refusal := _refusal(job):
         return refusal

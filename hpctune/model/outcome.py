@@ -4,6 +4,12 @@ from msgspec import Struct
 
 from hpctune.model.settings import CallPath, Setting
 
+# Why `per-step` changes no clock. Stored records keep nothing but these words.
+NO_PLAIN_SRUN = "per-step works only before a plain srun that asks for no frequency"
+NOT_APPLIED = "Slurm did not apply"
+NO_FREQUENCIES = "the node shows no frequencies that Slurm could set"
+NO_PROGRESS = "hpctune found nothing to count the program's progress by, so steps cannot be compared"
+
 
 class Fit(Struct, frozen=True, array_like=True):
     """What the policy believes of a setting, from all its trials: ratios to the node's own setting."""

@@ -6,6 +6,7 @@ from hpctune.analysis.advice import advise
 from hpctune.analysis.job import JobSummary
 from hpctune.model.account import Entry, NodeAccount
 from hpctune.model.notices import clock_lost
+from hpctune.model.outcome import Outcome
 from hpctune.store.records import PowerCapRecord, RegionRecord, StackRecord
 from tests.support.runs import COMPUTE, node_data
 
@@ -104,3 +105,18 @@ HOLDS, MISSES = PowerCapRecord(200, 100, 19_800, 0), PowerCapRecord(200, 100, 23
 def test_a_capped_job_is_judged_by_its_cap(options, action, reason, next_step):
     verdict, advised = advise(job(**{"power_cap": HOLDS} | options))
     assert verdict.action == action and reason in verdict.reason and next_step in advised
+
+
+@pytest.mark.parametrize(
+    ("remark", "action"),
+    [
+        ("the node shows no frequencies that Slurm could set", "untuned"),
+        ("Slurm did not apply core 2000 MHz: ask your site whether it honours such requests", "untuned"),
+        ("per-step works only before a plain srun that asks for no frequency", "untuned"),
+        ("step 2 of this case ran at core 2000 MHz", "undecided"),
+    ],
+)
+def test_per_step_is_undecided_only_while_its_series_can_go_on(remark, action):
+    verdict, next_step = advise(job(**UNTUNED, policy="per-step", outcome=Outcome(remark=remark)))
+    assert (verdict.action, verdict.reason) == (action, remark)
+    assert ("next step" in next_step) == (action == "undecided")
