@@ -14,6 +14,7 @@ from hpctune.store.run_folder.reader import open_run
 
 MAX_NODES_READ = 32  # A larger job is summed up by `hpctune report`, not while it holds its nodes.
 PATIENCE_S = 0.6
+SHORT_JOB_S = 60.0  # After a longer job, what was said on the way may be far up in the output.
 
 Summarise = Callable[[Iterable[NodeRecord], Path | str], list[str]]
 
@@ -29,6 +30,8 @@ def closing_lines(own: NodeRecord, node: NodeRun, summarise: Summarise) -> list[
     kinds: dict[str, str] = {line: kind for kind, line in node.notices}
     for record in records:
         kinds |= zip(record.notices, record.notice_kinds, strict=False)
+    if own.runtime_s < SHORT_JOB_S:
+        kinds = {line: kind for line, kind in kinds.items() if not node.was_said(kind, line)}
     # A job that was lent nothing lacks meters and knobs for one reason, and is told it once.
     fixes = [line.rpartition(": ")[2] for line in kinds if kinds[line] != "meter"]
     lines = [line for line in kinds if kinds[line] != "meter" or line.rpartition(": ")[2] not in fixes]

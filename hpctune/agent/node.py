@@ -77,6 +77,7 @@ class NodeRun:
         self.placement, self.folder = hello.placement, Path(os.fsdecode(hello.folder))
         log, self._ranks = NoticeLog(self.placement.node), NodeRanks(self.placement.node_index)
         self.notify, self.notices, self.alerts = log.add, log.notices, log.alerts
+        self.was_said = log.was_said
         self.joined_s = self._ranks.joined_s
         self.wall_offset_s = time.time() - time.monotonic()
         self._start_s = self._left_s = self._costs_s = hello.time_s
@@ -151,7 +152,7 @@ class NodeRun:
                     self._program = message
                 self._start_policy()
             case messages.Noticed():
-                self.notify(message.notice)
+                self.notify(message.notice, message.was_said)
             case messages.LaunchesByItself():
                 self._record.lacks_nodes = True
                 self.notify(Notice("other", OWN_LAUNCH))

@@ -10,11 +10,18 @@ class NoticeLog:
         self._node = node
         self.notices: list[Notice] = []
         self.alerts: list[str] = []  # Lines that are still to be printed while the job runs.
+        self._said: set[str] = set()  # by a watcher, of its own accord
 
-    def add(self, notice: Notice) -> None:
+    def add(self, notice: Notice, was_said: bool = False) -> None:
         """A notice that repeats is kept once."""
         notice = notice._replace(line=notice.line.encode(errors="replace").decode())
+        if was_said:
+            self._said.add(notice.line)
         if notice not in self.notices and len(self.notices) < MAX_NOTICES:
             self.notices.append(notice)
             if notice.kind == "power-cap":
                 self.alerts.append(f"{self._node}: {notice.line}")
+
+    def was_said(self, kind: str, line: str) -> bool:
+        """Whether the user has read it while the job ran. Each node prints its own lines on the cap."""
+        return line in self._said or (kind == "power-cap" and f"{self._node}: {line}" not in self.alerts)

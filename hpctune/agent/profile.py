@@ -21,13 +21,20 @@ class NodeProfile:
         self._activity: list[ActivityChange] = []
         self.python_functions: dict[str, bool] = {}  # whether each belongs to a library
         self.work_totals: dict[str, float] = {}  # by unit, of the rank that has counted most
+        self.loop_units: set[str] = set()
 
     def add(self, rank: int, sampled: Sampled) -> None:
         self._regions[rank] = sampled.regions
         self.add_stacks(sampled.stacks)
         self.python_functions |= sampled.python_functions
         for unit, total in sampled.work_totals.items():
-            self.work_totals[unit] = max(total, self.work_totals.get(unit, 0.0))
+            if total < self.work_totals.get(unit, 0.0):
+                continue
+            self.work_totals[unit] = total
+            if unit in sampled.loop_units:
+                self.loop_units.add(unit)
+            else:
+                self.loop_units.discard(unit)
         if rank == min(self._regions):
             self._add_activity(sampled.activity)
 

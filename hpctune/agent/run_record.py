@@ -72,6 +72,7 @@ class RunRecord:
             stacks=profile.stacks(),
             python_functions=dict(profile.python_functions),
             work_totals=dict(profile.work_totals),
+            loop_units=sorted(profile.loop_units),
             activity=profile.activity(self._start_s),
             outcome=outcome,
             account=account,

@@ -45,6 +45,7 @@ class Window(_Event):
 
 
 VISIT = "visit"  # the unit of a window that is one whole visit
+PROGRESS_MARK = "progress mark"
 
 
 class Waited(_Event):

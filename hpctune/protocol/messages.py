@@ -60,6 +60,7 @@ class Sampled(_Message):
     activity: list[ActivityChange] = []  # of the leading thread
     python_functions: dict[str, bool] = {}  # those newly seen, with marks: whether each belongs to a library
     work_totals: dict[str, float] = {}  # by unit: all the work that the rank has counted since it started
+    loop_units: list[str] = []  # those of `work_totals` that a Python loop counts
 
 
 class Followed(_Message):
@@ -78,6 +79,7 @@ class FollowersEnded(_Message):
 
 class Noticed(_Message):
     notice: Notice
+    was_said: bool = False  # The watcher has printed it.
 
 
 class LaunchesByItself(_Message):

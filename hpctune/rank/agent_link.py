@@ -8,7 +8,7 @@ import sys
 import msgspec
 
 from hpctune.hardware.roots import Roots
-from hpctune.protocol.messages import Channel, Farewell, FromAgent
+from hpctune.protocol.messages import Alert, Channel, Farewell, FromAgent
 from hpctune.protocol.rendezvous import Rendezvous
 from hpctune.protocol.stderr import say
 
@@ -40,7 +40,9 @@ def await_farewell(channel: Channel[FromAgent]) -> Farewell:
         poll.register(channel, select.POLLIN | (select.POLLOUT if channel.has_unsent else 0))
         poll.poll()
         for answer in channel.receive():
-            if isinstance(answer, Farewell):
+            if isinstance(answer, Alert):
+                say(answer.line)
+            elif isinstance(answer, Farewell):
                 return answer
 
 

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 
-from hpctune.model.events import RankSeen
+from hpctune.model.events import PROGRESS_MARK, RankSeen
 from hpctune.model.notices import Notice
 from hpctune.model.plan import BEAT_S
 from hpctune.model.settings import CallPath
@@ -187,7 +187,7 @@ class Observer:
         interrupted_s = rank.hits * self._native.hit_cost_s if rank.hits else 0.0
         queued_s = self._queued.take_s(rank.lead[0], rank.threads | {rank.lead[1]}) if rank.lead else None
         costs = messages.Costs(rank.sampled_s, cpu_s, interrupted_s, queued_s)
-        totals = self._progress.totals | ({"progress mark": self._marked_work} if self._marked_work else {})
+        totals = self._progress.totals | ({PROGRESS_MARK: self._marked_work} if self._marked_work else {})
         new_functions = dict(rank.python_functions.items() - self._told_functions.items())
         self._told_functions |= new_functions
         activity = self._activity.take()
@@ -199,6 +199,7 @@ class Observer:
                 activity,
                 new_functions,
                 totals,
+                self._progress.loop_units,
             )
         )
         if self._rate:

@@ -57,6 +57,11 @@ class JobProgress:
         follower = self._printed if self._uses_printed else self._loops
         return follower.totals if follower else {}
 
+    @property
+    def loop_units(self) -> list[str]:
+        """The units of `totals` that a Python loop counts."""
+        return [] if self._uses_printed else list(self.totals)
+
     def follow_loops(self, thread: PythonThread, rank: RankTracker, has_marks: bool) -> None:
         if self._uses_printed:
             return

@@ -36,6 +36,7 @@ class WorkSender:
         )
         self.moved_s = self._started_s = now_s
         self._measured_s = 0.0
+        self._said: set[str] = set()
         self._needs_work = watched.options.policy not in ("monitor", "static") or bool(
             watched.options.progress
         )
@@ -58,7 +59,7 @@ class WorkSender:
             and now_s - self._started_s > SHORTEST_ADVISED_S
             and (line := self._advice(now_s))
         ):
-            self._channel.queue(messages.Noticed(Notice("sampling", line)))
+            self._notice(line)
 
     def _advice(self, now_s: float) -> str | None:
         is_measured = self._measured_s >= MEASURED_SHARE * (now_s - self._started_s)
@@ -68,6 +69,10 @@ class WorkSender:
         """At once, so that the user need not wait for the job's end to put it right."""
         if self._number == 0:
             say(line)
+            self._said.add(line)
+
+    def _notice(self, line: str) -> None:
+        self._channel.queue(messages.Noticed(Notice("sampling", line), was_said=line in self._said))
 
     def _send_counted(self, now_s: float, is_last: bool) -> None:
         tracker = self._rank.tracker
@@ -77,9 +82,9 @@ class WorkSender:
                     Window(self._number, event.region, event.unit, *event.stretch, self._rank.wait_share)
                 )
             elif not isinstance(event, Moved):
-                self._channel.queue(messages.Noticed(Notice("sampling", event.line)))
                 if not is_last:
                     self._say(event.line)
+                self._notice(event.line)
             elif event.region:
                 tracker.pause(now_s)
                 tracker.take_events()  # They are of the time that the count now covers.

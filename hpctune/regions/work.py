@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from hpctune.model.events import PROGRESS_MARK, VISIT
 from hpctune.regions.averages import correlation, mean, median, variation
 from hpctune.regions.callee_probe import CalleeProbe
 from hpctune.regions.counting import CallCounter
@@ -30,7 +31,7 @@ class WorkMeasure(NamedTuple):
     def unit(self) -> str:
         if self.counter:
             return f"call of {self.counter.counted.callee.name}"
-        return {"visit": "visit", "progress": "progress mark"}.get(self.kind, "instruction outside waits")
+        return {"visit": VISIT, "progress": PROGRESS_MARK}.get(self.kind, "instruction outside waits")
 
 
 class WorkSearch:

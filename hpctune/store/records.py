@@ -122,6 +122,7 @@ class NodeRecord(Struct, kw_only=True):
     stacks: list[StackRecord] = []
     python_functions: dict[str, bool] = {}  # of the stacks, with marks: whether each belongs to a library
     work_totals: dict[str, float] = {}  # by unit, where a rank's whole count is known and not only sampled
+    loop_units: list[str] = []  # those of `work_totals` that a Python loop counts; they are estimates
     activity: Activity = Activity()  # of the lowest observed rank; empty in older records
     outcome: Outcome = Outcome()
     account: NodeAccount | None = None  # format 1 has none

@@ -26,7 +26,7 @@ def summary_lines(records: Iterable[NodeRecord], folder: Path | str) -> list[str
     if job.power_cap and job.power_cap.mean_w is not None:
         cost = units.interval(job.slowdown) if job.slowdown else units.NOT_MEASURED
         lines.append(f"power: {words.power_under_cap(job.power_cap)}; time that the cap cost: {cost}")
-    if (work := job.work) and not work.is_estimated:
+    if (work := job.work) and work.stretch != "regions":
         lines.append(words.steps(work, job.energy_partial))
     if modelled := job.modelled_saving:
         lines.append(f"by the virtual node's own model, the run {words.modelled(*modelled)}")

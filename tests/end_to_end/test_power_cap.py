@@ -55,6 +55,7 @@ def test_a_cap_that_cannot_be_held_is_told_while_the_job_runs(tmp_path, flags, c
         wait_for(lambda: cause in printed.read_text(), "the warning")
         assert job.poll() is None and "the power cap of 20 W cannot be held" in printed.read_text()
     assert job.returncode == 0 and node.state() == before
+    assert printed.read_text().count("cannot be held") == 1
     assert as_json("report", tmp_path / "run")["power_cap"]["share_over"] == 1
 
 

@@ -107,8 +107,10 @@ class LoopProgress(ProgressThread):
             value = search.counters.read(loop.frame, loop.counter, last)
             now_s = time.monotonic()
             if value is None or (last is not None and value < last):
-                if value is not None or loop.counter.is_iterator:  # A variable may go on where it was.
+                if value is not None or loop.counter.is_iterator:
                     followed.total.end_run(now_s)
+                else:  # A variable may go on where it was.
+                    followed.total.lose_sight(now_s)
                 return None if value is None else loop._replace(since_s=now_s - wait_s / 2)
             followed.total.add(value, now_s, loop.since_s)
             if value != last:

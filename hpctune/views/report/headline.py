@@ -134,9 +134,11 @@ def _model(job: JobSummary) -> Answer:
 def _work(job: JobSummary) -> Answer:
     if (work := job.work) is None:
         return Answer("Work", "")
-    detail = "over the whole job, start-up included"
-    if work.is_estimated:
-        detail = "within the regions, from the stretches that hpctune counted"
+    detail = {
+        "job": "over the whole job, start-up included",
+        "loop": "the pace and the joules are those of the loop alone, without start-up",
+        "regions": "within the regions, from the stretches that hpctune counted",
+    }[work.stretch]
     return Answer("Work", words.steps(work, job.energy_partial), detail)
 
 

@@ -85,3 +85,21 @@ def test_steps_add_up_over_epochs(first):
             total.add(first + step, epoch + step / 100, moving_since_s=epoch)
         total.end_run(epoch + (step + 13) / 100)
     assert total.steps == pytest.approx(1000, rel=0.02)
+
+
+@pytest.mark.parametrize(("left", "steps"), [(7, 100), (50, 55)], ids=["completed", "broken off"])
+def test_a_range_that_had_time_to_end_counts_in_full(left, steps):
+    total = StepTotal(0.01)
+    total.add(-100, 0.0, moving_since_s=0.0)
+    total.add(-left, 1.0, moving_since_s=0.0)
+    total.end_run(1.1)
+    assert total.steps == steps
+
+
+def test_a_variables_last_steps_are_estimated_until_it_comes_back():
+    total = StepTotal(0.01)
+    total.add(100, 1.0, moving_since_s=0.5)
+    total.lose_sight(1.2)
+    assert total.steps == 110
+    total.add(104, 3.0, moving_since_s=2.9)
+    assert total.steps == 104
