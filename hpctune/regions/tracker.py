@@ -1,4 +1,4 @@
-"""Follows a rank's leading thread from region to region, and measures the work that it does in each.
+"""Follows a rank's leading thread from region to region.
 
 Samples discover regions. Probes, of which there are only a few, time them and count their work.
 """
@@ -7,27 +7,24 @@ from collections import deque
 from math import inf
 from typing import NamedTuple
 
-from hpctune.model.plan import BEAT_S, beat_s
-from hpctune.regions.counting import CallCounter
+from hpctune.model.plan import BEAT_S
 from hpctune.regions.hot_lines import HotLines
 from hpctune.regions.instructions import NEGLIGIBLE_WAIT_SHARE
+from hpctune.regions.measuring import LONGEST_LOOK_S, WorkMeter
 from hpctune.regions.probes import ProbeAllocator
 from hpctune.regions.sample_demand import SampleDemand
 from hpctune.regions.state import ActiveRegion, RegionState
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack, CallTree
 from hpctune.regions.visit_lengths import SURELY_LONG_FACTOR, VisitLengths
 from hpctune.regions.windows import WorkWindow
-from hpctune.regions.work import HITS_TO_JUDGE_RATE, WorkMeasure, WorkSearch
+from hpctune.regions.work import WorkMeasure, WorkSearch
 from hpctune.sampling.sampler import CounterReading, Hit, Probe, Sample
 
 MIN_REGION_TIME_S = 0.5  # A start-up phase that is over by then is not worth a learner.
 SEARCH_LOOK_S = 0.1
 SHORTEST_LOOK_S = 0.04
-LONGEST_LOOK_S = beat_s(inf)
 SETTLED_REVIEW_S = 10.0
 MAX_BRIEF_VISITS = 8  # in a row, before a region is taken to have turned short
-STALLED_COUNTER_S = 5.0
-LONGEST_STEP_S = 60.0  # A counted callee that runs for longer at a time is replaced.
 # A GPU's clock is slow to follow, and its program's stack runs ahead of it. So only whole loops are regions.
 GPU_LONG_VISIT_S = 1.5
 MEASURED_SAMPLES, MEASURED_SHARE = 100, 0.8
@@ -55,6 +52,7 @@ class RegionTracker:
         self._next_entry_is_unprobed = False  # a region has just returned, and some entry had no probe
         self._reviewed_s = self._moved_s = 0.0
         self._events: list[RegionChange | WorkWindow] = []
+        self._meter = WorkMeter(self._demand, self._max_hit_rate_hz, self._events.append)
         self._recent: deque[CallStack] = deque(maxlen=MEASURED_SAMPLES)
         self.is_paused = False
 
@@ -101,7 +99,8 @@ class RegionTracker:
             self._demand.search(time_s)
 
     def take_events(self) -> list[RegionChange | WorkWindow]:
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def sample(self, sample: Sample, stack: CallStack) -> None:
@@ -167,7 +166,7 @@ class RegionTracker:
         active = self._active
         if not hit.frames:
             if active:
-                self._count(active, hit)
+                self._meter.count(active, hit)
             return
         stack = self.position = self._tree.locate(hit.frames, hit.complete)
         if active and hit.address == active.return_address:
@@ -192,16 +191,16 @@ class RegionTracker:
             return
         active.region.has_progress |= active.progress is not None
         if active.cutter and active.region.measure == WorkMeasure("progress"):
-            self._publish(active, active.cutter.advance(time_s, total - (active.progress or 0)))
+            self._meter.publish(active, active.cutter.advance(time_s, total - (active.progress or 0)))
         active.progress = total
 
     def instructions(self, reading: CounterReading, time_s: float) -> None:
         if (active := self._active) and active.cutter and active.instructions:
             work = active.instructions.work(reading, active.region.wait_share)
             if work is None:
-                self._publish(active, active.cutter.restart(time_s))
+                self._meter.publish(active, active.cutter.restart(time_s))
             else:
-                self._publish(active, active.cutter.advance(time_s, work))
+                self._meter.publish(active, active.cutter.advance(time_s, work))
 
     def interrupt(self, time_s: float) -> None:
         """The thread is gone or runs another program."""
@@ -220,7 +219,7 @@ class RegionTracker:
             if (active := self._active) and (counter := active.region.counter):
                 counter.extra.choose(active.region.search.candidates())
         if active := self._active:
-            self._review_measure(active, now_s, has_instructions)
+            self._meter.review_measure(active, now_s, has_instructions)
         self._demand.review(now_s)
 
     def probes(self) -> list[Probe]:
@@ -231,7 +230,7 @@ class RegionTracker:
         successor = self._previous.successor if self._previous else None
         undecided = [] if self.is_settled else self._lengths.wanted()
         chosen = self._probes.allocate(
-            self._counting_probes(active) if active else [],
+            self._meter.counting_probes(active, self.regions) if active else [],
             [active.return_address if active else 0, successor.entry if successor in self.regions else 0],
             [call.entry for call in undecided],
             [call.entry for call in sorted(self.regions, key=lambda call: self._known[call].entered_s)],
@@ -263,7 +262,7 @@ class RegionTracker:
         if counter and call is counter.counted.callee:
             visit_s = counter.step_s * call.time_s / active.call.time_s
             if visit_s > SURELY_LONG_FACTOR * self._lengths.long_s:
-                self._drop_counter(active, counter)
+                self._meter.drop_counter(active, counter)
                 self._lengths.judge(call, long=True)
                 return
         self._lengths.judge(call, long=False)
@@ -285,68 +284,6 @@ class RegionTracker:
             self._demand.found_region(now_s)
         if not self.is_settled and self._lengths.is_undecided(now_s):
             self._demand.search(now_s)
-
-    def _review_measure(self, active: ActiveRegion, now_s: float, has_instructions: bool) -> None:
-        region, measure = active.region, active.region.measure
-        if measure is None or (region.has_progress and measure.kind != "progress"):
-            better = region.search.conclude(
-                now_s - active.since_s, has_progress=region.has_progress, has_instructions=has_instructions
-            )
-        elif measure.kind == "visit":
-            better = region.search.reconsider_visits(has_instructions=has_instructions)
-        else:
-            better = None
-        if better:
-            region.measure, region.worked_at_s = better, active.call.time_s
-            active.began_at_probe = False  # Nothing was counted from the visit's start.
-            active.start_windows()
-        elif region.search.trial:
-            self._demand.search(now_s)
-        elif counter := region.counter:
-            self._review_counter(active, counter, now_s)
-
-    def _review_counter(self, active: ActiveRegion, counter: CallCounter, now_s: float) -> None:
-        counter.continue_visit(now_s - active.since_s)
-        silent_s = active.call.time_s - active.region.worked_at_s
-        if silent_s > counter.overdue_s or counter.extra.is_searching:
-            self._demand.search(now_s)
-        # One long step is no reason to give the callee up, and nor is a pause a reason to bar it for good.
-        elsewhere_s = silent_s - counter.unfinished_call_s
-        if elsewhere_s > STALLED_COUNTER_S + counter.overdue_s:
-            self._end_counting(active)
-        elif silent_s > LONGEST_STEP_S + counter.overdue_s:
-            self._drop_counter(active, counter)
-
-    def _counting_probes(self, active: ActiveRegion) -> list[Probe]:
-        region = active.region
-        if counter := region.counter:
-            if counter.counted.place(region.hot_lines, [active.return_address]):
-                taken = [active.return_address, counter.counted.address, *(c.entry for c in self.regions)]
-                if counter.extra.probe and not counter.extra.probe.place(region.hot_lines, taken):
-                    counter.extra.reject()
-                return counter.probes(round(2 * self._max_hit_rate_hz * LONGEST_LOOK_S))
-            self._drop_counter(active, counter)
-        elif trial := region.search.trial:
-            if trial.place(region.hot_lines, [active.return_address]):
-                return [Probe(trial.address, max(2 * HITS_TO_JUDGE_RATE, len(trial.gaps_s)))]
-            region.search.reject(trial.callee)
-        return []
-
-    def _count(self, active: ActiveRegion, hit: Hit) -> None:
-        if not (counter := active.region.counter):
-            active.region.search.count(hit)
-        elif hit.address != counter.counted.address:
-            counter.extra.count(hit)
-        elif cutter := active.cutter:
-            is_first, active.has_counted = not active.has_counted, True
-            extra_calls = counter.extra.take(hit.calls)
-            if is_first and active.began_at_probe and not counter.is_batching:
-                cutter.restart(active.since_s)
-                self._publish(active, cutter.advance(hit.time_s, _steps_before(hit, active, counter)))
-            elif hit.calls:
-                self._publish(active, cutter.advance(hit.time_s, hit.calls, extra_calls))
-            else:
-                self._publish(active, cutter.restart(hit.time_s))
 
     def _region_of(self, stack: CallStack) -> CallNode | None:
         for call in reversed(stack.calls):
@@ -382,7 +319,7 @@ class RegionTracker:
         if (active := self._active) is None and call is None:
             return
         if active:
-            self._end_windows(active, time_s, exact)
+            self._meter.end_windows(active, time_s, exact)
             self._end(active, time_s, returned, exact and active.from_entry)
         self._active, self._moved_s = None, time_s
         if call is not None and stack is not None:
@@ -397,18 +334,6 @@ class RegionTracker:
             self._active.began_at_probe = exact
             self._active.start_windows()
         self._events.append(RegionChange(time_s, call))
-
-    def _end_windows(self, active: ActiveRegion, time_s: float, exact: bool) -> None:
-        if not (cutter := active.cutter):
-            return
-        counter = active.region.counter
-        if counter and exact and active.has_counted and not counter.is_batching:
-            # The step that the last hit began ends here. A probe on its return has counted it already.
-            self._publish(active, cutter.close(time_s, 1 if counter.counted.is_at_entry else 0))
-        else:
-            self._publish(active, cutter.close())
-        if counter:
-            counter.end_visit(time_s - active.since_s)
 
     def _end(self, active: ActiveRegion, time_s: float, returned: bool, exact: bool) -> None:
         region, duration_s = active.region, time_s - active.since_s
@@ -430,37 +355,9 @@ class RegionTracker:
         elif not region.brief_visits:
             region.search.visited(duration_s, exact)
             if region.measure and region.measure.kind == "visit":
-                self._publish(
+                self._meter.publish(
                     active, [WorkWindow(active.call, region.measure.unit, active.since_s, time_s, 1)]
                 )
-
-    def _drop_counter(self, active: ActiveRegion, counter: CallCounter) -> None:
-        active.region.search.reject(counter.counted.callee)
-        self._end_counting(active)
-
-    def _end_counting(self, active: ActiveRegion) -> None:
-        active.region.measure = active.cutter = None
-
-    def _publish(self, active: ActiveRegion, windows: list[WorkWindow]) -> None:
-        for window in windows:
-            if counter := active.region.counter:
-                duration_s = window.end_s - window.start_s
-                if window.work > 1.5 * self._max_hit_rate_hz * duration_s:
-                    # It is now called so often that counting is costly, and misses calls.
-                    self._drop_counter(active, counter)
-                    return
-                counter.finish_window(duration_s, window.work)
-            active.region.worked_at_s = active.call.time_s
-            self._events.append(window._replace(wait_share=active.region.wait_share))
-
-
-def _steps_before(hit: Hit, active: ActiveRegion, counter: CallCounter) -> int:
-    """The steps that ended between the start of a stretch in a region and its first hit."""
-    if not counter.counted.is_at_entry:
-        return 1
-    # A visit's first call often comes before the watcher has armed the probe.
-    was_missed = active.from_entry and hit.time_s - active.since_s > counter.step_s / 2
-    return 1 if was_missed else 0
 
 
 def _return_address(call: CallNode, stack: CallStack) -> int:
