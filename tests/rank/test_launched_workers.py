@@ -45,7 +45,7 @@ if __name__ == "__main__":
 @pytest.fixture
 def record_of(tmp_path):
     scripts = {"torchrun": TORCHRUN, "train.py": TRAIN, "spawning.py": SPAWNING}
-    scripts |= dict.fromkeys(("a.py", "b.py"), f"{BURN}burn(0.9)")
+    scripts |= dict.fromkeys(("a.py", "b.py"), f"{BURN}burn(1.6)")
     for name, text in scripts.items():
         (tmp_path / name).write_text(text)
 
