@@ -192,3 +192,9 @@ def test_a_burst_that_the_lowest_clocks_cannot_hold_is_no_alarm_while_the_mean_h
     bursts = ModelledRegion("loop", (light,), window_s=0.25, episodes=Episodes(dense_surface(0), 20, 0.1))
     result = capped(145, bursts, turns=100)
     assert result.power.share_over(145) == 0 and result.notices == []
+
+
+def test_a_slow_meter_leaves_room_for_a_phase_that_draws_more_to_return():
+    changing = loop(0, episodes=Episodes(dense_surface(1), 60))
+    result = capped(215, changing, turns=240, meter_lag_s=2, seed=1)
+    assert result.power.share_over(215) < 0.01

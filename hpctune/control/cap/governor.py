@@ -14,6 +14,7 @@ PROMPT_METER_S = 0.02
 MEAN_MARGIN = 0.002  # The whole job aims this far under it.
 PLANNED_EXCESS = 0.5 * TOLERANCE  # No window is planned to be further over it than this,
 MAX_EXCESS = 0.85 * TOLERANCE  # and the clocks drop at once before one gets further over it than this.
+UNSEEN_LAGS = 2.0  # A rise in power goes unanswered for this many times the meter's lag.
 SETTLING_S = 2.0  # What the node draws before the governor has found its level counts for the mean alone.
 REPAYMENT_S = 5.0  # The mean's debt or credit is spread over this time.
 MAX_CREDIT_S, MAX_DEBT_S = 0.1, 1.0  # at the cap's power
@@ -50,7 +51,7 @@ class Governor:
         self._settled_s = now_s + SETTLING_S
         self._applied_power = 1.0
         self._credit_j = self._usual_shift = self._room_w = self._latest_demand_w = 0.0
-        self._spare_j = math.inf
+        self._spare_j, self._peak_demand_w = math.inf, 0.0
 
     def note(self, now_s: float, power: float | None = None) -> None:
         """From now on, the clocks are expected to draw this power, or else as much as before."""
@@ -80,7 +81,7 @@ class Governor:
         if watts is None:
             self.skip(now_s)
             return
-        self._room_w = cap_w - offset_w
+        self._room_w = cap_w - offset_w - self._headroom_w(cap_w, offset_w)
         self._book(since_s, now_s, (watts - self._room_w) * (now_s - since_s), cap_w)
         if not self._measure_demand(now_s):
             return
@@ -96,6 +97,14 @@ class Governor:
         planned_w = self._planned_excess_w(now_s, PLANNED_EXCESS * cap_w, fixed, self.demand_w)
         self.affordable_power = (self._room_w + mean_w) / self.demand_w
         self.power = min(self.affordable_power, (self._room_w + planned_w) / self.demand_w, limit)
+
+    def _headroom_w(self, cap_w: float, offset_w: float) -> float:
+        """A slow meter shows a rise late, so each window leaves room for the highest demand to return."""
+        if not self.demand_w:
+            return 0.0
+        self._peak_demand_w = max(self._peak_demand_w, self.demand_w)
+        rise_w = (cap_w - offset_w) * (self._peak_demand_w / self.demand_w - 1)
+        return max(0.0, rise_w * UNSEEN_LAGS * self._energy.lag_s / WINDOW_S - PLANNED_EXCESS * cap_w)
 
     def _book(self, since_s: float, now_s: float, excess_j: float, cap_w: float) -> None:
         if since_s >= self._settled_s:
