@@ -140,7 +140,7 @@ def test_the_job_script_for_torchrun_on_two_nodes(python, slurm, tmp_path):
 def test_the_same_script_is_one_case_at_any_pace(tmp_path, monkeypatch):
     """A loaded node is stood in for by a variable that makes each step longer."""
     loop = "import os\nfor step in range({}):\n    sum(range(int(os.environ['LENGTH'])))\n"
-    (tmp_path / "prepare.py").write_text(loop.format(100))
+    (tmp_path / "prepare.py").write_text("import time\nwhile time.process_time() < 1.6:\n    pass\n")
     (tmp_path / "solve.py").write_text(loop.format(FOR_EVER))
     (tmp_path / "job.sh").write_text(f"{sys.executable} prepare.py\nexec {sys.executable} solve.py\n")
     for length in 400_000, 1_200_000, 700_000:
