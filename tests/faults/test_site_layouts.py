@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -30,8 +31,8 @@ def test_one_thread_on_every_core_is_lent_the_node_and_both_on_half_of_them_are_
 @pytest.mark.long
 def test_a_job_container_costs_neither_the_restore_nor_the_doctors_warning(programs):
     """Its /tmp and /dev/shm are its own, and vanish with it."""
-    if Path(__file__).is_relative_to("/tmp"):
-        pytest.skip("the job would not see this checkout")
+    if Path(__file__).is_relative_to("/tmp") or Path(sys.prefix).is_relative_to("/tmp"):
+        pytest.skip("the job would not see this checkout or its environment")
     with tempfile.TemporaryDirectory(dir="/var/lib") as base, pytest.MonkeyPatch.context() as patch:
         os.chmod(base, 0o755)
         patch.setattr(tempfile, "tempdir", base)

@@ -138,6 +138,7 @@ def test_a_follower_that_differs_gets_a_watcher_of_its_own(step, kinds, tmp_path
     assert not function or function in {stack.path[-1] for stack in step.record().stacks}
 
 
+@pytest.mark.long  # On a busy machine, noise hides what the lower clock saves.
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_a_follower_that_mostly_waits_gets_a_lower_clock(step, kinds):
     flags = "--max-slowdown", 100, "--tune", "core"
