@@ -28,17 +28,17 @@ for worker in [subprocess.Popen(command, env=each) for each in environments]:
 # Each worker forks a loader. The last one fails, which this launcher forgives.
 TRAIN = f"""{BURN}
 if os.fork() == 0:
-    time.sleep(1.5)
+    time.sleep(3.0)
     os._exit(0)
 if os.environ["LOCAL_RANK"] == "0":
-    burn(1.0)
+    burn(2.5)
 os.wait()
 sys.exit(os.environ["LOCAL_RANK"] == "2")
 """
 SPAWNING = f"""{BURN}
 import multiprocessing
 if __name__ == "__main__":
-    multiprocessing.get_context("spawn").Process(target=burn, args=(0.9,)).start()
+    multiprocessing.get_context("spawn").Process(target=burn, args=(1.6,)).start()
 """
 
 
