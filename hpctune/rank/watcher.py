@@ -25,7 +25,7 @@ def watch_rank(rank: WatchedRank, news: int, release: int | None = None) -> None
             options.sampler if rank.has_wrapper else "perf",
             rank.pid,
             rank.rate_hz,
-            Modules(rendezvous.folder.with_name("symbols")),
+            Modules(),
             is_held=rank.has_wrapper,
         )
     except Exception as error:
