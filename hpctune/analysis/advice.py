@@ -21,6 +21,10 @@ _PROGRESS = (
 )
 _ALLOW_PERF = f"{_PROGRESS} Or ask the administrator to allow perf events: `hpctune doctor` says how."
 _RUN_AGAIN = "Run for longer, or run again: the next run starts from what this one learned."
+_TRY_A_LONGER_JOB = (
+    "Judge hpctune on a job of several minutes, since its start costs the same in any job. "
+    "If yours are all this short, leave it off."
+)
 _REMOVE_CAUSE = "Remove the cause that the note names, and run the job again."
 _DROP = "Take `hpctune run --` out of the job script, or export HPCTUNE_DISABLE=1."
 _REAL_NODES = "Run on real nodes, without --virtual-node: only they can confirm these figures."
@@ -212,6 +216,8 @@ def _cut_short(job: JobSummary) -> str | None:
 
 
 def _next_step(job: JobSummary, verdict: Verdict) -> str:
+    if job.bound_kept is False and job.tuned_s < LEARNING_S:
+        return _TRY_A_LONGER_JOB
     if job.bound_kept is False and verdict.action != "drop":
         return "If the job must end within its limit, lower --max-slowdown to leave a margin."
     if job.bound_kept is not False and job.tuned_nodes < len(job.nodes):
@@ -219,7 +225,5 @@ def _next_step(job: JobSummary, verdict: Verdict) -> str:
     if verdict.action == "drop":
         return _DROP
     if verdict.action == "undecided":
-        if job.saved and job.saved.percent < 0:
-            return "Judge hpctune on a job of several minutes. If yours are all this short, leave it off."
-        return _RUN_AGAIN
+        return _TRY_A_LONGER_JOB if job.saved and job.saved.percent < 0 else _RUN_AGAIN
     return _REAL_NODES if job.simulated else "Nothing: the next run starts from what this one learned."

@@ -11,7 +11,8 @@ Action = Literal["keep", "drop", "undecided", "untuned", "over-cap"]
 
 WORTHWHILE_PERCENT = 1.0  # A smaller saving is not worth a line in the job script.
 WORTHWHILE_SHARE_OF_SLOWDOWN = 1 / 3  # Nor is one that is small beside the time that it cost.
-LEARNING_S = 60.0  # A shorter run has tried too little to show that nothing pays.
+# A shorter run has tried too little to show that nothing pays, and hpctune's start weighs too much in it.
+LEARNING_S = 60.0
 MAX_LONGER = 100.0  # A run that would have to be more times as long than this is not proposed.
 
 
@@ -44,7 +45,7 @@ def decide(
         return Verdict(action, f"it {effect_in_words(energy)}, and the job {pace}")
     if action == "undecided":
         if energy.high < _worthwhile_percent(slowdown):
-            caveat = "but the run was too short to learn from"
+            caveat = f"but {_too_short(tuned_s)}"
         elif energy.low > 0:
             caveat = f"and the job {pace}, which may not be worth it"
         else:
@@ -70,8 +71,14 @@ def _over_bound(saving: Saving, tuned_s: float, bound_percent: float) -> Verdict
     reason += f", over its limit of {bound_percent:g}%"
     if energy:
         reason += f"; hpctune {effect_in_words(energy)}"
+    if tuned_s < LEARNING_S:
+        return Verdict("undecided", f"{reason}; {_too_short(tuned_s)}")
     is_poor = energy and _action(energy, slowdown.percent, tuned_s) == "drop"
     return Verdict("drop" if slowdown.low > bound_percent or is_poor else "undecided", reason)
+
+
+def _too_short(tuned_s: float) -> str:
+    return f"{max(tuned_s, 1):.0f} s of tuning is too short to judge by"
 
 
 def _worthwhile_percent(slowdown_percent: float) -> float:
