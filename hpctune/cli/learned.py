@@ -21,6 +21,14 @@ def learned(context: typer.Context, case: OneCase = None, as_json: Json = False)
     """List, forget or export the settings that earlier runs learned."""
     if context.invoked_subcommand is None:
         list_learned(None, case, as_json)
+    # Passing over the option would make `learned --case A forget app` forget every case.
+    elif any(_is_typed(context, name) for name in context.params):
+        raise HpctuneError(f"put the options after `{context.invoked_subcommand}`, and not before it.")
+
+
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
 
 
 @app.command("list")

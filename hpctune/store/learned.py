@@ -112,7 +112,8 @@ def find(wanted: str | None) -> list[Path]:
         except HpctuneError:
             return False
         # "python3.11 train.py" also goes by its script alone, and "python3.11 -m app" by its module.
-        return os.path.basename(wanted) in (program, program.partition(" ")[2].removeprefix("-m "))
+        script = program.partition(" ")[2].removeprefix("-m ")
+        return Path(wanted).name in {program, script} - {""}
 
     found = [path for path in files if path.stem == wanted] or list(filter(is_for_program, files))
     if not found:
@@ -122,7 +123,7 @@ def find(wanted: str | None) -> list[Path]:
 
 def forget(files: list[Path], case_name: str | None = None) -> list[Path]:
     """Delete these files, or only one case of each. Gives the files that changed."""
-    if case_name:
+    if case_name is not None:
         files = [path for path in files if any(case.name == case_name for case in read_file(path).cases)]
         if not files:
             raise HpctuneError(f"there is no case {case_name!r}: `hpctune learned` lists the cases.")

@@ -87,3 +87,14 @@ def test_an_export_is_a_tuning_model(call, tmp_path):
         REGION: Setting(core=1800, uncore=2100)
     }
     assert "several builds" in call("export", "gmx", str(tmp_path / "other.json"))[2]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("forget", ""), ("forget", "build/"), ("forget", "lmp", "--case", ""), ("--case", "big", "forget", "lmp")],
+)
+def test_an_empty_or_misplaced_name_forgets_nothing(call, arguments):
+    save_big_case()
+    before = call("--json")
+    assert call(*arguments)[0] == 2
+    assert call("--json") == before
