@@ -102,3 +102,9 @@ def test_the_shipped_script_measures_bare_and_tuned_runs_from_outside():
     )
     for run in found["runs"] + found["against"]:
         assert (run["work"], run["energy_j"] / run["time_s"]) == (2, pytest.approx(2 * (110 + 70), rel=0.2))
+
+
+def test_a_run_that_counted_no_step_is_compared_as_a_whole(tmp_path, capsys):
+    baseline = write(tmp_path, 0, 100, 200, work_totals={"step": 0.0})
+    found, _ = compare(capsys, [write(tmp_path, 1, 110, 200, work_totals={"step": 9.0})], [baseline])
+    assert (found["per_unit_of_work"], found["time"]["percent"]) == (False, 10)

@@ -45,7 +45,9 @@ def repeat_of_run(run: Run, estimate_work: bool = True) -> Repeat:
         for domain, name in INDEPENDENT.items()
         if not job.missing.nodes and all(node.domain_energy_j[domain] for node in job.nodes.values())
     }
-    work = first.work_totals | (first.work_done() if estimate_work else {})
+    work = {unit: total for unit, total in first.work_totals.items() if total > 0}
+    if estimate_work:
+        work |= first.work_done()
     fault = _FAULTS.get(job.ending, "was suspended" if job.suspended_s else None)
     own_j = None if job.lacks_energy else job.energy_j
     return Repeat(job.started_unix_s, job.runtime_s, independent_j, own_j, work, job.saved, fault, job)
