@@ -1,5 +1,6 @@
 """A phase model on disk: a NumPy `.npz` archive with a JSON header. See docs/formats/phase-model.md."""
 
+import io
 import zipfile
 import zlib
 from pathlib import Path
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.store import codec
-from hpctune.store.whole import replacing
+from hpctune.store.whole import write_whole
 
 VERSION = 3
 MAX_BYTES = 1 << 30  # unpacked; the largest model of the public sets takes 15 MB
@@ -38,11 +39,9 @@ class Header(msgspec.Struct, kw_only=True):
 def write(path: Path, header: Header, arrays: Arrays) -> None:
     """An earlier file at `path` stays whole until the new one is."""
     members: dict[str, Any] = arrays | {"header": np.frombuffer(msgspec.json.encode(header), np.uint8)}
-    try:
-        with replacing(path) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, **members)
-    except OSError as error:
-        raise HpctuneError(f"cannot write {path} ({error.strerror}): choose another place.") from error
+    archive = io.BytesIO()
+    np.savez_compressed(archive, **members)
+    write_whole(path, archive.getvalue())
 
 
 def read(path: Path) -> tuple[Header, Arrays]:

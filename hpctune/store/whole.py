@@ -43,6 +43,9 @@ def write_whole(path: Path, contents: bytes) -> None:
             path.write_bytes(contents)
             return
         with replacing(Path(os.path.realpath(path))) as draft:
+            draft.touch()
+            with contextlib.suppress(OSError):  # A file that was private stays so.
+                draft.chmod(path.stat().st_mode & 0o777 | 0o200)
             draft.write_bytes(contents)
     except OSError as error:
         raise HpctuneError(cannot_write(path, error)) from error

@@ -97,3 +97,12 @@ def test_a_file_that_unpacks_too_far_is_refused(monkeypatch):
     monkeypatch.setattr(phase_model, "MAX_BYTES", SAMPLE.stat().st_size)
     with pytest.raises(api.HpctuneError, match="too large"):
         api.load_model(SAMPLE)
+
+
+def test_saving_keeps_a_link_and_the_rights_of_its_file(tmp_path):
+    kept, link = tmp_path / "kept.npz", tmp_path / "link.npz"
+    kept.touch(0o600)
+    link.symlink_to(kept)
+    api.load_model(SAMPLE).save(link)
+    assert link.is_symlink() and kept.stat().st_mode & 0o777 == 0o600
+    assert api.load_model(kept).labels == ["flat", "step"]

@@ -1,5 +1,6 @@
 """The files of the phase commands: tables, pictures and models."""
 
+import io
 import os
 import warnings
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from hpctune.phases.model import PhaseModel
 from hpctune.phases.serialisation import deserialise, serialise
 from hpctune.phases.table import Phase
 from hpctune.store import phase_model
-from hpctune.store.whole import cannot_write, write_whole
+from hpctune.store.whole import write_whole
 from hpctune.views.phases.terminal import MAX_ROWS, as_json, label_colours, plural, title
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def plot(job: JobPhases, path: Path) -> None:
     """The typical node's power, with a band of colour for each phase."""
     from matplotlib.figure import Figure  # It takes half a second to import.
 
-    check_suffix(path, PLOT_SUFFIXES)
+    suffix = check_suffix(path, PLOT_SUFFIXES)
     figure = Figure(figsize=(11, 4.2), dpi=130, layout="constrained")
     axes = figure.subplots()
     heading = title(job)
@@ -100,8 +101,7 @@ def plot(job: JobPhases, path: Path) -> None:
             heading += f": {plain(node.summary.node)}, the typical one of {len(job.nodes):,} {plural(job)}"
     axes.set_title(heading, parse_math=False)
     axes.set(xlabel="time (s)", ylabel="simulated power (W)" if job.simulated else "power (W)")
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The font may lack a letter.
-            figure.savefig(path)
-    except OSError as error:
-        raise HpctuneError(cannot_write(path, error)) from error
+    picture = io.BytesIO()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The font may lack a letter.
+        figure.savefig(picture, format=suffix.removeprefix("."))
+    write_whole(path, picture.getvalue())
