@@ -19,6 +19,8 @@ COMMANDS = (
 )  # fmt: skip
 # Root runs these, so neither the environment nor a user's file may steer them.
 HOOKS = ("prolog", "epilog", "tick")
+# These start a program or set clocks, so they keep their own process and environment.
+ON_THE_NODE = {"demo", "doctor", "restore", *HOOKS}
 
 
 def _show_version(asked: bool) -> None:
@@ -84,7 +86,7 @@ def _take_defaults(command: Any, name: str) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    return memory_limit.guarded(lambda: _run(arguments), may_fork=arguments[:1] != ["demo"])
+    return memory_limit.guarded(lambda: _run(arguments), may_fork=not ON_THE_NODE.intersection(arguments[:1]))
 
 
 def _run(arguments: list[str]) -> int:

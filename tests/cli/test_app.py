@@ -48,3 +48,12 @@ def test_only_what_a_memory_limit_can_cause_is_blamed_on_it(body, status, said):
     code = f"import os\nfrom hpctune.cli.memory_limit import guarded\ndef work(): {body}\n"
     done = under_limit(4_000_000, sys.executable, "-c", code + "exit(guarded(work, may_fork=True))")
     assert done.returncode == status and said in done.stderr and "bad_alloc" not in done.stderr
+
+
+@pytest.mark.parametrize(("command", "threads"), [("doctor", "None"), ("restore", "None"), ("phases", "1")])
+def test_a_memory_limit_leaves_a_swept_program_its_threads(command, threads, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    code = "import os\nfrom hpctune.cli import app\n"
+    code += "app._run = lambda _: print(os.getenv('OMP_NUM_THREADS')) or 0\n"
+    done = under_limit(4_000_000, sys.executable, "-c", f"{code}app.main([{command!r}])")
+    assert done.stdout == f"{threads}\n"
