@@ -35,7 +35,7 @@ def usage_json(usage: Usage, tariff: Tariff) -> None:
         "total": _figures(usage.total, tariff),
         "untuned": [_figures(group, tariff) for group in usage.untuned],
     }
-    del head["groups"]
+    del head["groups"], head["has_overlap"]
     output = sys.stdout.buffer
     output.write(msgspec.json.format(msgspec.json.encode(head)).removesuffix(b"\n}") + b',\n  "groups": [')
     for number, group in enumerate(usage.groups):
@@ -193,7 +193,7 @@ def total_in_words(usage: Usage, tariff: Tariff) -> Iterator[str]:
         yield f"In all, tuning {'wasted' if total.saved_j.value < 0 else 'saved'} {', or '.join(amounts)}."
         whose = "are the jobs' own claims, and " if is_ledger else ""
         yield f"Savings {whose}include unmetered power; ± is the 95% interval."
-    if total.estimated_j and not is_ledger:
+    if usage.has_overlap:
         yield "Energy that several runs metered on one node counts once."
 
 

@@ -91,7 +91,12 @@ def test_an_export_is_a_tuning_model(call, tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [("forget", ""), ("forget", "build/"), ("forget", "lmp", "--case", ""), ("--case", "big", "forget", "lmp")],
+    [
+        ("forget", ""),
+        ("forget", "build/"),
+        ("forget", "lmp", "--case", ""),
+        ("--case", "big", "forget", "lmp"),
+    ],
 )
 def test_an_empty_or_misplaced_name_forgets_nothing(call, arguments):
     save_big_case()

@@ -225,3 +225,9 @@ def test_run_folders_count_each_joule_and_job_once_and_simulated_ones_only_if_as
     assert (brief(found["groups"]), found["simulated_left_out"]) == ([("ada", 1, pytest.approx(5400))], 1)
     both = usage(capsys, tmp_path, "--simulated")
     assert (both["simulated"], both["total"]["energy_j"]) == (True, pytest.approx(10800))
+
+
+def test_a_total_that_is_less_than_its_rows_says_why(tmp_path, capsys):
+    folders = [str(runs.write_run(tmp_path / name, turns=1, run_id=name)) for name in ("1.0", "2.0")]
+    assert main(["report", *folders]) == 0
+    assert "on one node counts once" in " ".join(capsys.readouterr().out.split())

@@ -23,5 +23,6 @@ class JobParts:
     source: str  # "ledger", "own ledger" or "run folders"
     tables: Iterable[Any] = ()
     simulated: bool = False  # whether any job ran on the virtual node
+    has_overlap: bool = False  # whether runs metered one node at the same time
     skipped: int = 0  # lines or folders that could not be read
     simulated_left_out: int = 0

@@ -56,7 +56,11 @@ class RunRows:
                     span.row["energy_j"] *= _share_after(span, until_s)
                     span.row["shared"] = True
                 until_s = max(until_s, span.end_unix_s)
-        return JobParts("run folders", [pa.Table.from_pylist(self._rows, SCHEMA)], self._simulated)
+        table, has_overlap = (
+            pa.Table.from_pylist(self._rows, SCHEMA),
+            any(row["shared"] for row in self._rows),
+        )
+        return JobParts("run folders", [table], self._simulated, has_overlap)
 
 
 def read_folders(paths: list[Path], with_simulated: bool) -> JobParts:

@@ -63,6 +63,7 @@ class Usage(Struct, kw_only=True):
     by: tuple[str, ...]
     source: str
     simulated: bool
+    has_overlap: bool
     groups: Iterator[Group]  # There may be millions, so they can be gone through only once.
     group_count: int
     total: Group
@@ -104,6 +105,7 @@ def sum_usage(parts: JobParts, by: tuple[str, ...]) -> Usage:
         by=by,
         source=parts.source,
         simulated=parts.simulated,
+        has_overlap=parts.has_overlap,
         groups=listed,
         group_count=group_count,
         total=_group(next((table.to_pylist()[0] for table in total.results()), dict.fromkeys(_OF_GROUP)), ()),
