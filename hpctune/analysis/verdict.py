@@ -67,7 +67,7 @@ def pace_in_words(slowdown_percent: float) -> str:
 
 def _over_bound(saving: Saving, tuned_s: float, bound_percent: float) -> Verdict:
     energy, slowdown = saving.energy, saving.slowdown
-    reason = f"the job took {slowdown.percent:.1f}% longer {_interval(slowdown)}"
+    reason = f"the job took {slowdown.percent:.1f}% longer {interval_in_words(slowdown)}"
     reason += f", over its limit of {bound_percent:g}%"
     if energy:
         reason += f"; hpctune {effect_in_words(energy)}"
@@ -113,10 +113,10 @@ def _rounded(seconds: float) -> float:
 
 def effect_in_words(energy: Estimate) -> str:
     if round(energy.percent, 1) >= 0:
-        return f"saved {energy.percent:z.1f}% of the energy {_interval(energy)}"
+        return f"saved {energy.percent:z.1f}% of the energy {interval_in_words(energy)}"
     loss = Estimate(-energy.percent, -energy.high, -energy.low)
-    return f"used {loss.percent:.1f}% more energy {_interval(loss)}"
+    return f"used {loss.percent:.1f}% more energy {interval_in_words(loss)}"
 
 
-def _interval(estimate: Estimate) -> str:
+def interval_in_words(estimate: Estimate) -> str:
     return f"(95% interval {estimate.low:z.1f} to {estimate.high:z.1f}%)"

@@ -11,7 +11,7 @@ from hpctune import __version__, config
 from hpctune.cli import memory_limit
 from hpctune.model.errors import HpctuneError
 
-# Each is a module here with a function of the same name, or with a `typer.Typer` called `app`.
+# Each but the hooks is a module here, with a function of the same name or a `typer.Typer` called `app`.
 # They import what is heavy inside the function, which keeps `--help` quick.
 COMMANDS = (
     "run", "report", "compare", "usage", "phases", "train", "evaluate", "learned",
@@ -59,7 +59,7 @@ def build() -> Any:
     )
     app.callback()(_root)
     for name in COMMANDS:
-        module = import_module(f"hpctune.cli.{name}")
+        module = import_module("hpctune.cli.hooks" if name in HOOKS else f"hpctune.cli.{name}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:

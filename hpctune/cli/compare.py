@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from hpctune.cli.json_option import Json
-from hpctune.cli.report import Co2, Currency, Price
+from hpctune.cli.options import Co2, Currency, Json, Price
 from hpctune.model.errors import HpctuneError
 
 
@@ -27,7 +26,7 @@ def compare(
     """
     from hpctune.analysis.comparison.changes import compare_groups
     from hpctune.analysis.comparison.repeats import find_repeats
-    from hpctune.analysis.finding import find_run
+    from hpctune.analysis.run_lookup import find_run
     from hpctune.views.comparison import Pair, print_groups
     from hpctune.views.console import print_json
     from hpctune.views.tariff import Tariff
@@ -35,10 +34,16 @@ def compare(
     tariff = Tariff(price_per_kwh, currency, co2_g_per_kwh)
     if against:
         found = compare_groups(find_repeats(runs), find_repeats(against))
-        print_json(found) if as_json else print_groups(found, tariff)
+        if as_json:
+            print_json(found)
+        else:
+            print_groups(found, tariff)
     elif len(runs) == 2:
         pair = Pair(find_run(runs[0]), find_run(runs[1]))
-        print_json(pair.as_json(tariff)) if as_json else pair.print(tariff)
+        if as_json:
+            print_json(pair.as_json(tariff))
+        else:
+            pair.print(tariff)
     else:
         raise HpctuneError("give two runs, or two groups as in `hpctune compare tuned-* --against bare-*`.")
 

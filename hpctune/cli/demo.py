@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from hpctune.cli.json_option import Json
+from hpctune.cli.options import Json
 
 
 def demo(

@@ -18,7 +18,7 @@ CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS)
 NEAR_BYTES = 256 << 20  # No library that hpctune loads, and no thread, maps as much at once.
 _LIMITS = {"-v": (resource.RLIMIT_AS, "VmPeak"), "-d": (resource.RLIMIT_DATA, "VmData")}
 # By default these libraries reserve gigabytes of addresses, for threads and arenas that they hardly use.
-_FRUGAL = {
+_LOW_MEMORY_VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "ARROW_DEFAULT_MEMORY_POOL": "system",
@@ -89,7 +89,7 @@ def _in_child(command: Callable[[], int], limits: dict[str, int]) -> int:
 def _be_child(command: Callable[[], int], limits: dict[str, int], messages: int, say_finished: int) -> None:
     sys.stderr = open(os.dup(2), "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     os.dup2(messages, 2)
-    os.environ.update(_FRUGAL | os.environ)
+    os.environ.update(_LOW_MEMORY_VARIABLES | os.environ)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     status = 1
     try:

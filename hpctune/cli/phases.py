@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from hpctune.cli import phase_options as shared
-from hpctune.cli.json_option import Json
+from hpctune.cli.options import Json
 from hpctune.power_logs.options import LogOptions
 
 

@@ -5,12 +5,8 @@ from typing import Annotated
 
 import typer
 
-from hpctune.cli.json_option import Json
+from hpctune.cli.options import Co2, Currency, Json, Price
 from hpctune.model.errors import HpctuneError
-
-Price = Annotated[float | None, typer.Option(metavar="PRICE", help="Price of a kWh, to show the cost.")]
-Currency = Annotated[str, typer.Option(metavar="NAME", help="Currency of that price.", show_default=False)]
-Co2 = Annotated[float | None, typer.Option(metavar="GRAMS", help="CO2 emitted for a kWh, to show emissions.")]
 
 
 def report(
@@ -35,7 +31,7 @@ def report(
     co2_g_per_kwh: Co2 = None,
 ) -> None:
     """Show what was tuned, what it saved and what it cost."""
-    from hpctune.analysis.finding import find_runs
+    from hpctune.analysis.run_lookup import find_runs
     from hpctune.views.console import make_console
     from hpctune.views.report.follow import follow as follow_run
     from hpctune.views.report.outputs import Outputs, report_one
@@ -45,14 +41,17 @@ def report(
     try:
         runs = find_runs(targets or [])
     except HpctuneError:
-        from hpctune.cli.usage import report_from_ledger  # It imports this module's options.
+        from hpctune.views.usage import report_from_ledger
 
         needs_folder = html or speedscope or follow
-        if needs_folder or not targets or len(targets) > 1:
-            raise
-        if not report_from_ledger(targets[0], tariff, as_json=as_json):
-            raise
-        return
+        if (
+            targets
+            and len(targets) == 1
+            and not needs_folder
+            and report_from_ledger(targets[0], tariff, as_json)
+        ):
+            return
+        raise
     if follow:
         latest = max(runs, key=lambda run: run.started_unix_s)
         runs = [follow_run(latest.folder, make_console(stderr=as_json), tariff)]

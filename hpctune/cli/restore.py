@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from hpctune.cli.json_option import Json
+from hpctune.cli.options import Json
 
 
 def restore(

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hpctune.cli.json_option import Json
+from hpctune.cli.options import Json
 from hpctune.model.errors import HpctuneError
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from hpctune.cli import phase_options as shared
-from hpctune.cli.json_option import Json
+from hpctune.cli.options import Json
 from hpctune.phases.options import TrainOptions
 from hpctune.power_logs.options import LogOptions
 from hpctune.protocol.stderr import say

@@ -2,16 +2,12 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from hpctune.cli.json_option import Json
-from hpctune.cli.report import Co2, Currency, Price
+from hpctune.cli.options import Co2, Currency, Json, Price
 from hpctune.model.errors import HpctuneError
-
-if TYPE_CHECKING:
-    from hpctune.views.tariff import Tariff
 
 
 def usage(
@@ -65,16 +61,9 @@ def usage(
     if span[0] > span[1]:
         raise HpctuneError("--since is later than --until: swap them.")
     found = sum_usage(read_parts(paths or [], span, simulated), keys)
-    (views.usage_json if as_json else views.usage_csv if as_csv else views.usage_tables)(found, tariff)
-
-
-def report_from_ledger(job: str, tariff: "Tariff", *, as_json: bool) -> bool:
-    """For `hpctune report JOB`, where there is no run folder. Returns whether the ledger has that job."""
-    from hpctune.analysis.usage.sources import read_job_parts
-    from hpctune.analysis.usage.totals import sum_usage
-    from hpctune.views import usage as views
-
-    if not (parts := read_job_parts(job)):
-        return False
-    (views.ledger_job_json if as_json else views.ledger_job_tables)(job, sum_usage(parts, ("node",)), tariff)
-    return True
+    if as_json:
+        views.usage_json(found, tariff)
+    elif as_csv:
+        views.usage_csv(found, tariff)
+    else:
+        views.usage_tables(found, tariff)

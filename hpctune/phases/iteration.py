@@ -61,8 +61,8 @@ def _from_power(series: PowerTrace, phases: Sequence[Phase]) -> Iteration | None
     correlation = np.fft.irfft(np.abs(np.fft.rfft(watts - watts.mean(), 2 * len(watts))) ** 2)
     correlation = correlation[: len(watts) // 5 + 2] / correlation[0]
     inner = correlation[1:-1]
-    has_fallen = np.minimum.accumulate(inner) < 0  # Slow drift has no trough before its peaks.
-    peaks = np.flatnonzero(has_fallen & (inner > correlation[:-2]) & (inner >= correlation[2:])) + 1
+    is_after_trough = np.minimum.accumulate(inner) < 0  # Slow drift has no trough before its peaks.
+    peaks = np.flatnonzero(is_after_trough & (inner > correlation[:-2]) & (inner >= correlation[2:])) + 1
     if not len(peaks) or correlation[peaks].max() < max(MIN_CORRELATION, 5 / np.sqrt(len(watts))):
         return None
     lag = peaks[correlation[peaks] >= 0.75 * correlation[peaks].max()][0]

@@ -205,6 +205,5 @@ class SampleReader:
                 f"{self._file_name} names no unit, and as {'joules' if self.is_energy else 'watts'} "
                 f"{finding}: give {self._unit_flag}."
             )
-        self._assumptions[f"{finding}, which is odd for a computer; {self._unit_flag} corrects its unit"] = (
-            None
-        )
+        notice = f"{finding}, which is odd for a computer; {self._unit_flag} corrects its unit"
+        self._assumptions[notice] = None

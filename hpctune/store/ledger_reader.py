@@ -24,9 +24,11 @@ _KINDS = {
     for field in msgspec.structs.fields(ledger.LedgerLine)
 }
 _ARROW = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-_SPELLED = {str: r"[^\t\r]*", int: r"\d{1,18}", float: r"(?:-?\d{1,18}(?:\.\d+)?)?", bool: "[01]"}
+_NUMBER = r"-?\d{1,18}(?:\.\d+)?"
+_SPELLED = {str: r"[^\t\r]*", int: r"\d{1,18}", float: f"(?:{_NUMBER})?", bool: "[01]"}
+_PATTERNS = {name: _SPELLED[kind] for name, kind in _KINDS.items()} | {"end_unix_s": _NUMBER}
 _WHOLE_LINE = {
-    version: re.compile("\t".join([*(_SPELLED[_KINDS[name]] for name in names), re.escape(ledger.END)]))
+    version: re.compile("\t".join([*(_PATTERNS[name] for name in names), re.escape(ledger.END)]))
     for version, names in ledger.COLUMNS.items()
 }
 
@@ -105,9 +107,7 @@ def read_batches(paths: Iterable[Path], columns: list[str]) -> Iterator[tuple[An
             table, skipped = _parse(data, version, columns), 0
         except pa.ArrowInvalid:
             lines = [line.rstrip() for line in data.decode(errors="replace").split("\n") if line.strip()]
-            whole = [
-                line for line in lines if _WHOLE_LINE[version].fullmatch(line) and line.split("\t", 5)[4]
-            ]
+            whole = [line for line in lines if _WHOLE_LINE[version].fullmatch(line)]
             table, skipped = _parse("\n".join(whole).encode(), version, columns), len(lines) - len(whole)
         yield table, skipped
 

@@ -2,6 +2,7 @@
 
 import math
 
+from hpctune.analysis.verdict import interval_in_words
 from hpctune.model.account import Estimate
 from hpctune.model.settings import Setting
 from hpctune.model.text import plain
@@ -60,7 +61,7 @@ def share(part: float | None, whole: float | None) -> str:
 
 
 def interval(estimate: Estimate) -> str:
-    return f"{estimate.percent:z.1f}% (95% interval {estimate.low:z.1f} to {estimate.high:z.1f}%)"
+    return f"{estimate.percent:z.1f}% {interval_in_words(estimate)}"
 
 
 def gigahertz(mhz: int | None) -> str:

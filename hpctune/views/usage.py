@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from hpctune.analysis.usage.totals import DATE_FORMATS, Group, Usage
+from hpctune.analysis.usage.sources import read_job_parts
+from hpctune.analysis.usage.totals import DATE_FORMATS, Group, Usage, sum_usage
 from hpctune.model.coverage import in_words
 from hpctune.model.text import as_cell, plain
 from hpctune.views import drawing, units
@@ -85,17 +86,23 @@ def usage_tables(usage: Usage, tariff: Tariff) -> None:
     )
 
 
-def ledger_job_tables(job: str, usage: Usage, tariff: Tariff) -> None:
-    console = make_console()
-    drawing.paragraph(
-        console, f"No run folder of job {job} was found, so this is from the site's ledger.", ""
-    )
-    _draw_groups(usage, tariff, f"Job {job} by node", "see --json")
+def report_from_ledger(job: str, tariff: Tariff, as_json: bool) -> bool:
+    """For `hpctune report JOB`, where there is no run folder. Returns whether the ledger has that job."""
+    if not (parts := read_job_parts(job)):
+        return False
+    usage = sum_usage(parts, ("node",))
+    if as_json:
+        _ledger_job_json(job, usage, tariff)
+    else:
+        source = f"No run folder of job {job} was found, so this is from the site's ledger."
+        drawing.paragraph(make_console(), source, "")
+        _draw_groups(usage, tariff, f"Job {job} by node", "see --json")
+    return True
 
 
-def ledger_job_json(job: str, usage: Usage, tariff: Tariff) -> None:
+def _ledger_job_json(job: str, usage: Usage, tariff: Tariff) -> None:
     total = usage.total
-    is_judged = total.mean_slowdown_percent is not None and not total.jobs_without_bound
+    has_bound = total.mean_slowdown_percent is not None and not total.jobs_without_bound
     head = {
         "job_id": job,
         "source": usage.source,
@@ -104,7 +111,7 @@ def ledger_job_json(job: str, usage: Usage, tariff: Tariff) -> None:
         "energy_covers": _coverage(usage) or None,
         "energy_partial": bool(total.partial_jobs or total.unmeasured_jobs),
         "saved_j": total.saved_j and total.saved_j.value,
-        "bound_kept": False if total.jobs_over_bound else is_judged or None,
+        "bound_kept": not total.jobs_over_bound if has_bound or total.jobs_over_bound else None,
     }
     nodes = [_figures(group, tariff) for group in usage.groups]
     print_json(

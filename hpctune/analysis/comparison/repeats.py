@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctune.analysis.finding import find_runs
 from hpctune.analysis.job import JobSummary
+from hpctune.analysis.run_lookup import find_runs
 from hpctune.model.account import Estimate
 from hpctune.store import trial
 from hpctune.store.run_folder.reader import Run, is_run_folder, open_run

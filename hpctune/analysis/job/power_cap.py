@@ -6,9 +6,8 @@ from typing import NamedTuple
 from hpctune.store.records import NodeRecord
 
 TOLERANCE = 1.02  # of the cap, as in the nodes' own count of the time over it
-MAX_SHARE_OVER = (
-    0.1  # The first seconds of a short job may be over the cap, before the clocks have come down.
-)
+# The first seconds of a short job may be over the cap, before the clocks have come down.
+MAX_SHARE_OVER = 0.1
 
 
 class PowerCap(NamedTuple):

@@ -82,9 +82,12 @@ class JobSummary:
         for stack in record.stacks:
             self.stacks[stack.path] += stack.time_s
         for met in record.regions:
-            region = self._regions.get(met.path) or self._regions.setdefault(met.path, RegionUse(met.path))
+            if met.path not in self._regions:
+                self._regions[met.path] = RegionUse(met.path)
+            region = self._regions[met.path]
             region.rank_time_s += met.time_s * max(1, len(record.ranks))
-            region.energy_j = add_measured(region.energy_j, metered_j(record) and met.energy_j, share)
+            if metered_j(record):
+                region.energy_j = add_measured(region.energy_j, met.energy_j, share)
             region.work_unit = region.work_unit or met.work_unit
         for learned in record.outcome.maps:
             # A stored map may name a region that this run never entered.
@@ -218,7 +221,7 @@ class JobSummary:
     def offset_source(self) -> str:
         """The offset counts as estimated if it is estimated on any node."""
         latest = {r.node: r.power_offset_source for r in sorted(self.records, key=lambda r: r.started_unix_s)}
-        return min(latest.values())
+        return min(latest.values())  # "estimated" sorts before "given" and "measured".
 
     @property
     def coverage(self) -> str:

@@ -1,5 +1,6 @@
 """Reads labelled sets and run folders as training data."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def read_examples(paths: Sequence[Path], options: LogOptions, notify: Callable[[
 def _read_run(folder: Path) -> tuple[list[Recording], bool]:
     """A recording for each of a few nodes, labelled with its regions."""
     run = open_run(folder)
-    nodes = sorted(run.nodes)[:: -(-len(run.nodes) // MAX_NODES)]
+    nodes = sorted(run.nodes)[:: math.ceil(len(run.nodes) / MAX_NODES)]
     traces = [read_node(node, run.nodes[node], run.started_unix_s) for node in nodes]
     recordings = [
         Recording(

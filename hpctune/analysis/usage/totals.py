@@ -209,11 +209,16 @@ def read_moment(text: str, flag: str) -> float:
     year = datetime.now().year
     rest = datetime(year, 12, 31, 23, 59, 59, 999_999) if flag == "--until" else datetime(year, 1, 1)
     text = text.strip()
-    orders = [False] if text[:4].isdecimal() else [True] if "." in text else [False, True]
+    if text[:4].isdecimal():
+        day_first = [False]
+    elif "." in text:
+        day_first = [True]
+    else:
+        day_first = [False, True]  # Both orders are tried, and must agree.
     try:
         if text.isdecimal() and len(text) not in (4, 8):  # It would pass for a day or a month.
             raise ValueError
-        moments = {parser.parse(text, default=rest, dayfirst=order).timestamp() for order in orders}
+        moments = {parser.parse(text, default=rest, dayfirst=order).timestamp() for order in day_first}
     except (ValueError, OverflowError, OSError):
         raise HpctuneError(f"{flag} {text!r} is not a date: write one like 2026-11-30, or 2026-11.") from None
     if len(moments) > 1:

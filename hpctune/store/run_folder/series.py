@@ -1,5 +1,6 @@
 """One node's power and regions over time, as arrays. Times count from the run's start."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -112,7 +113,8 @@ def read_total(files: NodeFiles, origin_unix_s: float) -> tuple[PowerSeries, boo
     if samples <= MAX_TOTAL_SAMPLES:
         return read_power(files, origin_unix_s, only_total=True).total, False
     # A whole number of samples to each mean, or the ripple would beat against the steps.
-    edges_s = np.linspace(first_s, last_s, samples // -(-samples // MAX_TOTAL_SAMPLES) + 1)
+    samples_per_mean = math.ceil(samples / MAX_TOTAL_SAMPLES)
+    edges_s = np.linspace(first_s, last_s, samples // samples_per_mean + 1)
     return _averaged(files, origin_unix_s, edges_s, only_total=True).total, True
 
 

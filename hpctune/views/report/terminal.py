@@ -65,7 +65,7 @@ def _clock_plots(history: PowerHistory, width: int, ascii_only: bool) -> Iterato
     for axis, mhz in history.clocks_mhz.items():
         cycles = np.interp(edges_s, history.clock_s, np.cumsum(mhz) * history.clock_s[1])
         means = np.clip(np.diff(cycles) / np.diff(edges_s), mhz.min(), mhz.max())
-        bottom_mhz = 100 * int(0.009 * mhz.min())  # A round figure just below the lowest limit.
+        bottom_mhz = 100 * int(0.9 * mhz.min() / 100)  # A round figure just below the lowest limit.
         ticks = [
             f"{units.gigahertz(int(mhz.max()))} GHz",
             plain(axis)[:9],

@@ -1,6 +1,7 @@
 """The page's two interactive figures, as Plotly specifications."""
 
 import html
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -102,7 +103,7 @@ def _line(name: str, series: PowerSeries, least_step_s: float) -> Figure:
         "mode": "lines",
         "name": _label(name, 60),
         "x": edges_s.round(3).tolist(),
-        "y": [None if w != w else w for w in np.append(watts, watts[-1:]).round(2).tolist()],
+        "y": [None if math.isnan(w) else w for w in np.append(watts, watts[-1:]).round(2).tolist()],
         "line": {"width": 1, "shape": "hv"},
         "hovertemplate": "%{y:.1f} W at %{x:.1f} s",
     }
