@@ -92,6 +92,19 @@ def test_a_garbled_perf_row_is_not_passed_over(read):
         read(PERF_CSV.replace("20.00", "2?.00"))
 
 
+def perf_rows(*times_s):
+    return "".join(f"{time_s:.9f},20.00,Joules,power/energy-pkg/,1,100.00,,\n" for time_s in times_s)
+
+
+def test_the_tail_of_a_perf_log_has_no_false_first_sample(read):
+    assert read(perf_rows(600, 601, 602, 603)).watts.tolist() == [20, 20, 20]
+
+
+def test_two_runs_of_perf_in_one_file_are_not_interleaved(read):
+    with pytest.raises(HpctuneError, match="start again"):
+        read(perf_rows(1.001, 2.001, 3.001, 1.002, 2.002, 3.002))
+
+
 def test_the_power_of_a_run_is_totalled_and_stays_simulated(tmp_path):
     logs = read_power_logs(write_run(tmp_path, nodes=2, turns=1, simulated=True) / "power")
     assert [(log.node, log.watts[0], log.simulated) for log in logs] == [("n1", 200, True), ("n2", 200, True)]

@@ -33,8 +33,16 @@ def read(source: Source) -> ParsedLog | None:
         # perf always prints decimals, so the last mark is the decimal one in any locale.
         digits = rows[name].str.replace(r"[.,](?=.*[.,])", "", regex=True).str.replace(",", ".")
         rows[name] = pd.to_numeric(digits, errors="coerce")
+    steps_s = rows.groupby("event")["time_s"].diff()
+    if steps_s.min() < 0 < steps_s.max():
+        raise HpctuneError(
+            f"the times in {source.name} start again: give each run of perf stat its own file."
+        )
     joules = rows.groupby(["time_s", "event"])["joules"].sum(min_count=1).unstack()
-    watts = joules.div(np.diff(joules.index, prepend=0.0), axis=0)
+    intervals_s = np.diff(joules.index, prepend=0.0)
+    if len(intervals_s) > 2 and intervals_s[0] > 1.5 * np.median(intervals_s[1:]):
+        joules, intervals_s = joules.iloc[1:], intervals_s[1:]  # The log's first rows were cut off.
+    watts = joules.div(intervals_s, axis=0)
     event = next((name for name in PREFERRED_EVENTS if name in watts), watts.columns[0])
     return ParsedLog(
         [numbered(watts.reset_index(), "interval")], LogOptions(power_column=event, power_unit="W")
