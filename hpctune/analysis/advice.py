@@ -127,7 +127,7 @@ def _under_cap(job: JobSummary, cap: PowerCap) -> Advice:
         return _advice(
             "keep", reason, f"hpctune needs a measure of work to find the fastest clocks. {_PROGRESS}"
         )
-    return _advice("keep", reason, "Nothing: the cap was held.")
+    return _advice("keep", reason, "Nothing to do: the cap was held.")
 
 
 def _refusal(job: JobSummary) -> Advice | None:
@@ -163,7 +163,7 @@ def _untuned(job: JobSummary) -> Advice | None:
     if not job.stacks and not any(record.sampler for record in job.records):
         return _advice("untuned", "hpctune could not see which functions the program runs", _ALLOW_PERF)
     if not job.stacks and "sampling" in job.notice_kinds:
-        reason = "hpctune got no look at the program's functions"
+        reason = "hpctune got no samples of the program's functions"
         return _advice("untuned", reason, f"Do as the note says. {_PROGRESS}")
     sees_only_programs = all(len(path) == 1 and path[0].startswith("[") for path in job.stacks)
     if _lacks_perf(job) and job.stacks and sees_only_programs:
@@ -226,4 +226,4 @@ def _next_step(job: JobSummary, verdict: Verdict) -> str:
         return _DROP
     if verdict.action == "undecided":
         return _TRY_A_LONGER_JOB if job.saved and job.saved.percent < 0 else _RUN_AGAIN
-    return _REAL_NODES if job.simulated else "Nothing: the next run starts from what this one learned."
+    return _REAL_NODES if job.simulated else "Nothing to do: the next run starts from what this one learned."

@@ -1,5 +1,6 @@
 """The command tree, and the one place where errors are printed."""
 
+import os
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +20,10 @@ COMMANDS = (
 )  # fmt: skip
 # Root runs these, so neither the environment nor a user's file may steer them.
 HOOKS = ("prolog", "epilog", "tick")
+OTHER_SOURCES = (
+    "An option can also be set in ~/.config/hpctune/config.toml, or by a variable: "
+    "HPCTUNE_SOME_OPTION stands for --some-option."
+)
 # These start a program or set clocks, so they keep their own process and environment.
 ON_THE_NODE = {"demo", "doctor", "restore", *HOOKS}
 
@@ -45,7 +50,7 @@ def _root(
             "--include-dir",
             callback=_show_include_dir,
             is_eager=True,
-            help="Show the folder that holds hpctune.h and hpctune.f90, for marks.",
+            help="Show the folder that holds hpctune.h and hpctune.f90, to mark steps in your code.",
         ),
     ] = False,
 ) -> None:
@@ -78,9 +83,11 @@ def _take_defaults(command: Any, name: str) -> None:
             if (command.name, option) == ("forget", "all") or option == "publish":
                 continue
             parameter.envvar = config.variable_name(option)
+            parameter.show_envvar = parameter.envvar in os.environ  # The epilog stands for the others.
             if option in stored:
                 defaults[parameter.name] = stored[option]
     command.context_settings["default_map"] = defaults
+    command.epilog = OTHER_SOURCES
     for subcommand in getattr(command, "commands", {}).values():
         _take_defaults(subcommand, name)
 

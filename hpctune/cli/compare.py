@@ -9,9 +9,10 @@ from hpctune.model.errors import HpctuneError
 
 
 def compare(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Folders or Slurm job ids.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Run folders or Slurm job ids.")],
     against: Annotated[
-        list[str] | None, typer.Option(metavar="RUN...", help="Repeats of the baseline, such as bare runs.")
+        list[str] | None,
+        typer.Option(metavar="RUN...", help="The runs to compare with, such as untuned ones."),
     ] = None,
     as_json: Json = False,
     price_per_kwh: Price = None,

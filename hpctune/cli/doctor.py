@@ -11,24 +11,26 @@ from hpctune.model.errors import HpctuneError
 
 def doctor(
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- PROGRAM", help="What --sweep measures.")
+        list[str] | None, typer.Argument(metavar="-- PROGRAM", help="A program for --sweep to measure.")
     ] = None,
     probe: Annotated[
         bool, typer.Option("--probe", help="Load the node, prove that its clocks can be set, and restore it.")
     ] = False,
     sweep: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.csv", help="Measure time and energy by frequency, for `simulate`."),
+        typer.Option(metavar="FILE.csv", help="Save the time and energy at each clock, for `simulate`."),
     ] = None,
-    seconds: Annotated[float, typer.Option(min=1, max=86_400, help="Length of a probe or sweep.")] = 60,
+    seconds: Annotated[
+        float, typer.Option(min=1, max=86_400, metavar="N", help="Length of a probe or sweep.")
+    ] = 60,
     repeats: Annotated[
-        int, typer.Option(min=1, max=100, help="Measurements of each setting in a sweep.")
+        int, typer.Option(min=1, max=100, metavar="N", help="How often a sweep measures each clock.")
     ] = 2,
     as_json: Json = False,
 ) -> None:
     """Show what this node can do, and how to fix what it cannot.
 
-    It changes nothing, unless you ask for --probe or --sweep. The status is 1 if a probe fails.
+    It changes nothing, unless you ask for --probe or --sweep. The exit status is 1 if a probe fails.
     """
     from hpctune.doctor import diagnose
     from hpctune.doctor.bench import open_bench

@@ -32,18 +32,23 @@ def evaluate(
         str,
         Option(
             metavar="trace|recording|N,N...",
-            help="Which traces are never split between training and test. 'recording' groups ids that "
+            help="Which traces stay together, in training or in the test. 'recording' groups ids that "
             "agree up to their last slash, and 1,4 those that agree in their first and fourth parts.",
         ),
     ] = EvaluationOptions.hold_out,
     leave_out: Annotated[
-        list[str] | None, Option(metavar="LABEL", help="Never train on it, to test `unknown`; may repeat.")
+        list[str] | None,
+        Option(
+            metavar="LABEL",
+            help="Do not train on this label, to see if it is called `unknown`. May be repeated.",
+        ),
     ] = None,
     stretch: Annotated[
-        float, Option(metavar="FACTOR", help="Make the test phases this much longer.")
+        float, Option(metavar="FACTOR", help="Multiply the length of the tested phases by this.")
     ] = EvaluationOptions.stretch,
     tile: Annotated[
-        bool, Option("--tile", help="With --stretch: crop or repeat each phase's middle, keeping its ripple.")
+        bool,
+        Option("--tile", help="Make --stretch crop or repeat the middle of a phase, and not rescale it."),
     ] = EvaluationOptions.tile,
     seed: shared.Seed = EvaluationOptions.seed,
     as_json: Json = False,
@@ -54,10 +59,10 @@ def evaluate(
     *,
     log: LogOptions,
 ) -> None:
-    """Score phase recognition on a labelled set.
+    """Measure how well a model would name the phases of new traces.
 
-    By the paper's protocol, each trial joins traces that training has not seen, and counts the samples
-    named right. Continuous recordings (session_id, or run folders) are each scored once, as they are.
+    It trains on some of the labelled traces. Each trial joins a few of the others end to end, and counts the
+    samples that get the right name. Run folders, and recordings with a session_id, are scored as they are.
     """
     from rich.progress import Progress
 

@@ -10,15 +10,16 @@ from hpctune.model.errors import HpctuneError
 
 app = typer.Typer(rich_markup_mode=None)
 
-WHICH = "An id from the list, or a program's name."
+WHICH = "A program's name, or its id in `hpctune learned`."
 OneCase = Annotated[
-    str | None, typer.Option("--case", metavar="NAME", help="Only this case: one input of the program.")
+    str | None,
+    typer.Option("--case", metavar="NAME", help="Only this case. Each input of a program is a case."),
 ]
 
 
 @app.callback(invoke_without_command=True)
 def learned(context: typer.Context, case: OneCase = None, as_json: Json = False) -> None:
-    """List, forget or export the settings that earlier runs learned."""
+    """List, forget or export the clocks that earlier runs learned."""
     if context.invoked_subcommand is None:
         list_learned(None, case, as_json)
     # Passing over the option would make `learned --case A forget app` forget every case.
@@ -37,7 +38,7 @@ def list_learned(
     case: OneCase = None,
     as_json: Json = False,
 ) -> None:
-    """Show each program's cases: their runs, savings and settings."""
+    """Show each program's cases: their runs, savings and clocks."""
     from hpctune.store.learned import find
     from hpctune.views.learned import show_learned
 
@@ -63,7 +64,7 @@ def forget(
 @app.command()
 def export(
     program: Annotated[str, typer.Argument(help=WHICH)],
-    file: Annotated[Path, typer.Argument(help="The tuning model to write.")],
+    file: Annotated[Path, typer.Argument(help="The file to write.")],
     case: OneCase = None,
     as_json: Json = False,
 ) -> None:

@@ -11,20 +11,24 @@ from typer import Argument, Option
 from hpctune.phases.options import DETECTOR_NAMES
 from hpctune.power_logs.options import LogOptions
 
-Method = Annotated[str, Option(metavar="default|paper", help="hpctune's own method, or the published one.")]
+Method = Annotated[
+    str, Option(metavar="default|paper", help="hpctune's own method, or that of Granados et al. (2016).")
+]
 Seed = Annotated[int, Option(metavar="N", help="Seed of the random choices.")]
 DftSamples = Annotated[
     int,
     Option(
         metavar="N",
-        help="For --method paper: each phase is cut or padded to N samples for its DFT, unless N is 0.",
+        help="For --method paper: each phase is cut or padded to N samples for its Fourier transform. "
+        "0 keeps its length.",
     ),
 ]
 Detector = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help=f"Change-point detector, with no model or with --method paper: {', '.join(DETECTOR_NAMES)}.",
+        help=f"How changes in power are found, with no model or with --method paper: "
+        f"{', '.join(DETECTOR_NAMES)}.",
     ),
 ]
 AdjacentOnly = Annotated[
@@ -32,24 +36,26 @@ AdjacentOnly = Annotated[
     Option("--adjacent-only", help="For --method paper: a phase may only join neighbouring change points."),
 ]
 Unknown = Annotated[
-    bool, Option("--unknown/--no-unknown", help="Say `unknown` when no label fits, or name the nearest.")
+    bool, Option("--unknown/--no-unknown", help="Where no label fits, say `unknown` or give the nearest.")
 ]
 
-Labelled = Annotated[list[Path], Argument(metavar="LABELLED...", help="Labelled sets, or run folders.")]
+Labelled = Annotated[
+    list[Path], Argument(metavar="LABELLED", help="Tables of labelled traces, or run folders.")
+]
 
 # Each field of the log reader's options: its type, and its flag's metavar and help.
 LOG_FLAGS: dict[str, tuple[Any, str, str]] = {
     "time_column": (str, "NAME", "The column with the time."),
     "power_column": (str, "NAME", "The column with the power."),
     "energy_column": (str, "NAME", "The column with the energy."),
-    "time_unit": (str, "UNIT", "s, ms, us, ns, min, h or d."),
-    "power_unit": (str, "UNIT", "W, mW, uW, kW or MW."),
-    "energy_unit": (str, "UNIT", "J, mJ, uJ, kJ, MJ, mWh, Wh or kWh."),
-    "energy_kind": (str, "counter|interval", "A running total, or each row's own energy."),
-    "period_s": (float, "SECONDS", "The step of a log with no times."),
-    "where": (list[str], "COLUMN=VALUE", "Read only these rows; may repeat."),
+    "time_unit": (str, "UNIT", "The unit of time: s, ms, us, ns, min, h or d."),
+    "power_unit": (str, "UNIT", "The unit of power: W, mW, uW, kW or MW."),
+    "energy_unit": (str, "UNIT", "The unit of energy: J, mJ, uJ, kJ, MJ, mWh, Wh or kWh."),
+    "energy_kind": (str, "counter|interval", "Whether energy is a running total, or each row's own."),
+    "period_s": (float, "SECONDS", "The time between samples, in a log with no times."),
+    "where": (list[str], "COLUMN=VALUE", "Read only these rows. May be repeated."),
     "decimal": (str, ".|,", "The decimal mark."),
-    "time_format": (str, "FORMAT", "How dates are written, as for strptime."),
+    "time_format": (str, "FORMAT", "How dates are written, as in '%d/%m/%Y %H:%M:%S'."),
     "sum": (bool, "", "Add up the log's series, such as its GPUs."),
 }
 

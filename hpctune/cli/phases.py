@@ -16,25 +16,28 @@ def phases(
     model: Annotated[Path | None, Option(metavar="FILE", help="A model from `hpctune train`.")] = None,
     method: Annotated[
         str | None,
-        Option(metavar="default|paper", help="By default, the one that the model was trained for."),
+        Option(
+            metavar="default|paper",
+            help="hpctune's own method, or the published one. By default, the model's.",
+        ),
     ] = None,
     node: Annotated[str | None, Option(metavar="NAME", help="Only this node.")] = None,
     every_row: Annotated[bool, Option("--all", help="List every phase.")] = False,
     as_json: Json = False,
     export: Annotated[
-        Path | None, Option(metavar="FILE", help="Save the table: .csv, .json or .parquet.")
+        Path | None, Option(metavar="FILE", help="Save the phases as .csv, .json or .parquet.")
     ] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Save a picture: .png, .svg or .pdf.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Save a plot as .png, .svg or .pdf.")] = None,
     unknown: shared.Unknown = True,
     detector: shared.Detector = None,
     adjacent_only: shared.AdjacentOnly = False,
     *,
     log: LogOptions,
 ) -> None:
-    """Cut a power trace into phases and name them.
+    """Split a record of power over time into phases, and name them.
 
-    With no model, a run's phases are named after its sampled regions, and a log's are grouped by
-    likeness: idle, A, B, A...
+    A phase is a stretch of time in which one kind of work ran. With no model, a run's phases are named after
+    the functions that ran. In a log, phases that look alike share a letter: idle, A, B, A...
     """
     from hpctune.analysis.phases.labelling import Labeller, find_phases
     from hpctune.phases.options import LabelOptions

@@ -11,9 +11,9 @@ def restore(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Undo what dead runs and jobs left on this node.
+    """Put back the clocks that killed jobs left changed on this node.
 
-    It is safe at any time, and can be repeated. The status is 1 if a value could not be restored.
+    It is safe at any time, and can be repeated. The exit status is 1 if a value could not be restored.
     """
     from hpctune.hardware.roots import Roots
     from hpctune.model.text import plain

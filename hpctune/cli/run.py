@@ -13,14 +13,15 @@ USAGE = "[OPTIONS] -- PROGRAM [ARGUMENTS]..."
 def run(**_: Any) -> None:
     """Run a program, tune its regions and log the node's power.
 
-    Put it after the launcher, once per rank, or before the whole line:
+    A region is a function that runs long enough to get its own CPU and GPU clocks. Put the command after the
+    launcher, so that it starts once per rank, or before the whole line:
 
     \b
         srun hpctune run -- ./app ARGUMENTS
         hpctune run -- srun -N4 ./app ARGUMENTS
 
-    The program keeps its input, output, signals and exit status. A fault in hpctune costs the tuning,
-    never the job.
+    The program keeps its input, output, signals and exit status. If hpctune fails, the job goes on
+    untuned.
     """
     # `__main__` sends every real call to launch.start; only a stray flag before `run` comes here.
     raise typer.BadParameter("`run` must be the first word after `hpctune`")
@@ -34,7 +35,9 @@ def _option(name: str) -> inspect.Parameter:
     about = RunOptions.__annotations__[name].__metadata__[-1]
     default = getattr(RunOptions(), name)
     if isinstance(default, bool):
-        return _parameter(name, Annotated[bool, typer.Option(help=about.description)], default)
+        return _parameter(
+            name, Annotated[bool, typer.Option(help=about.description, show_default=False)], default
+        )
     option = typer.Option(flag_name(name), metavar=about.title, help=about.description)
     return _parameter(name, Annotated[str | None, option], None if default in (None, "") else str(default))
 

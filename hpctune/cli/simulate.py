@@ -21,7 +21,7 @@ def simulate(
     table: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[SURFACE.csv]",
+            metavar="TABLE",
             help="A table with the columns workload, core_mhz, uncore_mhz, time_s and energy_j.",
         ),
     ] = None,
@@ -35,33 +35,38 @@ def simulate(
         list[str] | None, typer.Option(metavar="NAME", help="Only this workload; may be repeated.")
     ] = None,
     together: Annotated[
-        bool, typer.Option("--together", help="Run a machine's workloads as the regions of one job.")
+        bool, typer.Option("--together", help="Run a machine's workloads as parts of one job.")
     ] = False,
     policy: Annotated[
-        str, typer.Option(metavar="guarded|paper|static|monitor", help="The policy to try.")
+        str,
+        typer.Option(
+            metavar="guarded|paper|static|monitor", help="How clocks are chosen: see `hpctune run --help`."
+        ),
     ] = "guarded",
-    max_slowdown: Annotated[float, _percent(1000, "Bound on the whole job's slowdown.")] = 5.0,
+    max_slowdown: Annotated[float, _percent(1000, "How much longer the whole job may take.")] = 5.0,
     power_cap: Annotated[
         float | None,
-        typer.Option(metavar="WATTS", help="Run as fast as this mean power of a node allows, with no bound."),
+        typer.Option(
+            metavar="WATTS", help="Hold a node's mean power under this, in place of --max-slowdown."
+        ),
     ] = None,
     objective: Annotated[
-        str, typer.Option(metavar="energy|edp|ed2p", help="What --policy guarded minimises.")
+        str, typer.Option(metavar="energy|edp|ed2p", help="Minimise energy, energy × time or energy × time².")
     ] = "energy",
     nodes: Annotated[int, _count(4096, "Nodes in the job. All wait for the slowest.")] = 1,
     agents: Annotated[int, _count(4096, "Nodes that run the policy; the others copy their settings.")] = 32,
-    windows: Annotated[int, _count(100_000, "Measurements of each region in a run.")] = 300,
+    windows: Annotated[int, _count(100_000, "Length of a run, in measurements of each workload.")] = 300,
     runs: Annotated[
         int, _count(100, "Runs in a row, each learning from the one before. Shows the last.")
     ] = 1,
-    noise: Annotated[float, _percent(50, "Noise in a window's time; power has half as much.")] = 2.0,
-    outliers: Annotated[float, _percent(100, "Share of windows that take 10% to 100% longer.")] = 0.0,
-    drift: Annotated[float, _percent(50, "Slow wander of the job's speed.")] = 0.0,
+    noise: Annotated[float, _percent(50, "Noise in each measured time; power has half as much.")] = 2.0,
+    outliers: Annotated[float, _percent(100, "Share of measurements that take 10% to 100% longer.")] = 0.0,
+    drift: Annotated[float, _percent(50, "How far the job's speed drifts over time.")] = 0.0,
     message_loss: Annotated[
         float, _percent(100, "Share of the nodes' messages that are lost. As many come late.")
     ] = 1.0,
     switch_ms: Annotated[
-        float, typer.Option(metavar="MS", min=0, max=1000, help="Time lost at each switch.")
+        float, typer.Option(metavar="MS", min=0, max=1000, help="Time lost at each change of clocks.")
     ] = 0.0,
     restart: Annotated[
         str,
@@ -80,17 +85,20 @@ def simulate(
         int | None,
         typer.Option(metavar="MHZ", help="The cores' clock for --policy static, or where paper starts."),
     ] = None,
-    uncore_mhz: Annotated[int | None, typer.Option(metavar="MHZ", help="The same for the uncore.")] = None,
-    gpu_mhz: Annotated[int | None, typer.Option(metavar="MHZ", help="The same for the GPUs.")] = None,
+    uncore_mhz: Annotated[
+        int | None, typer.Option(metavar="MHZ", help="The uncore's clock, likewise.")
+    ] = None,
+    gpu_mhz: Annotated[int | None, typer.Option(metavar="MHZ", help="The GPUs' clock, likewise.")] = None,
     decimal: Annotated[
         str | None, typer.Option(metavar=".|,", help="The table's decimal mark, where that is unclear.")
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seed of all that is random.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Seed of the random choices.")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Try a policy on a simulated job.
+    """Simulate the tuning of a job, to try options before real runs.
 
-    The job follows a measured or modelled table of time and energy at each clock.
+    The job's time and energy at each clock come from a built-in model, or from a table such as
+    `hpctune doctor --sweep` writes. The uncore is the processor's shared cache and memory links.
     """
     from threadpoolctl import threadpool_limits
 

@@ -23,10 +23,10 @@ def train(
     *,
     log: LogOptions,
 ) -> None:
-    """Build a phase model from labelled traces or run folders.
+    """Teach a model to name phases, from labelled traces or runs.
 
-    A labelled set is a table with trace_id, label, t_s and watts. A run folder is labelled by its
-    sampled regions. Use the model with `hpctune phases LOG --model FILE`.
+    Labelled traces are a table with the columns trace_id, label, t_s and watts. In a run folder, the
+    functions that ran are the labels. Use the model with `hpctune phases LOG --model FILE`.
     """
     from collections import Counter
 
@@ -58,8 +58,8 @@ def train(
     console.print(", ".join(f"{plain(label)} ({runs[label]:,})" for label in model.labels), style="dim")
     if held_out := diagnostics.held_out:
         console.print(
-            f"Samples right in runs held out with their repeats: {held_out.accuracy:.0%}\n"
-            f"The same runs, distorted to other lengths and levels: {held_out.distorted_accuracy:.0%}"
+            f"Samples named correctly in runs that were kept out of training: {held_out.accuracy:.0%}\n"
+            f"The same runs, changed to other lengths and power levels: {held_out.distorted_accuracy:.0%}"
         )
     for notice in diagnostics.notices:
         console.print(plain(notice), style="yellow")

@@ -14,21 +14,25 @@ def usage(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[PATH]...", help="Folders that runs lie below. By default, the site's ledger."
+            metavar="PATH",
+            help="Folders to search for runs. By default it reads the ledger, the site's record of all jobs.",
         ),
     ] = None,
     since: Annotated[
         str | None, typer.Option(metavar="DATE", help="Jobs that ended in or after this day or month.")
     ] = None,
-    until: Annotated[str | None, typer.Option(metavar="DATE", help="And in or before this one.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="DATE", help="Jobs that ended in or before this day or month.")
+    ] = None,
     by: Annotated[
         str,
         typer.Option(
             metavar="WHAT",
-            help="Sum by user, account, partition, program, job, node, day or month; or several: user,month.",
+            help="Group by user, account, partition, program, job, node, day or month. "
+            "Commas join several, as in user,month.",
         ),
     ] = "user",
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print the groups as CSV.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with a row for each group.")] = False,
     as_json: Json = False,
     simulated: Annotated[bool, typer.Option("--simulated", help="Count simulated runs too.")] = False,
     publish: Annotated[

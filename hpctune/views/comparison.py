@@ -22,7 +22,7 @@ _AGREEMENT = {True: "That agrees with the meter.", False: "That does NOT agree w
 def print_groups(found: Comparison, tariff: Tariff) -> None:
     sides = f"{units.counted(len(found.runs), 'run')} against {len(found.against):,}"
     if found.paired:
-        sides += ", taking turns"
+        sides += ", alternating"
     where = f"{units.counted(found.node_count, 'node')}, {plain(found.cpu_model)}".rstrip(", ")
     names = [f"against {n + 1}" for n in range(len(found.against))]
     names += [f"run {n + 1}" for n in range(len(found.runs))]
@@ -84,13 +84,15 @@ class Pair:
                 rows.append([names[path], *[""] * len(axes), f"only in {'A' if old else 'B'}"])
                 continue
             clocks = [
-                " > ".join(units.gigahertz(each.chosen.get(axis)) for each in (old, new)) for axis in axes
+                " to ".join(units.gigahertz(each.chosen.get(axis)) for each in (old, new)) for axis in axes
             ]
             time = _percent(a.time_in(old), b.time_in(new), self._times_match)
             energy = _percent(old.energy_j, new.energy_j, self._energies_match)
             rows.append([names[path], *clocks, *("" if p is None else f"{p:+z.1f}%" for p in (time, energy))])
         header = ["Region", *(f"{plain(axis)} GHz" for axis in axes), "Time", "Energy"]
-        caption = "Each column goes from A to B. Energy is as metered."
+        caption = (
+            "Each column shows the change from A to B. Energy is what the meters read, with nothing added."
+        )
         if axes:
             caption += f' "own" means that a clock was left alone.{words.axes_explained(axes)}'
         return Listing(units.marked("By region", self.comparison.simulated), header, rows, caption)
@@ -102,8 +104,10 @@ def _print(found: Comparison, introduction: list[Answer], names: list[str], tari
     if found.time:
         answers.append(Answer("Time", _change(found, found.time)))
     if found.energy:
-        shared = "" if found.meter_is_independent else " hpctune tunes by the same meters."
-        answers.append(Answer("Energy", _change(found, found.energy), f"By {plain(found.meter)}.{shared}"))
+        shared = "" if found.meter_is_independent else " hpctune also tunes by these meters."
+        answers.append(
+            Answer("Energy", _change(found, found.energy), f"Measured on {plain(found.meter)}.{shared}")
+        )
     if claim := found.claimed_saving:
         text = f"hpctune reported {claim.percent:z.1f}% saved ({claim.low:z.1f} to {claim.high:z.1f}%)"
         answers.append(Answer("Claim", units.marked(text, found.simulated), _AGREEMENT[found.claim_agrees]))

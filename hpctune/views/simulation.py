@@ -45,7 +45,7 @@ def report_study(
     else:
         findings = _findings(study, jobs, options, conditions, runs)
         tables = [_table(machine, some, bound_percent) for machine, some in _by_machine(findings)]
-        notes = ["Best fixed is the best single setting within the bound; a mix can beat it."]
+        notes = ["Best fixed is what the best constant clocks save within the bound; a mix can beat it."]
         if any(finding.slowdown_percent > bound_percent for finding in findings):
             notes.append("! marks a run over the bound.")
     if as_json:
@@ -74,7 +74,11 @@ def report_study(
     for table in tables:
         console.print()
         console.print(_with_whole_words(table, console), crop=False)
-    console.print("\n".join(["\nWhole runs, learning included, against the highest clocks.", *notes]))
+    console.print(
+        "\n".join(
+            ["\nFigures are for whole runs, learning included, against runs at the highest clocks.", *notes]
+        )
+    )
 
 
 def _findings(

@@ -79,8 +79,12 @@ def usage_tables(usage: Usage, tariff: Tariff) -> None:
         [_name(group), f"{group.jobs:,}", _energy(group), units.share(group.energy_j, usage.total.energy_j)]
         for group in usage.untuned
     ]
-    caption = "" if usage.source == "run folders" else "A job that never ran hpctune goes by its name."
-    title = units.marked("Most energy used untuned", usage.simulated)
+    caption = (
+        ""
+        if usage.source == "run folders"
+        else "A job that ran without hpctune is listed under its name in Slurm."
+    )
+    title = units.marked("Untuned programs that used most energy", usage.simulated)
     drawing.draw_listing(
         make_console(), Listing(title, ["Program", "Jobs", "Energy", "Of all"], rows, caption)
     )
@@ -141,10 +145,10 @@ def _draw_groups(usage: Usage, tariff: Tariff, title: str, where_the_rest_is: st
     drawing.draw_listing(console, Listing(title, header, [*rows, cells(total)], " ".join(sentences)))
 
     rows = [_slowdown_cells(group) for group in (*shown, total) if group.mean_slowdown_percent is not None]
-    header = [first, "Mean", "Worst job", "Jobs over bound", "Node-hours lost"]
+    header = [first, "Mean", "Worst job", "Jobs over limit", "Node-hours lost"]
     caption = "Each job measured its own slowdown, and the mean weighs jobs by their node-hours."
     if total.jobs_without_bound:
-        caption += " A job has no bound under a power cap, and a ledger of version 1 recorded none."
+        caption += " A job under a power cap has no slowdown limit, and older ledgers recorded none."
     drawing.draw_listing(console, Listing(units.marked("Slowdown", usage.simulated), header, rows, caption))
 
 
@@ -168,7 +172,7 @@ def _saved(group: Group) -> str:
 
 
 def _slowdown_cells(group: Group) -> list[str]:
-    unbounded = f" ({group.jobs_without_bound:,} had none)" if group.jobs_without_bound else ""
+    unbounded = f" ({group.jobs_without_bound:,} had no limit)" if group.jobs_without_bound else ""
     return [
         _name(group),
         f"{group.mean_slowdown_percent:z.1f}%",
@@ -207,7 +211,7 @@ def total_in_words(usage: Usage, tariff: Tariff) -> Iterator[str]:
 def _marks_explained(usage: Usage) -> Iterator[str]:
     total, is_ledger = usage.total, usage.source != "run folders"
     if total.estimated_j:
-        yield f"~ holds estimated shares of shared nodes, {units.watt_hours(total.estimated_j)} in all."
+        yield f"~ includes estimated shares of shared nodes, {units.watt_hours(total.estimated_j)} in all."
     if total.energy_j is not None and (total.partial_jobs or total.unmeasured_jobs):
         yield "> means at least this much."
     if total.partial_jobs:
@@ -217,9 +221,9 @@ def _marks_explained(usage: Usage) -> Iterator[str]:
         jobs = units.counted(total.unmeasured_jobs, "job")
         yield f"On some or all nodes of {jobs}, no energy was measured{cause}."
     if usage.idle_energy_j:
-        yield f"Between jobs the nodes used {units.watt_hours(usage.idle_energy_j)} more."
+        yield f"Between jobs, the idle nodes used {units.watt_hours(usage.idle_energy_j)} more."
     if usage.skipped:
         skipped = units.counted(usage.skipped, "line" if is_ledger else "folder")
-        yield f"Skipped as torn or unreadable: {skipped}."
+        yield f"Skipped as incomplete or unreadable: {skipped}."
     if usage.simulated_left_out:
         yield f"Left out: {units.counted(usage.simulated_left_out, 'simulated run')}; see --simulated."

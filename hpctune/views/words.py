@@ -63,7 +63,7 @@ def power_under_cap(cap: PowerCap) -> str:
     if cap.mean_w is None:
         return units.NOT_MEASURED
     over = f"over the cap of {cap.watts:,.0f} W for {cap.share_over:.1%} of the time"
-    return f"{cap.mean_w:,.1f} W a node, and {over}"
+    return f"{cap.mean_w:,.1f} W per node, and {over}"
 
 
 def with_host_share(job: JobSummary) -> str:

@@ -34,7 +34,7 @@ def noticed(kind):
         (UNTUNED | noticed("no-rights"), "untuned", "no rights", "doctor"),
         (UNTUNED | noticed("no-knobs"), "untuned", "cannot be set", "doctor"),
         (HELD | {"sampler": None, "stacks": [], "regions": []}, "untuned", "could not see", "--progress"),
-        (HELD | {"stacks": [], "regions": []} | noticed("sampling"), "untuned", "no look", "note"),
+        (HELD | {"stacks": [], "regions": []} | noticed("sampling"), "untuned", "no samples", "note"),
         (HELD | {"regions": [], "runtime_s": 3}, "untuned", "too soon", "a minute or more"),
         (HELD | {"regions": [], "runtime_s": 0.1, "exit_status": 1}, "untuned", "exit status 1", "Fix the"),
         (HELD | {"regions": [], "runtime_s": 35}, "untuned", "nothing to count", "--progress 'step"),

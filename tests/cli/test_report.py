@@ -152,7 +152,7 @@ def test_any_axis_is_shown_by_its_name_and_an_address_gets_a_hint(hpctune):
     text = " ".join(hpctune("report", "r").split())
     assert "fabric GHz" in text and "core" not in text and "libgromacs.so, install its debug package" in text
     assert hpctune("report", "r", "--json")["regions"][0]["fabric_mhz"] == 900
-    assert "0.9 > 0.9" in hpctune("compare", "r", "r")
+    assert "0.9 to 0.9" in hpctune("compare", "r", "r")
 
 
 def test_runs_that_share_a_node_count_each_joule_once(hpctune):
@@ -281,7 +281,7 @@ def test_time_outside_the_regions_does_not_count_as_tuned(hpctune):
     record, _, _ = node_data()
     write_node("r", regions=record.regions[:1])
     text = " ".join(hpctune("report", "r").split())
-    assert "Tuned 60% of the job's time hpctune held the clocks for 100%" in text
+    assert "Tuned 60% of the job's time hpctune controlled the clocks for 100%" in text
 
 
 def test_steps_are_the_same_in_the_terminal_the_json_and_the_page(hpctune):
@@ -301,7 +301,11 @@ def test_a_capped_job_has_no_bound_and_shows_what_the_cap_cost(hpctune):
     assert report["power_cap"] == {"watts": 240, "mean_w": 232, "share_over": 0.025}
     assert (report["bound_kept"], report["verdict"]["action"]) == (None, "keep")
     for text in hpctune("report", "r", "--html", "page.html"), Path("page.html").read_text():
-        for words in "232.0 W a node, and over the cap of 240 W for 2.5%", "what the cap cost", "2.0% longer":
+        for words in (
+            "232.0 W per node, and over the cap of 240 W for 2.5%",
+            "what the cap cost",
+            "2.0% longer",
+        ):
             assert words in " ".join(text.split())
     assert hpctune("usage", ".", "--json")["total"]["jobs_over_bound"] == 0
 

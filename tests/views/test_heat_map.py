@@ -27,7 +27,9 @@ def test_a_fitted_map_agrees_with_its_choice_and_shows_doubt():
     ]
     heat, rows = drawn(RegionMap(COMPUTE, None, Setting(core=2000), cells, [cell.setting for cell in cells]))
     assert rows == {"": ["3:85!", "3:90*", "3:96?", "3:100"]}
-    assert heat.caption.startswith("Chose core 2.0 GHz: energy 90.0 ±1.2, time 103.0, 4 measurements.")
+    assert heat.caption.startswith(
+        "Chose core 2.0 GHz: 90.0 ±1.2% of the energy and 103.0% of the time, from 4 measurements."
+    )
     assert "! takes less energy than the choice, but more time" in legend([heat])
     assert "arrow" not in legend([heat])
 

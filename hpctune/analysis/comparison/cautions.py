@@ -33,9 +33,11 @@ def cautions(repeats: list[Repeat], meter: str | None, paired: bool) -> list[str
             "The change holds only if the launcher ended with status 0."
         )
     if len(repeats) > 2 and not paired:
-        found.append("The runs did not take turns, so a drift of the machine may pass for a difference.")
+        found.append(
+            "The two groups did not alternate, so a slow drift of the machine may look like a change."
+        )
     if meter is None:
-        found.append("No one meter covers all the runs throughout, so energy is not compared.")
+        found.append("No single meter covers the whole of every run, so energy is not compared.")
     if meter == SLURM:
         found.append(
             "Slurm's figure is the whole node's only if its energy plugin reads IPMI or Cray's counters."

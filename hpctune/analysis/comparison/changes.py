@@ -68,7 +68,7 @@ def compare_groups(given: list[Repeat], given_baseline: list[Repeat]) -> Compari
         raise HpctuneError("a run is on both sides of --against: name it once.")
     found = compare(runs, baseline)
     if left_out := len(given + given_baseline) - len(runs + baseline):
-        found.cautions.insert(0, f"Left out, as failed, stopped, unfinished or suspended: {left_out}.")
+        found.cautions.insert(0, f"Runs left out as failed, stopped, unfinished or suspended: {left_out}.")
     return found
 
 
@@ -122,7 +122,7 @@ def _meter(repeats: list[Repeat]) -> tuple[str | None, Callable[[Repeat], float 
         return None, lambda repeat: None
     # All runs get one offset, or a difference of estimates would pass for a saving.
     job = repeats[-1].job
-    offset = f", and {job.offset_w:.0f} W a node ({job.offset_source}) for the rest" if job.offset_w else ""
+    offset = f", and {job.offset_w:.0f} W per node ({job.offset_source}) for the rest" if job.offset_w else ""
     return job.coverage + offset, lambda r: (r.own_j or 0) + job.offset_w * r.time_s * r.job.node_count
 
 

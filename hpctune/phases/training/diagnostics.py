@@ -42,7 +42,9 @@ def diagnose_model(model: PhaseModel) -> ModelDiagnostics:
         if shares[kernel].max() >= MISTAKEN_SHARE
     ]
     if mistaken:
-        notices.append(f"Held out, it often takes {_listed(mistaken)}: power may not tell these apart.")
+        notices.append(
+            f"In new runs, the model often mistakes {_listed(mistaken)}: power may not tell these apart."
+        )
     return ModelDiagnostics(
         HeldOut(*(float(np.trace(each) / each.sum()) for each in recogniser.held_out)), notices
     )

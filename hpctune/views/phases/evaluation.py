@@ -25,9 +25,13 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     error = "" if score.accuracy_error is None else f" ± {100 * score.accuracy_error:.1f} (standard error)"
     kind = "Simulated samples" if evaluation.simulated else "Samples"
     console.print(
-        Text.assemble((f"{kind} right: {score.accuracy:.1%}", "bold"), f"{error}, {evaluation.method} method")
+        Text.assemble(
+            (f"{kind} named correctly: {score.accuracy:.1%}", "bold"), f"{error}, {evaluation.method} method"
+        )
     )
-    console.print(f"Length-only baseline, given the true boundaries: {evaluation.length_baseline:.1%}")
+    console.print(
+        f"Length-only baseline (a guess from each phase's true length): {evaluation.length_baseline:.1%}"
+    )
     console.print(_protocol(evaluation), style="dim")
     console.print()
     _print_charts(score, console)
@@ -41,7 +45,9 @@ def print_evaluation(evaluation: Evaluation, console: Console) -> None:
     if score.left_out_called_unknown is not None:
         console.print(f"                {score.left_out_called_unknown:.1%} of those left out of training")
     if score.calibration_error is not None:
-        console.print(f"Confidence is off by {100 * score.calibration_error:.1f} points on average")
+        console.print(
+            f"Stated confidence is {100 * score.calibration_error:.1f} points off the accuracy, on average"
+        )
     if score.confusions:
         console.print()
         console.print("Most confused (share of the first label's samples)", style="bold")

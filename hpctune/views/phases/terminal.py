@@ -228,7 +228,7 @@ def _totals_table(job: JobPhases, colours: dict[str, str], max_rows: int | None)
     table = _table(
         f"all {plural(job)}" if several else "label",
         "phases",
-        f"time a {'series' if job.of_series else 'node'}" if several else "time",
+        f"time per {'series' if job.of_series else 'node'}" if several else "time",
         "energy",
         "share",
     )

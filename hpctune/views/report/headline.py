@@ -98,7 +98,7 @@ def _energy(job: JobSummary) -> Answer:
 def _power_cap(job: JobSummary) -> Answer:
     if job.power_cap is None:
         return Answer("Power", "")
-    detail = f"the mean under the cap, with {job.offset_w:.0f} W a node that no meter covers"
+    detail = f"the mean while capped, counting {job.offset_w:.0f} W per node for parts that no meter covers"
     return Answer("Power", words.power_under_cap(job.power_cap), detail if job.offset_w else "")
 
 
@@ -108,10 +108,10 @@ def _saved(job: JobSummary, tariff: Tariff) -> Answer:
     parts = []
     if job.saved_j is not None and job.saved_j > 0:
         parts += [f"about {units.joules(job.saved_j)}", tariff.describe(job.saved_j)]
-    parts.append("after learning" if job.is_format_1 else "after learning and overhead")
+    parts.append("net of the cost of learning" if job.is_format_1 else "net of learning and overhead")
     if job.offset_w:
         source = plain(job.offset_source)
-        parts.append(f"counting {job.offset_w:.0f} W a node that no meter covers ({source})")
+        parts.append(f"counting {job.offset_w:.0f} W per node ({source}) for parts that no meter covers")
     return Answer("Saved", words.saving(job.saved), ", ".join(filter(None, parts)))
 
 
@@ -136,8 +136,8 @@ def _work(job: JobSummary) -> Answer:
         return Answer("Work", "")
     detail = {
         "job": "over the whole job, start-up included",
-        "loop": "the pace and the joules are those of the loop alone, without start-up",
-        "regions": "within the regions, from the stretches that hpctune counted",
+        "loop": "the rate and the joules are those of the loop alone, without start-up",
+        "regions": "estimated from the stretches that hpctune counted; time outside regions is left out",
     }[work.stretch]
     return Answer("Work", words.steps(work, job.energy_partial), detail)
 
@@ -149,8 +149,8 @@ def _tuned(job: JobSummary) -> Answer:
     if job.needs_work and job.tunable_share < share - NOTABLE_SHARE:
         share = job.tunable_share
         detail = (
-            f"hpctune held the clocks for {job.tuned_share:.0%}, "
-            "but can tune only in regions whose progress it can count"
+            f"hpctune controlled the clocks for {job.tuned_share:.0%} of it, "
+            "but can tune only the functions whose progress it can count"
         )
     text = f"{share:.0%} of the job's time"
     if job.tuned_nodes < job.node_count:
@@ -207,7 +207,7 @@ def shortfalls(job: JobSummary) -> list[str]:
             "Power over time has a gap there; the totals do not."
         )
     if thinned := sum(record.ranks_thinned for record in job.records):
-        found.append(f"To stay small, the timeline stopped following {units.counted(thinned, 'rank')}.")
+        found.append(f"To save space, the log of regions over time dropped {units.counted(thinned, 'rank')}.")
     return found
 
 

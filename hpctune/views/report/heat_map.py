@@ -62,8 +62,9 @@ def legend(maps: list[HeatMap]) -> str:
     if marks & set(_ARROWS.values()):
         meanings.append("an arrow points to the setting tried next")
     return (
-        "Rows and columns are clocks in GHz. A number is the node's energy for the same work, where 100 is "
-        f"the highest clocks: lower is better. Stronger shading was tried more often; {'; '.join(meanings)}."
+        "Rows and columns are clocks in GHz. A number is the node's energy for the same work, in percent of "
+        "that at the highest clocks: lower is better. Stronger shading marks settings that were tried more "
+        f"often; {'; '.join(meanings)}."
     )
 
 
@@ -137,7 +138,7 @@ def _figures(cell: Cell, top: Cell) -> str:
     if not math.isfinite(energy):
         return tries
     margin = f" ±{100 * cell.fit.energy_margin:.1f}" if cell.fit and cell.fit.energy_margin else ""
-    return f"energy {100 * energy:.1f}{margin}, time {100 * time:.1f}, {tries}"
+    return f"{100 * energy:.1f}{margin}% of the energy and {100 * time:.1f}% of the time, from {tries}"
 
 
 def _caption(
@@ -146,11 +147,13 @@ def _caption(
     parts = [
         f"Chose {units.clocks(learned.chosen)}: "
         + (f"{_figures(chosen, top)}." if chosen else "never tried itself, but judged from its neighbours."),
-        f"100 is {units.joules(top.energy_j)} for each {words.work(region.work_unit)}.",
+        f"At the highest clocks, each {words.work(region.work_unit)} takes {units.joules(top.energy_j)}.",
     ]
     if not top.fit:
         unsure = sum(0 < cell.visits < MIN_SURE_VISITS for cell in learned.cells)
-        parts.append("The numbers are plain means, so the lowest need not be the choice.")
+        parts.append(
+            "The numbers are plain means of noisy measurements, so the lowest need not be the choice."
+        )
         if unsure > 1:
             parts.append(f"{unsure:,} of them rest on one or two measurements.")
     if learned.rank is not None and (maps := region.votes.total()) > 1:

@@ -5,6 +5,7 @@ from hpctune.analysis.job.nodes import NodeUse, outliers
 from hpctune.analysis.job.region_names import region_names
 from hpctune.model.settings import CallPath
 from hpctune.model.text import plain
+from hpctune.regions.stacks import WAIT
 from hpctune.views import units, words
 from hpctune.views.layout import Listing
 
@@ -36,6 +37,8 @@ def tree(job: JobSummary) -> Listing:
         mark = "region" if call.region else ""
         rows.append([branches + plain(" > ".join(chain)), units.share(call.time_s, root.time_s), mark])
     caption = "Time is CPU time in all threads, and includes the functions called."
+    if any(row[0].endswith(WAIT) for row in rows):
+        caption += f" {WAIT} is time spent waiting in MPI, OpenMP or a GPU's runtime."
     if job.has_libraries:
         caption += " A library's inner calls are folded into the first; --speedscope has them all."
     if root.region:
@@ -74,7 +77,7 @@ def regions(job: JobSummary) -> Listing:
     if metered and rows:
         if (outside_j := whole_j - inside_j) > 0.005 * whole_j:
             rows.append(["(outside regions)", "", units.joules(outside_j), units.share(outside_j, whole_j)])
-        caption += f"Covers {plain(job.coverage)}, shared among the ranks by time. "
+        caption += f"Energy covers {plain(job.coverage)}, divided by the ranks' time in each region. "
     if axes:
         own = (
             '; "own" means that it was left alone' if any("own" in row[-len(axes) :] for row in rows) else ""
@@ -131,7 +134,7 @@ def nodes(job: JobSummary) -> Listing:
         figures = [units.duration(node.runtime_s), units.joules(node.energy_j), units.watts(node.mean_w)]
         return [plain(node.name), *figures, remark]
 
-    caption = f"Covers {plain(job.coverage)}."
+    caption = f"Energy covers {plain(job.coverage)}."
     usual = sorted(
         (n for n in job.nodes.values() if n.mean_w and n.name not in odd), key=lambda n: n.mean_w or 0
     )
@@ -142,7 +145,7 @@ def nodes(job: JobSummary) -> Listing:
         rows += [row(usual[-1], "highest"), row(usual[len(usual) // 2], "median"), row(usual[0], "lowest")]
         caption += f" {units.counted(len(odd), 'outlier')} among {len(job.nodes):,} nodes; --json lists all."
     if odd:
-        caption += " Outliers are by mean power, against the median node."
+        caption += " An outlier's mean power differs from the median node's by the share shown."
     header = ["Node", "Time", "Energy", "Mean power", ""]
     shown = rows if len(job.nodes) > 1 and job.energy_j is not None else []
     return Listing(units.marked("Energy by node", job.simulated), header, shown, caption)

@@ -48,7 +48,7 @@ def power_history(run: Run, job: JobSummary) -> PowerHistory | None:
         return None
     which = f", the median of {len(ranked):,} nodes" if len(ranked) > 1 else ""
     phases = units.counted(len(found.phases), "phase")
-    caption = plain(f"{job.coverage[0].upper()}{job.coverage[1:]} of {name}{which}, in {phases}.")
+    caption = plain(f"The power of {job.coverage} on {name}{which}. The strip below it marks {phases}.")
     summary = found.typical.summary
     unlogged_s = summary.gap_s + max(0.0, job.nodes[name].runtime_s - found.typical.phases[-1].end_s)
     if unlogged_s >= MIN_GAP_S:
