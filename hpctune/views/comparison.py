@@ -106,7 +106,7 @@ def _print(found: Comparison, introduction: list[Answer], names: list[str], tari
     if found.energy:
         shared = "" if found.meter_is_independent else " hpctune also tunes by these meters."
         answers.append(
-            Answer("Energy", _change(found, found.energy), f"Measured on {plain(found.meter)}.{shared}")
+            Answer("Energy", _change(found, found.energy), f"Covers {plain(found.meter)}.{shared}")
         )
     if claim := found.claimed_saving:
         text = f"hpctune reported {claim.percent:z.1f}% saved ({claim.low:z.1f} to {claim.high:z.1f}%)"

@@ -68,7 +68,7 @@ def compare_groups(given: list[Repeat], given_baseline: list[Repeat]) -> Compari
         raise HpctuneError("a run is on both sides of --against: name it once.")
     found = compare(runs, baseline)
     if left_out := len(given + given_baseline) - len(runs + baseline):
-        found.cautions.insert(0, f"Runs left out as failed, stopped, unfinished or suspended: {left_out}.")
+        found.cautions.insert(0, f"Left out, as failed, stopped, unfinished or suspended: {left_out}.")
     return found
 
 

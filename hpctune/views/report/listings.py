@@ -77,7 +77,7 @@ def regions(job: JobSummary) -> Listing:
     if metered and rows:
         if (outside_j := whole_j - inside_j) > 0.005 * whole_j:
             rows.append(["(outside regions)", "", units.joules(outside_j), units.share(outside_j, whole_j)])
-        caption += f"Energy covers {plain(job.coverage)}, divided by the ranks' time in each region. "
+        caption += f"Energy covers {plain(job.coverage)}, shared out by the ranks' time in each region. "
     if axes:
         own = (
             '; "own" means that it was left alone' if any("own" in row[-len(axes) :] for row in rows) else ""
