@@ -2,7 +2,7 @@
 
     python benchmarks/elf_reader.py LIBRARY...
 
-Each reader runs in a fresh process with no cache. It opens the file, and finds the function's name and the
+Each reader runs in a fresh process. It opens the file, and finds the function's name and the
 unwind rule at 200 addresses spread over the code. Its imports are not counted.
 """
 
@@ -11,13 +11,13 @@ import signal
 import subprocess
 import sys
 import time
+from bisect import bisect_right
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
 from hpctune.sampling.binary.elf import ElfFile, OpenFile
 from hpctune.sampling.binary.module import FileOrigin, Module
-from hpctune.sampling.binary.ranges import Ranges
 from hpctune.sampling.machine import this_machine
 
 ADDRESSES = 200
@@ -39,15 +39,14 @@ def own_reader(path):
 def pyelftools_symbols(path):
     elf = ELFFile.load_from_path(path)
     table = elf.get_section_by_name(".symtab") or elf.get_section_by_name(".dynsym")
-    rows = (
-        (symbol["st_value"], symbol["st_value"] + symbol["st_size"], number)
+    rows = sorted(
+        (symbol["st_value"], number)
         for number, symbol in enumerate(table.iter_symbols())
         if symbol["st_info"]["type"] == "STT_FUNC"
     )
-    functions, text = Ranges(lambda: rows, None), elf.get_section_by_name(".text")
+    text = elf.get_section_by_name(".text")
     for address in addresses(text["sh_addr"], text["sh_size"]):
-        for _, number in functions.covering(address):
-            table.get_symbol(number)
+        table.get_symbol(rows[bisect_right(rows, (address + 1,)) - 1][1])
 
 
 def pyelftools_rules(path):

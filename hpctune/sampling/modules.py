@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from weakref import WeakValueDictionary
 
 from hpctune.sampling.binary.elf import LOAD, BadElfError, ElfFile, OpenFile
@@ -14,14 +13,16 @@ from hpctune.sampling.memory import Mapping, is_memory_refused, live_id, read_ma
 _COMPARED_BYTES = 4096
 _KEPT_MODULES = 48  # Each holds a descriptor or two.
 
+_FileKey = tuple[tuple[int, ...], str]  # a file's identity, and the name that it is mapped under
+
 
 class Modules:
     """Processes that map the same file share one Module. The latest stay loaded for the next process."""
 
-    def __init__(self, cache_dir: Path | None = None, machine: Machine | None = None) -> None:
-        self.machine, self._cache_dir = machine or this_machine(), cache_dir
-        self._open: WeakValueDictionary[str, Module] = WeakValueDictionary()
-        self._kept: dict[str, Module] = {}  # the one used last comes last
+    def __init__(self, machine: Machine | None = None) -> None:
+        self.machine = machine or this_machine()
+        self._open: WeakValueDictionary[_FileKey, Module] = WeakValueDictionary()
+        self._kept: dict[_FileKey, Module] = {}  # the one used last comes last
 
     def load(self, pid: int, mapping: Mapping) -> tuple[Module, int] | None:
         """The module behind a mapping of code, and how far the loader moved it."""
@@ -30,8 +31,7 @@ class Modules:
                 module = self._vdso
             elif mapping.inode:
                 pid = live_id(pid)
-                origin = FileOrigin(mapping.file_name, _path(mapping), (f"/proc/{pid}/root", ""))
-                module = self._from_file(pid, mapping, origin) or self._from_memory(pid, mapping, origin)
+                module = self._from_file(pid, mapping) or self._from_memory(pid, mapping)
             else:
                 return None
             return module, module.elf.load_bias(*mapping[:3])
@@ -43,9 +43,8 @@ class Modules:
         head = next((part for part in reversed(before) if part.inode and part.offset == 0), None)
         if head is None:
             return None
-        origin = FileOrigin(head.file_name, _path(head), (f"/proc/{pid}/root", ""))
         with suppress(BadElfError):
-            if module := self._from_file(live_id(pid), head, origin):
+            if module := self._from_file(live_id(pid), head):
                 loaded = [segment for segment in module.elf.segments if segment.type == LOAD]
                 bias = head.start - min((segment.address for segment in loaded), default=0)
                 if any(0 <= mapping.start - bias - segment.address < segment.size for segment in loaded):
@@ -66,21 +65,22 @@ class Modules:
                 return Module(elf, self.machine, FileOrigin(own.path))
         raise BadElfError("no vDSO")
 
-    def _from_file(self, pid: int, mapping: Mapping, origin: FileOrigin) -> Module | None:
+    def _from_file(self, pid: int, mapping: Mapping) -> Module | None:
         file = _open_mapped_file(pid, mapping)
         if file is None:
             return None
-        key = f"{file.identity} {origin.name}"
+        key = file.identity, mapping.file_name
         module = self._open.get(key)
         if module is None:
             elf = ElfFile(file.read_some, file)
-            module = self._open[key] = Module(elf, self.machine, origin, self._cache_dir)
+            module = self._open[key] = Module(elf, self.machine, _origin(pid, mapping))
         self._kept[key] = self._kept.pop(key, module)
         if len(self._kept) > _KEPT_MODULES:
             del self._kept[next(iter(self._kept))]
         return module
 
-    def _from_memory(self, pid: int, mapping: Mapping, origin: FileOrigin) -> Module:
+    def _from_memory(self, pid: int, mapping: Mapping) -> Module:
+        origin = _origin(pid, mapping)
         parts = [
             part for part in read_mappings(pid) if (part.inode, _path(part)) == (mapping.inode, origin.path)
         ]
@@ -95,6 +95,10 @@ class Modules:
         elf = ElfFile(read_some)
         elf.sections, elf.named_sections = [], {}  # Their table is not loaded, and other data may lie there.
         return Module(elf, self.machine, origin._replace(memory_bias=elf.load_bias(*mapping[:3])))
+
+
+def _origin(pid: int, mapping: Mapping) -> FileOrigin:
+    return FileOrigin(mapping.file_name, _path(mapping), (f"/proc/{pid}/root", ""))
 
 
 def _path(mapping: Mapping) -> str:

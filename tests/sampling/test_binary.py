@@ -3,8 +3,10 @@
 import io
 import os
 import random
+import struct
 import subprocess
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from elftools.dwarf.callframe import FDE
@@ -16,8 +18,8 @@ from hpctune.sampling.binary.elf import BadElfError, ElfFile
 from hpctune.sampling.binary.expression import evaluate
 from hpctune.sampling.binary.module import FileOrigin, Module
 from hpctune.sampling.binary.names import source_name
-from hpctune.sampling.binary.ranges import Ranges
 from hpctune.sampling.binary.rules import UNDEFINED
+from hpctune.sampling.binary.symbols import Extent, SymbolTable
 from hpctune.sampling.machine import AARCH64, this_machine
 from hpctune.sampling.memory import read_mappings, read_memory
 from hpctune.sampling.modules import Modules
@@ -26,9 +28,9 @@ from tests.support.sampled import HeldJob, build
 ARM_GCC = "aarch64-linux-gnu-gcc"
 
 
-def module_of(data, machine=None, cache_dir=None):
+def module_of(data, machine=None):
     elf = ElfFile(lambda offset, size: data[offset : offset + size])
-    return Module(elf, machine or this_machine(), FileOrigin("program"), cache_dir)
+    return Module(elf, machine or this_machine(), FileOrigin("program"))
 
 
 @pytest.mark.parametrize(
@@ -145,16 +147,14 @@ def test_any_expression_gives_a_word_or_is_refused(code):
 
 
 @given(st.dictionaries(st.integers(0, 30), st.integers(1, 10)), st.integers(0, 320))
-def test_ranges_find_the_row_that_holds_an_address(sizes, address):
-    rows = [(10 * slot, 10 * slot + size, slot) for slot, size in sizes.items()]
+def test_a_symbol_table_finds_the_function_that_holds_an_address(sizes, address):
+    function, label = 0x12, 0x10
+    rows = [(slot, function, 1, 10 * slot, size) for slot, size in sizes.items()]
+    rows += [(99, label, 1, 10 * slot + 1, 0) for slot in sizes]
+    table = b"".join(struct.pack("<IBxHQQ", *row) for row in rows) + b"cut"
+    elf = SimpleNamespace(read_some=lambda *_: table, text="f{}".format)
 
-    assert Ranges(lambda: rows, None).covering(address) == [(s, v) for s, e, v in rows if s <= address < e]
+    found = SymbolTable(elf, Extent(0, len(table)), Extent(0, 0)).function_at(address)
 
-
-def test_ranges_are_built_once_per_node_and_work_without_a_cache(tmp_path):
-    Ranges(lambda: [(10, 20, 7)], tmp_path / "index")
-
-    assert Ranges(lambda: pytest.fail("built again"), tmp_path / "index").covering(15) == [(10, 7)]
-    assert Ranges(lambda: [(10, 20, 8)], tmp_path / "missing" / "index").covering(15) == [(10, 8)]
-    next(tmp_path.iterdir()).write_bytes(b"cut")
-    assert Ranges(lambda: [(10, 20, 9)], tmp_path / "index").covering(15) == [(10, 9)]
+    slot, offset = divmod(address, 10)
+    assert found == ((10 * slot, f"f{slot}") if offset < sizes.get(slot, 0) else None)

@@ -1,12 +1,10 @@
 """Names stay right where a file, or a process's mappings, are not what a first look showed."""
 
-import os
 import shutil
 import subprocess
 
 import pytest
 
-from hpctune.sampling.binary.ranges import Ranges
 from hpctune.sampling.identity import script_of
 from hpctune.sampling.sampler import Sample
 from tests.support.sampled import SampledJob, build, names, samples_of, time_in, usual_sample
@@ -16,10 +14,10 @@ both_samplers = pytest.mark.parametrize("kind", ["perf", "ptrace"])
 SPIN = ["main", "outer", "hot_a"]
 
 
-def test_programs_with_one_build_id_keep_their_own_names(tmp_path):
+def test_programs_with_one_build_id_keep_their_own_names():
     for hot, flags in ("hot_a", []), ("hot_b", ["-O1", "-static"]), ("hot_c", []):
         program = build("spin.c", f"-DHOT={hot}", "-Wl,--build-id=0x0123456789abcdef", *flags)
-        samples = samples_of("perf", [program], cache_dir=tmp_path)
+        samples = samples_of("perf", [program])
         assert names(usual_sample(samples).frames) == ["main", "outer", hot]
 
 
@@ -59,39 +57,6 @@ def test_code_whose_pages_are_patched_or_moved_to_anonymous_memory_keeps_its_nam
         job.events.clear()
         job.until(lambda: len(job.found(Sample)) > 20)
     assert names(usual_sample(job.found(Sample)).frames) == SPIN
-
-
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[-8] ^= 1
-    path.write_bytes(data)
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        flip_a_bit,
-        lambda path: path.write_bytes(b""),
-        lambda path: path.write_bytes(path.read_bytes()[:-24]),
-        lambda path: path.write_bytes(bytes(path.stat().st_size)),
-        lambda path: path.unlink() or os.mkfifo(path),
-        lambda path: path.unlink() or path.mkdir(),
-        pytest.param(lambda path: os.chown(path, 12345, -1), marks=pytest.mark.needs("root")),
-    ],
-    ids=["bit", "empty", "short", "zeros", "fifo", "folder", "another user's"],
-)
-def test_an_index_that_is_damaged_or_not_ours_is_built_again(damage, tmp_path):
-    Ranges(lambda: [(1, 2, 3), (10, 20, 7)], tmp_path / "index")
-    damage(next(tmp_path.iterdir()))
-    assert Ranges(lambda: [(10, 20, 9)], tmp_path / "index").covering(15) == [(10, 9)]
-
-
-def test_the_indexes_used_longest_ago_make_room(tmp_path, monkeypatch):
-    monkeypatch.setattr("hpctune.sampling.binary.ranges.MAX_CACHE_BYTES", 3 * 4096)
-    for number in range(5):
-        Ranges(lambda: [(10, 20, 7)], tmp_path / str(number))
-        os.utime(next(tmp_path.glob(f"{number}.*")), (number, number))
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["2", "3", "4"]
 
 
 @pytest.mark.parametrize(

@@ -64,10 +64,8 @@ def test_frames_addresses_and_time_of_an_optimised_program(kind):
     ],
     ids=["static", "no build id", "only frame pointers"],
 )
-def test_ways_of_building(flags, tmp_path):
-    assert (
-        names(usual_sample(samples_of("perf", [build("spin.c", *flags)], cache_dir=tmp_path)).frames) == SPIN
-    )
+def test_ways_of_building(flags):
+    assert names(usual_sample(samples_of("perf", [build("spin.c", *flags)])).frames) == SPIN
 
 
 @pytest.mark.parametrize(

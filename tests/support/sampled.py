@@ -123,12 +123,12 @@ class HeldJob:
 class SampledJob(HeldJob):
     """Collects the sampler's events whenever it waits."""
 
-    def __init__(self, kind, command, env=None, cache_dir=None, rate_hz=None):
+    def __init__(self, kind, command, env=None, rate_hz=None):
         gc.freeze()  # a full collection of pytest's heap would stall the sampler for longer than a call lasts
         super().__init__(command, {"BURN_S": str(BURN_S[kind])} | (env or {}))
         self.events = []
         rate_hz = rate_hz or RATES_HZ[kind]
-        self.sampler = open_sampler(kind, self.pid, rate_hz, Modules(cache_dir))
+        self.sampler = open_sampler(kind, self.pid, rate_hz, Modules())
         self.release()
 
     def pause(self, seconds, wake_fds=()):

@@ -4,13 +4,11 @@ import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
+from operator import itemgetter
 from typing import NamedTuple
 
 from hpctune.sampling.binary.cursor import Cursor
 from hpctune.sampling.binary.elf import EH_FRAME_HEADER, BadElfError, ElfFile
-from hpctune.sampling.binary.ranges import Ranges
 from hpctune.sampling.binary.rules import CommonEntry, FunctionRules
 
 _MAX_ENTRY_BYTES = 1 << 20
@@ -53,6 +51,7 @@ class _Entries:
         return FrameDescription(start, end, common, entry)
 
     def scan(self, address: int, end: int) -> Iterator[tuple[int, int, int]]:
+        """For each function: its start, its end, and the address of its entry."""
         with suppress(BadElfError):
             while address < end:
                 size = int.from_bytes(self._read(address, 4), "little")
@@ -94,51 +93,41 @@ class SearchTable:
     """The sorted table that the linker left in .eh_frame_hdr, searched in place."""
 
     def __init__(self, elf: ElfFile, offset: int, address: int, count: int) -> None:
-        self._elf, self._rows_at, self._base, self._count = elf, offset + _SEARCH_TABLE.size, address, count
+        # A row holds the start of a function and the address of its entry, both counted from the table's.
+        fields = memoryview(elf.read(offset + _SEARCH_TABLE.size, 8 * count)).cast("i")
+        self._base, self._starts, self._places = address, fields[0::2], fields[1::2]
         self._entries = _Entries(lambda address, size: elf.read(elf.offset_of(address), size))
 
     def find(self, address: int) -> FrameDescription | None:
-        row = bisect_right(range(self._count), address, key=lambda row: self._field(row, 0)) - 1
-        found = self._entries.description(self._field(row, 1)) if row >= 0 else None
+        row = bisect_right(self._starts, address - self._base) - 1
+        found = self._entries.description(self._base + self._places[row]) if row >= 0 else None
         return found if found and found.start <= address < found.end else None
-
-    def _field(self, row: int, column: int) -> int:
-        data = self._elf.read(self._rows_at + 8 * row + 4 * column, 4)
-        return self._base + int.from_bytes(data, "little", signed=True)
 
 
 class ScannedTable:
-    """A section with no search table, as in static programs: it is indexed on first use."""
+    """A section with no search table, as in static programs. All its entries are read once, to sort them."""
 
-    def __init__(self, elf: ElfFile, name: str, cache_dir: Path | None) -> None:
-        section = elf.named_sections[name]
-        if name == ".debug_frame":
-            data = elf.contents(section)  # It may be compressed, so it is read whole.
-            self._entries = _Entries(lambda at, size: data[at : at + size], is_debug_frame=True)
-            self._span = 0, len(data)
-        else:
-            self._entries = _Entries(lambda at, size: elf.read(at - section.address + section.offset, size))
-            self._span = section.address, min(section.address + section.size, 1 << 63)
-        self._cache = elf.index_path(cache_dir, name)
-
-    @cached_property
-    def _index(self) -> Ranges:
-        return Ranges(lambda: self._entries.scan(*self._span), self._cache)
+    def __init__(self, elf: ElfFile, name: str) -> None:
+        section, is_debug_frame = elf.named_sections[name], name == ".debug_frame"
+        data, base = elf.contents(section), 0 if is_debug_frame else section.address
+        self._entries = _Entries(lambda at, size: data[at - base : at - base + size], is_debug_frame)
+        self._rows = sorted(self._entries.scan(base, base + len(data)))
 
     def find(self, address: int) -> FrameDescription | None:
-        rows = self._index.covering(address)
-        return self._entries.description(rows[0][1]) if rows else None
+        row = bisect_right(self._rows, address, key=itemgetter(0))
+        if row == 0:
+            return None
+        _, end, place = self._rows[row - 1]
+        return self._entries.description(place) if address < end else None
 
 
-def eh_frame(elf: ElfFile, cache_dir: Path | None) -> SearchTable | ScannedTable | None:
+def eh_frame(elf: ElfFile) -> SearchTable | ScannedTable | None:
     if (header := elf.segment(EH_FRAME_HEADER)) and header.size >= _SEARCH_TABLE.size:
         encodings, count = _SEARCH_TABLE.unpack(elf.read(header.offset, _SEARCH_TABLE.size))
         if encodings == _USUAL_ENCODINGS:
             return SearchTable(elf, header.offset, header.address, count)
-    return ScannedTable(elf, ".eh_frame", cache_dir) if ".eh_frame" in elf.named_sections else None
+    return ScannedTable(elf, ".eh_frame") if ".eh_frame" in elf.named_sections else None
 
 
-def debug_frame(elf: ElfFile | None, cache_dir: Path | None) -> ScannedTable | None:
-    if elf and ".debug_frame" in elf.named_sections:
-        return ScannedTable(elf, ".debug_frame", cache_dir)
-    return None
+def debug_frame(elf: ElfFile | None) -> ScannedTable | None:
+    return ScannedTable(elf, ".debug_frame") if elf and ".debug_frame" in elf.named_sections else None

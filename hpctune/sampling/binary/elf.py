@@ -5,7 +5,6 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from hpctune.sampling.binary.compression import decompress_section
@@ -14,7 +13,7 @@ LOAD, DYNAMIC, NOTE, EH_FRAME_HEADER = 1, 2, 4, 0x6474E550  # segment types
 SYMTAB, NOBITS, DYNSYM = 2, 8, 11  # section types
 _EXECUTE, _COMPRESSED = 1, 0x800  # a segment flag, a section flag
 _GNU_BUILD_ID = 3
-MAX_TABLE_BYTES = 256 << 20  # ten million symbols
+_MAX_TABLE_BYTES = 256 << 20  # ten million symbols
 
 _HEADER = struct.Struct("<6s12xH12xQQ8xH2xHH")
 _SEGMENT = struct.Struct("<IIQQ8xQ16x")
@@ -72,7 +71,7 @@ class ElfFile:
                 self.named_sections[name] = section
 
     def read_some(self, offset: int, size: int) -> bytes:
-        if not (0 <= offset < 1 << 62 and 0 <= size <= MAX_TABLE_BYTES):
+        if not (0 <= offset < 1 << 62 and 0 <= size <= _MAX_TABLE_BYTES):
             raise BadElfError("an offset or size is out of range")
         try:
             return self._read_some(offset, size)
@@ -92,13 +91,7 @@ class ElfFile:
         if section.type == NOBITS:
             return b""
         data = self.read(section.offset, section.size)
-        return decompress_section(data, MAX_TABLE_BYTES) if section.flags & _COMPRESSED else data
-
-    def index_path(self, cache_dir: Path | None, table: str) -> Path | None:
-        """Where an index of one of its tables is kept between runs."""
-        if cache_dir is None or self.file is None:
-            return None
-        return cache_dir / f"{(self.build_id or '')[:16]}-{self.file.identity}{table}"
+        return decompress_section(data, _MAX_TABLE_BYTES) if section.flags & _COMPRESSED else data
 
     def segment(self, type: int) -> ElfSegment | None:
         return next((segment for segment in self.segments if segment.type == type), None)
@@ -146,10 +139,9 @@ class OpenFile:
         self.status = os.fstat(self._fd)
 
     @property
-    def identity(self) -> str:
+    def identity(self) -> tuple[int, ...]:
         """Tells versions of a file apart. A build id would not, since it does not cover symbols' names."""
-        status = self.status
-        return "-".join(f"{n:x}" for n in (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns))
+        return self.status.st_dev, self.status.st_ino, self.status.st_size, self.status.st_ctime_ns
 
     def was_rewritten(self) -> bool:
         with suppress(OSError):

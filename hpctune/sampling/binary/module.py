@@ -5,7 +5,6 @@ from bisect import bisect_right, insort
 from contextlib import suppress
 from functools import cached_property
 from operator import itemgetter
-from pathlib import Path
 from typing import NamedTuple
 
 from hpctune.sampling.binary import cfi, implied, symbols
@@ -45,13 +44,10 @@ class _DecodedFunction(NamedTuple):
 class Module:
     """Damaged data never raise an error here. Only the names or rules that they held are lost."""
 
-    def __init__(
-        self, elf: ElfFile, machine: Machine, origin: FileOrigin, cache_dir: Path | None = None
-    ) -> None:
+    def __init__(self, elf: ElfFile, machine: Machine, origin: FileOrigin) -> None:
         if elf.machine != machine.elf_machine:
             raise BadElfError("built for another processor")
         self.elf, self.name, self._machine, self._origin = elf, origin.name, machine, origin
-        self._cache_dir = cache_dir
         self._stubs = [elf.named_sections[name] for name in _STUB_SECTIONS if name in elf.named_sections]
         self._functions: dict[int, Function] = {}
         self._decoded: list[_DecodedFunction] = []  # by address
@@ -156,22 +152,20 @@ class Module:
     def _symbols(self) -> symbols.SymbolTable | None:
         with suppress(BadElfError):
             return (
-                symbols.full_symbols(self.elf, self._cache_dir)
-                or symbols.full_symbols(self._debug_file, self._cache_dir)
-                or symbols.dynamic_symbols(self.elf, self._cache_dir, self._origin.memory_bias)
+                symbols.full_symbols(self.elf)
+                or symbols.full_symbols(self._debug_file)
+                or symbols.dynamic_symbols(self.elf, self._origin.memory_bias)
             )
         return None
 
     @cached_property
     def _eh_frame(self) -> cfi.SearchTable | cfi.ScannedTable | None:
         with suppress(BadElfError):
-            return cfi.eh_frame(self.elf, self._cache_dir)
+            return cfi.eh_frame(self.elf)
         return None
 
     @cached_property
     def _debug_frame(self) -> cfi.ScannedTable | None:
         with suppress(BadElfError):
-            return cfi.debug_frame(self.elf, self._cache_dir) or cfi.debug_frame(
-                self._debug_file, self._cache_dir
-            )
+            return cfi.debug_frame(self.elf) or cfi.debug_frame(self._debug_file)
         return None

@@ -3,27 +3,21 @@
 import os
 import struct
 import zlib
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
+from itertools import compress, count
 from typing import NamedTuple
 
-from hpctune.sampling.binary.elf import (
-    DYNAMIC,
-    DYNSYM,
-    MAX_TABLE_BYTES,
-    SYMTAB,
-    BadElfError,
-    ElfFile,
-    OpenFile,
-)
-from hpctune.sampling.binary.ranges import Ranges
+from hpctune.sampling.binary.elf import DYNAMIC, DYNSYM, SYMTAB, BadElfError, ElfFile, OpenFile
 
-_SYMBOL = struct.Struct("<IBxHQQ")
-_FUNCTION_TYPES = (2, 10)  # STT_FUNC, STT_GNU_IFUNC
+_SYMBOL = struct.Struct("<IBxHQQ")  # name, type and binding, section, address, size
+_IS_FUNCTION = bytes(info & 15 in (2, 10) for info in range(256))  # STT_FUNC or STT_GNU_IFUNC
+_MAX_ALIASES = 16
 _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ = 5, 6, 10
-_CHUNK_BYTES = 4096 * _SYMBOL.size
+_CHUNK_BYTES = 1 << 16
 DEBUG_FOLDER = "/usr/lib/debug"
 
 
@@ -33,47 +27,47 @@ class Extent(NamedTuple):
 
 
 class SymbolTable:
-    def __init__(self, elf: ElfFile, symbols: Extent, names: Extent, cache: Path | None) -> None:
-        if max(symbols.size, names.size) > MAX_TABLE_BYTES:
-            raise BadElfError("a symbol table is too large")
-        self._elf, self._symbols, self._names, self._cache = elf, symbols, names, cache
+    def __init__(self, elf: ElfFile, symbols: Extent, names: Extent) -> None:
+        self._elf, self._names = elf, names
+        table = elf.read_some(*symbols)
+        self._table = table[: len(table) - len(table) % _SYMBOL.size]
+        self._address_of_row = memoryview(self._table).cast("Q")[1::3].__getitem__
 
     def function_at(self, address: int) -> tuple[int, str] | None:
         """The start and the symbol of the function at the address. Of several aliases, the plainest wins."""
-        found = [
-            (start, self._elf.text(self._names.offset + at)) for start, at in self._index.covering(address)
-        ]
-        return min((pair for pair in found if pair[1]), key=lambda pair: _plainness(pair[1]), default=None)
+        rows, key = self._function_rows, self._address_of_row
+        last = bisect_right(rows, address, key=key)
+        if last == 0:
+            return None
+        start = key(rows[last - 1])
+        first = bisect_left(rows, start, max(0, last - _MAX_ALIASES), last, key=key)
+        aliases = []
+        for row in rows[first:last]:
+            name_at, _, section, _, size = _SYMBOL.unpack_from(self._table, row * _SYMBOL.size)
+            if section and address < start + (size or 1):
+                aliases.append(self._elf.text(self._names.offset + name_at))
+        symbol = min(filter(None, aliases), key=_plainness, default=None)
+        return (start, symbol) if symbol else None
 
     def addresses_of(self, *wanted: str) -> dict[str, int]:
         """The addresses of those of the wanted functions and variables that this file defines."""
-        names, table = self._elf.read(*self._names), self._elf.read(*self._symbols)
+        names = self._elf.read(*self._names)
         found: dict[str, int] = {}
         for name in wanted:
             # Searching the bytes is far quicker than unpacking every row.
             for name_at in _occurrences(names, name.encode() + b"\0"):
-                for at in _occurrences(table, name_at.to_bytes(4, "little")):
-                    if at % _SYMBOL.size == 0 and at + _SYMBOL.size <= len(table):
-                        _, _, section, address, _ = _SYMBOL.unpack_from(table, at)
+                for at in _occurrences(self._table, name_at.to_bytes(4, "little")):
+                    if at % _SYMBOL.size == 0:
+                        _, _, section, address, _ = _SYMBOL.unpack_from(self._table, at)
                         if section:
                             found.setdefault(name, address)
         return found
 
     @cached_property
-    def _index(self) -> Ranges:
-        return Ranges(self._functions, self._cache)
-
-    def _functions(self) -> Iterator[tuple[int, int, int]]:
-        with suppress(BadElfError):
-            for name_at, info, section, address, size in self._rows():
-                if section and info & 15 in _FUNCTION_TYPES:
-                    yield address, address + (size or 1), name_at
-
-    def _rows(self) -> Iterator[tuple[int, int, int, int, int]]:
-        offset, size = self._symbols
-        end = offset + size - size % _SYMBOL.size
-        for at in range(offset, end, _CHUNK_BYTES):
-            yield from _SYMBOL.iter_unpack(self._elf.read(at, min(_CHUNK_BYTES, end - at)))
+    def _function_rows(self) -> "array[int]":
+        """Their numbers, sorted by address. PyTorch has 380,000, so no Python code may run for each."""
+        are_functions = self._table[4 :: _SYMBOL.size].translate(_IS_FUNCTION)
+        return array("I", sorted(compress(count(), are_functions), key=self._address_of_row))
 
 
 def _occurrences(data: bytes, part: bytes, most: int = 1024) -> Iterator[int]:
@@ -88,26 +82,23 @@ def _plainness(symbol: str) -> tuple[int, int, str]:
     return len(symbol) - len(symbol.lstrip("_")), len(symbol.partition("@")[0]), symbol
 
 
-def section_symbols(elf: ElfFile, type: int, cache_dir: Path | None) -> SymbolTable | None:
+def _section_symbols(elf: ElfFile, type: int) -> SymbolTable | None:
     for section in elf.sections:
         if section.type == type and section.link < len(elf.sections):
             names = elf.sections[section.link]
-            cache = elf.index_path(cache_dir, f".symbols{type}")
-            return SymbolTable(
-                elf, Extent(section.offset, section.size), Extent(names.offset, names.size), cache
-            )
+            return SymbolTable(elf, Extent(section.offset, section.size), Extent(names.offset, names.size))
     return None
 
 
-def full_symbols(elf: ElfFile | None, cache_dir: Path | None) -> SymbolTable | None:
-    return section_symbols(elf, SYMTAB, cache_dir) if elf else None
+def full_symbols(elf: ElfFile | None) -> SymbolTable | None:
+    return _section_symbols(elf, SYMTAB) if elf else None
 
 
-def dynamic_symbols(elf: ElfFile, cache_dir: Path | None, bias: int = 0) -> SymbolTable | None:
+def dynamic_symbols(elf: ElfFile, bias: int) -> SymbolTable | None:
     """`bias` is for an image in a process's memory, where the loader has moved the pointers."""
     segment = elf.segment(DYNAMIC)
     if elf.sections or segment is None:
-        return section_symbols(elf, DYNSYM, cache_dir)
+        return _section_symbols(elf, DYNSYM)
     tags = dict(struct.iter_unpack("<QQ", elf.read(segment.offset, min(segment.size, 16384) & ~15)))
     symbols, names = (tags.get(tag, 0) for tag in (_DT_SYMTAB, _DT_STRTAB))
     if not 0 < symbols < names:  # The table's size is not recorded, but GNU linkers put the names next.
@@ -117,7 +108,6 @@ def dynamic_symbols(elf: ElfFile, cache_dir: Path | None, bias: int = 0) -> Symb
         elf,
         Extent(elf.offset_of(symbols - moved), names - symbols),
         Extent(elf.offset_of(names - moved), tags.get(_DT_STRSZ, 0)),
-        None,
     )
 
 
