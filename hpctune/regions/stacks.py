@@ -1,6 +1,7 @@
 """From a raw stack to the calls that matter: no start-up code, no runtime internals, no recursion."""
 
 import re
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from hpctune.sampling.sampler import Frame
@@ -9,6 +10,7 @@ WAIT = "[wait]"
 CUT_OFF = "[cut off]"
 
 GpuCall = Literal["", "sync", "launch", "poll", "other"]
+_Role = Literal["gpu", "mpi", "foreign call", "openmp", "libc", "start-up", "program"]
 
 _MPI_MODULE = re.compile(
     r"lib(p?mpi|mpich|open-pal|open-rte)(_?(fort|cxx|mpifh|usempi|cray|gnu|intel)\w*)?[.\-]|mca_|MPI\."
@@ -26,7 +28,6 @@ _GPU_CALLS: dict[GpuCall, re.Pattern[str]] = {
 }
 # Every foreign call passes through these, so they say nothing of which it is.
 _FOREIGN_CALL_MODULE = re.compile(r"libffi[.\-]|_ctypes\.|_cffi_backend\.")
-_LIBC_MODULE = re.compile(r"(libc|libpthread|ld|ld-linux[\w\-]*)[.\-]|\[?(linux-)?vdso")
 _START_NAME = re.compile(r"_start$|__libc_start|(__)?clone3?$|start_thread$|thread_start$")
 
 
@@ -39,6 +40,7 @@ class SimplifiedStack(NamedTuple):
     gpu: GpuCall = ""  # what the wait is, if it is a GPU's. A sync or launch is kept as the frame above it
 
 
+@lru_cache(maxsize=256)  # The call tree and the activity log both ask, and most stacks recur.
 def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
     if complete:
         frames = _without_start_up(frames)
@@ -48,20 +50,22 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
     in_openmp = in_mpi = in_python = polling = False
     gpu: GpuCall = ""
     for frame in frames:
-        if _GPU_MODULE.match(frame.module) or _GPU_NAME.match(frame.name):
+        role = _role(frame)
+        if role == "gpu":
             gpu = next((kind for kind, name in _GPU_CALLS.items() if name.match(frame.name)), "other")
             if gpu in ("sync", "launch"):
                 kept.append(frame)
             break
-        if _MPI_MODULE.match(frame.module) or _MPI_NAME.match(frame.name):
+        if role == "mpi":
             in_mpi, polling = True, bool(_POLLING_NAME.match(frame.name))
             break
-        if _FOREIGN_CALL_MODULE.match(frame.module):
+        if role == "foreign call":
             continue
-        if _is_openmp(frame) or (in_openmp and _LIBC_MODULE.match(frame.module)):
+        if role == "openmp" or (in_openmp and role == "libc"):
             in_openmp = True
             continue
-        in_python |= frame.kind == "python"
+        if frame.kind == "python":
+            in_python = True
         if in_openmp or (in_python and "+0x" in frame.name):
             outlined.add(frame.name)
             in_openmp = False
@@ -78,7 +82,7 @@ def simplify(frames: tuple[Frame, ...], complete: bool) -> SimplifiedStack:
             kept.append(frame)
     if in_mpi or in_openmp or gpu:
         kept.append(Frame(WAIT))
-    worker = bool(frames) and _is_openmp(frames[0])
+    worker = bool(frames) and _role(frames[0]) == "openmp"
     return SimplifiedStack(tuple(kept), frozenset(outlined), frozenset(recursive), polling, worker, gpu)
 
 
@@ -86,17 +90,30 @@ def _is_users_python(frame: Frame) -> bool:
     return frame.kind == "python" and not frame.is_library
 
 
-def _is_openmp(frame: Frame) -> bool:
-    return bool(_OPENMP_MODULE.match(frame.module) or _OPENMP_NAME.match(frame.name))
+@lru_cache(maxsize=4096)
+def _role(frame: Frame) -> _Role:
+    """Users name their programs, scripts and marks freely, so only compiled code can be a runtime's."""
+    if frame.kind != "native":
+        return "program"
+    library = frame.module if ".so" in frame.module else ""
+    if _GPU_MODULE.match(library) or _GPU_NAME.match(frame.name):
+        return "gpu"
+    if _MPI_MODULE.match(library) or _MPI_NAME.match(frame.name):
+        return "mpi"
+    if _FOREIGN_CALL_MODULE.match(library):
+        return "foreign call"
+    if _OPENMP_MODULE.match(library) or _OPENMP_NAME.match(frame.name):
+        return "openmp"
+    if frame.is_in_libc:
+        return "libc"
+    return "start-up" if _START_NAME.match(frame.name) else "program"
 
 
 def _without_start_up(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     starts_main = any(frame.name.startswith("__libc_start") for frame in frames[:3])
     # A stripped program's _start has no name, but libc's frames follow it.
     first = 1 if starts_main and not frames[0].name.startswith("__libc_start") else 0
-    while first < len(frames) and (
-        _START_NAME.match(frames[first].name) or _LIBC_MODULE.match(frames[first].module)
-    ):
+    while first < len(frames) and _role(frames[first]) in ("start-up", "libc"):
         first += 1
     rest = frames[first:]
     if not rest:

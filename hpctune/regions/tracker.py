@@ -152,11 +152,8 @@ class RegionTracker:
         uses = [call.gpu_s for call in calls if call.gpu_s > GPU_PROGRAM_SHARE * call.time_s]
         is_named = any(call.gpu_call or call.gpu_polling_s for call in calls)
         if max(uses, default=0.0) > (GPU_PROGRAM_S if is_named else 10 * GPU_PROGRAM_S):
-            pending = [*calls[0].lineage()][-1:]
-            while pending:
-                call = pending.pop()
+            for call in self._tree.root.subtree():
                 call.long, call.may_be_long = None, False
-                pending += call.callees.values()
             self._lengths = VisitLengths(self._probes.slots > 0, GPU_LONG_VISIT_S)
             self.regions = set()
             self._move(None, time_s, None)

@@ -57,6 +57,14 @@ class CallNode:
             yield call
             call = call.caller
 
+    def subtree(self) -> Iterator["CallNode"]:
+        """Itself and all the calls below it."""
+        pending = [self]
+        while pending:
+            call = pending.pop()
+            pending.extend(call.callees.values())
+            yield call
+
     def is_region(self) -> bool:
         """A long call whose short callees and own code take more time than its long callees.
 
@@ -91,9 +99,7 @@ class CallTree:
         self._size = self._samples = 0
         self._newest_named: dict[str, CallNode] = {}
         self.python_functions: dict[str, bool] = {}  # with marks: whether each belongs to a library
-        self._cache: dict[tuple[Frame, ...], CallStack] = {}
-        # Hashing a deep stack costs more than the rest of a sample. Samplers reuse their tuples.
-        self._cache_by_identity: dict[int, tuple[tuple[Frame, ...], CallStack]] = {}
+        self._cache: dict[tuple[tuple[Frame, ...], bool], CallStack] = {}
 
     def locate(
         self,
@@ -107,16 +113,15 @@ class CallTree:
 
         Only an `addressed` stack, which is one of the leading process, tells where its functions begin.
         """
-        if known := self._cache_by_identity.get(id(frames)):
-            return known[1]
-        stack, settled = self._cache.get(frames), True
-        if stack is None:
-            stack, settled = self._insert(frames, complete, opener, addressed)
-        if settled:
-            if len(self._cache_by_identity) >= MAX_CACHED_STACKS:
-                self._forget_stacks()
-            self._cache[frames] = stack
-            self._cache_by_identity[id(frames)] = frames, stack
+        # A forked process has the leader's very frames, so its stacks must be cached apart.
+        key = frames, addressed
+        if known := self._cache.get(key):
+            return known
+        stack, is_final = self._insert(frames, complete, opener, addressed)
+        if is_final:
+            if len(self._cache) >= MAX_CACHED_STACKS:
+                self._cache.clear()
+            self._cache[key] = stack
         return stack
 
     def home_of(self, call: CallNode) -> CallNode:
@@ -130,29 +135,20 @@ class CallTree:
             call.time_s += time_s
             call.samples += 1
             call.last_sample = self._samples
-        if stack.gpu:
-            for call in stack.calls:
+            if stack.gpu:
                 call.gpu_s += time_s
-                if stack.gpu == "poll":
-                    call.gpu_polling_s += time_s
-        if stack.waiting:
-            for call in stack.calls:
+            if stack.gpu == "poll":
+                call.gpu_polling_s += time_s
+            if stack.waiting:
                 call.wait_s += time_s
-            if stack.polling and len(stack.calls) > 1:
-                stack.calls[-2].polling_s += time_s
+        if stack.waiting and stack.polling and len(stack.calls) > 1:
+            stack.calls[-2].polling_s += time_s
 
     def forget_addresses(self) -> None:
         """After an exec, or when another process takes the lead."""
-        self._forget_stacks()
-        pending = [self.root]
-        while pending:
-            call = pending.pop()
-            call.entry = 0
-            pending.extend(call.callees.values())
-
-    def _forget_stacks(self) -> None:
         self._cache.clear()
-        self._cache_by_identity.clear()
+        for call in self.root.subtree():
+            call.entry = 0
 
     def _insert(
         self, raw: tuple[Frame, ...], complete: bool, opener: CallNode | None, addressed: bool

@@ -197,5 +197,5 @@ class _ProcessAnnotator:
 
 def _after_root(frames: tuple[Frame, ...]) -> int:
     """The index that follows `main` or a Python program's file, whatever libc's start-up code is called."""
-    in_libc = [index for index, frame in enumerate(frames[:3]) if frame.module.startswith(("libc.", "libc-"))]
+    in_libc = [index for index, frame in enumerate(frames[:3]) if frame.is_in_libc]
     return min(in_libc[-1] + 2, len(frames)) if in_libc and frames[0].kind == "native" else 1

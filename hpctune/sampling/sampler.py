@@ -1,10 +1,13 @@
 """What a sampler hands to the watcher, and what the watcher may ask of it."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from hpctune.sampling.modules import Modules
+
+_C_LIBRARY = re.compile(r"(libc|libpthread|ld)([.\-].*)?\.so|\[vdso\]")
 
 
 class Frame(NamedTuple):
@@ -16,6 +19,11 @@ class Frame(NamedTuple):
     return_address: int = 0  # where the caller goes on when this call returns; 0 where none is known
     kind: Literal["native", "python", "mark", "process"] = "native"  # "process": all its compiled code
     is_library: bool = False  # Python code of an installed package, or of the standard library
+
+    @property
+    def is_in_libc(self) -> bool:
+        """The loader and the vDSO count as parts of it."""
+        return _C_LIBRARY.match(self.module) is not None
 
 
 class Sample(NamedTuple):

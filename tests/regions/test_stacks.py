@@ -39,3 +39,18 @@ def test_no_name_comes_twice_and_a_wait_comes_last(words):
     assert len(simple) == len(set(simple))
     assert "[wait]" not in simple[:-1]
     assert not {"MPI_Wait", "GOMP_parallel"} & set(simple)
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        (Frame("mca_fit.py", "mca_fit.py", kind="python"), Frame("fit", "mca_fit.py", kind="python")),
+        (Frame("ld.py", "ld.py", kind="python"), Frame("hipJoint", "ld.py", kind="python")),
+        (Frame("main", "MPI.exe"), Frame("solve", "MPI.exe")),
+        (Frame("main", "ld-score"), Frame("solve", "ld-score")),
+        (Frame("main", "app"), Frame("MPI_Halo", kind="mark"), Frame("pack", "app")),
+        (Frame("[mca_sim]", "mca_sim", kind="process"),),
+    ],
+)
+def test_a_users_program_script_or_mark_may_be_named_like_a_runtime(frames):
+    assert simplify(frames, complete=True).frames == frames

@@ -81,3 +81,9 @@ def test_nameless_code_under_python_leaves_the_region_to_the_python_function():
     for node in stack.calls:
         node.long = True
     assert [node.is_region() for node in stack.calls] == [True, False]
+
+
+def test_the_leader_gives_addresses_even_if_a_forked_process_showed_the_stack_first():
+    tree, stack = CallTree(), frames("main", "solve")
+    assert tree.locate(stack, True, addressed=False).calls[-1].entry == 0
+    assert tree.locate(stack, True).calls[-1].entry == stack[-1].entry

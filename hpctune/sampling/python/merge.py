@@ -63,13 +63,9 @@ def _foreign_runs(native: tuple[Frame, ...]) -> list[list[CallSite]]:
         else:  # A program's _start comes before libc's frames.
             in_interpreter = in_interpreter or frame is not native[0]
     # libc alone is start-up code, or the interpreter's own malloc and memcpy.
-    return [[] if all(_is_c_library(call.frame.module) for call in run) else run for run in runs]
+    return [[] if all(call.frame.is_in_libc for call in run) else run for run in runs]
 
 
 @lru_cache(maxsize=1024)
 def _is_only_interpreter(module: str) -> bool:
     return re.fullmatch(r"(lib|platform-)?python[\d.]*[dmt]*(\.so[\d.]*)?", module) is not None
-
-
-def _is_c_library(module: str) -> bool:
-    return module.startswith(("libc.", "libc-", "libpthread", "ld-", "[vdso]"))
