@@ -11,6 +11,7 @@ import regex
 
 MAX_LINE_LENGTH = 4096
 MATCH_LIMIT_S = 0.25  # for one piece of output
+LEAP_JUMPS = 3  # A total that rises by more than this many of its last jumps may be another count's.
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\0\ufeff]+")
 _LINE_END = re.compile(r"\r\n?|[\b\f]+")  # Progress bars redraw themselves after either.
@@ -45,6 +46,7 @@ class RunningTotal:
         self._behind: deque[float] = deque(maxlen=1 << 16)  # the totals since the highest
         self._lowest_behind = math.inf
         self._usual_behind = deque([0], maxlen=8)
+        self._interrupted: deque[float] = deque(maxlen=4)  # the highest totals before the latest restarts
 
     def is_news(self, total: float) -> bool:
         return self._highest is not None and total > self._highest
@@ -56,15 +58,23 @@ class RunningTotal:
         if self._highest is None:
             self._highest = self._first = total
         elif total > self._highest:
-            self._jump = total - self._highest
+            work = total - self._continued_from(total, self._highest)
+            self._jump = work or self._jump
             self.first_jump = self.first_jump or self._jump
             self._usual_behind.append(len(self._behind))
-            self._advance(total, self._jump)
+            self._advance(total, work)
         else:
             self._behind.append(total)
             self._lowest_behind = min(self._lowest_behind, total)
             if self._has_restarted(total, self._highest):
+                self._interrupted.append(self._highest)
                 self._advance(total, total - self._lowest_behind + self._jump)
+
+    def _continued_from(self, total: float, highest: float) -> float:
+        """An evaluation may print a count of its own, and the main count then goes on where it was."""
+        nearest = max((old for old in self._interrupted if highest < old <= total), default=highest)
+        is_leap = total - highest > LEAP_JUMPS * self._jump
+        return nearest if is_leap and total - nearest < nearest - highest else highest
 
     def _has_restarted(self, total: float, highest: float) -> bool:
         """Slower ranks print lower totals too, but only between the fastest rank's lines."""

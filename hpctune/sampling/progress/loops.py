@@ -1,5 +1,6 @@
 """Counts a Python job's work by its main loop's own counter, which is read from the interpreter's memory."""
 
+import math
 import random
 import time
 from collections import defaultdict
@@ -21,6 +22,7 @@ _LOOK_CPU_SHARE = 0.01
 _PAUSE_S = MIN_RUN_S + 0.5  # A shorter pause between two runs of a loop stays in its region.
 _STALL_STEPS = 2.5  # After this many steps' time with none, another loop is looked for.
 _STOPPED_S, _STOPPED_STEPS = 3.0, 4
+_LEAP_STEPS = 3  # times the steps that the loop's pace allows between two readings
 _JUDGED_S, _MIN_COVERAGE = 10.0, 0.5
 
 
@@ -36,6 +38,15 @@ class _FollowedLoop:
     def __init__(self, loop: Loop, total: StepTotal) -> None:
         self.cycles, self.total = Cycles(loop.step_s), total
         self.counted_s = self.followed_s = 0.0  # since it was last judged
+        self._step_s = loop.step_s
+        self._fell_from = -math.inf
+
+    def begins_new_run(self, last: int, value: int, elapsed_s: float) -> bool:
+        """An evaluation may borrow the loop's variable, which falls and later leaps back to where it was."""
+        if value < last:
+            self._fell_from = last
+            return True
+        return last + _LEAP_STEPS * (1 + elapsed_s / self._step_s) < self._fell_from <= value
 
 
 class LoopProgress(ProgressThread):
@@ -101,17 +112,18 @@ class LoopProgress(ProgressThread):
         timer = StepTimer(self._window_s(time.monotonic()), cycles.steps * loop.step_s)
         self._unconfirmed = []
         last: int | None = None
-        wait_s = stepped_s = 0.0
+        wait_s = stepped_s = read_s = 0.0
         while self._sleep(wait_s):
             began_s = time.monotonic()
             value = search.counters.read(loop.frame, loop.counter, last)
             now_s = time.monotonic()
-            if value is None or (last is not None and value < last):
+            if value is None or (last is not None and followed.begins_new_run(last, value, now_s - read_s)):
                 if value is not None or loop.counter.is_iterator:
                     followed.total.end_run(now_s)
                 else:  # A variable may go on where it was.
                     followed.total.lose_sight(now_s)
                 return None if value is None else loop._replace(since_s=now_s - wait_s / 2)
+            read_s = began_s
             followed.total.add(value, now_s, loop.since_s)
             if value != last:
                 search.start_over()

@@ -7,11 +7,13 @@ import sys
 import textwrap
 import time
 from contextlib import ExitStack
+from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
 from hpctune.sampling.progress.loop_choice import SampleFacts
-from hpctune.sampling.progress.loops import LoopProgress, PythonThread
+from hpctune.sampling.progress.loops import LoopProgress, PythonThread, _FollowedLoop
 from hpctune.sampling.progress.thread import Counted
 from tests.support.annotated import interpreter_of
 
@@ -106,6 +108,14 @@ def test_a_true_counter_is_found_and_a_wrong_one_never_is():
         assert {(window.region, window.unit) for window in windows[name]} == {(region, unit)}
         paces_s = sorted((end_s - start_s) / work for _, _, (start_s, end_s, work) in windows[name])
         assert 0.95 * STEP_S < paces_s[len(paces_s) // 2] < 2 * STEP_S
+
+
+def test_a_variable_that_an_evaluation_borrowed_does_not_count_its_leap_back():
+    followed = _FollowedLoop(SimpleNamespace(step_s=0.03), total=None)
+    values = [97, 100, 2, 5, 8, 101, 104]
+    new_runs = [value for last, value in pairwise(values) if followed.begins_new_run(last, value, 0.1)]
+    assert new_runs == [2, 101]
+    assert not followed.begins_new_run(98, 101, 0.1)  # A later epoch passes the same number at its own pace.
 
 
 @pytest.mark.long
