@@ -14,7 +14,8 @@ class InstructionCounter:
 
     def add_sample(self, weight_s: float, is_waiting: bool) -> None:
         self._sampled_s += weight_s
-        self._waited_s += weight_s if is_waiting else 0.0
+        if is_waiting:
+            self._waited_s += weight_s
 
     def work(self, reading: CounterReading, usual_wait_share: float) -> float | None:
         """Since the reading before; None where that cannot be told."""

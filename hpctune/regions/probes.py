@@ -1,15 +1,40 @@
 """Deals out a thread's few hardware breakpoints."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 
-from hpctune.regions.hot_lines import HotLines
 from hpctune.regions.tree import CallNode
 from hpctune.regions.visit_lengths import MAX_STRAY_HITS
 from hpctune.sampling.sampler import Probe
 
 EDGE_HITS = 8  # allowed to an entry or return probe between two looks
 STRAY_PERIOD_S = 5.0
+LINE_BYTES = 64
+RECENT_SAMPLES = 512
+HOT_SAMPLES = 3  # A line with fewer costs under half a percent.
+
+
+class HotLines:
+    """The cache lines of the latest samples, which show what code is too busy to have a probe beside it.
+
+    An armed probe slows everything in its cache line, hit or not: a tight loop 2 to 4 times on AMD Zen 4.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[int] = deque()
+        self._samples: Counter[int] = Counter()
+
+    def add(self, address: int) -> None:
+        self._recent.append(address // LINE_BYTES)
+        self._samples[self._recent[-1]] += 1
+        if len(self._recent) > RECENT_SAMPLES:
+            oldest = self._recent.popleft()
+            self._samples[oldest] -= 1
+            if not self._samples[oldest]:
+                del self._samples[oldest]
+
+    def is_hot(self, address: int) -> bool:
+        return self._samples.get(address // LINE_BYTES, 0) >= HOT_SAMPLES
 
 
 class ProbeAllocator:
@@ -55,4 +80,4 @@ class ProbeAllocator:
 
 
 def _edge(address: int) -> Probe:
-    return Probe(address, EDGE_HITS, True)
+    return Probe(address, EDGE_HITS, urgent=True)

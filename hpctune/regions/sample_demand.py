@@ -19,7 +19,8 @@ class SampleDemand:
         self._unfamiliar: deque[bool] = deque(maxlen=3)
         self._outside: deque[bool] = deque(maxlen=3)
         self._pause_s = self._paused_until_s = 0.0
-        self._changes: deque[tuple[float, bool]] = deque(maxlen=8)  # the time before; whether a probe saw it
+        # The latest visits: the length of each, and whether a probe saw it begin.
+        self._visits: deque[tuple[float, bool]] = deque(maxlen=8)
         self._changed_s = 0.0
         self.rate_for_changes_hz = 0.0  # for those that no probe sees, as between Python functions
 
@@ -48,16 +49,16 @@ class SampleDemand:
         if self._unfamiliar.count(True) >= 2:
             self.search(time_s)
         elif self._outside.count(True) >= 2 and self.is_settled and time_s >= self._paused_until_s:
-            # Known code, in which the last search found no region. The next may, but ever less likely.
+            # The last search found no region in this code. Another may, so searches go on with longer pauses.
             self._pause_s = min(2 * self._pause_s + SETTLE_S, LONGEST_PAUSE_S)
             self._paused_until_s = time_s + SETTLE_S + self._pause_s
             self.search(time_s)
 
     def region_left(self, time_s: float, duration_s: float, is_exact: bool) -> None:
-        self._changes.append((duration_s, is_exact))
+        self._visits.append((duration_s, is_exact))
         self._changed_s, self.rate_for_changes_hz = time_s, 0.0
-        if sum(not was_exact for _, was_exact in self._changes) >= 2:
-            usual_s = median([visit_s for visit_s, _ in self._changes])
+        if sum(not was_exact for _, was_exact in self._visits) >= 2:
+            usual_s = median([visit_s for visit_s, _ in self._visits])
             self.rate_for_changes_hz = SAMPLES_PER_VISIT / max(LONG_VISIT_S, usual_s)
 
     def review(self, now_s: float) -> None:

@@ -1,13 +1,13 @@
 """What the tracker remembers about a region, and about the thread's present stretch in one."""
 
 from hpctune.regions.counting import CallCounter
-from hpctune.regions.hot_lines import HotLines
 from hpctune.regions.instructions import InstructionCounter
+from hpctune.regions.probes import HotLines
 from hpctune.regions.tree import CallNode, CallStack
 from hpctune.regions.windows import WindowCutter
 from hpctune.regions.work import WorkMeasure, WorkSearch
 
-_MEMORY = 1 - 1 / 32  # of the share of waiting, from one sample to the next
+_DECAY = 1 - 1 / 32  # Each new sample scales the weight of the older ones by this.
 
 
 class RegionState:
@@ -32,8 +32,8 @@ class RegionState:
         return self._waited_s / self._sampled_s if self._sampled_s else 0.0
 
     def add_sample(self, stack: CallStack, weight_s: float) -> None:
-        self._sampled_s = _MEMORY * self._sampled_s + weight_s
-        self._waited_s = _MEMORY * self._waited_s + (weight_s if stack.waiting else 0)
+        self._sampled_s = _DECAY * self._sampled_s + weight_s
+        self._waited_s = _DECAY * self._waited_s + (weight_s if stack.waiting else 0)
 
 
 class ActiveRegion:

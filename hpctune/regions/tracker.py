@@ -8,10 +8,9 @@ from math import inf
 from typing import NamedTuple
 
 from hpctune.model.plan import BEAT_S
-from hpctune.regions.hot_lines import HotLines
 from hpctune.regions.instructions import NEGLIGIBLE_WAIT_SHARE
 from hpctune.regions.measuring import LONGEST_LOOK_S, WorkMeter
-from hpctune.regions.probes import ProbeAllocator
+from hpctune.regions.probes import HotLines, ProbeAllocator
 from hpctune.regions.sample_demand import SampleDemand
 from hpctune.regions.state import ActiveRegion, RegionState
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack, CallTree
@@ -39,7 +38,7 @@ class RegionChange(NamedTuple):
 class RegionTracker:
     def __init__(self, tree: CallTree, probe_slots: int, window_s: float, max_hit_rate_hz: float) -> None:
         self.position: CallStack | None = None
-        self.regions: set[CallNode] = set()  # those of the known that meet the rule now
+        self.regions: set[CallNode] = set()  # the calls that meet the rule for a region just now
         self._tree, self._window_s = tree, window_s
         self._max_hit_rate_hz = max_hit_rate_hz if probe_slots else 0.0
         self._lengths = VisitLengths(can_probe=probe_slots > 0)
@@ -105,15 +104,14 @@ class RegionTracker:
 
     def sample(self, sample: Sample, stack: CallStack) -> None:
         self.position = stack
-        if self.is_paused:
-            self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=True)
-            self._tree.add_time(stack, sample.weight_s)
-            return
-        if stack.gpu and self._lengths.long_s < GPU_LONG_VISIT_S:
+        if stack.gpu and not self.is_paused and self._lengths.long_s < GPU_LONG_VISIT_S:
             self._consider_gpu(stack.calls, sample.time_s)
-        self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=self._is_sparse(sample))
+        is_sparse = self.is_paused or self._is_sparse(sample)
+        self._lengths.sample(stack, sample.weight_s, sample.time_s, is_sparse=is_sparse)
         self._tree.add_time(stack, sample.weight_s)
-        seen, active = self._region_of(stack), self._active
+        if self.is_paused:
+            return
+        seen = self._region_of(stack)
         self._recent.append(stack)
         self._demand.sample(stack, sample.time_s, seen is not None)
         if seen:
@@ -121,16 +119,16 @@ class RegionTracker:
         # A sample at a counting probe shows the cost of its trap, not a loop.
         if sample.address and sample.address not in self._probes.counting:
             (self._known[seen].hot_lines if seen else self._outside_hot_lines).add(sample.address)
-        if (
-            self._next_entry_is_unprobed
-            and seen
-            and self._previous
-            and self._previous.hot_lines.is_hot(seen.entry)
-        ):
-            self._previous.unseen_successor = stack
+        self._follow_sample(sample, stack, seen)
+
+    def _follow_sample(self, sample: Sample, stack: CallStack, seen: CallNode | None) -> None:
+        """Makes any change of region that no probe has shown. `seen` is the sample's region."""
+        active, previous = self._active, self._previous
+        if self._next_entry_is_unprobed and seen and previous and previous.hot_lines.is_hot(seen.entry):
+            previous.unseen_successor = stack
             self._move(seen, self._moved_s, stack, from_entry=True)
         elif active is None:
-            # A region is known for one only some way into a visit. The timeline can say when that began.
+            # A call becomes a region only some way into a visit. Its run of samples says when that began.
             since_s = max(self._moved_s, self._lengths.seen_since_s(seen)) if seen else sample.time_s
             self._move(seen, since_s, stack)
         elif seen is active.call:
@@ -186,7 +184,8 @@ class RegionTracker:
         active = self._active
         if active is None or time_s < active.since_s or total == active.progress:
             return
-        active.region.has_progress |= active.progress is not None
+        if active.progress is not None:
+            active.region.has_progress = True
         if active.cutter and active.region.measure == WorkMeasure("progress"):
             self._meter.publish(active, active.cutter.advance(time_s, total - (active.progress or 0)))
         active.progress = total

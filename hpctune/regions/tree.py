@@ -165,8 +165,10 @@ class CallTree:
             call = self._callee(call, frame.name)
             if frame.kind in ("python", "mark") and self.python_functions.get(frame.name, True):
                 self.python_functions[frame.name] = frame.is_library
-            call.outlined |= frame.name in calls.outlined
-            call.recursive |= frame.name in calls.recursive
+            if frame.name in calls.outlined:
+                call.outlined = True
+            if frame.name in calls.recursive:
+                call.recursive = True
             if addressed:
                 call.entry = 0 if call.recursive or call.has_other_callers else frame.entry
                 call.return_address = frame.return_address

@@ -13,7 +13,8 @@ from hpctune.regions.stacks import WAIT
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack
 
 ENOUGH_ENTRIES = 5
-ENOUGH_PROBED, ENOUGH_UNENTERED = 2.5, 3.0  # in lengths of a long visit
+# Both are counted in lengths of a long visit: the time in visits that a probe saw begin, and with no hit.
+ENOUGH_PROBED, ENOUGH_UNENTERED = 2.5, 3.0
 UNDECIDED_FOR_S = 3.0
 MAX_STRAY_HITS = 64  # entries by other paths, each of which costs the job a trap
 ENOUGH_RUNS, ENOUGH_EQUAL_RUNS = 5, 3
@@ -77,7 +78,7 @@ class VisitLengths:
         """When the samples' present run in this call began."""
         return next(run.since_s for run in self._runs if run.call is call)
 
-    def entered(self, call: CallNode | None, address: int) -> None:
+    def entered(self, call: CallNode, address: int) -> None:
         for armed in [armed for armed in self._armed if armed.entry == address and armed in self._open]:
             evidence = self._open[armed]
             if armed is not call:

@@ -4,8 +4,7 @@ from typing import Literal, NamedTuple
 
 from hpctune.model.events import PROGRESS_MARK, VISIT
 from hpctune.regions.averages import correlation, mean, median, variation
-from hpctune.regions.callee_probe import CalleeProbe
-from hpctune.regions.counting import CallCounter
+from hpctune.regions.counting import CallCounter, CalleeProbe
 from hpctune.regions.instructions import MAX_WAIT_SHARE
 from hpctune.regions.tree import CallNode
 from hpctune.sampling.sampler import Hit

@@ -1,16 +1,11 @@
 """Says so when the samples are too few or too short to find regions in, and why."""
 
+import os
 from collections import Counter
 
 from hpctune.proc_stat import TICK_S
 from hpctune.sampling.sampler import Sample, SamplingNotice
-from hpctune.sampling.threads import (
-    is_private,
-    process_tree,
-    program_name,
-    read_proc_file,
-    thread_ids,
-)
+from hpctune.sampling.threads import is_private, process_tree, program_name, scheduled_s, thread_ids
 
 _FIRST_CHECK_S = 1.0  # Later ones come at twice the age.
 _ENOUGH_PERIODS = 6  # of CPU time, before a lack of samples means anything
@@ -53,8 +48,8 @@ class SampleChecks:
         return found
 
     def _why_few(self, rate_hz: float) -> str | None:
-        ran_ns, queued_ns, _ = map(int, read_proc_file("self/schedstat").split() or (0, 0, 0))
-        if self._samples < _ENOUGH_SAMPLES and queued_ns > max(1e9 * _STARVED_S, _STARVED_FACTOR * ran_ns):
+        ran_s, queued_s = scheduled_s(os.getpid(), os.getpid())
+        if self._samples < _ENOUGH_SAMPLES and queued_s > max(_STARVED_S, _STARVED_FACTOR * ran_s):
             return "its threads leave hpctune no CPU time. Start no more busy threads than there are CPUs."
         ticks = {pid: (s.user_ticks, s.cpu_ticks) for pid, s in process_tree(self._pid).items()}
         user_s, cpu_s = (

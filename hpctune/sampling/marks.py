@@ -89,9 +89,8 @@ class Marks:
         if size != self._size and size not in ([], [b"0"]):
             self._size = size
             starts = (mapping.start for mapping in read_mappings(self._pid, named=_MAPPING_NAME))
-            self._blocks = {
-                start: self._blocks.get(start, MarksBlock((), None)) for start in starts
-            } or self._blocks
+            if found := {start: self._blocks.get(start, MarksBlock((), None)) for start in starts}:
+                self._blocks = found
 
     def progress(self) -> ProgressTotal | None:
         parts = [block.progress for block in self._read() if block.progress]

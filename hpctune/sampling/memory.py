@@ -83,7 +83,9 @@ def read_mappings(pid: int, only_code: bool = False, named: bytes = b"") -> list
             maps = file.read()
     except OSError:
         return []
-    lines = re.findall(rb"(?m)^\S+ ..x.*", maps) if only_code else maps.split(b"\n") if named in maps else []
+    if named not in maps:
+        return []
+    lines = re.findall(rb"(?m)^\S+ ..x.*", maps) if only_code else maps.split(b"\n")
     return [_parse_mapping(line) for line in lines if line and named in line]
 
 

@@ -111,9 +111,8 @@ def _open_mapped_file(pid: int, mapping: Mapping) -> OpenFile | None:
     for path in by_name + by_mapping:
         with suppress(OSError):
             file = OpenFile(path)
-            if file.status.st_ino == mapping.inode or _holds_mapped_image(
-                file, pid, mapping, path == by_name[0]
-            ):
+            is_same_inode = file.status.st_ino == mapping.inode
+            if is_same_inode or _holds_mapped_image(file, pid, mapping, is_at_its_path=path == by_name[0]):
                 return file
     return None
 

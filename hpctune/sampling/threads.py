@@ -29,6 +29,12 @@ def read_task_file(pid: int, tid: int, name: str) -> bytes:
     return read_proc_file(f"{pid}/task/{tid}/{name}")
 
 
+def scheduled_s(pid: int, tid: int) -> tuple[float, float]:
+    """How long a thread has run, and how long it has waited for a CPU. Zeros once it has ended."""
+    ran_ns, queued_ns, _ = read_task_file(pid, tid, "schedstat").split() or (0, 0, 0)
+    return int(ran_ns) / 1e9, int(queued_ns) / 1e9
+
+
 def program_name(pid: int) -> str:
     try:
         name = os.path.basename(os.readlink(b"/proc/%d/exe" % pid)).removesuffix(b" (deleted)")
@@ -88,8 +94,7 @@ class JobThread:
 
     def measure(self, status: ProcessStatus) -> None:
         # Ticks are too coarse for a thread that works in short bursts.
-        schedule = read_task_file(self.pid, self.tid, "schedstat").split()
-        cpu_s = max(int(schedule[0]) / 1e9 if schedule else 0, status.cpu_ticks * TICK_S)
+        cpu_s = max(scheduled_s(self.pid, self.tid)[0], status.cpu_ticks * TICK_S)
         now_s, is_new = time.clock_gettime(time.CLOCK_BOOTTIME), self.started is None
         elapsed_s = now_s - (status.started * TICK_S if is_new else self._scanned_s)
         self.cpu_share = min(1.0, (cpu_s - self._cpu_s) / max(elapsed_s, TICK_S))
@@ -97,8 +102,10 @@ class JobThread:
         self.scans += 1
         if status.state == b"R" or self.cpu_share > _IDLE_SHARE:
             self.idle_scans = 0
+        elif is_new and not self.is_main:  # This look has covered its whole life.
+            self.idle_scans = _IDLE_SCANS
         else:
-            self.idle_scans += _IDLE_SCANS if is_new and not self.is_main else 1
+            self.idle_scans += 1
 
 
 class ThreadList:

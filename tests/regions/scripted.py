@@ -4,7 +4,7 @@ import zlib
 from collections import defaultdict
 
 from hpctune.model.plan import BEAT_S
-from hpctune.regions.hot_lines import LINE_BYTES
+from hpctune.regions.probes import LINE_BYTES
 from hpctune.regions.rank import RankTracker
 from hpctune.regions.rate_control import RateControl
 from hpctune.regions.tracker import RegionChange

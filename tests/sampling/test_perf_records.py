@@ -51,7 +51,7 @@ def test_each_kind_of_record():
         MappingRecord(2.0, Mapping(4096, 12288, 512, 77, "/a b")),
         ForkRecord(2.0, 10, 11),
         ExecRecord(2.0),
-        LostRecord(2.0, 3),
+        LostRecord(2.0),
     ]
 
 

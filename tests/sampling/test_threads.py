@@ -78,7 +78,7 @@ def test_too_few_samples_and_stacks_without_callers_are_explained():
 
 
 def test_a_watcher_that_got_no_cpu_says_so_even_after_the_job(monkeypatch):
-    monkeypatch.setattr("hpctune.sampling.checks.read_proc_file", lambda _: b"90000000 4900000000 7")
+    monkeypatch.setattr("hpctune.sampling.threads.read_task_file", lambda *_: b"90000000 4900000000 7")
     (notice,) = SampleChecks(2**22 + 1, "perf", 0).notices(5, 50)
     assert "no CPU time" in notice.line
 

@@ -82,9 +82,8 @@ class Module:
             if decoded := self._decode(address):
                 rule = decoded.rules.at(address)
         function = self._function(address, decoded)
-        if rule is None or (
-            decoded and decoded.has_empty_table and rule == implied.entry_rule(self._machine)
-        ):
+        is_placeholder = decoded and decoded.has_empty_table and rule == implied.entry_rule(self._machine)
+        if rule is None or is_placeholder:
             with suppress(BadElfError):
                 rule = self._implied_rule(function, address) or rule
         return function, rule

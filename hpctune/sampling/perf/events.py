@@ -45,18 +45,23 @@ class PerfEvent:
         read_format: int = 0,
         address: int = 0,
     ) -> None:
+        is_breakpoint, sample_fields = type == _BREAKPOINT, _TIME_AND_ID
+        if stack_bytes:
+            sample_fields |= _REGISTERS_AND_STACK
+        elif is_breakpoint:
+            sample_fields |= _COUNT
         attributes = _ATTRIBUTES.pack(
             type,
             _ATTRIBUTES.size,
             config,
             period,
-            _TIME_AND_ID | (_REGISTERS_AND_STACK if stack_bytes else _COUNT if type == _BREAKPOINT else 0),
+            sample_fields,
             read_format,
             flags | _USER_ONLY | _TIMED_RECORDS,
             wake_after,
-            _ON_EXECUTE if type == _BREAKPOINT else 0,
+            _ON_EXECUTE if is_breakpoint else 0,
             address,
-            machine.breakpoint_length if type == _BREAKPOINT else 0,
+            machine.breakpoint_length if is_breakpoint else 0,
             machine.perf_register_mask if stack_bytes else 0,
             stack_bytes,
             time.CLOCK_MONOTONIC,
@@ -97,15 +102,18 @@ def clock_event(
     is_limited: bool,
 ) -> PerfEvent:
     """Samples the stack by CPU time. A limited one is disabled until it is given an allowance."""
+    flags = _DISABLED if is_limited else 0
+    if from_exec:
+        flags = _DISABLED | _ENABLE_ON_EXEC
     return PerfEvent(
         machine,
         tid,
         _SOFTWARE,
         _TASK_CLOCK,
-        flags=_DISABLED | _ENABLE_ON_EXEC if from_exec else _DISABLED if is_limited else 0,
+        flags=flags,
         period=round(period_s * 1e9),
         stack_bytes=stack_bytes,
-        wake_after=int(wakes),
+        wake_after=1 if wakes else 0,
     )
 
 

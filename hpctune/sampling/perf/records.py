@@ -41,7 +41,6 @@ class ExecRecord(NamedTuple):
 
 class LostRecord(NamedTuple):
     time_s: float
-    records: int
 
 
 RingRecord = SampleRecord | MappingRecord | ForkRecord | ExecRecord | LostRecord
@@ -89,5 +88,5 @@ def _side_record(type: int, misc: int, body: memoryview) -> RingRecord | None:
     if type == _COMM and misc & _COMM_IS_EXEC:
         return ExecRecord(time_s)
     if type == _LOST:
-        return LostRecord(time_s, *struct.unpack_from("<8xQ", body))
+        return LostRecord(time_s)
     return None

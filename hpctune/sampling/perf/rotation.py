@@ -100,20 +100,14 @@ class ThreadRotation:
         is_similar = (
             0.6 < self._rotating_cpus / before[0] < 1.6 and 0.8 < self._threads_per_sample / before[1] < 1.25
         )
+        has_room_for_all = len(waiting) <= _ROTATING_THREADS
         staying = {
             each.thread
             for each in self._rotating.values()
-            if is_similar
-            and (
-                len(waiting) <= _ROTATING_THREADS
-                or (
-                    each.samples < _SAMPLES_PER_TURN and now_s - turns_s.get(each.thread, 0) < _LONGEST_TURN_S
-                )
-            )
+            if is_similar and (has_room_for_all or not self._has_had_its_turn(each, now_s))
         }
-        chosen = sorted(waiting, key=lambda thread: (thread not in staying, turns_s[thread]))[
-            :_ROTATING_THREADS
-        ]
+        queue = sorted(waiting, key=lambda thread: (thread not in staying, turns_s[thread]))
+        chosen = queue[:_ROTATING_THREADS]
         for each in list(self._rotating.values()):
             if each.thread not in chosen:
                 self._close(each)
@@ -122,6 +116,10 @@ class ThreadRotation:
             if thread.tid in self._rotating:
                 self.start_clock(self._rotating[thread.tid])
             self._open(thread, self._rotating)
+
+    def _has_had_its_turn(self, each: ThreadEvents, now_s: float) -> bool:
+        turn_s = now_s - self._turns_s.get(each.thread, 0)
+        return each.samples >= _SAMPLES_PER_TURN or turn_s >= _LONGEST_TURN_S
 
     def _open(self, thread: JobThread, group: dict[int, ThreadEvents]) -> None:
         if thread.tid not in self.permanent and thread.tid not in self._rotating:

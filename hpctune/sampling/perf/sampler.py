@@ -160,7 +160,7 @@ class PerfSampler:
         execs_s = {each.thread.pid: time_s for time_s, record, each in records if type(record) is ExecRecord}
         started: list[JobThread] = []
         for time_s, record, each in records:
-            if execs_s and each.thread.pid in execs_s:
+            if each.thread.pid in execs_s:
                 self._stacks.space(each.thread.pid).is_current = time_s > execs_s[each.thread.pid]
             if type(record) is SampleRecord:
                 self._handle_sample(record, each)
@@ -201,14 +201,15 @@ class PerfSampler:
             probe, calls = armed.probe, armed.count_record(time_s, total_calls)
             frames, complete = self._stacks.read(pid, registers, stack) if probe.urgent else ((), True)
             self._events.append(Hit(time_s, tid, probe.address, frames, complete, calls))
-            self._is_urgent |= probe.urgent
+            if probe.urgent:
+                self._is_urgent = True
         elif event_id in each.clock_ids:
             frames, complete = self._stacks.read(pid, registers, stack)
             address = self._stacks.address(registers)
-            self._events.append(
-                Sample(time_s, pid, tid, each.count_sample(complete), frames, complete, address)
-            )
-            self._is_urgent |= self._rotation.wakes_on_samples
+            weight_s = each.count_sample(complete)
+            self._events.append(Sample(time_s, pid, tid, weight_s, frames, complete, address))
+            if self._rotation.wakes_on_samples:
+                self._is_urgent = True
 
     def _scan_threads(self, now_s: float) -> None:
         self._scanned_s, self._forks_left = now_s, _PROMPT_FORKS_PER_SCAN
@@ -220,7 +221,8 @@ class PerfSampler:
             self._stacks.forget(pid)
             self._events.append(Exec(now_s, pid))
         for each in self._rotation.sampled:
-            each.has_ended |= each.thread.pid in self._threads.left_out
+            if each.thread.pid in self._threads.left_out:
+                each.has_ended = True
         self._rotation.review(self._threads.threads.values(), now_s)
 
 

@@ -1,6 +1,7 @@
 """The perf events on one thread: its clock, its probes and, for a main thread, its forks and execs."""
 
 import errno
+import math
 import mmap
 import resource
 import time
@@ -36,7 +37,7 @@ class ArmedProbe:
 
     def __init__(self, probe: Probe, event: events.PerfEvent) -> None:
         self.probe, self.event = probe, event
-        self.is_spent = False  # then it must be opened anew: Linux 6.18 never wakes it again
+        self.is_spent = False  # A spent event must be opened anew, since Linux 6.18 never wakes it again.
         self._calls = 0
         self._seen = self._allowed = self._allowed_before = 0  # in records, of which a batch gives one
         self._topped_up_s = 0.0
@@ -46,13 +47,14 @@ class ArmedProbe:
         before, self._calls = self._calls, total_calls or self._calls + 1
         self._seen = self._calls // (self.probe.batch or 1)
         top_up_was_late = self._seen == self._allowed_before and time_s <= self._topped_up_s
-        self.is_spent |= self._seen >= self._allowed or top_up_was_late
+        if self._seen >= self._allowed or top_up_was_late:
+            self.is_spent = True
         return self._calls - before if before else 0
 
     def top_up(self) -> None:
         """That interrupts the thread too, so a batch waits until half of its allowance is gone."""
         limit, batch = min(self.probe.limit, 1 << 30), self.probe.batch
-        wanted = -(-limit // (batch or 1))
+        wanted = math.ceil(limit / (batch or 1))
         if (missing := wanted - (self._allowed - self._seen)) > (wanted // 2 if batch else 0):
             self.event.allow(missing)
             self._allowed_before, self._topped_up_s = self._allowed, time.monotonic()

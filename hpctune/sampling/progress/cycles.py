@@ -44,10 +44,8 @@ class Cycles:
         numbers = [number for number, _ in self._long_steps]
         if len(numbers) < AGREEING:
             return
-        if (
-            self.steps > 1
-            and sum((number + 1) % self.steps == self._phase for number in numbers) >= AGREEING - 1
-        ):
+        fitting = [number for number in numbers if (number + 1) % self.steps == self._phase]
+        if self.steps > 1 and len(fitting) >= AGREEING - 1:
             return
         longest_s = max(length_s for _, length_s in self._long_steps)
         most_steps = min(LONGEST_CYCLE_S, longest_s / LEAST_SHARE) / self._step_s

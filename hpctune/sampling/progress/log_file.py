@@ -57,7 +57,10 @@ class LogFile:
         self._checked_s = 0.0
         if self._open() and self._fd is not None:
             size = os.fstat(self._fd).st_size
-            self._offset = size if old_bytes is None else old_bytes if old_bytes <= size else 0
+            if old_bytes is None:
+                self._offset = size
+            elif old_bytes <= size:  # Otherwise the job has begun the file anew.
+                self._offset = old_bytes
             length = min(self._offset, _OVERLAP_BYTES)
             self._overlap = os.pread(self._fd, length, self._offset - length)
 

@@ -11,7 +11,7 @@ from hpctune.sampling.progress.loop_choice import Candidate, SampleFacts, Thread
 from hpctune.sampling.python.counters import CounterPlace, CounterReader
 from hpctune.sampling.python.interpreter import Interpreter, RunningFrame
 from hpctune.sampling.python.objects import TornError
-from hpctune.sampling.threads import read_task_file
+from hpctune.sampling.threads import read_task_file, scheduled_s
 
 _MAX_DEPTH = 40
 _SAME_PACE = 3.0  # Two loops of one function use the same slot, and only their pace tells them apart.
@@ -149,8 +149,8 @@ class LoopSearch:
         return ones > 2 * jumps
 
     def _measure_use(self, tid: int, frames: list[RunningFrame]) -> None:
-        cpu_ns, queued_ns, _ = map(int, read_task_file(self._pid, tid, "schedstat").split() or (0, 0, 0))
-        use = self._use._replace(cpu_s=cpu_ns / 1e9, queued_s=queued_ns / 1e9)
+        cpu_s, queued_s = scheduled_s(self._pid, tid)
+        use = self._use._replace(cpu_s=cpu_s, queued_s=queued_s)
         call = read_task_file(self._pid, tid, "syscall").split()
         if len(call) > 4 and frames:
             machine, number, timeout = this_machine(), int(call[0]), int(call[4], 16)

@@ -120,13 +120,12 @@ class PrintedProgress(ProgressThread):
             self._matched_s = ended_s
         else:
             self._empty_s = ended_s
+        silence_s = max(_SILENCE_S, _SILENT_PERIODS * self._timer.period_s)
         if stretch := self._timer.add(CountReading(self.counter.reading, began_s, ended_s)):
             self._were_bursts.append(self.counter.lines > lines + 1)
             self._publish(stretch)
             self._end_window(self._timer, ended_s)
-        elif self._region and ended_s - self._matched_s > max(
-            _SILENCE_S, _SILENT_PERIODS * self._timer.period_s
-        ):
+        elif self._region and ended_s - self._matched_s > silence_s:
             self._restart()
             self._move(ended_s, None)
 

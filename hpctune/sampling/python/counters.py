@@ -157,9 +157,10 @@ class CounterReader:
     def _generator_position(self, address: int, depth: int) -> int | None:
         """That of the generator's own loop. tqdm's counts its items in `n`, whatever it wraps."""
         objects, minor = self._objects, self._layout.minor
-        frame = (
-            objects.field(address, 0) if minor < 11 else address + objects.body + (64 if minor == 11 else 56)
-        )
+        if minor < 11:
+            frame = objects.field(address, 0)
+        else:  # The frame lies inside the generator.
+            frame = address + objects.body + (64 if minor == 11 else 56)
         code = objects.pointer(frame + self._layout.frame_code) & ~TAG_BITS
         names, slots = self._variable_names(code), self._slots(frame, code)
         if "last_print_n" in names and "n" in names and slots[names.index("n")]:

@@ -202,10 +202,8 @@ class Interpreter:
         fields = self.objects.read(code, max(layout.code_file, layout.code_name) + 8)
         if word(fields, layout.object_type) != self._code_type:
             raise TornError("not a code object")
-        path, name = (
-            self.objects.text(word(fields, layout.code_file)),
-            self.objects.text(word(fields, layout.code_name)),
-        )
+        path = self.objects.text(word(fields, layout.code_file))
+        name = self.objects.text(word(fields, layout.code_name))
         folder, file = os.path.split(path)
         if path.startswith(_HIDDEN_FILES) or file == "runpy.py":
             return None

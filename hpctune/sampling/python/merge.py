@@ -52,16 +52,15 @@ def _foreign_runs(native: tuple[Frame, ...]) -> list[list[CallSite]]:
     in_interpreter, module = False, interpreter_module(native)
     for frame in native:
         # A program that has the interpreter linked in keeps its own functions in the same file.
-        if not (
-            _is_only_interpreter(frame.module) or (frame.module == module and _API_NAME.match(frame.name))
-        ):
+        is_linked_in = frame.module == module and _API_NAME.match(frame.name)
+        if not (is_linked_in or _is_only_interpreter(frame.module)):
             if in_interpreter and len(runs) == 1:  # The interpreter called it while no Python code ran.
                 runs.append([])
             runs[-1].append(CallSite(frame, frame.return_address))
         elif frame.name == _EVALUATION_LOOP:
             runs.append([])
-        else:  # A program's _start comes before libc's frames.
-            in_interpreter = in_interpreter or frame is not native[0]
+        elif frame is not native[0]:  # A program's _start comes before libc's frames.
+            in_interpreter = True
     # libc alone is start-up code, or the interpreter's own malloc and memcpy.
     return [[] if all(call.frame.is_in_libc for call in run) else run for run in runs]
 

@@ -12,6 +12,7 @@ _MAX_TEXT_LENGTH = 4096
 _MAX_ITEMS = 4096
 _MAX_CACHED = 20_000
 _MANAGED_DICT, _INLINE_VALUES = 1 << 4, 1 << 2  # among a type's flags
+_BASIC_SIZE_AT, _FLAGS_AT, _DICT_OFFSET_AT = 32, 168, 288  # in a type object
 _SHARED_KEYS_AT = {11: 872, 12: 880, 13: 880, 14: 880, 15: 888}  # in a class, for its objects' attributes
 _WORD = struct.Struct("Q")
 
@@ -129,11 +130,12 @@ class ObjectReader:
 
     def attributes(self, address: int) -> Namespace | None:
         """None for an object that keeps none of its own."""
-        minor, shift = self.layout.minor, self.body - 16
+        minor = self.layout.minor
+        shift = self.body - 16  # A free-threaded build has a longer header.
         kind = self.pointer(address + self.layout.object_type)
-        flags = self.pointer(kind + shift + 168)
+        flags = self.pointer(kind + shift + _FLAGS_AT)
         if minor < 11 or not flags & _MANAGED_DICT:
-            offset = self.pointer(kind + shift + 288)
+            offset = self.pointer(kind + shift + _DICT_OFFSET_AT)
             dictionary = self.pointer(address + offset) if 0 < offset < PAGE_BYTES else 0
             return self.dictionary(dictionary) if dictionary else None
         dictionary = self.pointer(address - 24 + shift)
@@ -144,7 +146,7 @@ class ObjectReader:
         elif minor == 11:
             values = self.pointer(address - 32)
         else:
-            values = address + self.pointer(kind + shift + 32) if flags & _INLINE_VALUES else 0
+            values = address + self.pointer(kind + shift + _BASIC_SIZE_AT) if flags & _INLINE_VALUES else 0
         shared_keys = self.pointer(kind + shift + _SHARED_KEYS_AT[minor])
         return Namespace(shared_keys, self._values(values)) if shared_keys and values else None
 
@@ -179,8 +181,6 @@ class ObjectReader:
             index_bytes = size * (1 if size < 1 << 8 else 2 if size < 1 << 16 else 4)
             return _KeyTable(keys + 40 + index_bytes + 8, 24, word(head, 32))
         entries, has_hashes = keys + 32 + (1 << (head[9] & 31)), head[10] == 0
-        return (
-            _KeyTable(entries + 8, 24, word(head, 24))
-            if has_hashes
-            else _KeyTable(entries, 16, word(head, 24))
-        )
+        if has_hashes:
+            return _KeyTable(entries + 8, 24, word(head, 24))
+        return _KeyTable(entries, 16, word(head, 24))
