@@ -12,6 +12,7 @@ from hpctune.regions.instructions import NEGLIGIBLE_WAIT_SHARE
 from hpctune.regions.measuring import LONGEST_LOOK_S, WorkMeter
 from hpctune.regions.probes import HotLines, ProbeAllocator
 from hpctune.regions.sample_demand import SampleDemand
+from hpctune.regions.stacks import CUT_OFF, WAIT
 from hpctune.regions.state import ActiveRegion, RegionState
 from hpctune.regions.tree import LONG_VISIT_S, CallNode, CallStack, CallTree
 from hpctune.regions.visit_lengths import SURELY_LONG_FACTOR, VisitLengths
@@ -20,6 +21,7 @@ from hpctune.regions.work import WorkMeasure, WorkSearch
 from hpctune.sampling.sampler import CounterReading, Hit, Probe, Sample
 
 MIN_REGION_TIME_S = 0.5  # A start-up phase that is over by then is not worth a learner.
+MARKS_WITHOUT_REGION_S = 5.0  # After progress marks for this long in no region, the program becomes one.
 SEARCH_LOOK_S = 0.1
 SHORTEST_LOOK_S = 0.04
 SETTLED_REVIEW_S = 10.0
@@ -50,6 +52,8 @@ class RegionTracker:
         self._outside_hot_lines = HotLines()
         self._next_entry_is_unprobed = False  # a region has just returned, and some entry had no probe
         self._reviewed_s = self._moved_s = 0.0
+        self._marks_outside_since_s: float | None = None
+        self._whole_program: set[CallNode] = set()  # outermost calls that progress marks have made regions
         self._events: list[RegionChange | WorkWindow] = []
         self._meter = WorkMeter(self._demand, self._max_hit_rate_hz, self._events.append)
         self._recent: deque[CallStack] = deque(maxlen=MEASURED_SAMPLES)
@@ -182,13 +186,30 @@ class RegionTracker:
     def progress(self, total: float, time_s: float) -> None:
         """The program's own count of its work, and when it last moved."""
         active = self._active
-        if active is None or time_s < active.since_s or total == active.progress:
+        if active is None:
+            self._progress_outside_regions(time_s)
+            return
+        if time_s < active.since_s or total == active.progress:
             return
         if active.progress is not None:
             active.region.has_progress = True
         if active.cutter and active.region.measure == WorkMeasure("progress"):
             self._meter.publish(active, active.cutter.advance(time_s, total - (active.progress or 0)))
         active.progress = total
+
+    def _progress_outside_regions(self, time_s: float) -> None:
+        """A thread that mostly sleeps gives too few samples to find regions soon, but its marks suffice."""
+        if self.is_paused or self.position is None or time_s <= self._moved_s:
+            return
+        if self._marks_outside_since_s is None or self._marks_outside_since_s <= self._moved_s:
+            self._marks_outside_since_s = time_s
+        outermost = self.position.calls[0]
+        has_lasted = time_s - self._marks_outside_since_s > MARKS_WITHOUT_REGION_S
+        if has_lasted and outermost.name not in (CUT_OFF, WAIT):
+            self._whole_program.add(outermost)
+            self.review_regions(time_s)
+            self._known[outermost].has_progress = True
+            self._move(outermost, time_s, self.position)
 
     def instructions(self, reading: CounterReading, time_s: float) -> None:
         if (active := self._active) and active.cutter and active.instructions:
@@ -204,6 +225,7 @@ class RegionTracker:
         if not self.is_paused:
             self._demand.search(time_s)
         self.position = None
+        self._whole_program.clear()
 
     def review(self, now_s: float, *, has_instructions: bool) -> None:
         """Apply the rule for regions again, and move the search for a measure of work on."""
@@ -271,6 +293,7 @@ class RegionTracker:
         if self.is_paused:
             return
         self.regions = {c for c in self._lengths.long_calls if c.time_s > MIN_REGION_TIME_S and c.is_region()}
+        self.regions |= self._whole_program
         for call in self.regions - self._known.keys():
             search = WorkSearch(call, self._window_s, self._max_hit_rate_hz)
             for duration_s in self._lengths.take_sampled_visits_s(call):
@@ -335,6 +358,8 @@ class RegionTracker:
         region, duration_s = active.region, time_s - active.since_s
         self._demand.region_left(time_s, duration_s, active.was_seen_to_begin and not active.presumed_by)
         region.search.interrupted()
+        if duration_s < LONG_VISIT_S:  # Regions inside it cover the work by now.
+            self._whole_program.discard(active.call)
         if active.presumed_by:
             active.presumed_by.unseen_successor = None
             return

@@ -85,6 +85,11 @@ class Script:
                 self._look()
         self._pass_until(end_s)
 
+    def sleep(self, seconds):
+        """Samples come by CPU time, so the next one waits."""
+        self._sample_s += seconds
+        self.work(seconds)
+
     @property
     def _address(self):
         return self.loops.get(self._stack[-1].name, 0)

@@ -260,6 +260,19 @@ def test_marks_and_instructions_measure_a_region_with_nothing_to_count(kind):
     assert seconds_per_work(windows) == pytest.approx(5e-6, rel=1e-4)
 
 
+@pytest.mark.parametrize("slots", [0, 4])
+def test_progress_marks_measure_a_program_that_mostly_sleeps(slots):
+    script = Script(slots)
+    with script.call("py_solve"):
+        for step in range(1, 400):
+            script.run("advance", 0.001)
+            script.sleep(0.029)
+            script.progress = step, script.now_s
+    windows = script.windows["main"]
+    assert sum(window.end_s - window.start_s for window in windows) > 4
+    assert seconds_per_work(windows) == pytest.approx(0.03)
+
+
 def test_exec_ends_the_region_and_voids_its_probes():
     script = Script()
     for _ in range(10):
