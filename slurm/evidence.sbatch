@@ -68,4 +68,4 @@ rm "$folder/metering"
 wait $metering
 
 hpctune compare "$folder"/tuned-* --against "$folder"/bare-* --json >"$folder.json" || { rm "$folder.json"; exit 1; }
-hpctune compare "$folder"/tuned-* --against "$folder"/bare-*
+hpctune compare "$folder"/tuned-* --against "$folder"/bare-* && echo "These figures are also in $folder.json"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Proves that a node's knobs and meters work for an ordinary user: sbatch --nodelist=NODE probe.sbatch
+# Proves that a node's clock limits and meters work for an ordinary user: sbatch --nodelist=NODE probe.sbatch
 #SBATCH --nodes=1
 #SBATCH --exclusive
 #SBATCH --time=00:05:00

@@ -8,7 +8,6 @@ import hpctune
 
 SOURCE = Path(hpctune.__file__).parent
 PRIVATE = re.compile(r"\b([Kk]nobs?|(un)?lent|[Ll]ends?|loans?|shims?|rosters?|maps?|arms?)\b")
-NOT_FOR_USERS = ("privileged", "launchers")  # They hold root's log lines, and other programs' options.
 
 
 def sentences(path):
@@ -19,6 +18,7 @@ def sentences(path):
 
 
 def test_no_message_has_a_private_word():
-    paths = [path for path in SOURCE.rglob("*.py") if path.parent.name not in NOT_FOR_USERS]
+    # The launchers' files list other programs' options.
+    paths = [path for path in SOURCE.rglob("*.py") if path.parent.name != "launchers"]
     assert len(paths) > 100
     assert [(path.name, text) for path in paths for text in sentences(path) if PRIVATE.search(text)] == []

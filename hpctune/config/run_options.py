@@ -260,6 +260,8 @@ def as_flags(options: RunOptions, without: Collection[str] = ()) -> list[str]:
 
 def _checked(name: str, value: Any, source: str) -> Any:
     annotation = RunOptions.__annotations__[name]
+    if name in ("tune", "virtual_profile") and isinstance(value, list):  # A TOML file may give a list.
+        value = ",".join(map(str, value))
     if name == "virtual_profile":
         from hpctune.config.virtual_profile import Profile
 

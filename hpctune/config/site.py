@@ -18,7 +18,7 @@ FOR_ALL_PARTITIONS = ("ledger", "ledger_open", "metrics_file")
 
 
 class Site(msgspec.Struct, frozen=True):
-    """slurm/config.toml explains each."""
+    """A site's policy. The comments in slurm/config.toml explain each key."""
 
     min_core_mhz: Megahertz = 0
     min_uncore_mhz: Megahertz = 0
@@ -77,6 +77,12 @@ def read_site(path: Path | None = None, partition: str | None = None) -> Site:
                 raise HpctuneError(f"{where} has {key}, which holds for all partitions: move it to [site].")
         return _converted(table.values | own, where)
     return site
+
+
+def read_all_sites() -> dict[str, Site]:
+    """The policy of each partition that has a table, and under "" that of all others."""
+    names = ("", *config.read_table(config.site_file(), "site").partitions)
+    return {name: read_site(partition=name) for name in names}
 
 
 def _converted(values: dict[str, Any], where: str) -> Site:

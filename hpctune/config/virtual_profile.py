@@ -1,5 +1,6 @@
 """How memory-bound each function is taken to be. No real counter here could tell."""
 
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from hpctune.model.errors import HpctuneError
@@ -25,12 +26,9 @@ class Profile:
 
 def _rule(text: str) -> tuple[str, float]:
     pattern, _, number = text.rpartition("=")
-    try:
-        share = float(number)
-    except ValueError:
-        share = -1
-    if not pattern.strip() or not 0 <= share <= 1:
-        raise HpctuneError(
-            f"--virtual-profile cannot hold {text!r}: write PATTERN=SHARE, with a share from 0 to 1."
-        )
-    return pattern.strip(), share
+    with suppress(ValueError):
+        if pattern.strip() and 0 <= float(number) <= 1:
+            return pattern.strip(), float(number)
+    raise HpctuneError(
+        f"--virtual-profile cannot hold {text!r}: write PATTERN=SHARE, with a share from 0 to 1."
+    )

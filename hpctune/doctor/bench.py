@@ -13,6 +13,8 @@ from statistics import fmean
 from msgspec import Struct
 
 from hpctune.doctor import load, worker
+from hpctune.hardware import allocation
+from hpctune.hardware.knobs import AXES, has_devices
 from hpctune.hardware.meters import Meters, open_meters
 from hpctune.hardware.roots import Roots, cpu_model
 from hpctune.hardware.session.acquisition import take_knobs
@@ -90,18 +92,24 @@ class Bench:
                     seconds[domain] += now_s - previous_s
         by_domain = {domain: joules[domain] / seconds[domain] for domain in joules}
         total = [domain.name for domain in self.meters.domains if domain.in_total]
+        is_metered = total and all(domain in by_domain for domain in total)
         return Point(
             name,
             setting.get("core"),
             setting.get("uncore"),
             work_per_s=((work_done() or 0) - start_work) / (now_s - start_s),
-            watts=sum(by_domain[domain] for domain in total)
-            if total and by_domain.keys() >= {*total}
-            else None,
+            watts=sum(by_domain[domain] for domain in total) if is_metered else None,
             watts_by_domain=by_domain,
             delivered_core_mhz=round(fmean(speeds_khz) / 1000) if speeds_khz else None,
             gpu_mhz=setting.get("gpu"),
         )
+
+
+def _axes_to_try(roots: Roots) -> list[str]:
+    """Trying NVIDIA's clocks removes a lock that the site has not named, so the site must agree."""
+    if has_devices(roots, "gpu") and not allocation.job_site(roots).set_gpu_clocks:
+        return [axis for axis in AXES if axis != "gpu"]
+    return list(AXES)
 
 
 @contextmanager
@@ -111,9 +119,10 @@ def open_bench(roots: Roots) -> Iterator[Bench]:
     if job_id is None and not roots.is_simulated and (jobs := processes.running_jobs()):
         raise HpctuneError(f"probing would slow job {min(jobs)}: run it with `srun --exclusive`.")
     try:
-        held = take_knobs(roots, job_id, lambda notice: None)
+        held = take_knobs(roots, job_id, lambda notice: None, _axes_to_try(roots))
     except HpctuneError as error:
-        raise HpctuneError(f"cannot probe: {str(error).rstrip('.')}.") from error
+        reason = str(error).rstrip(".").replace("see `hpctune doctor`", "mend what `hpctune doctor` finds")
+        raise HpctuneError(f"cannot probe: {reason}.") from error
     handlers = {
         number: signal.signal(number, lambda number, frame: sys.exit(128 + number))
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
@@ -127,7 +136,7 @@ def open_bench(roots: Roots) -> Iterator[Bench]:
             meters.close()
     finally:
         for number in handlers:
-            signal.signal(number, signal.SIG_IGN)  # Slurm sends SIGTERM twice, and people Ctrl-C
+            signal.signal(number, signal.SIG_IGN)  # Slurm sends SIGTERM twice, and people repeat Ctrl-C.
         failures = held.restore()
         for number, handler in handlers.items():
             signal.signal(number, handler)

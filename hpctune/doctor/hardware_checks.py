@@ -5,8 +5,8 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from hpctune.config.site import Site, read_site
-from hpctune.doctor.check import Check
+from hpctune.config.site import read_all_sites
+from hpctune.doctor.check import Check, Status, sentence
 from hpctune.hardware import allocation, files, topology
 from hpctune.hardware.knobs import axis_mhz, cpufreq
 from hpctune.hardware.knobs.knob import Knob
@@ -18,7 +18,7 @@ from hpctune.model.errors import HpctuneError
 
 WATCH_S = 0.35  # The slowest counters take this long to move.
 COARSE_STEPS = 4
-LEND_KNOBS = (
+INSTALL_HOOKS = (
     "Install the Slurm hooks, and submit the job with --exclusive. "
     "Until then, `hpctune run --policy per-step -- srun ...` needs no rights."
 )
@@ -35,9 +35,11 @@ def check_meters(roots: Roots, meters: Meters) -> Iterator[Check]:
             "No power meter was found, so energy cannot be measured. That is normal in a virtual machine.",
             "As root: modprobe intel_rapl_msr (Intel and AMD) or modprobe acpi_power_meter (Grace).",
         )
+    # A meter on the GPUs alone is of no use to a job that may set only the processors' clocks.
+    can_tune = meters.sees("cpu") or (meters.sees("device") and _jobs_may_set_gpus(roots))
+    status: Status = "warning" if can_tune else "problem"
     for part in one_for_each_fix(missing):
-        summary = f"{_sentence(part.cause)}."
-        yield Check("meters", "warning" if choice.total else "problem", summary, f"{_sentence(part.fix)}.")
+        yield Check("meters", status, sentence(part.cause), sentence(part.fix))
     for meter, error in choice.unreadable.items():
         if meter.scope is Scope.PLATFORM and choice.total:
             fix = (
@@ -48,7 +50,7 @@ def check_meters(roots: Roots, meters: Meters) -> Iterator[Check]:
             yield Check("meters", "warning", summary, fix)
     if any(meter.restarts for meter in choice.meters):
         summary = "Persistence mode is off, so NVML is slow to start and the ledger cannot count the GPUs."
-        yield Check("meters", "warning", summary, f"{_sentence(nvml.PERSISTENCE_FIX)}.")
+        yield Check("meters", "warning", summary, sentence(nvml.PERSISTENCE_FIX))
     if (roots.dev / "ipmi0").exists() and not shutil.which("ipmitool"):
         yield Check("meters", "warning", "IPMI could measure the whole node.", "Install ipmitool.")
 
@@ -136,25 +138,28 @@ def _check_knobs(roots: Roots, area: str, knobs: list[Knob], extent: str, remark
     summary = f"{knobs[0].driver}, {extent}, {steps[0]} to {steps[-1]} MHz in {len(steps)} steps{remark}."
     denied = next((knob for knob in knobs if not knob.is_writable()), None)
     job_id = os.environ.get("SLURM_JOB_ID")
-    if denied is None:
-        yield Check(area, "ok", summary)
-    elif area == "gpu" and not _site().set_gpu_clocks:
+    if area == "gpu" and not _jobs_may_set_gpus(roots):  # Root's own rights say nothing of a job's.
         fix = "Set set_gpu_clocks = true in the [site] table, with the Slurm hooks installed."
         yield Check(area, "warning", f"{summary} Jobs may not set them.", fix)
+    elif denied is None:
+        yield Check(area, "ok", summary)
     elif area != "gpu" and _has_only_gpus(roots):
         yield Check(area, "ok", f"{summary} This job shares the node, so it may not set it.")
     elif not allocation.hooks_dir(roots).exists():
-        yield Check(area, "problem", f"{summary} You cannot write {denied.max_path}.", LEND_KNOBS)
+        yield Check(area, "problem", f"{summary} You cannot write {denied.max_path}.", INSTALL_HOOKS)
     elif denied.driver == "msr-safe":
         yield Check(area, "warning", f"{summary} Jobs may not set it.", "Set lend_msr_safe = true in [site].")
     elif job_id:
         yield Check(
-            area, "problem", f"{summary} This job may not set it.", allocation.prolog_verdict(roots, job_id)
+            area,
+            "problem",
+            f"{summary} This job may not set it.",
+            sentence(allocation.prolog_verdict(roots, job_id)),
         )
     else:
         yield Check(area, "ok", f"{summary} Jobs that hold the whole node may set it.")
     for caveat in list(dict.fromkeys(knob.caveat for knob in knobs if knob.caveat))[:3]:
-        yield _finding(area, caveat)
+        yield Check.from_line(area, "warning", caveat)
     if any(map(cpufreq.may_ignore_limits, knobs)):
         fix = "Run `hpctune doctor --probe`. If that fails, boot with amd_pstate=passive."
         yield Check(area, "warning", "This kernel's amd-pstate-epp may ignore the limits that it shows.", fix)
@@ -171,17 +176,10 @@ def _has_only_gpus(roots: Roots) -> bool:
         return False
 
 
-def _site() -> Site:
+def _jobs_may_set_gpus(roots: Roots) -> bool:
+    """Outside a job, it is enough that those of one partition may."""
     try:
-        return read_site()
+        sites = [allocation.job_site(roots)] if "SLURM_JOB_ID" in os.environ else read_all_sites().values()
     except HpctuneError:  # Another check reports it.
-        return Site()
-
-
-def _finding(area: str, line: str) -> Check:
-    finding, _, fix = line.partition(": ")
-    return Check(area, "warning", f"{_sentence(finding)}.", _sentence(fix))
-
-
-def _sentence(text: str) -> str:
-    return text if text.startswith("lend_") else text[:1].upper() + text[1:]
+        return False
+    return any(site.set_gpu_clocks for site in sites)

@@ -73,7 +73,8 @@ def probe_node(bench: Bench, seconds: float) -> ProbeResult:
         points += measured
     gpu = _probe_gpus(bench) if "gpu" in bench.held.knobs else None
     passed = bool(results or gpu) and all(result.moves_speed and result.moves_power for result in results)
-    passed &= gpu is None or not (gpu.refusal or gpu.follows is False)
+    if gpu and (gpu.refusal or gpu.follows is False):
+        passed = False
     return ProbeResult(passed, results, points, *bench.meters.power_offset(), gpu)
 
 
@@ -104,11 +105,9 @@ def _gpu_check(gpu: GpuResult) -> Check:
             "probe", "warning", f"{summary}, but are idle or show no clock, so its effect is not seen.", fix
         )
     summary += ", and went from {} to {} MHz.".format(*gpu.delivered_mhz)
-    return (
-        Check("probe", "ok", summary)
-        if gpu.follows
-        else Check("probe", "problem", summary, "Stop what else sets them.")
-    )
+    if gpu.follows:
+        return Check("probe", "ok", summary)
+    return Check("probe", "problem", summary, "Stop what else sets them.")
 
 
 def _judge(bench: Bench, axis: str, low_mhz: int, points: list[Point]) -> AxisResult:

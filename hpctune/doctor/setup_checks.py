@@ -1,6 +1,7 @@
 """The doctor's look at the sampler, the site's file, the hooks, and what dead jobs left."""
 
 import glob
+import json
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from hpctune import config
 from hpctune.config import run_options
-from hpctune.config.site import Site, read_site
+from hpctune.config.site import Site, read_all_sites, read_site
 from hpctune.doctor.check import Check
 from hpctune.hardware import allocation, topology
 from hpctune.hardware.knobs import AXES, find_knobs, has_devices
@@ -22,11 +23,10 @@ from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import leftovers, processes
 from hpctune.sampling.choose import open_sampler
-from hpctune.slurm.configuration import node_name
+from hpctune.slurm.configuration import find_configuration, node_name, read_configuration
 from hpctune.slurm.queries import ask
 from hpctune.store.journal import Journal, read_record
 
-SLURM_CONF_PATHS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/usr/local/etc/slurm.conf")
 SHIPPED = Path(sys.prefix, "share/hpctune/slurm")
 ALLOW_PERF = (
     "As root: sysctl kernel.perf_event_paranoid=2. Or set allow_perf_events = true in the [site] table."
@@ -59,8 +59,8 @@ def _try_perf_events() -> int:
 def check_site() -> Iterator[Check]:
     path = config.site_file()
     try:
-        site = read_site(path, "")
-        partitions = {name: read_site(path, name) for name in config.read_table(path, "site").partitions}
+        partitions = read_all_sites()
+        site = partitions.pop("")
         named = set(partitions)
         for file in (path, config.user_file()):
             for name in ("", *config.read_table(file, "run").partitions):
@@ -90,7 +90,10 @@ def check_site() -> Iterator[Check]:
 
 def _differences(site: Site, base: Site) -> str:
     names = [name for name in site.__struct_fields__ if getattr(site, name) != getattr(base, name)]
-    return ", ".join(f"{name} = {getattr(site, name)}" for name in names)
+    # JSON spells these values as TOML does, but for infinity.
+    return ", ".join(
+        f"{name} = {json.dumps(getattr(site, name)).replace('Infinity', 'inf')}" for name in names
+    )
 
 
 def _check_partition_names(names: set[str]) -> Iterator[Check]:
@@ -101,17 +104,15 @@ def _check_partition_names(names: set[str]) -> Iterator[Check]:
 
 
 def check_hooks(roots: Roots) -> Iterator[Check]:
-    candidates = map(Path, filter(None, (os.environ.get("SLURM_CONF"), *SLURM_CONF_PATHS)))
-    conf = next((path for path in candidates if os.access(path, os.R_OK)), None)
+    conf, text = find_configuration(os.environ), read_configuration(os.environ)
     has_run = allocation.hooks_dir(roots).exists()
-    if conf is None and not has_run:
+    if not os.access(conf, os.R_OK) and not has_run:
         if shutil.which("slurmd"):
             yield Check("hooks", "warning", "No slurm.conf was found.", "Set SLURM_CONF to its path.")
         else:
             yield Check("hooks", "ok", "This is no Slurm node, so it needs none.")
         return
     yield from _check_cpu_count(roots)
-    text = conf.read_text(errors="replace") if conf else ""
     missing = [hook for hook in ("Prolog", "Epilog") if not _calls_hpctune(text, hook)]
     fix = f"Add {' and '.join(f'{hook}={SHIPPED}/{hook.lower()}.sh' for hook in missing)} to slurm.conf."
     if len(missing) == 1:
@@ -124,7 +125,7 @@ def check_hooks(roots: Roots) -> Iterator[Check]:
             "hooks", "ok", "The prolog has run here." if has_run else "Installed; no job has come yet."
         )
     if not missing and not re.search(
-        r"(?im)^\s*PrologFlags\s*=[^#\n]*(alloc|contain|x11|nohold|runinjob|forcerequeue)", text
+        r"(?im)^\s*PrologFlags\s*=.*(alloc|contain|x11|nohold|runinjob|forcerequeue)", text
     ):
         summary = "The prolog does not run on nodes that mpirun reaches by ssh."
         yield Check("hooks", "warning", summary, "Add PrologFlags=Alloc to slurm.conf.")
@@ -162,8 +163,7 @@ def _check_cpu_count(roots: Roots) -> Iterator[Check]:
 def check_shared_gpus(roots: Roots) -> Iterator[Check]:
     """Only outside a job, since inside one a cgroup may hide the other jobs' GPUs."""
     try:
-        names = ("", *config.read_table(config.site_file(), "site").partitions)
-        is_wanted = any(read_site(partition=name).gpus_on_shared_nodes for name in names)
+        is_wanted = any(site.gpus_on_shared_nodes for site in read_all_sites().values())
     except HpctuneError:  # `check_site` reports it.
         return
     if not is_wanted or "SLURM_JOB_ID" in os.environ or not has_devices(roots, "gpu"):
@@ -173,12 +173,9 @@ def check_shared_gpus(roots: Roots) -> Iterator[Check]:
     try:
         count, _ = node_gpus(roots, os.environ)
     except HpctuneError as error:
-        finding, _, fix = str(error).rpartition(": ")
-        yield Check("gpu", "problem", f"Jobs that share this node are not tuned: {finding or fix}.", fix)
+        yield Check.from_line("gpu", "problem", f"jobs that share this node are not tuned: {error}")
     else:
-        yield Check(
-            "gpu", "ok", f"Jobs that share this node can each be given their own of its {count} GPUs."
-        )
+        yield Check("gpu", "ok", f"Slurm and NVML agree on the {count} GPUs, so jobs can share the node.")
 
 
 def check_journal(roots: Roots) -> Iterator[Check]:
@@ -211,7 +208,7 @@ def _is_the_jobs_own(folder: Path) -> bool:
 
 
 def _calls_hpctune(slurm_conf: str, hook: str) -> bool:
-    for pattern in re.findall(rf"(?im)^\s*{hook}\s*=\s*([^\s#]+)", slurm_conf):
+    for pattern in re.findall(rf'(?im)^\s*{hook}\s*=\s*"?([^\s"]+)', slurm_conf):
         for script in glob.glob(pattern):
             with suppress(OSError):
                 if b"hpctune" in os.fsencode(script) + Path(script).read_bytes():
@@ -223,8 +220,7 @@ def check_leftovers(roots: Roots) -> Iterator[Check]:
     try:
         yield from list(_leftovers(roots)) or [Check("leftovers", "ok", "None from dead jobs.")]
     except HpctuneError as error:
-        finding, _, fix = str(error).rpartition(": ")
-        yield Check("leftovers", "problem", finding, fix)
+        yield Check.from_line("leftovers", "problem", str(error))
 
 
 def _leftovers(roots: Roots) -> Iterator[Check]:
@@ -240,12 +236,12 @@ def _leftovers(roots: Roots) -> Iterator[Check]:
             changed = sum(map(restore.differs, journal.values))
             summary = f"A run that died left {changed} of {len(journal.values)} values changed."
             yield Check("leftovers", "problem" if changed else "warning", summary, "hpctune restore")
-    for loan in allocation.all_loans(roots):
-        clocks = "its own GPUs' clocks" if loan.gpus else "the node's clocks"
-        if loan.job_id in processes.running_jobs():
-            yield Check("leftovers", "ok", f"Job {loan.job_id} still runs, and may set {clocks}.")
+    for grant in allocation.all_grants(roots):
+        clocks = "its own GPUs' clocks" if grant.gpus else "the node's clocks"
+        if grant.job_id in processes.running_jobs():
+            yield Check("leftovers", "ok", f"Job {grant.job_id} still runs, and may set {clocks}.")
         else:
-            summary = f"No step of job {loan.job_id} runs, but the node has not been restored after it."
+            summary = f"No step of job {grant.job_id} runs, but the node has not been restored after it."
             yield Check("leftovers", "problem", summary, "If the job has ended, as root: hpctune restore")
     # Where there are hooks, a killed job's journal is void: the epilog restored from root's own copy.
     if not allocation.hooks_dir(roots).exists():

@@ -40,7 +40,9 @@ def sweep_node(
         table = csv.writer(file, lineterminator="\n")
         try:
             for row in _rows(bench, command, seconds, repeats, progress):
-                table.writerows([row] if file.tell() else [columns, row])
+                if not file.tell():
+                    table.writerow(columns)
+                table.writerow(row)
                 file.flush()
             if not file.tell():
                 raise HpctuneError("the meters gave no reading during the sweep: see `hpctune doctor`.")
@@ -76,9 +78,9 @@ def _rows(
         for point in _points(bench, command, settings, seconds / repeats, progress):
             core_mhz = point.core_mhz
             if has_turbo and core_mhz == grid.top["core"]:
-                core_mhz = turbo_mhz = turbo_mhz or max(
-                    round(point.delivered_core_mhz or 0, -2), core_mhz or 0
-                )
+                if not turbo_mhz:  # The top step only stands for turbo, so the table gives what it delivered.
+                    turbo_mhz = max(round(point.delivered_core_mhz or 0, -2), core_mhz or 0)
+                core_mhz = turbo_mhz
             if point.work_per_s and point.watts_by_domain.keys() >= domains:
                 time_s = work.setdefault(point.load, 1 if command else point.work_per_s) / point.work_per_s
                 energy_j = time_s * sum(point.watts_by_domain[domain] for domain in domains)

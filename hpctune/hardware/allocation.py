@@ -1,4 +1,4 @@
-"""Whether a Slurm job holds a whole node, and what the prolog has lent it."""
+"""Whether a Slurm job holds a whole node, and what the prolog has granted it."""
 
 import os
 from collections.abc import Mapping
@@ -15,9 +15,9 @@ from hpctune.model.errors import HpctuneError
 from hpctune.slurm.gres import gpu_numbers
 from hpctune.slurm.lists import expand_counts, expand_hosts
 from hpctune.slurm.queries import job_fields
-from hpctune.store.journal import Loan, boot_id, read_record
+from hpctune.store.journal import Grant, boot_id, read_record
 
-LOAN_FILE = "loan.json"
+GRANT_FILE = "loan.json"
 NO_CLOCKS = "this site does not let jobs set clocks in this partition: use another"
 SHARED = (
     "the job does not hold the whole node: submit it with --exclusive. If you did, Slurm counts fewer CPUs "
@@ -30,54 +30,54 @@ def hooks_dir(roots: Roots) -> Path:
     return roots.run_dir / "slurm"
 
 
-def loan_dir(roots: Roots, loan: Loan) -> Path:
+def grant_dir(roots: Roots, grant: Grant) -> Path:
     """Where its record and its setter's files are. Each job on a shared node has a folder of its own."""
-    return _gpus_dir(roots, loan.job_id) if loan.gpus else hooks_dir(roots)
+    return _gpus_dir(roots, grant.job_id) if grant.gpus else hooks_dir(roots)
 
 
 def _gpus_dir(roots: Roots, job_id: str) -> Path:
     return hooks_dir(roots) / f"gpus-{job_id}"
 
 
-def loan_path(roots: Roots, loan: Loan) -> Path:
-    return loan_dir(roots, loan) / LOAN_FILE
+def grant_path(roots: Roots, grant: Grant) -> Path:
+    return grant_dir(roots, grant) / GRANT_FILE
 
 
 def verdict_path(roots: Roots, job_id: str) -> Path:
-    """A line from the prolog for each job on the node: why it was lent nothing, or empty."""
+    """A line from the prolog for each job on the node: why it got no access, or empty."""
     return hooks_dir(roots) / f"job-{job_id}"
 
 
-def _read_loan(folder: Path) -> Loan | None:
-    path = folder / LOAN_FILE
-    loan = read_record(path, Loan) if is_protected(path) else None
-    return loan if loan and loan.boot_id == boot_id() else None
+def _read_grant(folder: Path) -> Grant | None:
+    path = folder / GRANT_FILE
+    grant = read_record(path, Grant) if is_protected(path) else None
+    return grant if grant and grant.boot_id == boot_id() else None
 
 
-def node_loan(roots: Roots) -> Loan | None:
+def node_grant(roots: Roots) -> Grant | None:
     """That of a job which holds the whole node."""
-    return _read_loan(hooks_dir(roots))
+    return _read_grant(hooks_dir(roots))
 
 
-def gpu_loans(roots: Roots) -> list[Loan]:
+def gpu_grants(roots: Roots) -> list[Grant]:
     """Those of the jobs that share the node."""
-    return list(filter(None, map(_read_loan, sorted(hooks_dir(roots).glob("gpus-*")))))
+    return list(filter(None, map(_read_grant, sorted(hooks_dir(roots).glob("gpus-*")))))
 
 
-def all_loans(roots: Roots) -> list[Loan]:
-    return [*filter(None, [node_loan(roots)]), *gpu_loans(roots)]
+def all_grants(roots: Roots) -> list[Grant]:
+    return [*filter(None, [node_grant(roots)]), *gpu_grants(roots)]
 
 
-def job_loan(roots: Roots) -> Loan | None:
-    """The loan of GPUs to the job that this process belongs to, or else the node's loan."""
+def job_grant(roots: Roots) -> Grant | None:
+    """The grant of GPUs to the job that this process belongs to, or else the node's grant."""
     job_id = os.environ.get("SLURM_JOB_ID", "")
-    own = _read_loan(_gpus_dir(roots, job_id)) if job_id.isdecimal() else None
-    return own or node_loan(roots)
+    own = _read_grant(_gpus_dir(roots, job_id)) if job_id.isdecimal() else None
+    return own or node_grant(roots)
 
 
-def is_in_force(roots: Roots, loan: Loan) -> bool:
-    now = _read_loan(loan_dir(roots, loan))
-    return now is not None and now.token == loan.token and not now.withdrawn
+def is_in_force(roots: Roots, grant: Grant) -> bool:
+    now = _read_grant(grant_dir(roots, grant))
+    return now is not None and now.token == grant.token and not now.withdrawn
 
 
 class OwnGpus(NamedTuple):
@@ -87,11 +87,13 @@ class OwnGpus(NamedTuple):
 
 def own_gpus(roots: Roots) -> OwnGpus | None:
     """On a shared node, the GPUs of this job. A step that was given only some of them has only those."""
-    loan = job_loan(roots)
-    if not loan or not loan.gpus:
+    grant = job_grant(roots)
+    if not grant or not grant.gpus:
         return None
-    numbers = gpu_numbers(os.environ, "SLURM_STEP_GPUS") & loan.gpus.keys() or loan.gpus.keys()
-    return OwnGpus([loan.gpus[n] for n in sorted(numbers)], loan.node_share * len(numbers) / len(loan.gpus))
+    numbers = gpu_numbers(os.environ, "SLURM_STEP_GPUS") & grant.gpus.keys() or grant.gpus.keys()
+    return OwnGpus(
+        [grant.gpus[n] for n in sorted(numbers)], grant.node_share * len(numbers) / len(grant.gpus)
+    )
 
 
 def job_site(roots: Roots) -> Site:
@@ -100,8 +102,8 @@ def job_site(roots: Roots) -> Site:
     The partition comes from root's record where there is one, since a user can set any variable.
     On a shared node, the job gets its share of the node's power cap.
     """
-    loan = job_loan(roots)
-    site = read_site(partition=loan.partition if loan and loan.partition else None)
+    grant = job_grant(roots)
+    site = read_site(partition=grant.partition if grant and grant.partition else None)
     if site.power_cap and (gpus := own_gpus(roots)):
         return replace(site, power_cap=site.power_cap * gpus.node_share)
     return site

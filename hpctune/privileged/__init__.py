@@ -11,8 +11,8 @@ from hpctune.hardware.locks import locked
 from hpctune.hardware.recovery.restore import repair
 from hpctune.hardware.roots import Roots, is_protected, make_public_dir
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import core_memory, lending
-from hpctune.privileged.lending import Log
+from hpctune.privileged import core_memory, grants
+from hpctune.privileged.grants import Log
 from hpctune.privileged.prolog import admit_job, trusted_site
 
 DRAIN_STATUS = 75  # The script passes on this status alone, so that a crash drains nothing.
@@ -41,9 +41,9 @@ def run_hook(hook: str) -> int:
                 admit_job(roots, job_id, os.environ, log)
         elif hook == "epilog":
             is_as_before = _epilog(roots, job_id, log)
-        elif lending.left_by_epilogs(roots):
+        elif grants.left_by_epilogs(roots):
             with hooks_lock(roots):
-                lending.retry_gpu_loans(roots, lending.left_by_epilogs(roots), log)
+                grants.retry_gpu_grants(roots, grants.left_by_epilogs(roots), log)
     except Exception as error:  # An uncaught error would drain the node.
         log(f"failed: {error}")
     try:
@@ -88,7 +88,7 @@ def _account(roots: Roots, hook: str, log: Log, *, restore_failed: bool) -> None
 
         make_public_dir(allocation.hooks_dir(roots))
         with hooks_lock(roots):
-            if hook == "tick" and not allocation.node_loan(roots):
+            if hook == "tick" and not allocation.node_grant(roots):
                 core_memory.settle(roots)
             accounting.record(roots, site, hook, os.environ, log, restore_failed=restore_failed)
         ledger_writer.detach(lambda: ledger_writer.write_all(roots, site, os.environ, log))
@@ -101,12 +101,12 @@ def _epilog(roots: Roots, job_id: str, log: Log) -> bool:
         # This comes before the lock, so that a later hook finishes the work if this one never gets its turn.
         allocation.verdict_path(roots, job_id).unlink(missing_ok=True)
         with hooks_lock(roots):
-            loan = allocation.job_loan(roots)
-            if loan and loan.job_id == job_id:
-                failures += lending.take_back(roots, loan, log, job_ended=True)
-            others = [left for left in lending.left_by_epilogs(roots) if left.job_id != job_id]
-            lending.retry_gpu_loans(roots, others, log)
-            if not allocation.node_loan(roots):
+            grant = allocation.job_grant(roots)
+            if grant and grant.job_id == job_id:
+                failures += grants.revoke(roots, grant, log, job_ended=True)
+            others = [left for left in grants.left_by_epilogs(roots) if left.job_id != job_id]
+            grants.retry_gpu_grants(roots, others, log)
+            if not allocation.node_grant(roots):
                 core_memory.settle(roots)
     for failure in failures:
         log(f"{failure}; `hpctune restore` or the next prolog tries again")

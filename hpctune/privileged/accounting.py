@@ -11,7 +11,7 @@ from hpctune.hardware import allocation
 from hpctune.hardware.roots import Roots
 from hpctune.privileged import ledger_writer, metering, processes
 from hpctune.privileged.metering import NodeTally, OpenJob
-from hpctune.store.journal import Loan
+from hpctune.store.journal import Grant
 from hpctune.store.whole import replacing
 
 # While the ledger cannot be written. Later jobs are then lost, rather than the node's memory.
@@ -31,15 +31,15 @@ def record(
     tally, job_id = metering.read_tally(roots), environ.get("SLURM_JOB_ID", "")
     if restore_failed:
         tally.failed_restores += 1
-    loan = None
+    grant = None
     if hook == "prolog":
-        loan = allocation.job_loan(roots)
-        loan = loan if loan and loan.job_id == job_id and not loan.withdrawn else None
-        _close_unseen(roots, site, tally, job_id, loan)
+        grant = allocation.job_grant(roots)
+        grant = grant if grant and grant.job_id == job_id and not grant.withdrawn else None
+        _close_unseen(roots, site, tally, job_id, grant)
     metering.advance(roots, tally, arriving=hook == "prolog", ending=job_id if hook == "epilog" else None)
     if hook == "prolog":
         job = tally.jobs[job_id] = metering.open_job(environ, time.time())
-        job.gpus = list(loan.gpus.values()) if loan else []
+        job.gpus = list(grant.gpus.values()) if grant else []
         job.line.idle_before_j, tally.idle_j = tally.idle_j, None
     elif hook == "epilog":
         job = tally.jobs.pop(job_id, metering.open_job(environ, None))
@@ -51,12 +51,12 @@ def record(
     metering.write_tally(roots, tally)
 
 
-def _close_unseen(roots: Roots, site: Site, tally: NodeTally, job_id: str, loan: Loan | None) -> None:
-    """Jobs whose epilog was skipped. Only a requeue, or a new loan of their node or GPUs, proves that."""
+def _close_unseen(roots: Roots, site: Site, tally: NodeTally, job_id: str, grant: Grant | None) -> None:
+    """Jobs whose epilog was skipped. Only a requeue, or a new grant of their node or GPUs, proves that."""
     gone = tally.jobs.keys() & {job_id}
-    if loan and loan.gpus:
-        gone |= {other for other, job in tally.jobs.items() if set(job.gpus) & set(loan.gpus.values())}
-    elif loan and tally.jobs:
+    if grant and grant.gpus:
+        gone |= {other for other, job in tally.jobs.items() if set(job.gpus) & set(grant.gpus.values())}
+    elif grant and tally.jobs:
         gone |= tally.jobs.keys() - processes.running_jobs()
     for ended in gone:
         job = tally.jobs.pop(ended)

@@ -26,20 +26,20 @@ def _write(roots: Roots, memory: CoreMemory) -> None:
     write_record(_path(roots), memory, 0o644)
 
 
-def find_requests(roots: Roots, knobs: list[Knob]) -> None:
-    """Afterwards the usable knobs hold the site's own requests, and none holds a passing cap."""
+def find_requests(roots: Roots, limits: list[Knob]) -> None:
+    """Afterwards the usable limits hold the site's own requests, and none holds a passing cap."""
     memory = _read(roots)
 
-    def record_before_trial(knob: CoreKnob) -> None:
+    def record_before_trial(limit: CoreKnob) -> None:
         """If the hook is killed while it tries that core, the next one restores it."""
-        own = Saved(knob.own.path, max(knob.request_khz, memory.requests.get(knob.own.path, 0)))
-        knob.before_write = lambda path, khz: _write(roots, replace(memory, pending=[*memory.pending, own]))
+        own = Saved(limit.own.path, max(limit.request_khz, memory.requests.get(limit.own.path, 0)))
+        limit.before_write = lambda path, khz: _write(roots, replace(memory, pending=[*memory.pending, own]))
 
-    cores = [knob for knob in knobs if isinstance(knob, CoreKnob)]
-    for knob in cores:
-        record_before_trial(knob)
+    cores = [limit for limit in limits if isinstance(limit, CoreKnob)]
+    for limit in cores:
+        record_before_trial(limit)
     new = core_requests.find_requests(roots, cores, memory.requests)
-    sure = {knob.own.path: knob.request_khz for knob in cores if knob.usable}
+    sure = {limit.own.path: limit.request_khz for limit in cores if limit.usable}
     trial_cores = {
         core.path: core
         for core in (*new, *memory.trial_cores)

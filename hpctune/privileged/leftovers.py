@@ -11,8 +11,8 @@ from hpctune.hardware import allocation
 from hpctune.hardware.recovery import restore
 from hpctune.hardware.roots import Roots, user_dirs
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import core_memory, hooks_lock, lending, processes, sharing
-from hpctune.store.journal import Loan
+from hpctune.privileged import core_memory, grants, hooks_lock, processes, sharing
+from hpctune.store.journal import Grant
 
 USER_WAIT_S = 30.0
 
@@ -24,7 +24,7 @@ class Restoration(msgspec.Struct):
 
 
 def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
-    """`force` also takes the loan back from a job that still runs."""
+    """`force` also revokes the grant of a job that still runs."""
     result = Restoration()
     journals = restore.own_journals(roots)
     result.failures += restore.repair(roots)
@@ -37,31 +37,31 @@ def restore_node(roots: Roots, *, force: bool = False) -> Restoration:
         for uid in other_users_with_journals(roots):
             _restore_as(uid, roots, result)
     try:
-        for loan in allocation.all_loans(roots):
-            _settle_loan(roots, loan, force, result)
+        for grant in allocation.all_grants(roots):
+            _settle_grant(roots, grant, force, result)
         if os.access(allocation.hooks_dir(roots), os.W_OK):
             with hooks_lock(roots):
-                if not allocation.node_loan(roots):
+                if not allocation.node_grant(roots):
                     core_memory.settle(roots)
     except HpctuneError as error:
         result.failures.append(str(error))
     return result
 
 
-def _settle_loan(roots: Roots, loan: Loan, force: bool, result: Restoration) -> None:
-    running = loan.job_id in processes.running_jobs() or sharing.is_allocated_here(os.environ, loan.job_id)
+def _settle_grant(roots: Roots, grant: Grant, force: bool, result: Restoration) -> None:
+    running = grant.job_id in processes.running_jobs() or sharing.is_allocated_here(os.environ, grant.job_id)
     if running and not force:
-        result.in_use.append(f"job {loan.job_id} still runs, and its epilog restores (root may use --force)")
+        result.in_use.append(f"job {grant.job_id} still runs, and its epilog restores (root may use --force)")
     elif not os.access(allocation.hooks_dir(roots), os.W_OK):
-        result.in_use.append(f"only root can take back what was lent to job {loan.job_id}")
+        result.in_use.append(f"only root can restore the node after job {grant.job_id}")
     else:
         with hooks_lock(roots):
-            if loan not in allocation.all_loans(roots):
+            if grant not in allocation.all_grants(roots):
                 return
             if running:
-                result.failures += lending.recall(roots, loan, result.restored.append)
+                result.failures += grants.recall(roots, grant, result.restored.append)
             else:
-                result.failures += lending.take_back(roots, loan, result.restored.append, job_ended=True)
+                result.failures += grants.revoke(roots, grant, result.restored.append, job_ended=True)
 
 
 def other_users_with_journals(roots: Roots) -> list[int]:

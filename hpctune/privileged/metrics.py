@@ -61,7 +61,7 @@ def add_claims(roots: Roots, line: LedgerLine) -> None:
 
 def write(roots: Roots, path: Path, waiting_lines: int) -> None:
     tally = metering.read_tally(roots)
-    is_lent = any(not loan.withdrawn for loan in allocation.all_loans(roots))
+    is_granted = any(not grant.withdrawn for grant in allocation.all_grants(roots))
     claimed = _read_claimed(roots)
     limits: Samples = {}
     speeds: Samples = {}
@@ -81,7 +81,7 @@ def write(roots: Roots, path: Path, waiting_lines: int) -> None:
         "claimed_lost_seconds_total": ("How much of that they put down to tuning.", {"": claimed.lost_s}),
         "jobs_over_bound_total": ("Jobs that say they broke their bound.", {"": claimed.jobs_over_bound}),
         "worst_slowdown_percent": ("The largest claimed since boot.", {"": claimed.worst_slowdown_percent}),
-        "lent": ("Whether a job holds the knobs.", {"": int(is_lent)}),
+        "lent": ("Whether a job has access to the clocks.", {"": int(is_granted)}),
         "failed_restores_total": ("Epilogs that could not restore the node.", {"": tally.failed_restores}),
         "ledger_waiting_lines": ("Lines that are yet to reach the ledger.", {"": waiting_lines}),
         "updated_timestamp_seconds": ("When this was written.", {"": round(time.time())}),
@@ -99,9 +99,9 @@ def write(roots: Roots, path: Path, waiting_lines: int) -> None:
 
 def _clocks_hz(roots: Roots, axis: str) -> tuple[float | None, float | None]:
     """The mean limit and the mean delivered frequency."""
-    knobs = find_knobs(roots, axis)
-    limit_hz = _mean_hz([knob.read_cap_khz() for knob in knobs])
-    return limit_hz, _mean_hz([knob.read_speed_khz() for knob in knobs])
+    limits = find_knobs(roots, axis)
+    limit_hz = _mean_hz([limit.read_cap_khz() for limit in limits])
+    return limit_hz, _mean_hz([limit.read_speed_khz() for limit in limits])
 
 
 def _gpu_clocks_in_new_process() -> tuple[float | None, float | None]:

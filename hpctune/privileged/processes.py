@@ -79,23 +79,27 @@ def busy_s() -> float:
         return sum(map(int, file.readline().split()[1:4])) / os.sysconf("SC_CLK_TCK")
 
 
-def holders(lent: list[Ownership], deadline_s: float) -> list[Holder]:
-    """Users' processes that have a lent file open in a way that its usual owner and mode forbid.
+def holders(granted: list[Ownership], deadline_s: float) -> list[Holder]:
+    """Users' processes that have a granted file open in a way that its usual owner and mode forbid.
 
     Raises TimeoutError at the monotonic deadline, so that no number of descriptors can hold up a hook.
     """
+    if not granted:
+        return []
     by_inode = {}
-    for file in lent:
+    for file in granted:
         with suppress(OSError):
             status = os.stat(file.path)
             by_inode[status.st_dev, status.st_ino] = file
-    names, inodes = {os.path.basename(file.path) for file in lent}, {inode for _, inode in by_inode}
+    names, inodes = {os.path.basename(file.path) for file in granted}, {inode for _, inode in by_inode}
     found = []
-    for pid, uid, _ in _processes() if lent else ():
-        for link in _descriptors(pid) if uid != 0 else ():
+    for pid, uid, _ in _processes():
+        if uid == 0:
+            continue
+        for link in _descriptors(pid):
             if time.monotonic() > deadline_s:
                 raise TimeoutError(f"process {pid} of user {uid} has too many open files to check")
-            if _may_be_lent(link, names, inodes) and (path := _forbidden_path(link, uid, by_inode)):
+            if _may_be_granted(link, names, inodes) and (path := _forbidden_path(link, uid, by_inode)):
                 found.append(Holder(pid, uid, path))
                 break
     return found
@@ -110,7 +114,7 @@ def _descriptors(pid: int) -> Iterator[str]:
                 yield from (f"{folder}/{number}" for number in os.listdir(folder))
 
 
-def _may_be_lent(link: str, names: set[str], inodes: set[int]) -> bool:
+def _may_be_granted(link: str, names: set[str], inodes: set[int]) -> bool:
     """Goes by what /proc itself knows, since a stat of every open file could hang on a dead file server."""
     with suppress(OSError):
         target = os.readlink(link)

@@ -1,4 +1,4 @@
-"""The prolog clears what earlier jobs left, and then lends the arriving job what it may have."""
+"""The prolog clears what earlier jobs left, and then grants the arriving job what it may have."""
 
 from collections.abc import Mapping
 
@@ -8,12 +8,12 @@ from hpctune.hardware import allocation
 from hpctune.hardware.recovery.restore import repair
 from hpctune.hardware.roots import Roots, is_protected
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import core_memory, lending, processes, sharing
-from hpctune.privileged.lending import Log
+from hpctune.privileged import core_memory, grants, processes, sharing
+from hpctune.privileged.grants import Log
 from hpctune.slurm.gres import gpu_numbers
-from hpctune.store.journal import Loan
+from hpctune.store.journal import Grant
 
-GPUS_STILL_LENT = "an earlier job's GPU clocks are not back yet: an administrator can run `hpctune restore`"
+GPUS_NOT_RESET = "an earlier job's GPU clocks are not back yet: an administrator can run `hpctune restore`"
 SHARED_GPUS_HINT = "An administrator can also let a job tune its own GPUs, with gpus_on_shared_nodes"
 
 
@@ -29,28 +29,35 @@ def admit_job(roots: Roots, job_id: str, environ: Mapping[str, str], log: Log) -
     try:
         neighbours = _other_jobs(roots, job_id, environ)
         _clear_earlier_jobs(roots, neighbours, environ, log)
-        loan = _lend(roots, trusted_site(), environ, neighbours, log)
+        grant = _make_grant(roots, trusted_site(), environ, neighbours, log)
     except HpctuneError as error:
         verdict = str(error)
-        log(f"lent nothing: {verdict}")
+        log(f"no access given: {verdict}")
     else:
         verdict = ""
-        if loan.gpus:
-            log(f"lent {len(loan.devices)} clocks to user {loan.uid}: {lending.describe_gpus(loan)}")
-        else:
-            log(f"saved {len(loan.values)} values and lent {len(loan.files)} files to user {loan.uid}")
+        log(_describe(grant))
     path = allocation.verdict_path(roots, job_id)
     path.write_text(verdict + "\n")
     path.chmod(0o644)
 
 
-def _lend(roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[str], log: Log) -> Loan:
+def _describe(grant: Grant) -> str:
+    if grant.gpus:
+        right = "tune" if grant.devices else "only measure"
+        return f"user {grant.uid} may {right} {grants.describe_gpus(grant)}"
+    devices = f" and {len(grant.devices)} device clocks" if grant.devices else ""
+    return f"saved {len(grant.values)} values; gave user {grant.uid} {len(grant.files)} files{devices}"
+
+
+def _make_grant(
+    roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[str], log: Log
+) -> Grant:
     """The whole node if the job has it to itself, or else the job's own GPUs. Raises with the reason."""
     if not site.lend_clocks and not site.lend_energy:
         raise HpctuneError(allocation.NO_CLOCKS)
     if site.constraint and not _requires(environ.get("SLURM_JOB_CONSTRAINTS", ""), site.constraint):
         raise HpctuneError(f"tuning is opt-in here: submit the job with --constraint={site.constraint}")
-    job_id, unsettled = environ["SLURM_JOB_ID"], allocation.gpu_loans(roots)
+    unsettled = allocation.gpu_grants(roots)
     try:
         _check_holds_node_alone(roots, site, environ, neighbours)
     except HpctuneError as error:
@@ -58,17 +65,17 @@ def _lend(roots: Roots, site: Site, environ: Mapping[str, str], neighbours: set[
             raise
         if not site.gpus_on_shared_nodes:
             raise HpctuneError(f"{error}. {SHARED_GPUS_HINT}") from error
-        if any(_is_in_the_way(loan, environ) for loan in unsettled):
-            raise HpctuneError(GPUS_STILL_LENT) from error
-        return lending.lend_gpus(roots, site, environ, _job_uid(environ))
+        if any(_is_in_the_way(grant, environ) for grant in unsettled):
+            raise HpctuneError(GPUS_NOT_RESET) from error
+        return grants.grant_gpus(roots, site, environ)
     if unsettled:
-        raise HpctuneError(GPUS_STILL_LENT)
-    return lending.lend(roots, site, job_id, environ.get("SLURM_HET_JOB_ID", job_id), _job_uid(environ), log)
+        raise HpctuneError(GPUS_NOT_RESET)
+    return grants.grant_node(roots, site, environ, log)
 
 
-def _is_in_the_way(loan: Loan, environ: Mapping[str, str]) -> bool:
+def _is_in_the_way(grant: Grant, environ: Mapping[str, str]) -> bool:
     """Whether it is for a GPU of the arriving job, or for that job's own try before a requeue."""
-    return loan.job_id == environ["SLURM_JOB_ID"] or not gpu_numbers(environ).isdisjoint(loan.gpus)
+    return grant.job_id == environ["SLURM_JOB_ID"] or not gpu_numbers(environ).isdisjoint(grant.gpus)
 
 
 def _jobs_met(roots: Roots, job_id: str) -> set[str]:
@@ -77,26 +84,26 @@ def _jobs_met(roots: Roots, job_id: str) -> set[str]:
 
 
 def _other_jobs(roots: Roots, job_id: str, environ: Mapping[str, str]) -> set[str]:
-    """Those that have a step here, and those that hold a loan even if they are between steps."""
+    """Those that have a step here, and those that hold a grant even if they are between steps."""
     met = _jobs_met(roots, job_id)
     running = met & processes.running_jobs() if met else set()
-    for loan in allocation.all_loans(roots):
-        if loan.job_id in met - running and sharing.is_allocated_here(environ, loan.job_id):
-            running.add(loan.job_id)
+    for grant in allocation.all_grants(roots):
+        if grant.job_id in met - running and sharing.is_allocated_here(environ, grant.job_id):
+            running.add(grant.job_id)
     return running
 
 
 def _clear_earlier_jobs(roots: Roots, neighbours: set[str], environ: Mapping[str, str], log: Log) -> None:
     failures = repair(roots)
-    if loan := allocation.node_loan(roots):
-        log(f"taking back what job {loan.job_id} still holds")
-        job_ended, is_shared = loan.job_id not in neighbours, environ.get("SLURM_JOB_UID") != str(loan.uid)
-        failures += lending.take_back(roots, loan, log, job_ended=job_ended, is_shared=is_shared)
-    for loan in allocation.gpu_loans(roots):
-        if _is_in_the_way(loan, environ):
-            lending.take_back_gpus(roots, loan, log, job_ended=loan.job_id not in neighbours)
-    left = [loan for loan in allocation.gpu_loans(roots) if not _is_in_the_way(loan, environ)]
-    lending.retry_gpu_loans(roots, [loan for loan in left if loan.job_id not in neighbours], log)
+    if grant := allocation.node_grant(roots):
+        log(f"revoking the access that job {grant.job_id} still has")
+        job_ended, is_shared = grant.job_id not in neighbours, environ.get("SLURM_JOB_UID") != str(grant.uid)
+        failures += grants.revoke(roots, grant, log, job_ended=job_ended, is_shared=is_shared)
+    for grant in allocation.gpu_grants(roots):
+        if _is_in_the_way(grant, environ):
+            grants.revoke_gpus(roots, grant, log, job_ended=grant.job_id not in neighbours)
+    left = [grant for grant in allocation.gpu_grants(roots) if not _is_in_the_way(grant, environ)]
+    grants.retry_gpu_grants(roots, [grant for grant in left if grant.job_id not in neighbours], log)
     core_memory.settle(roots)
     for failure in failures:
         log(failure)
@@ -127,10 +134,3 @@ def _check_holds_node_alone(
 def _requires(constraints: str, feature: str) -> bool:
     """Whether a constraint such as `[a*2&b]|c` names the feature."""
     return feature in constraints.translate(str.maketrans("&|,*[]()", " " * 8)).split()
-
-
-def _job_uid(environ: Mapping[str, str]) -> int:
-    uid = environ.get("SLURM_JOB_UID", "")
-    if not uid.isdecimal():
-        raise HpctuneError("Slurm gave the prolog no SLURM_JOB_UID: name it in `Prolog=` in slurm.conf")
-    return int(uid)

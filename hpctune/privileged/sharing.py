@@ -1,6 +1,6 @@
 """Whether Slurm may put a second job on a node that a job holds whole.
 
-A descriptor that is open outlasts the loan, so nothing is lent where that may happen.
+A descriptor that is open outlasts the grant, so nothing is granted where that may happen.
 """
 
 import re

@@ -7,20 +7,23 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-USUAL_PATH = "/etc/slurm/slurm.conf"
+USUAL_PATHS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf", "/usr/local/etc/slurm.conf")
 MAX_INCLUDE_DEPTH = 8
 _INCLUDE = re.compile(r"(?im)^\s*include\s+(\S+)")
 
 
-def read_configuration(environ: Mapping[str, str]) -> str:
-    """The text of slurm.conf and of the files that it includes, without comments. Empty if there is none."""
-    return _read(Path(environ.get("SLURM_CONF") or USUAL_PATH), environ.get("SLURM_CLUSTER_NAME", "*"), 0)
+def find_configuration(environ: Mapping[str, str]) -> Path:
+    """Where slurm.conf is, or else where it usually would be."""
+    return Path(environ.get("SLURM_CONF") or next(filter(os.path.exists, USUAL_PATHS), USUAL_PATHS[0]))
 
 
-def read_gres_configuration(environ: Mapping[str, str]) -> str:
-    """The same for gres.conf, which lies beside it."""
-    path = Path(environ.get("SLURM_CONF") or USUAL_PATH).with_name("gres.conf")
-    return _read(path, environ.get("SLURM_CLUSTER_NAME", "*"), 0)
+def read_configuration(environ: Mapping[str, str], name: str = "") -> str:
+    """The text of slurm.conf, or of the file of that name beside it. Empty if there is none.
+
+    It holds the files that this one includes, and no comments.
+    """
+    path = find_configuration(environ)
+    return _read(path.with_name(name) if name else path, environ.get("SLURM_CLUSTER_NAME", "*"), 0)
 
 
 def node_name(environ: Mapping[str, str]) -> str:
@@ -30,7 +33,7 @@ def node_name(environ: Mapping[str, str]) -> str:
 
 def _read(path: Path, cluster: str, depth: int) -> str:
     texts = []
-    with suppress(FileNotFoundError, PermissionError):
+    with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError):
         texts.append(re.sub(r"#.*", "", path.read_text(errors="replace")))
         for pattern in _INCLUDE.findall(texts[0]) if depth < MAX_INCLUDE_DEPTH else ():
             for included in glob.glob(pattern.replace("%c", cluster), root_dir=path.parent):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from hpctune.model.errors import HpctuneError
-from hpctune.slurm.configuration import node_name, read_configuration, read_gres_configuration
+from hpctune.slurm.configuration import node_name, read_configuration
 from hpctune.slurm.lists import expand_hosts
 from hpctune.slurm.queries import ask
 
@@ -57,7 +57,7 @@ def _requested_kinds(environ: Mapping[str, str]) -> set[str]:
 def detects_by_nvml(environ: Mapping[str, str]) -> bool:
     """Whether gres.conf has AutoDetect=nvml for this node. Slurm then lists the GPUs in NVML's order."""
     for_all = for_node = ""
-    for line in read_gres_configuration(environ).splitlines():
+    for line in read_configuration(environ, "gres.conf").splitlines():
         keys = {key.lower(): value for key, value in re.findall(r'(\w+)\s*=\s*"?([^\s"]+)', line)}
         if "nodename" not in keys:
             for_all = keys.get("autodetect", for_all)

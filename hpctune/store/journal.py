@@ -1,4 +1,4 @@
-"""The records from which a node is put back: a run's journal, and the prolog's loan."""
+"""The records from which a node is put back: a run's journal, and the prolog's grant."""
 
 from pathlib import Path
 from typing import TypeVar
@@ -44,7 +44,7 @@ class TrialCore(Struct, frozen=True):
 
 
 class Ownership(Struct, frozen=True):
-    """The earlier owner and mode of a lent file."""
+    """The earlier owner and mode of a granted file."""
 
     path: str
     uid: int
@@ -62,12 +62,13 @@ class Journal(_Record, frozen=True, kw_only=True):
 
     pid: int
     job_id: str | None
-    loan_token: str | None  # once that loan has ended, root has already put the node back
+    # Once that grant has ended, root has already put the node back.
+    grant_token: str | None = field(name="loan_token")
     values: list[Saved]  # in the order of restoring
 
 
-class Loan(_Record, frozen=True, kw_only=True):
-    """Root's own copy of what the prolog lent. The job reads it as its permission."""
+class Grant(_Record, frozen=True, kw_only=True):
+    """Root's own copy of what the prolog granted. The job reads it as its permission."""
 
     token: str
     job_id: str
@@ -77,9 +78,9 @@ class Loan(_Record, frozen=True, kw_only=True):
     values: list[Saved]
     files: list[Ownership]
     withdrawn: bool = False  # it permits nothing any more, but is not yet settled
-    withheld: dict[str, str] = {}  # by axis, why some of its knobs were not lent
+    withheld: dict[str, str] = {}  # by axis, why some of its knobs were not granted
     devices: list[DeviceClock] = []  # what the root setter may move
-    # On a shared node the job is lent only these GPUs: their UUIDs, by Slurm's numbers.
+    # On a shared node the job is granted only these GPUs: their UUIDs, by Slurm's numbers.
     gpus: dict[int, str] = {}
     node_share: float = 1.0  # their share of the node's GPUs
 

@@ -82,3 +82,8 @@ def test_dots_in_comments_and_values_are_no_key(tmp_path):
     name = ".".join("abcdefghijkl")
     (tmp_path / "c.toml").write_text(f"# {'.' * 300} see {name}\nrun.out = '{name}'\n")
     assert config.read_file(tmp_path / "c.toml") == {"run": {"out": name}}
+
+
+def test_a_file_may_give_the_clocks_to_tune_as_a_list():
+    Path(os.environ["HPCTUNE_SITE_CONFIG"]).write_text('[run]\ntune = ["core", "gpu"]\n')
+    assert parse().tune == "core,gpu"

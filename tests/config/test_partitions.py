@@ -109,6 +109,6 @@ def test_the_doctor_shows_each_partition_and_a_name_that_slurm_lacks(monkeypatch
     monkeypatch.setattr("hpctune.doctor.setup_checks.ask", lambda *_: "debug\ngpu-long\n")
     assert [check.summary for check in check_site()][1:] == [
         "Partition GPU-long: max_slowdown = 3.0, power_cap = 2000.0.",
-        "Partition debug: power_cap = inf, lend_energy = False.",
+        "Partition debug: power_cap = inf, lend_energy = false.",
         "Slurm has no partition called GPU-long, so its table has no effect.",
     ]

@@ -160,3 +160,11 @@ def test_a_sweep_runs_a_command_at_each_setting_and_overwrites_nothing(tmp_path,
     assert sorted(row[1:3] for row in rows) == [["sh", "1000"], ["sh", "1100"]]
     assert all(row[0].startswith("simulated-") and float(row[5]) >= 0.3 for row in rows)
     assert main(words) == 2 and "a new file" in capsys.readouterr().err
+
+
+def test_hooks_are_found_in_an_included_file(tmp_path, use):
+    (tmp_path / "hook").write_text("exec hpctune prolog")
+    (tmp_path / "conf.d/old").mkdir(parents=True)
+    (tmp_path / "conf.d/hooks").write_text(f'Prolog="{tmp_path}/hook"\nEpilog={tmp_path}/hook # ours\n')
+    (tmp_path / "slurm.conf").write_text("Include conf.d/*\n")
+    assert findings(use(FakeNode(tmp_path)), "hooks")[0].status == "ok"

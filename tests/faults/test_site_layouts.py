@@ -16,15 +16,15 @@ pytestmark = pytest.mark.needs(*TOOLS, "gcc")
 SHOW_VERDICT = ("sh", "-c", "cat $HPCTUNE_RUN_DIR/slurm/job-$SLURM_JOB_ID")
 
 
-def test_one_thread_on_every_core_is_lent_the_node_and_both_on_half_of_them_are_not():
+def test_one_thread_on_every_core_is_granted_the_node_and_both_on_half_of_them_are_not():
     with hooked_cluster(cpus=8, threads=2, node_extra="CPUs=8 CoresPerSocket=4 ThreadsPerCore=2") as site:
-        for options, is_lent in (
+        for options, is_granted in (
             ("--exclusive --hint=nomultithread", True),
             ("-n4 --threads-per-core=1", True),
             ("-c4", False),
         ):
             verdict = site.start("srun", "-wn1", *options.split(), *SHOW_VERDICT).communicate()[0]
-            assert (verdict.strip() == "", "--exclusive" in verdict) == (is_lent, not is_lent), options
+            assert (verdict.strip() == "", "--exclusive" in verdict) == (is_granted, not is_granted), options
             site.assert_as_before()
 
 

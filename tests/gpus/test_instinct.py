@@ -43,7 +43,7 @@ def test_both_dies_move_and_return_whatever_was_left_staged(node, monkeypatch, o
 
 
 @pytest.mark.needs("root")
-def test_the_hooks_lend_the_files_only_if_asked_and_retry_after_a_gpus_reset(node, monkeypatch):
+def test_the_hooks_grant_the_files_only_if_asked_and_retry_after_a_gpus_reset(node, monkeypatch):
     kernel, path = FakeKernel(node, monkeypatch), node.path(f"bus/pci/devices/{FIRST}/pp_od_clk_voltage")
     before, gpu = states(kernel), kernel.gpus[path.parent]
     hook(node, "prolog")

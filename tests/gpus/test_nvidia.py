@@ -32,7 +32,7 @@ def connect(node, uid=NOBODY):
     client = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     client.settimeout(30)
     code = "import socket, sys; socket.socket(fileno=int(sys.argv[1])).connect(sys.argv[2])"
-    path = link.socket_path(node.node.roots, allocation.node_loan(node.node.roots))
+    path = link.socket_path(node.node.roots, allocation.node_grant(node.node.roots))
     command = [sys.executable, "-Sc", code, str(client.fileno()), path]
     subprocess.run(command, pass_fds=[client.fileno()], user=uid, cwd="/", check=True)
     return client
@@ -42,7 +42,7 @@ def test_a_users_gpus_move_together_and_the_divided_and_the_foreign_are_left_alo
     node.gpus[1].is_divided = node.gpus[2].is_foreign = 1
     node.configure("gpu_locked_mhz = [210, 1305]")
     node.hook("prolog")
-    assert [clock.name for clock in allocation.node_loan(node.node.roots).devices] == ["GPU-3", "GPU-0"]
+    assert [clock.name for clock in allocation.node_grant(node.node.roots).devices] == ["GPU-3", "GPU-0"]
     with node.start(*STATIC) as job:
         (mhz,) = {node.limits()[0], node.limits()[3]}
         assert abs(mhz - 1000) < 35 and node.limits()[1:3] == [0, 0]
@@ -146,7 +146,7 @@ def test_the_setter_serves_one_client_of_the_jobs_user_and_resets_when_it_hangs_
 
 def test_no_bytes_make_the_setter_do_more_than_it_offers(node):
     node.hook("prolog")
-    offered, luck = {0, *allocation.node_loan(node.node.roots).devices[0].steps_mhz}, random.Random(1)
+    offered, luck = {0, *allocation.node_grant(node.node.roots).devices[0].steps_mhz}, random.Random(1)
     for round_ in range(60):
         with connect(node) as client, pytest.raises(OSError):
             while client.recv(2):
@@ -195,6 +195,23 @@ def test_heat_and_the_power_brake_are_a_throttle_but_the_power_limit_is_not(node
             node.gpus[2].throttle_reasons, since_s = 0x4 | reason, time.monotonic()
             wait_for(lambda since_s=since_s: look()[0] > since_s + 0.3, "the throttle")
         assert look()[1] == 1
+
+
+def test_without_the_sites_consent_root_leaves_the_gpus_alone_and_the_doctor_says_so(node):
+    """A lock of the site's own cannot be read, so any write would end by removing it."""
+    (node.folder / "site.toml").write_text("")
+    take = "from hpctune.doctor.bench import *\n"
+    take += "with open_bench(Roots.from_environ()) as b: print(*b.held.knobs)"
+    assert (
+        subprocess.check_output([sys.executable, "-c", take], env=node.environ, text=True) == "core uncore\n"
+    )
+    node.hook("prolog")
+    with node.start(*STATIC, as_user=False) as job:
+        job.communicate()
+    assert [gpu.writes for gpu in node.gpus] == [0] * 4
+    command, environ = [HPCTUNE, "doctor", "--json"], node.environ | node.job
+    checks = json.loads(subprocess.check_output(command, env=environ, **AS_NOBODY))["checks"]
+    assert {("gpu", "warning"), ("meters", "problem")} <= {(each["area"], each["status"]) for each in checks}
 
 
 def test_the_doctor_lists_and_probes_them(node):

@@ -98,10 +98,10 @@ def test_a_step_with_some_of_the_jobs_gpus_has_only_those_and_their_share_of_the
     assert allocation.job_site(node.node.roots).power_cap == 500
 
 
-def test_a_job_is_lent_nothing_where_its_gpus_may_be_shared_or_mistaken(node):
+def test_a_job_is_granted_nothing_where_its_gpus_may_be_shared_or_mistaken(node):
     def refusal(**variables):
         hook(node, "prolog", A, [1], **variables)
-        assert (allocation.all_loans(node.node.roots), node.setter()) == ([], [])
+        assert (allocation.all_grants(node.node.roots), node.setter()) == ([], [])
         return allocation.prolog_verdict(node.node.roots, str(A))
 
     assert "share of a GPU" in refusal(CUDA_MPS_ACTIVE_THREAD_PERCENTAGE="20")
@@ -129,10 +129,10 @@ def test_a_job_is_lent_nothing_where_its_gpus_may_be_shared_or_mistaken(node):
 
 def test_a_setter_turns_away_another_job_of_the_same_user(node):
     hook(node, "prolog", A, [0])
-    (loan,) = allocation.gpu_loans(node.node.roots)
+    (grant,) = allocation.gpu_grants(node.node.roots)
     call = (
         f"import os, socket; os.setuid({NOBODY}); s = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET); "
-        f"s.connect('{link.socket_path(node.node.roots, loan)}'); print(len(s.recv(2)))"
+        f"s.connect('{link.socket_path(node.node.roots, grant)}'); print(len(s.recv(2)))"
     )
     for job_id, answer in ((B, "0\n"), (A, "2\n")):
         step = f": '[{job_id}.0]'; printf slurmstepd >/proc/$$/comm; \"$@\"; :"
@@ -214,4 +214,4 @@ def test_real_slurm_gives_each_job_its_gpus_and_a_shard_nothing(node):
         errors = [job.communicate()[1] for job in jobs]
         assert [jobs[0].returncode, jobs[2].returncode] == [0, 0] and "share of a GPU" in errors[2]
         cluster.assert_as_before()
-        assert (node.limits(), allocation.all_loans(cluster.nodes["n1"].roots)) == ([0] * 4, [])
+        assert (node.limits(), allocation.all_grants(cluster.nodes["n1"].roots)) == ([0] * 4, [])

@@ -419,7 +419,7 @@ def test_a_mistake_in_the_sites_file_is_told_in_one_line(tmp_path, monkeypatch, 
     assert line.endswith("perhaps you mean max_slowdown.")
 
 
-def test_a_job_that_is_lent_no_counter_is_told_the_true_cause(tmp_path, monkeypatch, rig):
+def test_a_job_that_is_granted_no_counter_is_told_the_true_cause(tmp_path, monkeypatch, rig):
     FakeKernel(node := fake_node.small(tmp_path), monkeypatch, root=False)
     Path(os.environ["HPCTUNE_SITE_CONFIG"]).write_text("[site]\nlend_energy = true")
     allocation.hooks_dir(node.roots).mkdir(parents=True)

@@ -104,7 +104,7 @@ def the_uncore_truncates_at_once_and_checks_no_order(node):
 
 
 @behaviour
-def a_user_may_write_and_read_only_what_is_lent(node):
+def a_user_may_write_and_read_only_what_is_granted(node):
     def refusals():
         with node.as_user():
             writes = [
@@ -196,7 +196,7 @@ def a_cpu_that_goes_offline_stops_nothing_and_is_restored_when_back(node):
     node.plug(False)
     held.restore()
     hook(node, "epilog")
-    assert "lent nothing" not in hook(node, "prolog")
+    assert "no access given" not in hook(node, "prolog")
     node.plug(True)
     hook(node, "epilog")
     assert node.state() == before

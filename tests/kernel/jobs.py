@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from hpctune.hardware.meters import accelerators
+from hpctune.hardware.meters import amd_hsmp
 from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.settings import Setting
 from tests.kernel import sequences
@@ -93,7 +93,7 @@ def through_hsmp():
     sequences.hook(node, "prolog", settings)
     node.run_and_kill(tune)
     log = sequences.hook(node, "epilog", settings)
-    meters = [meter.read().watts for meter in accelerators.find_hsmp(node.roots)]
+    meters = [meter.read().watts for meter in amd_hsmp.find(node.roots)]
     return before, json.loads(Path("/tmp/held").read_text()), state(), meters, log
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from hpctune.hardware.recovery import restore
-from hpctune.privileged import lending
+from hpctune.privileged import grants
 from tests.kernel import behaviours
 from tests.kernel.nodes import QuickNode
 from tests.kernel.sequences import live
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.needs("root")
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     monkeypatch.setattr(restore, "SETTLE_S", 0.005)
-    monkeypatch.setattr(lending, "LAST_WRITE_S", 0.002)
+    monkeypatch.setattr(grants, "LAST_WRITE_S", 0.002)
     (node := QuickNode(tmp_path, monkeypatch)).reset()
     return node
 

@@ -18,7 +18,7 @@ from hpctune.hardware import allocation
 from hpctune.hardware.recovery import restore
 from hpctune.hardware.session.acquisition import take_knobs
 from hpctune.model.errors import HpctuneError
-from hpctune.privileged import DRAIN_STATUS, lending, run_hook
+from hpctune.privileged import DRAIN_STATUS, grants, run_hook
 from tests.support import fake_node
 from tests.support.fake_kernel import UNLIMITED, FakeKernel
 from tests.support.fake_node import CPU, limit, tuning_process
@@ -124,8 +124,8 @@ def test_a_killed_job_of_an_ordinary_user_is_undone(host):
         subprocess.run([link], env=host.environ(), check=True)
         assert host.node.state() == before
         assert [syslog.recv(999, socket.MSG_DONTWAIT).decode() for _ in range(2)] == [
-            f"<29>hpctune: prolog of job {JOB}: saved 10 values and lent 12 files to user {NOBODY}",
-            f"<29>hpctune: epilog of job {JOB}: took back 12 files; 6 of 10 values had changed",
+            f"<29>hpctune: prolog of job {JOB}: saved 10 values; gave user {NOBODY} 12 files",
+            f"<29>hpctune: epilog of job {JOB}: revoked access to 12 files; 6 of 10 values had changed",
         ]
     # The dead job's journal is void now: it must not undo what the site sets later.
     host.node.put(f"{CPU}/cpufreq/policy0", scaling_max_freq=2000000)
@@ -168,7 +168,7 @@ def test_the_hooks_load_nothing_heavy(host):
         ("[[", {}, "cannot read"),
     ],
 )
-def test_a_job_that_is_lent_nothing_is_told_why(host, site, slurm, advice):
+def test_a_job_that_is_granted_nothing_is_told_why(host, site, slurm, advice):
     host.configure(site)
     before = host.node.state()
     assert host.hook("prolog", **slurm) == 0
@@ -217,7 +217,7 @@ def test_the_next_prolog_repairs_after_a_skipped_epilog(host, next_job):
     assert host.node.state() == before
 
 
-def test_another_jobs_epilog_leaves_the_loan_alone(host):
+def test_another_jobs_epilog_leaves_the_grant_alone(host):
     host.hook("prolog")
     host.hook("epilog", OTHER_JOB)
     assert host.owner() == NOBODY
@@ -268,7 +268,7 @@ def slurm_answers(host, line):
 
 
 @pytest.mark.parametrize(
-    ("settings", "site", "answer", "is_lent"),
+    ("settings", "site", "answer", "is_granted"),
     [
         ("PreemptMode=SUSPEND,GANG", "", "NO", False),
         ("preemptmode = requeue,gang", "", "NO", False),
@@ -280,18 +280,18 @@ def slurm_answers(host, line):
         ("PartitionName=top OverSubscribe=EXCLUSIVE", "", "not asked", True),
     ],
 )
-def test_nothing_is_lent_where_slurm_may_add_a_second_job(host, monkeypatch, settings, site, answer, is_lent):
+def test_no_access_where_slurm_may_add_a_second_job(host, monkeypatch, settings, site, answer, is_granted):
     conf = slurm_answers(host, f"{JOB}|{answer}")
     monkeypatch.setattr(os, "defpath", "")
     conf.write_text("ClusterName=c\nInclude %c.conf\n")
     conf.with_name("c.conf").write_text(settings)
     host.configure(site)
     host.hook("prolog", CONF=str(conf), CLUSTER_NAME="c", JOB_PARTITION="top")
-    assert (host.owner() == NOBODY) == is_lent, host.log
+    assert (host.owner() == NOBODY) == is_granted, host.log
 
 
 @pytest.mark.parametrize(("answer", "owner"), [("SUSPENDED|n[1-2]", 0), ("RUNNING|n3", 1234), ("", 1234)])
-@pytest.mark.parametrize("cpus", ["4", "2"], ids=["lent", "not lent"])
+@pytest.mark.parametrize("cpus", ["4", "2"], ids=["granted", "not granted"])
 def test_a_job_between_steps_still_counts_as_being_on_the_node(host, monkeypatch, answer, owner, cpus):
     conf = slurm_answers(host, f"{JOB}|{answer}")
     monkeypatch.setattr(os, "defpath", "")
@@ -318,7 +318,7 @@ def test_only_the_jobs_processes_that_hold_a_right_are_killed(host, start):
     assert [process.wait(10) for process in doomed] == [-signal.SIGKILL] * 2
     assert [process.poll() for process in spared] == [None, None]
     assert f"killed process {doomed[0].pid}" in host.log
-    assert allocation.node_loan(host.node.roots) is None
+    assert allocation.node_grant(host.node.roots) is None
 
 
 OWN_TABLE = """
@@ -350,24 +350,24 @@ def test_a_file_that_is_open_under_another_name_is_found(host, start):
     assert holder.wait(10) == -signal.SIGKILL
 
 
-def test_a_scan_that_runs_out_of_time_still_restores_and_keeps_the_loan_open(host, start, monkeypatch):
+def test_a_scan_that_runs_out_of_time_still_restores_and_keeps_the_grant_open(host, start, monkeypatch):
     before = host.node.state()
     host.hook("prolog")
     host.node.path(CAP_0).write_text("800000\n")
     start(":", **AS_NOBODY)
-    monkeypatch.setattr(lending, "SCAN_LIMIT_S", 0)
+    monkeypatch.setattr(grants, "SCAN_LIMIT_S", 0)
     host.hook("epilog")
     assert "too many open files" in host.log and host.node.state() == before
-    assert allocation.node_loan(host.node.roots).withdrawn
+    assert allocation.node_grant(host.node.roots).withdrawn
 
 
-def test_another_users_process_with_a_lent_file_keeps_the_loan_open(host, start):
+def test_another_users_process_with_a_granted_file_keeps_the_grant_open(host, start):
     host.hook("prolog")
     host.node.path(CAP_0).chmod(0o666)
     friend = start(f"exec 5>>{host.node.path(CAP_0)}", **AS_NOBODY | {"user": 4321})
     host.hook("epilog")
     assert f"process {friend.pid} of user 4321" in host.log and friend.poll() is None
-    assert allocation.node_loan(host.node.roots).withdrawn
+    assert allocation.node_grant(host.node.roots).withdrawn
 
 
 @pytest.mark.parametrize(("site", "status"), [("", 0), ("drain_on_failed_restore = true", DRAIN_STATUS)])
@@ -400,7 +400,7 @@ def test_a_minimum_hidden_behind_the_maximum_is_restored(host, monkeypatch):
 
 
 @pytest.mark.parametrize(("site", "owners"), [("", [0, 0]), ("lend_msr_safe = true", [NOBODY, 0])])
-def test_raw_msr_access_is_never_lent(host, site, owners):
+def test_raw_msr_access_is_never_granted(host, site, owners):
     shutil.rmtree(host.node.path(fake_node.UNCORE))
     host.node.put(f"{CPU}/cpu2/topology", physical_package_id=1)
     devices = [host.node.msr(0, {0x620: 0x0C1E}, "msr_safe"), host.node.msr(2, {0x620: 0x0C1E})]
@@ -463,7 +463,7 @@ def test_a_limit_set_after_a_forced_restore_outlasts_the_epilog(
     assert host.command("restore", "--force").returncode == 0 and holder.poll() is None
     host.node.path(CAP_0).write_text("2000000\n")
     host.hook("epilog")
-    assert (host.node.core_cap(0), allocation.node_loan(host.node.roots)) == (limit_after, None)
+    assert (host.node.core_cap(0), allocation.node_grant(host.node.roots)) == (limit_after, None)
 
 
 def test_root_replays_a_users_journal_with_only_that_users_rights(host):
@@ -486,7 +486,7 @@ def test_root_replays_a_users_journal_with_only_that_users_rights(host):
     assert f"cannot restore {roots_own}" in done.stdout
 
 
-def test_each_partition_is_lent_what_its_table_says(host, monkeypatch):
+def test_each_partition_is_granted_what_its_table_says(host, monkeypatch):
     host.configure(
         "[site.partition.Big-mem]\nlend_energy = true\nmin_core_mhz = 2000\n"
         "[site.partition.debug]\nlend_clocks = false"
@@ -501,7 +501,7 @@ def test_each_partition_is_lent_what_its_table_says(host, monkeypatch):
     assert allocation.job_site(host.node.roots).min_core_mhz == 2000
 
 
-def test_a_partition_that_lends_no_clocks_is_still_measured(host, monkeypatch):
+def test_a_partition_that_grants_no_clocks_is_still_measured(host, monkeypatch):
     host.configure("lend_energy = true\nlend_clocks = false")
     monkeypatch.setenv("HPCTUNE_SITE_CONFIG", str(host.site))
     before = host.node.state()

@@ -1,4 +1,4 @@
-"""On a real Slurm, a lent file never stays open beside another user's job."""
+"""On a real Slurm, a granted file never stays open beside another user's job."""
 
 import pytest
 
@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.needs(*TOOLS), pytest.mark.long]
 HOLD_COUNTER = "exec 5<$HPCTUNE_SYSFS_ROOT/class/powercap/intel-rapl:0/energy_uj && echo open && read line"
 
 
-def test_a_cluster_with_gang_scheduling_lends_nothing():
+def test_a_cluster_with_gang_scheduling_grants_nothing():
     with hooked_cluster(settings={"PreemptMode": "GANG"}) as site:
         script = f"cat $HPCTUNE_RUN_DIR/slurm/job-$SLURM_JOB_ID; {HOLD_COUNTER}"
         output, errors = site.start("srun", "-N1", "--exclusive", "sh", "-c", script).communicate()

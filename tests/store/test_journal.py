@@ -3,17 +3,17 @@ from pathlib import Path
 import pytest
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.journal import Journal, Loan, Saved, read_record, write_record
+from hpctune.store.journal import Grant, Journal, Saved, read_record, write_record
 
 SAMPLES = Path(__file__).parents[1] / "formats/node-state-1"
 
 
 def test_version_1_opens(tmp_path):
-    journal, loan = read_record(SAMPLES / "journal.json", Journal), read_record(SAMPLES / "loan.json", Loan)
+    journal, grant = read_record(SAMPLES / "journal.json", Journal), read_record(SAMPLES / "loan.json", Grant)
     assert journal.values[1] == Saved("/dev/cpu/0/msr_safe", 0x0C1E, 0x620)
-    assert (loan.token, loan.uid, loan.files[0].mode) == (journal.loan_token, 1000, 0o644)
-    write_record(tmp_path / "loan.json", loan, 0o644)
-    assert read_record(tmp_path / "loan.json", Loan) == loan
+    assert (grant.token, grant.uid, grant.files[0].mode) == (journal.grant_token, 1000, 0o644)
+    write_record(tmp_path / "loan.json", grant, 0o644)
+    assert read_record(tmp_path / "loan.json", Grant) == grant
     assert [path.name for path in tmp_path.iterdir()] == ["loan.json"]
 
 

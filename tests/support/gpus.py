@@ -163,7 +163,7 @@ def fault_trial(node, seed, fault=None):
     if outlasts := (gpu.hangs or gpu.is_lost) and luck.random() < 0.3:
         node.hook("epilog")
     is_owed = outlasts and any(node.limits())
-    harms += ["a lock was forgotten"] * bool(is_owed and not allocation.node_loan(node.node.roots))
+    harms += ["a lock was forgotten"] * bool(is_owed and not allocation.node_grant(node.node.roots))
     gpu.hangs = gpu.is_lost = 0
     node.hook("epilog")
     harms += ["a clock is locked"] * any(node.limits()) + ["the setter lives"] * bool(node.setter())

@@ -1,4 +1,4 @@
-"""The shipped hooks, installed under a prefix as the administrator's guide says, and a user to lend to."""
+"""The shipped hooks, installed under a prefix as the administrator's guide says, and an ordinary user."""
 
 import os
 import shutil

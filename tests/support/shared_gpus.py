@@ -168,7 +168,7 @@ class Sequence:
             if job.mhz and any(gpu.high != job.mhz for gpu in self._gpus(job)):
                 self.harms.append(f"job {job.id} does not have the clock that it asked for")
         if self.jobs and self.jobs[0].kind in ("gpu", "shard") and self.node.node.state() != self.before:
-            self.harms.append("a file is changed or lent on the shared node")
+            self.harms.append("a file is changed or granted on the shared node")
 
     def close(self):
         """The driver recovers and all jobs end. One more comes, as only a prolog finds a skipped epilog."""
@@ -180,7 +180,7 @@ class Sequence:
         left = {
             "a clock is locked": any(self.node.limits()),
             "a setter lives": not self._wait(lambda: not self.node.setter()),
-            "a loan is on record": allocation.all_loans(self.node.node.roots),
+            "a grant is on record": allocation.all_grants(self.node.node.roots),
             "a file is changed": self.node.node.state() != self.before,
         }
         self.harms += [harm for harm, is_so in left.items() if is_so]

@@ -1,4 +1,4 @@
-"""Clocks that no file sets, so that none can be lent: NVIDIA's GPUs, and AMD's processors through HSMP.
+"""Clocks that no file sets: NVIDIA's GPUs, and AMD's processors through HSMP.
 
 Only root can move them, and their calls may hang. Each kind is a module with `find`, `move` and `reset`.
 """

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import re
 import struct
@@ -25,7 +26,8 @@ USUAL_LOWEST_MHZ = 1500  # This stands in where the firmware is too old to tell.
 def send(device: Path | str, socket: int, message: int, *arguments: int) -> int:
     """A descriptor for reading may only get, and one for writing only set."""
     is_getter = message in (GET_POWER, GET_CORE_LIMIT, GET_RANGE)
-    data = bytearray(_MESSAGE.pack(message, len(arguments), is_getter, *(*arguments, *[0] * 8)[:8], socket))
+    padded = (*arguments, *[0] * (8 - len(arguments)))
+    data = bytearray(_MESSAGE.pack(message, len(arguments), 1 if is_getter else 0, *padded, socket))
     descriptor = os.open(device, (os.O_RDONLY if is_getter else os.O_WRONLY) | os.O_NOFOLLOW)
     try:
         fcntl.ioctl(descriptor, IOCTL, data)
@@ -71,7 +73,7 @@ def _boost_limits(
         highest_mhz, lowest_mhz = divmod(send(device, socket, GET_RANGE), 1 << 16)
     top_mhz = min(limits.values(), default=0)  # A socket's limit must not raise any core's.
     floor_mhz = max(lowest_mhz, site.min_core_mhz, top_mhz // 3)
-    steps = (*range(-(-floor_mhz // STEP_MHZ) * STEP_MHZ, top_mhz, STEP_MHZ), top_mhz)
+    steps = (*range(math.ceil(floor_mhz / STEP_MHZ) * STEP_MHZ, top_mhz, STEP_MHZ), top_mhz)
     return steps, tuple(apic << 16 | mhz for apic, mhz in limits.items() if mhz < highest_mhz)
 
 
@@ -84,11 +86,10 @@ def move(clock: DeviceClock, step: int) -> None:
 
 def reset(clock: DeviceClock) -> None:
     if clock.axis == "uncore":
-        send(
-            clock.path,
-            clock.socket,
-            *((FREE_FABRIC,) if clock.own[0] == AUTOMATIC else (FIX_FABRIC, *clock.own)),
-        )
+        if clock.own[0] == AUTOMATIC:
+            send(clock.path, clock.socket, FREE_FABRIC)
+        else:
+            send(clock.path, clock.socket, FIX_FABRIC, clock.own[0])
         return
     send(clock.path, clock.socket, SET_SOCKET_LIMIT, NO_LIMIT)
     # A limit that stays is the firmware's, and must not become ours.

@@ -14,14 +14,14 @@ from pathlib import Path
 from hpctune.hardware import allocation
 from hpctune.hardware.devices import CALL_LIMIT_S
 from hpctune.hardware.roots import Roots
-from hpctune.store.journal import Loan
+from hpctune.store.journal import Grant
 
 SETTLE = bytes((255, 0))  # This asks for an answer once all earlier requests are carried out.
 WELCOME, FAILED, SETTLED, RESET = range(4)
 
 
-def socket_path(roots: Roots, loan: Loan) -> Path:
-    return allocation.loan_dir(roots, loan) / "setter"
+def socket_path(roots: Roots, grant: Grant) -> Path:
+    return allocation.grant_dir(roots, grant) / "setter"
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def find_knobs(roots: Roots, axis: str) -> list[Knob]:
 
     try:
         by_calls = device.find(roots, axis)
-    except HpctuneError:  # Whoever takes the knobs reports a faulty site file or loan.
+    except HpctuneError:  # Whoever takes the knobs reports a faulty site file or grant.
         return by_files
     return by_calls if any(knob.is_writable() for knob in by_calls) else by_files or by_calls
 

@@ -59,7 +59,7 @@ class InstinctKnob(Knob):
     def saved(self) -> list[Saved]:
         return [self.own]
 
-    def lent_paths(self) -> list[Path]:
+    def granted_paths(self) -> list[Path]:
         return [self.max_path, self.min_path]
 
     def prepare(self) -> None:

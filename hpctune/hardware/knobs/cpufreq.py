@@ -33,7 +33,7 @@ class CoreKnob(Knob):
     highest_khz: int
     request_khz: int  # the node's own, which a cap may hide
     turbo_is_off: bool  # so the highest frequency may be higher later
-    rounds_turbo_up: bool  # it may: intel_pstate without HWP can take a limit in that range for none
+    rounds_turbo_up: bool  # intel_pstate without HWP can take a limit in the turbo range for none
     has_lowered_min: bool = False
 
     @property
@@ -70,7 +70,7 @@ class CoreKnob(Knob):
             else:
                 self.write(self.max_path, cap_khz)
         except OSError as error:
-            # Linux did so before 5.4.
+            # Before 5.4, Linux refused a maximum below the minimum.
             is_old_kernel = error.errno == errno.EINVAL and cap_khz < self.own_min_khz
             if not is_old_kernel or self.has_lowered_min or len(self.saved()) < 2:
                 raise
@@ -113,7 +113,8 @@ def find(roots: Roots) -> list[Knob]:
         if (cpus := cpus & (online or cpus)) and folder not in knobs:
             with suppress(OSError, ValueError):  # A policy whose CPUs are offline answers EBUSY.
                 knob = knobs[folder] = _knob(roots, folder, cpus, turbo_off)
-                knob.rounds_turbo_up &= len(knobs) == 1  # All cores round alike, so only one is tried.
+                if len(knobs) > 1:  # All cores round alike, so only the first is tried.
+                    knob.rounds_turbo_up = False
                 _add_caveat(knob, folder, cooling)
     return list(knobs.values())
 

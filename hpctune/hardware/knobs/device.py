@@ -17,7 +17,8 @@ READ_LIMIT_S = 0.05
 HSMP_SWITCH_S = 0.02
 SLURM_SETS = "Slurm sets this step's GPU clocks, so they are left alone: leave out --gpu-freq."
 
-_links: dict[str, SetterLink] = {}  # The setter serves one client, so all axes share the link of their loan.
+_links: dict[str, SetterLink] = {}  # The setter serves one client, so all axes share the link of their grant.
+_peers: dict[str, list["DeviceKnob"]] = {}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -26,6 +27,7 @@ class DeviceKnob(Knob):
     place: int  # in the mover's list
     mover: Mover | SetterLink
     peers: list["DeviceKnob"]  # all that have this mover, and are held
+    root_may_move: bool  # by itself, with no setter
     is_reading: bool = False
 
     def saved(self) -> list[Saved]:
@@ -33,7 +35,9 @@ class DeviceKnob(Knob):
         return [Saved(str(self.max_path), 0, device=self.clock)] if isinstance(self.mover, Mover) else []
 
     def is_writable(self) -> bool:
-        return os.geteuid() == 0 if isinstance(self.mover, Mover) else os.access(self.max_path, os.W_OK)
+        if isinstance(self.mover, Mover):
+            return self.root_may_move and os.geteuid() == 0
+        return os.access(self.max_path, os.W_OK)
 
     def prepare(self) -> None:
         if isinstance(self.mover, SetterLink):
@@ -89,20 +93,24 @@ class DeviceKnob(Knob):
             raise OSError(failure, os.strerror(failure), f"the clock of {self.name}")
 
 
-_peers: dict[str, list[DeviceKnob]] = {}
-
-
 def find(roots: Roots, axis: str) -> list[Knob]:
-    loan, own_gpus = allocation.job_loan(roots), allocation.own_gpus(roots)
+    grant, own_gpus = allocation.job_grant(roots), allocation.own_gpus(roots)
     mover: Mover | SetterLink
-    if loan and not loan.withdrawn and any(clock.axis == axis for clock in loan.devices):
-        clocks = loan.devices
-        mover = _links.get(loan.token) or _links.setdefault(loan.token, SetterLink(socket_path(roots, loan)))
-        peers = _peers.setdefault(loan.token, [])
+    root_may_move = True
+    if grant and not grant.withdrawn and any(clock.axis == axis for clock in grant.devices):
+        clocks = grant.devices
+        mover = _links.get(grant.token) or _links.setdefault(
+            grant.token, SetterLink(socket_path(roots, grant))
+        )
+        peers = _peers.setdefault(grant.token, [])
     elif own_gpus:  # Even root's job must leave the other jobs' devices alone.
         return []
     else:
-        clocks = devices.find(roots, read_site(), axis)
+        site = read_site()
+        clocks = devices.find(roots, site, axis)
+        # Under the hooks, root too needs the site's consent: a reset would remove the site's own lock.
+        if axis == "gpu" and allocation.hooks_dir(roots).exists():
+            root_may_move = site.set_gpu_clocks
         mover, peers = Mover(clocks), []
     knobs: list[Knob] = []
     for place, clock in enumerate(clocks):
@@ -123,6 +131,7 @@ def find(roots: Roots, axis: str) -> list[Knob]:
             place=place,
             mover=mover,
             peers=peers,
+            root_may_move=root_may_move,
         )
         if axis == "gpu" and _slurm_sets(clock):
             knob.usable, knob.caveat = False, SLURM_SETS

@@ -1,6 +1,7 @@
 """A knob is one upper frequency limit, with the lower limit that has to give way to it."""
 
 import errno
+import math
 import os
 from bisect import bisect_right
 from collections.abc import Callable
@@ -14,7 +15,7 @@ STEP_KHZ = 100_000
 
 
 def even_steps_khz(lowest_khz: int, highest_khz: int) -> tuple[int, ...]:
-    return tuple(range(max(-(-lowest_khz // STEP_KHZ), 1) * STEP_KHZ, highest_khz + 1, STEP_KHZ))
+    return tuple(range(max(math.ceil(lowest_khz / STEP_KHZ), 1) * STEP_KHZ, highest_khz + 1, STEP_KHZ))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -47,7 +48,7 @@ class Knob:
         """The maximum comes first: it only ever rises on the way back, which makes room for the minimum."""
         return [Saved(str(self.max_path), self.own_max_khz), Saved(str(self.min_path), self.own_min_khz)]
 
-    def lent_paths(self) -> list[Path]:
+    def granted_paths(self) -> list[Path]:
         return [Path(saved.path) for saved in self.saved()]
 
     def is_writable(self) -> bool:

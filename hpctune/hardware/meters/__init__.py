@@ -38,12 +38,8 @@ class Meters:
     ) -> None:
         self.own_gpus = own_gpus  # On a shared node, only these are metered.
         self.gaps = 0  # how often the total has been unfit to compare settings by
-        self._roots, self._parts, self._first_choice, self._notify = (
-            roots,
-            missing.find_parts(roots),
-            choice,
-            notify,
-        )
+        self._roots, self._first_choice, self._notify = roots, choice, notify
+        self._parts = missing.find_parts(roots)
         self._series = [Series(meter) for meter in choice.meters]
         self._silent: list[Meter] = []
         platform = [series for series in self._series if series.meter.scope is Scope.PLATFORM]
@@ -186,7 +182,7 @@ class Meters:
 
 def open_meters(roots: Roots, notify: Notify) -> Meters:
     own_gpus = None
-    with suppress(HpctuneError):  # Whoever takes the knobs reports an unreadable loan.
+    with suppress(HpctuneError):  # Whoever takes the knobs reports an unreadable grant.
         own_gpus = allocation.own_gpus(roots)
     if own_gpus:  # Any other meter would also count the node's other jobs.
         choice = choose_meters(roots, {"NVIDIA": (partial(nvml.find, only=own_gpus.uuids),)})

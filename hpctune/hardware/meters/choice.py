@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from hpctune.hardware.meters import (
-    accelerators,
     amd_gpus,
+    amd_hsmp,
     cray,
     hwmon,
+    intel_gpus,
     ipmi,
     nvml,
     powercap,
@@ -32,11 +33,11 @@ BACK_ENDS: dict[str, tuple[Find, ...]] = {
         hwmon.find_amd_energy,
         rapl_perf.find,
         rapl_msr.find,
-        accelerators.find_hsmp,
+        amd_hsmp.find,
     ),
     "NVIDIA": (nvml.find,),
     "AMD's GPUs": (amd_gpus.find,),
-    "Intel's GPUs": (accelerators.find_xe,),
+    "Intel's GPUs": (intel_gpus.find,),
 }
 # Those whose counters run on between two processes' readings.
 COUNTERS: dict[str, tuple[Find, ...]] = {
@@ -44,7 +45,7 @@ COUNTERS: dict[str, tuple[Find, ...]] = {
     "processors": (powercap.find, hwmon.find_amd_energy, rapl_msr.find),
     "NVIDIA": (partial(nvml.find, limit_s=2.0),),  # A hook must not keep a job waiting.
     "AMD's GPUs": (amd_gpus.find,),
-    "Intel's GPUs": (accelerators.find_xe,),
+    "Intel's GPUs": (intel_gpus.find,),
 }
 # The total is the first of these whose leading scope the node has.
 TOTALS = (

@@ -21,12 +21,11 @@ MAX_PERIOD_S = 1.0  # Some firmware averages over minutes, yet moves the figure 
 
 def _folders(roots: Roots, driver: str, pattern: str) -> list[Path]:
     """A sensor's files are in `hwmonN/` or `hwmonN/device/`, depending on driver and kernel."""
-    return [
-        folder
-        for hwmon in topology.numbered(roots.sysfs / "class/hwmon", "hwmon").values()
-        if driver in (files.optional_line(hwmon / "name"), files.optional_line(hwmon / "device/name"))
-        for folder in [folder for folder in (hwmon, hwmon / "device") if any(folder.glob(pattern))][:1]
-    ]
+    folders = []
+    for hwmon in topology.numbered(roots.sysfs / "class/hwmon", "hwmon").values():
+        if driver in (files.optional_line(hwmon / "name"), files.optional_line(hwmon / "device/name")):
+            folders += [folder for folder in (hwmon, hwmon / "device") if any(folder.glob(pattern))][:1]
+    return folders
 
 
 def find_amd_energy(roots: Roots) -> list[Meter]:

@@ -36,11 +36,11 @@ class Meter:
     range_j: float | None = None  # where the counter wraps
     period_s: float = 0.0  # between its updates
     blocks: bool = False  # a read can take milliseconds or more
-    path: Path | None = None  # the file that an administrator would lend
+    path: Path | None = None  # the file that a job needs access to
     close: Callable[[], None] | None = None
     rated_w: float = 0.0  # the part's thermal design power, where it is known
     pci_addresses: tuple[str, ...] = ()  # of the GPUs that it covers
     uuid: str = ""  # of an NVIDIA GPU
     may_hold_still: bool = False  # its power is so coarse that it can be the same for minutes
     restarts: bool = False  # its counter starts again whenever no process has the device open
-    fix: str = ""  # what to do if it cannot be read, unless that is to lend it
+    fix: str = ""  # what to do if it cannot be read, unless that is to grant access

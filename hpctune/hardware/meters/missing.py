@@ -109,11 +109,11 @@ def _advice(roots: Roots, meter: Meter, error: OSError) -> str:
     if meter.fix:
         return meter.fix
     if isinstance(error, PermissionError):
-        return _lending_advice(roots)
+        return _access_advice(roots)
     return "see `hpctune doctor` and the kernel's log on that node"
 
 
-def _lending_advice(roots: Roots) -> str:
+def _access_advice(roots: Roots) -> str:
     """Why the counters are closed to this process. Opening them to all would open a side channel."""
     if fault := allocation.site_fault(roots):
         return fault

@@ -128,8 +128,10 @@ def is_void(roots: Roots, journal: Journal) -> bool:
     """Whether a reboot or the epilog has put the node back since."""
     if journal.boot_id != boot_id():
         return True
-    loan = allocation.node_loan(roots)
-    return journal.loan_token is not None and (not loan or loan.withdrawn or loan.token != journal.loan_token)
+    grant = allocation.node_grant(roots)
+    return journal.grant_token is not None and (
+        not grant or grant.withdrawn or grant.token != journal.grant_token
+    )
 
 
 def repair(roots: Roots) -> list[str]:

@@ -9,21 +9,21 @@ from msgspec.structs import replace
 
 from hpctune.hardware.recovery import public_journal, restore
 from hpctune.hardware.recovery.write_log import WriteLog
-from hpctune.store.journal import Journal, Loan, Saved, boot_id, write_record
+from hpctune.store.journal import Grant, Journal, Saved, boot_id, write_record
 
 
 class RunJournal:
     """It takes over `locks` once it is on disk, and holds them until it is closed."""
 
     def __init__(
-        self, path: Path, values: list[Saved], job_id: str | None, loan: Loan | None, locks: ExitStack
+        self, path: Path, values: list[Saved], job_id: str | None, grant: Grant | None, locks: ExitStack
     ) -> None:
         self._path = path
         self._record = Journal(
             boot_id=boot_id(),
             pid=os.getpid(),
             job_id=job_id,
-            loan_token=loan.token if loan else None,
+            grant_token=grant.token if grant else None,
             values=values,
         )
         self.writes = locks.enter_context(closing(WriteLog(path, values)))
@@ -46,5 +46,5 @@ class RunJournal:
 
     def _save(self) -> None:
         write_record(self._path, self._record, 0o600)
-        if not self._record.loan_token:
+        if not self._record.grant_token:
             public_journal.publish(self._path)

@@ -15,7 +15,7 @@ from hpctune.hardware.roots import Roots, is_protected, user_dir
 from hpctune.hardware.session.held_knobs import HeldKnobs
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
-from hpctune.store.journal import Loan
+from hpctune.store.journal import Grant
 
 SLURM_REQUESTS = {"core": ("SLURM_CPU_FREQ_REQ",), "gpu": ("SLURM_GPU_FREQ", "SLURMD_TRES_FREQ")}
 SLURM_SETS_GPUS = (
@@ -31,9 +31,9 @@ def take_knobs(
     """Raises with the reason if there are none. `granted` skips Slurm's say, on a node of the job's own."""
     site = allocation.job_site(roots)
     slurm_sets = {axis for axis, names in SLURM_REQUESTS.items() if any(map(os.environ.get, names))}
-    loan = allocation.job_loan(roots)
-    if loan and loan.gpus:
-        _check_gpus_are_lent(loan, axes)
+    grant = allocation.job_grant(roots)
+    if grant and grant.gpus:
+        _check_gpu_grant(grant, axes)
         axes = ["gpu"]
     found = [axis for axis in AXES if find_knobs(roots, axis)]
     if not found:
@@ -47,10 +47,10 @@ def take_knobs(
         )
     if "gpu" in present and "gpu" in slurm_sets:
         notify(Notice("knobs", SLURM_SETS_GPUS))
-    if loan and loan.gpus:
+    if grant and grant.gpus:
         # The job's setter serves one run at a time, so neither the node's lock nor a journal is needed.
         held = HeldKnobs(roots, site, _writable({"gpu": find_knobs(roots, "gpu")}, {}, notify), notify)
-        held.begin(None, loan)
+        held.begin(None, grant)
         return held
     try:
         if job_id is not None and not granted:
@@ -62,13 +62,13 @@ def take_knobs(
         ) from error
 
 
-def _check_gpus_are_lent(loan: Loan, axes: Collection[str]) -> None:
-    if loan.withdrawn:
+def _check_gpu_grant(grant: Grant, axes: Collection[str]) -> None:
+    if grant.withdrawn:
         raise HpctuneError("the job's GPU clocks were taken back: see the hooks' log on that node")
     if "gpu" not in axes:
         raise HpctuneError(f"{ONLY_GPUS}: add gpu to --tune, or submit the job with --exclusive")
-    if not loan.devices:
-        raise HpctuneError(loan.withheld["gpu"])
+    if not grant.devices:
+        raise HpctuneError(grant.withheld["gpu"])
 
 
 def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify: Notify) -> HeldKnobs:
@@ -84,17 +84,17 @@ def _take(roots: Roots, site: Site, job_id: str | None, axes: list[str], notify:
             raise HpctuneError(BUSY)
         if path.exists():  # Its owner died just now.
             raise HpctuneError(BUSY)
-        loan = allocation.node_loan(roots)
-        loan = loan if loan and not loan.withdrawn else None
-        left = {} if loan else public_journal.left_by_last_run(roots, path.name)
+        grant = allocation.node_grant(roots)
+        grant = grant if grant and not grant.withdrawn else None
+        left = {} if grant else public_journal.left_by_last_run(roots, path.name)
         if unrestored := restore.undo(list(left), left):
             raise HpctuneError(
                 f"another user's run left changes ({min(unrestored.values())}): "
                 "an administrator must run `hpctune restore`"
             )
         found = {axis: find_knobs(roots, axis) for axis in axes}
-        held = HeldKnobs(roots, site, _writable(found, loan.withheld if loan else {}, notify), notify)
-        held.begin(RunJournal(path, held.saved(), job_id, loan, locks), loan)
+        held = HeldKnobs(roots, site, _writable(found, grant.withheld if grant else {}, notify), notify)
+        held.begin(RunJournal(path, held.saved(), job_id, grant, locks), grant)
         return held
 
 
@@ -102,8 +102,8 @@ def _check_allocation(roots: Roots, job_id: str, site: Site) -> None:
     if is_protected(allocation.hooks_dir(roots)):
         if not site.lend_clocks:
             raise HpctuneError(allocation.NO_CLOCKS)
-        loan = allocation.node_loan(roots)
-        if not loan or loan.withdrawn or job_id not in (loan.job_id, loan.leader_job_id):
+        grant = allocation.node_grant(roots)
+        if not grant or grant.withdrawn or job_id not in (grant.job_id, grant.leader_job_id):
             raise HpctuneError(allocation.prolog_verdict(roots, job_id))
     # With no hooks, the site that made the files writable has given its consent, but not to slow others.
     elif allocation.holds_whole_node(os.environ, roots, site) is False:

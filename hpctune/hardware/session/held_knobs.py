@@ -14,7 +14,7 @@ from hpctune.hardware.session.watchdog import BackgroundWatchdog, Watchdog
 from hpctune.model.errors import HpctuneError
 from hpctune.model.notices import Notice, Notify
 from hpctune.model.settings import Axis, Grid, Setting
-from hpctune.store.journal import Loan, Saved, TrialCore
+from hpctune.store.journal import Grant, Saved, TrialCore
 
 
 class AxisError(HpctuneError):
@@ -40,30 +40,32 @@ class HeldKnobs:
         self._unreset: list[str] = []
         self._trial_cores: list[TrialCore] = []
         self._journal: RunJournal | None = None
-        self._loan: Loan | None = None
+        self._grant: Grant | None = None
         self._is_held = False
 
     def saved(self) -> list[Saved]:
         """The node's own values, in the order of restoring."""
         return [saved for knob in self._all for saved in knob.saved()]
 
-    def begin(self, journal: RunJournal | None, loan: Loan | None) -> None:
+    def begin(self, journal: RunJournal | None, grant: Grant | None) -> None:
         """No knob moves before this. Those that the root setter moves need no journal."""
-        self._journal, self._loan, self._is_held = journal, loan, True
+        self._journal, self._grant, self._is_held = journal, grant, True
         if journal:
             for knob in self._all:
                 knob.before_write = journal.writes.note
         try:
-            self._prepare({saved.path: saved.value for saved in loan.values} if loan else {})
+            self._prepare({saved.path: saved.value for saved in grant.values} if grant else {})
         except BaseException:
             self.restore()
             raise
 
-    def _prepare(self, lent: dict[str, int]) -> None:
+    def _prepare(self, granted: dict[str, int]) -> None:
         lines, usable = [], {}
         for axis, knobs in self.knobs.items():
             try:
-                self._trial_cores += core_requests.find_requests(self.roots, knobs, lent, trusted=bool(lent))
+                self._trial_cores += core_requests.find_requests(
+                    self.roots, knobs, granted, trusted=bool(granted)
+                )
                 if self._journal:
                     self._journal.correct(self.saved())
                 for knob in knobs:
@@ -156,13 +158,13 @@ class HeldKnobs:
 
         Call it about once a second, just after a switch: it starts reads that can hold up a write for 10 ms.
         """
-        if self._loan and not allocation.is_in_force(self.roots, self._loan):
+        if self._grant and not allocation.is_in_force(self.roots, self._grant):
             raise HpctuneError(
                 "the node's frequencies were taken back, as when another job comes to share it."
             )
         self._stuck = list(restore.restore_values(self._stuck))
         for axis, knobs in self.knobs.items():
-            for knob in self._offline.keys() & knobs if self._offline else ():
+            for knob in self._offline.keys() & knobs:
                 self._move(axis, knob, self._offline[knob])
             try:
                 overruled, idle = self._limits[axis].look(), self._speeds[axis].look()

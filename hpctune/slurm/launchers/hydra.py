@@ -27,7 +27,8 @@ def _read_option(word: str, following: str) -> LauncherOption:
         return option
     # NAME VALUE or NAME=VALUE, where the first word may be attached.
     attached = word.partition("=")[2]
-    return option._replace(values=((1 if "=" in (attached or following) else 2) - bool(attached),))
+    word_count = 1 if "=" in (attached or following) else 2
+    return option._replace(values=(word_count - 1 if attached else word_count,))
 
 
 GRAMMAR = Grammar(

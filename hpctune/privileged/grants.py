@@ -1,4 +1,4 @@
-"""Lends a job the clocks of a whole node, or those of its own GPUs, and takes them back."""
+"""Grants a job access to the clocks of a whole node, or to those of its own GPUs, and revokes it."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ from hpctune.hardware.recovery import restore
 from hpctune.hardware.roots import Roots, make_public_dir
 from hpctune.model.errors import HpctuneError
 from hpctune.privileged import core_memory, processes
-from hpctune.store.journal import DeviceClock, Loan, Ownership, Saved, boot_id, write_record
+from hpctune.store.journal import DeviceClock, Grant, Ownership, Saved, boot_id, write_record
 
 Log = Callable[[str], None]
 
@@ -37,20 +37,22 @@ def perf_paranoid_path(roots: Roots) -> Path:
     return roots.sysfs.parent / "proc/sys/kernel/perf_event_paranoid"
 
 
-def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int, log: Log) -> Loan:
+def grant_node(roots: Roots, site: Site, environ: Mapping[str, str], log: Log) -> Grant:
+    """For a job that holds the whole node."""
+    grant = _empty_grant(environ)
     found = {}
     if site.lend_clocks:
         found = {axis: find_file_knobs(roots, axis) for axis in AXES if axis != "gpu" or site.set_gpu_clocks}
         core_memory.find_requests(roots, found["core"])
-    knobs = [knob for some in found.values() for knob in some if knob.usable]
-    values = [saved for knob in knobs for saved in knob.saved()]
+    limits = [limit for some in found.values() for limit in some if limit.usable]
+    values = [saved for limit in limits for saved in limit.saved()]
     rights = {
         path: stat.S_IRUSR | stat.S_IWUSR
-        for knob in knobs
-        for path in knob.lent_paths()
+        for limit in limits
+        for path in limit.granted_paths()
         if path.name != "msr" and (site.lend_msr_safe or path.name != "msr_safe")
     }
-    readings = [path for knob in knobs for path in knob.hidden_paths] + _counters(roots, site)
+    readings = [path for limit in limits for path in limit.hidden_paths] + _counters(roots, site)
     rights |= {
         path: stat.S_IRUSR for path in readings if path.exists() and not path.stat().st_mode & stat.S_IROTH
     }
@@ -60,23 +62,18 @@ def lend(roots: Roots, site: Site, job_id: str, leader_job_id: str, uid: int, lo
     clocks, unreachable = _device_clocks(roots, site)
     for reason in unreachable.values():
         log(reason)
-    withheld = {axis: knob.caveat for axis, some in found.items() for knob in some if not knob.usable}
-    loan = Loan(
-        boot_id=boot_id(),
-        token=os.urandom(8).hex(),
-        job_id=job_id,
-        leader_job_id=leader_job_id,
-        uid=uid,
-        partition=config.partition_of(os.environ),
+    withheld = {axis: limit.caveat for axis, some in found.items() for limit in some if not limit.usable}
+    grant = replace(
+        grant,
         values=[*values, Saved(str(paranoid), level)] if opens_perf else values,
         devices=clocks,
         files=[_ownership(path) for path in rights],
         withheld=withheld | unreachable,
     )
-    return _grant(roots, loan, rights, opens_perf=opens_perf)
+    return _hand_over(roots, grant, rights, opens_perf=opens_perf)
 
 
-def lend_gpus(roots: Roots, site: Site, environ: Mapping[str, str], uid: int) -> Loan:
+def grant_gpus(roots: Roots, site: Site, environ: Mapping[str, str]) -> Grant:
     """For a job on a shared node. It gets no file, and a setter that knows of its own GPUs only."""
     from hpctune.hardware import devices
     from hpctune.privileged.job_gpus import find_own_gpus
@@ -90,45 +87,56 @@ def lend_gpus(roots: Roots, site: Site, environ: Mapping[str, str], uid: int) ->
         clocks = [c for c in devices.find(roots, site, "gpu", reasons.append) if c.name in gpus.values()]
     else:
         clocks = []
-        reasons.append("no right to set the GPUs' clocks: an administrator can lend it with set_gpu_clocks")
-    loan = Loan(
-        boot_id=boot_id(),
-        token=os.urandom(8).hex(),
-        job_id=environ["SLURM_JOB_ID"],
-        leader_job_id=environ["SLURM_JOB_ID"],
-        uid=uid,
-        partition=config.partition_of(environ),
-        values=[],
-        files=[],
+        reasons.append("no right to set the GPUs' clocks: an administrator can allow it with set_gpu_clocks")
+    grant = replace(
+        _empty_grant(environ),
         withheld={} if clocks else {"gpu": reasons[-1]},
         devices=clocks,
         gpus=gpus,
         node_share=node_share,
     )
-    make_public_dir(allocation.loan_dir(roots, loan))
-    return _grant(roots, loan, {}, opens_perf=False)
+    make_public_dir(allocation.grant_dir(roots, grant))
+    return _hand_over(roots, grant, {}, opens_perf=False)
 
 
-def _grant(roots: Roots, loan: Loan, rights: dict[Path, int], *, opens_perf: bool) -> Loan:
+def _empty_grant(environ: Mapping[str, str]) -> Grant:
+    job_id, uid = environ["SLURM_JOB_ID"], environ.get("SLURM_JOB_UID", "")
+    if not uid.isdecimal():
+        raise HpctuneError("Slurm gave the prolog no SLURM_JOB_UID: name it in `Prolog=` in slurm.conf")
+    return Grant(
+        boot_id=boot_id(),
+        token=os.urandom(8).hex(),
+        job_id=job_id,
+        leader_job_id=environ.get("SLURM_HET_JOB_ID", job_id),
+        uid=int(uid),
+        partition=config.partition_of(environ),
+        values=[],
+        files=[],
+    )
+
+
+def _hand_over(roots: Roots, grant: Grant, rights: dict[Path, int], *, opens_perf: bool) -> Grant:
     """The record comes first, so that a hook which is killed halfway can be undone."""
-    _record(roots, loan)
+    _record(roots, grant)
     try:
-        for file in loan.files:
-            _set_ownership(replace(file, uid=loan.uid, mode=file.mode | rights[Path(file.path)]))
+        for file in grant.files:
+            _set_ownership(replace(file, uid=grant.uid, mode=file.mode | rights[Path(file.path)]))
         if opens_perf:
             files.write_number(perf_paranoid_path(roots), OWN_PROCESSES_ONLY)
-        if loan.devices:
+        if grant.devices:
             from hpctune.privileged import setter
 
-            setter.start(roots, loan)
+            setter.start(roots, grant)
     except OSError as error:
-        take_back(roots, loan, lambda line: None, job_ended=True)
-        raise HpctuneError(f"the prolog cannot lend {error.filename} ({files.reason(error)})") from error
-    return loan
+        revoke(roots, grant, lambda line: None, job_ended=True)
+        raise HpctuneError(
+            f"the prolog cannot give the job {error.filename} ({files.reason(error)})"
+        ) from error
+    return grant
 
 
-def _record(roots: Roots, loan: Loan) -> None:
-    write_record(allocation.loan_path(roots, loan), loan, 0o644)
+def _record(roots: Roots, grant: Grant) -> None:
+    write_record(allocation.grant_path(roots, grant), grant, 0o644)
 
 
 def _device_clocks(roots: Roots, site: Site) -> tuple[list[DeviceClock], dict[str, str]]:
@@ -149,10 +157,10 @@ def _device_clocks(roots: Roots, site: Site) -> tuple[list[DeviceClock], dict[st
 def _counters(roots: Roots, site: Site) -> list[Path]:
     if not site.lend_energy:
         return []
-    from hpctune.hardware.meters import accelerators, hwmon, powercap  # Few sites need these.
+    from hpctune.hardware.meters import hwmon, intel_gpus, powercap  # Few sites need these.
 
     paths = powercap.counter_files(roots) + [
-        meter.path for meter in hwmon.find_amd_energy(roots) + accelerators.find_xe(roots) if meter.path
+        meter.path for meter in hwmon.find_amd_energy(roots) + intel_gpus.find(roots) if meter.path
     ]
     return [path.resolve() for path in paths]
 
@@ -167,103 +175,109 @@ def _ownership(path: Path) -> Ownership:
 
 
 def _set_ownership(file: Ownership) -> None:
-    """The owner comes first: until it changes, the borrower can still change the mode."""
+    """The owner comes first: until it changes, the job's user can still change the mode."""
     if _ownership(Path(file.path)) != file:
         os.chown(file.path, file.uid, file.gid, follow_symlinks=False)
         os.chmod(file.path, file.mode)
 
 
-def take_back(roots: Roots, loan: Loan, log: Log, *, job_ended: bool, is_shared: bool = False) -> list[str]:
-    """Returns the failures. The loan stays on record until there are none and its job has ended.
+def revoke(roots: Roots, grant: Grant, log: Log, *, job_ended: bool, is_shared: bool = False) -> list[str]:
+    """Returns the failures. The grant stays on record until there are none and its job has ended.
 
     `is_shared` says that another user's job has come to the node.
     """
     with suppress(OSError):  # A full /run must not stop the rest.
-        _record(roots, replace(loan, withdrawn=True))
+        _record(roots, replace(grant, withdrawn=True))
     failures = []
-    for file in loan.files:
+    for file in grant.files:
         try:
             _set_ownership(file)
         except FileNotFoundError:
             pass  # Its driver was unloaded.
         except (OSError, HpctuneError) as error:
-            failures.append(f"cannot take back {file.path}: {files.reason(error)}")
+            failures.append(f"cannot restore the owner of {file.path}: {files.reason(error)}")
     if job_ended or is_shared:
-        time.sleep(0 if job_ended else CLOSE_WAIT_S)
+        if not job_ended:
+            time.sleep(CLOSE_WAIT_S)
         try:
-            failures += _end_holders(loan, log)
+            failures += _end_holders(grant, log)
         except TimeoutError as error:
             failures.append(str(error))
-    changed = _restore_changed(roots, loan.values, failures)
-    if loan.devices:  # These come last, since a driver may hang.
+    changed = _restore_changed(roots, grant.values, failures)
+    if grant.devices:  # These come last, since a driver may hang.
         from hpctune.privileged import setter
 
-        failures += setter.stop(roots, loan)
-    if not loan.gpus:
-        log(f"took back {len(loan.files)} files; {changed} of {len(loan.values)} values had changed")
+        failures += setter.stop(roots, grant)
+    if not grant.gpus:
+        log(
+            f"revoked access to {len(grant.files)} files; {changed} of {len(grant.values)} values had changed"
+        )
     elif not failures:
-        log(f"took back {describe_gpus(loan)}")
+        log(f"revoked access to {describe_gpus(grant)}")
     if job_ended and not failures:
-        allocation.loan_path(roots, loan).unlink(missing_ok=True)
-        if loan.gpus:
-            shutil.rmtree(allocation.loan_dir(roots, loan), ignore_errors=True)
+        allocation.grant_path(roots, grant).unlink(missing_ok=True)
+        if grant.gpus:
+            shutil.rmtree(allocation.grant_dir(roots, grant), ignore_errors=True)
     return failures
 
 
-def take_back_gpus(roots: Roots, loan: Loan, log: Log, *, job_ended: bool) -> None:
-    """A failure keeps the loan on record, which holds up only those GPUs."""
-    log(f"taking back what job {loan.job_id} still holds")
-    for failure in take_back(roots, loan, log, job_ended=job_ended):
+def revoke_gpus(roots: Roots, grant: Grant, log: Log, *, job_ended: bool) -> None:
+    """A failure keeps the grant on record, which holds up only those GPUs."""
+    log(f"revoking the access that job {grant.job_id} still has")
+    for failure in revoke(roots, grant, log, job_ended=job_ended):
         log(failure)
 
 
-def retry_gpu_loans(roots: Roots, loans: list[Loan], log: Log) -> None:
-    """Of jobs that have ended. A driver that hangs must not use up the time of this hook."""
+def retry_gpu_grants(roots: Roots, ended: list[Grant], log: Log) -> None:
+    """Tries again for jobs that have ended. A driver that hangs must not use up the time of this hook."""
     deadline_s = time.monotonic() + RETRY_LIMIT_S
-    for loan in loans:
+    for grant in ended:
         if time.monotonic() < deadline_s:
-            take_back_gpus(roots, loan, log, job_ended=True)
+            revoke_gpus(roots, grant, log, job_ended=True)
 
 
-def left_by_epilogs(roots: Roots) -> list[Loan]:
-    """The loans of GPUs that their job's epilog could not settle."""
-    loans = allocation.gpu_loans(roots)
-    return [loan for loan in loans if not allocation.verdict_path(roots, loan.job_id).exists()]
+def left_by_epilogs(roots: Roots) -> list[Grant]:
+    """The grants of GPUs that their job's epilog could not settle."""
+    return [
+        grant
+        for grant in allocation.gpu_grants(roots)
+        if not allocation.verdict_path(roots, grant.job_id).exists()
+    ]
 
 
-def describe_gpus(loan: Loan) -> str:
-    return ", ".join(f"GPU {number} ({uuid})" for number, uuid in loan.gpus.items())
+def describe_gpus(grant: Grant) -> str:
+    return ", ".join(f"GPU {number} ({uuid})" for number, uuid in grant.gpus.items())
 
 
-def recall(roots: Roots, loan: Loan, log: Log) -> list[str]:
-    """Takes the loan back from a job that runs on, so that an administrator can set limits that stay."""
-    failures = take_back(roots, loan, log, job_ended=False)
+def recall(roots: Roots, grant: Grant, log: Log) -> list[str]:
+    """Revokes the grant of a job that runs on, so that an administrator can set limits that stay."""
+    failures = revoke(roots, grant, log, job_ended=False)
     if failures:
         return failures
     time.sleep(CLOSE_WAIT_S)
     try:
-        if holders := processes.holders(loan.files, time.monotonic() + SCAN_LIMIT_S):
+        if holders := processes.holders(grant.files, time.monotonic() + SCAN_LIMIT_S):
             log(f"process {holders[0].pid} still has {holders[0].path} open, so the epilog restores again")
             return []
     except TimeoutError as error:
         return [str(error)]
     # The job can write nothing from here on, so any later value is an administrator's.
-    _restore_changed(roots, loan.values, failures)
+    _restore_changed(roots, grant.values, failures)
     if not failures:
-        _record(roots, replace(loan, withdrawn=True, values=[]))
+        _record(roots, replace(grant, withdrawn=True, values=[]))
     return failures
 
 
-def _end_holders(loan: Loan, log: Log) -> list[str]:
-    """An open descriptor outlasts a change of owner. Only the borrower's own processes are killed."""
+def _end_holders(grant: Grant, log: Log) -> list[str]:
+    """An open descriptor outlasts a change of owner. Only the processes of the job's user are killed."""
     start_s = time.monotonic()
     killed: set[processes.Holder] = set()
     while True:
-        holders = processes.holders(loan.files, start_s + SCAN_LIMIT_S)
-        borrowers = [holder for holder in holders if holder.uid == loan.uid]
-        if not borrowers or (killed.issuperset(borrowers) and time.monotonic() > start_s + KILL_WAIT_S):
+        holders = processes.holders(grant.files, start_s + SCAN_LIMIT_S)
+        users_own = [holder for holder in holders if holder.uid == grant.uid]
+        if not users_own or (killed.issuperset(users_own) and time.monotonic() > start_s + KILL_WAIT_S):
             break
-        for holder in borrowers:
+        for holder in users_own:
             with suppress(OSError):
                 os.kill(holder.pid, signal.SIGKILL)
             if holder not in killed:
@@ -271,11 +285,11 @@ def _end_holders(loan: Loan, log: Log) -> list[str]:
                 log(f"killed process {holder.pid}, which still had {holder.path} open")
         time.sleep(0.005)
     # Another user's process is there by right if the file's group may use it.
-    for_groups = {file.path for file in loan.files if file.gid and file.mode & 0o060}
+    for_groups = {file.path for file in grant.files if file.gid and file.mode & 0o060}
     return [
         f"process {holder.pid} of user {holder.uid} still has {holder.path} open"
         for holder in holders
-        if holder.uid == loan.uid or holder.path not in for_groups
+        if holder.uid == grant.uid or holder.path not in for_groups
     ]
 
 
@@ -297,7 +311,7 @@ def _restore_changed(roots: Roots, values: list[Saved], failures: list[str]) -> 
         ]
         changed.update(found)
         refused = restore.restore_values(found)
-        # A CPU may stay offline for good, and must not keep the others from being lent.
+        # A CPU may stay offline for good, and must not keep the others from being tuned.
         if offline := list(filter(restore.is_offline, refused)):
             core_memory.defer_restore(roots, offline)
         failures += (line for saved, line in refused.items() if saved not in offline)

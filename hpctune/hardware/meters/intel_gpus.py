@@ -1,9 +1,9 @@
-"""The energy counters of Intel's GPUs, and an EPYC socket's power through HSMP."""
+"""The energy counters of Intel's GPUs, under the drivers xe and i915."""
 
 from functools import partial
 
-from hpctune.hardware import files, topology
-from hpctune.hardware.meters.meter import Meter, Reading, Scope
+from hpctune.hardware import files
+from hpctune.hardware.meters.meter import Meter, Scope
 from hpctune.hardware.meters.powercap import read_microjoules
 from hpctune.hardware.roots import Roots
 
@@ -11,8 +11,7 @@ from hpctune.hardware.roots import Roots
 INTEL_REGISTER_RANGE_J = 2.0**18
 
 
-def find_xe(roots: Roots) -> list[Meter]:
-    """Intel's GPUs, also under the older driver, i915."""
+def find(roots: Roots) -> list[Meter]:
     meters = []
     for driver in ("xe", "i915"):
         for hwmon in sorted(roots.sysfs.glob(f"bus/pci/drivers/{driver}/*:*/hwmon/hwmon*")):
@@ -35,17 +34,3 @@ def find_xe(roots: Roots) -> list[Meter]:
                     )
                 )
     return meters
-
-
-def find_hsmp(roots: Roots) -> list[Meter]:
-    if not (device := roots.dev / "hsmp").exists():
-        return []
-    from hpctune.hardware.devices import hsmp
-
-    def read(socket: int) -> Reading:
-        return Reading(watts=hsmp.send(device, socket, hsmp.GET_POWER) / 1000)
-
-    return [
-        Meter(f"package-{socket}", "HSMP", Scope.PACKAGE, partial(read, socket), blocks=True, path=device)
-        for socket in sorted(topology.cpus_by_package(roots))
-    ]
