@@ -15,12 +15,17 @@ from hpctune.model.outcome import NO_FREQUENCIES, NO_PLAIN_SRUN, NO_PROGRESS, NO
 MIN_RUNTIME_S = 5.0  # In a shorter job hpctune may not find a measure of work that is there.
 
 _DOCTOR = "Run `hpctune doctor` in a job on these nodes: it says how to fix this."
-_PROGRESS = (
+_COUNT_LINES = (
     "If the job prints a line for each step, add `--progress` with a pattern for it, such as "
-    "`--progress 'step (\\d+)'`. Or call hpctune_progress once in each step of the main loop."
+    "`--progress 'step (\\d+)'`."
 )
+_PROGRESS = f"{_COUNT_LINES} Or call hpctune_progress once in each step of the main loop."
 _ALLOW_PERF = f"{_PROGRESS} Or ask the administrator to allow perf events: `hpctune doctor` says how."
 _RUN_AGAIN = "Run for longer, or run again: the next run starts from what this one learned."
+_RUN_ONCE_MORE = (
+    "Nothing so far points to a saving. Run the job once more, since the next run starts from what this one "
+    "learned. If that saves nothing either, leave hpctune off."
+)
 _TRY_A_LONGER_JOB = (
     "Judge hpctune on a job of several minutes, since its start costs the same in any job. "
     "If yours are all this short, leave it off."
@@ -71,7 +76,7 @@ def advise(job: JobSummary) -> Advice:
         reason = f"{verdict.reason}; for most of the job there was nothing to count its progress by"
         return _advice(verdict.action, reason, _how_to_count(job))
     if verdict.action == "undecided" and job.saved and job.saved.percent < 0 and job.tuned_s >= LEARNING_S:
-        return Advice(replace(verdict, needs_s=None), f"Nothing so far points to a saving. {_DROP}")
+        return Advice(replace(verdict, needs_s=None), _RUN_ONCE_MORE)
     return Advice(verdict, _next_step(job, verdict))
 
 
@@ -94,7 +99,7 @@ def _bad_ending(job: JobSummary) -> Advice:
 
 def _under_cap(job: JobSummary, cap: PowerCap) -> Advice:
     """A cap asks for the least time at that power, so neither the slowdown nor the saving can fail it."""
-    the_cap = f"the cap of {cap.watts:,.0f} W"
+    the_cap = cap.in_words
     if refusal := _refusal(job):
         return _advice(
             "untuned", f"{refusal.verdict.reason}, so hpctune did not hold {the_cap}", refusal.next
@@ -160,6 +165,8 @@ def _untuned(job: JobSummary) -> Advice | None:
         return refusal
     if any(region.work_unit for region in job.regions):
         return _advice("untuned", job.first.outcome.remark or _REFUSALS["not-tuning"], _DOCTOR)
+    if any(notice.startswith("--progress") for notice in job.notices):
+        return _advice("untuned", "--progress could count no steps", _REMOVE_CAUSE)
     if not job.stacks and not any(record.sampler for record in job.records):
         return _advice("untuned", "hpctune could not see which functions the program runs", _ALLOW_PERF)
     if not job.stacks and "sampling" in job.notice_kinds:
@@ -173,6 +180,9 @@ def _untuned(job: JobSummary) -> Advice | None:
             "hpctune tunes jobs of a minute or more. If it cannot count their steps, it needs --progress."
         )
         return _advice("untuned", "the job ended too soon", next_step)
+    elif job.work:
+        reason = "hpctune counted the program's steps, but not in any function that it could tune"
+        return _advice("untuned", reason, _COUNT_LINES)
     else:
         reason = "hpctune found nothing to count the program's progress by"
     return _advice("untuned", reason, _how_to_count(job))
@@ -219,6 +229,8 @@ def _next_step(job: JobSummary, verdict: Verdict) -> str:
     if job.bound_kept is False and job.tuned_s < LEARNING_S:
         return _TRY_A_LONGER_JOB
     if job.bound_kept is False and verdict.action != "drop":
+        if job.slowdown and (job.overhead_percent or 0.0) > job.slowdown.percent / 2:
+            return "Most of the slowdown was hpctune's own work. Lower --sample-rate, or leave hpctune off."
         return "If the job must end within its limit, lower --max-slowdown to leave a margin."
     if job.bound_kept is not False and job.tuned_nodes < len(job.nodes):
         return f"Only {job.tuned_nodes} of {job.node_count} nodes were tuned. {_DOCTOR}"

@@ -69,7 +69,18 @@ def build() -> Any:
             app.add_typer(module.app, name=name)
         else:
             app.command(name, options_metavar=getattr(module, "USAGE", "[OPTIONS]"))(getattr(module, name))
-    return typer.main.get_command(app)
+    tree = typer.main.get_command(app)
+    _hide_argument_types(tree)
+    return tree
+
+
+def _hide_argument_types(command: Any) -> None:
+    """Typer would print Python's name for each, such as <list[str]>, and has no setting against that."""
+    for parameter in command.params:
+        if parameter.param_type_name == "argument":
+            parameter.display_type_rich = lambda ctx: None
+    for subcommand in getattr(command, "commands", {}).values():
+        _hide_argument_types(subcommand)
 
 
 def _take_defaults(command: Any, name: str) -> None:

@@ -58,8 +58,8 @@ def train(
     console.print(", ".join(f"{plain(label)} ({runs[label]:,})" for label in model.labels), style="dim")
     if held_out := diagnostics.held_out:
         console.print(
-            f"Samples named correctly in runs that were kept out of training: {held_out.accuracy:.0%}\n"
-            f"The same runs, changed to other lengths and power levels: {held_out.distorted_accuracy:.0%}"
+            f"In a quick test on runs left out of training, it named {held_out.accuracy:.0%} of the samples "
+            f"correctly, and {held_out.distorted_accuracy:.0%} when their length and power were changed."
         )
     for notice in diagnostics.notices:
         console.print(plain(notice), style="yellow")

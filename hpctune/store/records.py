@@ -65,6 +65,7 @@ class PowerCapRecord(Struct, frozen=True):
     capped_s: float  # the metered time under a cap
     energy_j: float  # of that time
     over_s: float  # the part of it in which the 10 s mean was over the node's share by more than 2%
+    has_changed: bool = False  # whether the site changed the cap during the run
 
 
 class Format1Saving(Struct, frozen=True):

@@ -62,7 +62,7 @@ def steps(work: Work, is_partial: bool) -> str:
 def power_under_cap(cap: PowerCap) -> str:
     if cap.mean_w is None:
         return units.NOT_MEASURED
-    over = f"over the cap of {cap.watts:,.0f} W for {cap.share_over:.1%} of the time"
+    over = f"over {cap.in_words} for {cap.share_over:.1%} of the time"
     return f"{cap.mean_w:,.1f} W per node, and {over}"
 
 

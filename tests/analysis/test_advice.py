@@ -15,6 +15,7 @@ HELD = {"account": NodeAccount([Entry(None, 100, 18_000)], tuned_s=100)}  # with
 UNCOUNTED = [RegionRecord(COMPUTE, 1, 1, None, 0, 0)]
 MOSTLY_UNCOUNTED = [RegionRecord(COMPUTE, 90, 1, None, 0, 0), RegionRecord(("a",), 2, 1, "visit", 2, 2)]
 UNSEEN = {"sampler": "proc", "regions": [], "stacks": [StackRecord(("[app]",), 5)]}
+UNREAD_OUTPUT = {"notices": ["--progress cannot read the job's output"], "notice_kinds": ["sampling"]}
 CORE_LOST = {"notices": [clock_lost("core", "another tool set it").line], "notice_kinds": ["knobs"]}
 
 
@@ -41,6 +42,9 @@ def noticed(kind):
         (HELD | {"regions": MOSTLY_UNCOUNTED}, "undecided", "for most of the job", "--progress 'step"),
         (HELD | {"regions": UNCOUNTED}, "untuned", "count the program's progress", "hpctune_progress"),
         (HELD | UNSEEN | {"runtime_s": 5}, "untuned", "without perf events", "allow perf events"),
+        (HELD | {"regions": [], "work_totals": {"progress mark": 9}}, "untuned", "counted the", "--progress"),
+        (HELD | {"regions": [], "stacks": []} | UNREAD_OUTPUT, "untuned", "--progress could", "the note"),
+        ({"max_slowdown_percent": 1.9, "figures": {"overhead_s": 1.5}}, "undecided", "over its", "own work"),
         (HELD, "undecided", "too little", "longer"),
         (HELD | {"policy": "paper"}, "undecided", "does not measure", "compare"),
         (HELD | noticed("stopped"), "undecided", "stopped early", "Remove the cause"),
@@ -94,6 +98,7 @@ HOLDS, MISSES = PowerCapRecord(200, 100, 19_800, 0), PowerCapRecord(200, 100, 23
     ("options", "action", "reason", "next_step"),
     [
         ({"max_slowdown_percent": 0.1, "figures": {"saved": -5}}, "keep", "held the cap of 200 W", "Nothing"),
+        ({"power_cap": PowerCapRecord(205, 100, 19_800, 0, True)}, "keep", "averaged 205 W", "Nothing"),
         (HELD | {"regions": []}, "keep", "drew 198 W", "--progress"),
         ({"power_cap": MISSES}, "over-cap", "for 90% of the time", "Raise --power-cap"),
         ({"power_cap": MISSES} | noticed("stopped"), "over-cap", "stopped early", "Remove the cause"),

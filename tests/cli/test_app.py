@@ -57,3 +57,8 @@ def test_a_memory_limit_leaves_a_swept_program_its_threads(command, threads, mon
     code += "app._run = lambda _: print(os.getenv('OMP_NUM_THREADS')) or 0\n"
     done = under_limit(4_000_000, sys.executable, "-c", f"{code}app.main([{command!r}])")
     assert done.stdout == f"{threads}\n"
+
+
+def test_the_help_shows_no_python_types(capsys):
+    assert main(["report", "--help"]) == 0
+    assert "list[" not in capsys.readouterr().out

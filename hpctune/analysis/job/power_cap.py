@@ -11,11 +11,16 @@ MAX_SHARE_OVER = 0.1
 
 
 class PowerCap(NamedTuple):
-    """Of the average node, with its power offset. A node with no meter measures neither of the last two."""
+    """Of the average node, with its power offset. With no meter, the mean and the share are None."""
 
     watts: float
     mean_w: float | None
     share_over: float | None
+    has_changed: bool = False  # during the run, so that `watts` is a mean
+
+    @property
+    def in_words(self) -> str:
+        return f"{'a cap that averaged' if self.has_changed else 'the cap of'} {self.watts:,.0f} W"
 
     @property
     def is_held(self) -> bool:
@@ -35,4 +40,5 @@ def power_cap(records: Iterable[NodeRecord]) -> PowerCap | None:
         watts=round(sum(cap.watts * cap.capped_s for cap in caps) / capped_s, 3),
         mean_w=sum(cap.energy_j for cap in caps) / capped_s,
         share_over=min(1.0, sum(cap.over_s for cap in caps) / capped_s),
+        has_changed=any(cap.has_changed for cap in caps),
     )

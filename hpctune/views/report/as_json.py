@@ -26,7 +26,7 @@ def energy_figures(energy_j: float | None, tariff: Tariff) -> dict[str, Any]:
 
 def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
     """The figures of the first screen."""
-    work = job.work
+    work, cap = job.work, job.power_cap
     return {
         "folder": run.folder,
         "run_id": job.first.run_id,
@@ -53,7 +53,7 @@ def overview(run: Run, job: JobSummary, tariff: Tariff) -> dict[str, Any]:
         "saved_j": job.saved_j,
         "slowdown": job.slowdown,
         "bound_kept": job.bound_kept,
-        "power_cap": job.power_cap and job.power_cap._asdict(),
+        "power_cap": cap and {"watts": cap.watts, "mean_w": cap.mean_w, "share_over": cap.share_over},
         "work": work and {"unit": work.unit, "count": work.total, "joules_per_unit": work.joules_per_unit},
         "work_per_s": work and work.per_s,
         "work_is_estimated": work and work.is_estimated,
