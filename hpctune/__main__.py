@@ -1,10 +1,17 @@
 """Entry point. What starts once per rank or per job goes around typer, whose import is slow."""
 
+import gc
 import sys
+
+# A job's helpers make some 60,000 objects as they load, and almost no garbage. Searching those as often as
+# Python does by default would take time from the job.
+OBJECTS_PER_COLLECTION = 50_000
 
 
 def main() -> int:
     arguments = sys.argv[1:]
+    if arguments[:1] in (["run"], ["_agent"]):
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
     if arguments[:1] == ["run"]:
         from hpctune.rank.start import run
 

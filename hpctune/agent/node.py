@@ -93,7 +93,7 @@ class NodeRun:
             )
         roots = self._roots = self._virtual.roots if self._virtual else Roots.from_environ()
         self._cpu_model = self._virtual.cpu_model if self._virtual else cpu_model()
-        power = self._power = setup.open_power_log(options, roots, self._start_s, self.notify)
+        power = self.power = setup.open_power_log(options, roots, self._start_s, self.notify)
         options = self.options = setup.within_site_bound(options, roots, self.notify)
         cap = CapSource(options, roots)
         knobs = setup.knobs_or_notice(
@@ -201,9 +201,6 @@ class NodeRun:
     def release(self, notice: Notice | None = None) -> None:
         self.driver.stop(time.monotonic(), notice)
 
-    def sample_power(self) -> None:
-        self._power.sample(time.monotonic())
-
     def flush(self) -> None:
         if not self.driver.core.holds_knobs:
             self.driver.restore()
@@ -212,7 +209,7 @@ class NodeRun:
         if not self.is_brief:
             self._has_flushed = True
             self._recorder.flush(
-                self._record.as_of_now(self._program), self._power.take_rows(), self.driver.take_rows()
+                self._record.as_of_now(self._program), self.power.take_rows(), self.driver.take_rows()
             )
 
     @property
@@ -223,7 +220,7 @@ class NodeRun:
     def finish(self) -> tuple[NodeRecord, list[Future[None]]]:
         """Restores the node first. Gives the final record, and the writes still under way."""
         self._events.append(self._record.costs.take_news())
-        self.sample_power()
+        self.power.sample(time.monotonic())
         self.settle()
         is_late = self.options.sets_clocks_at_once or self._left_s - self._start_s > SLOW_START_S
         if is_late and self.driver.is_starting and not self.driver.peers:
@@ -233,7 +230,7 @@ class NodeRun:
         record.finished, record.exit_status = True, self._ranks.ends.exit_status
         record.runtime_s = self._left_s - self._start_s
         record.virtual = self._virtual.stop() if self._virtual else None
-        self._power.meters.close()
+        self.power.meters.close()
         if self.driver.peers:
             self.driver.peers.close()
         if record.runtime_s < self.options.min_runtime and not self._has_flushed:
@@ -242,7 +239,7 @@ class NodeRun:
             with contextlib.suppress(Exception):  # The record goes without the remark.
                 remark = in_background(lambda: step.result().conclude(record)).result(STEP_LIMIT_S)
                 record.outcome = replace(record.outcome, remark=remark)
-        self._recorder.flush(record, self._power.take_rows(), self.driver.take_rows())
+        self._recorder.flush(record, self.power.take_rows(), self.driver.take_rows())
         return record, [
             self._recorder.done,
             self.save_learned(record),

@@ -9,10 +9,22 @@ from hpctune.proc_stat import read_status
 EARLY_S = 0.025
 SETTLED_S = 60.0  # After this long, meters are read and files are written less often.
 FIRST_POWER_RATE_HZ, SETTLED_POWER_RATE_HZ = 10.0, 2.0
-TUNED_POWER_RATE_HZ = 1.0  # The meters are also read at every switch of the clocks.
+# A tuned node also reads its meters at every switch of the clocks, and each wake-up costs it some saving.
+TUNED_DETAIL_S = 5.0  # It logs at the first rate for this long, so that a very short run has a curve too.
+SETTLED_TUNED_POWER_RATE_HZ = 1.0
 FIRST_FLUSH_PERIOD_S, SETTLED_FLUSH_PERIOD_S = 5.0, 30.0
 SAVE_PERIOD_S = 300.0
 SUSPENDED_AFTER_S = 1.5  # A wake-up that comes this late shows that the agent was stopped.
+
+
+def power_rate_hz(age_s: float, *, is_tuned: bool, meter_lag_s: float) -> float:
+    """How often the power log gets a row, unless the user has said."""
+    if age_s >= SETTLED_S:
+        return SETTLED_TUNED_POWER_RATE_HZ if is_tuned else SETTLED_POWER_RATE_HZ
+    # A counter with no lag loses nothing between readings. Other meters need them while the tuner learns.
+    if is_tuned and not meter_lag_s and age_s >= TUNED_DETAIL_S:
+        return 1 / BEAT_S
+    return FIRST_POWER_RATE_HZ
 
 
 class Schedule:
@@ -49,7 +61,7 @@ class Schedule:
         self._awake_s = now_s
         if is_sample_due:
             self._next_sample_s = self._next_multiple_s(sampled_s, 1 / rate_hz)
-            self._node.sample_power()
+            self._node.power.sample(time.monotonic())
         self._node.settle(due_beat_s)
         if due_beat_s and due_beat_s + SLOT_S > self._next_flush_s:
             self._write_files(due_beat_s, now_s)
@@ -75,11 +87,10 @@ class Schedule:
             self._node.save_learned()
 
     def _power_rate_hz(self, age_s: float) -> float:
-        if self._node.options.power_rate:
-            return self._node.options.power_rate
-        if age_s < SETTLED_S:
-            return FIRST_POWER_RATE_HZ
-        return TUNED_POWER_RATE_HZ if self._node.driver.core.holds_knobs else SETTLED_POWER_RATE_HZ
+        node = self._node
+        return node.options.power_rate or power_rate_hz(
+            age_s, is_tuned=node.driver.core.holds_knobs, meter_lag_s=node.power.meters.lag_s
+        )
 
     def _next_multiple_s(self, now_s: float, period_s: float) -> float:
         """By the wall clock, so that all nodes wake together and the job is interrupted only once."""
