@@ -16,6 +16,7 @@ class _RankCosts:
     elapsed_s: float = 0.0
     displaced_s: float = 0.0  # from its CPU, by a process of ours
     simulated_s: float = 0.0
+    displacing_share: float = 1.0  # of our CPU time, when the rank's waiting was last known
 
 
 class OwnCosts:
@@ -38,9 +39,12 @@ class OwnCosts:
         before = self._ranks.get(rank) or _RankCosts(Costs(0, 0, 0, 0))
         own_s = costs.watcher_cpu_s - before.costs.watcher_cpu_s + agent_cpu_s - before.agent_cpu_s
         queued_s = self._followers_queued_s.pop(rank, 0.0)
-        if costs.queued_s is not None:
-            own_s = min(own_s, max(0.0, costs.queued_s + queued_s - simulated_s + before.simulated_s))
-        self._ranks[rank] = _RankCosts(costs, agent_cpu_s, elapsed_s, before.displaced_s + own_s, simulated_s)
+        share = before.displacing_share  # It stands in for a rank that has ended, as in every last report.
+        if costs.queued_s is not None and own_s > 0:
+            queued_s += costs.queued_s - (simulated_s - before.simulated_s)
+            share = min(1.0, max(0.0, queued_s) / own_s)
+        displaced_s = before.displaced_s + share * own_s
+        self._ranks[rank] = _RankCosts(costs, agent_cpu_s, elapsed_s, displaced_s, simulated_s, share)
 
     def take_news(self) -> Interrupted:
         """Of the worst-hit rank, which the others wait for."""

@@ -48,7 +48,7 @@ class Costs(NamedTuple):
     job_cpu_s: float  # This and the next two are totals since the start.
     watcher_cpu_s: float
     interrupted_s: float  # by probes; an estimate, unlike the others
-    queued_s: float | None  # ready but not running, since the last report; None for a rank with threads
+    queued_s: float | None  # ready but not running, since the last report; None if no thread could be read
 
 
 class Sampled(_Message):

@@ -7,6 +7,7 @@ from hpctune.agent import recorder, setup
 from hpctune.agent.costs import OwnCosts
 from hpctune.agent.driver import Driver
 from hpctune.agent.power_log import PowerLog
+from hpctune.agent.schedule import power_rate_hz
 from hpctune.config.run_options import RunOptions
 from hpctune.hardware import knobs
 from hpctune.hardware.knobs.knob import Knob
@@ -171,3 +172,19 @@ def test_the_waiting_that_stands_for_a_lower_frequency_is_not_overhead():
     for turn in 1, 2:
         costs.add(0, Costs(10 * turn, 0.2 * turn, 0, 0.6), 0.3 * turn, 10 * turn, simulated_s=0.5 * turn)
     assert costs.take_news().in_step_s == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(("queued_s", "taken_s"), [(0.0, 0.0), (0.25, 0.5), (5.0, 1.0)])
+def test_the_last_report_is_charged_like_the_one_before(queued_s, taken_s):
+    costs = OwnCosts()
+    costs.add(0, Costs(4, 0.2, 0, queued_s), agent_cpu_s=0.3, elapsed_s=4, simulated_s=0)
+    costs.add(0, Costs(8, 0.4, 0, None), agent_cpu_s=0.6, elapsed_s=8, simulated_s=0)
+    assert costs.take_news().in_step_s == pytest.approx(taken_s)
+
+
+@pytest.mark.parametrize(
+    ("is_tuned", "lag_s", "rates_hz"),
+    [(False, 0, [10, 10, 2]), (True, 0, [10, 2, 1]), (True, 0.1, [10, 10, 1])],
+)
+def test_a_tuned_node_with_a_quick_meter_soon_logs_only_at_its_beats(is_tuned, lag_s, rates_hz):
+    assert [power_rate_hz(age_s, is_tuned=is_tuned, meter_lag_s=lag_s) for age_s in (1, 30, 90)] == rates_hz
