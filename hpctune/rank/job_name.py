@@ -6,6 +6,7 @@ this program goes on to start another, the job is filed under the script.
 
 import hashlib
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 
 from hpctune.proc_stat import TICK_S, read_status
@@ -13,6 +14,7 @@ from hpctune.protocol.messages import Program
 from hpctune.rank.followers import busiest_process
 from hpctune.sampling.identity import ProgramIdentity, identify_program
 from hpctune.sampling.modules import Modules
+from hpctune.sampling.threads import process_tree
 
 WORK_S = 0.3  # A process counts as a program once it has used this much CPU time.
 LAUNCHER_WORK_S = 15.0  # A launcher that uses this much does the work itself.
@@ -27,18 +29,37 @@ class JobName:
         self._first_pid = 0
         self._scripts: dict[int, ProgramIdentity] = {}  # that started the first program, nearest first
         self._pid, self._cpu_s, self._due_s = 0, 0.0, WORK_S
+        self._judged: set[int] = set()
 
     def look(self, leading: tuple[int, float] | None) -> Program | None:
         """Gives the job's name if that is new. `leading` is the sampler's busy process and its CPU time."""
         if self._first and not self._scripts:
             return None
-        pid, cpu_s = leading or self._busiest_process()
-        if pid != self._pid or cpu_s < self._cpu_s:
+        for pid, cpu_s in self._candidates(*(leading or self._busiest_process())):
+            if program := self._judge(pid, cpu_s):
+                return program
+        return None
+
+    def _candidates(self, leading_pid: int, leading_cpu_s: float) -> Iterator[tuple[int, float]]:
+        """The processes that have newly done enough work, each with its CPU time."""
+        if leading_pid != self._pid or leading_cpu_s < self._cpu_s:
             self._due_s = WORK_S
-        self._pid, self._cpu_s = pid, cpu_s
-        if cpu_s < self._due_s:
-            return None
-        self._due_s = LOOK_AGAIN_FACTOR * cpu_s
+        self._pid, self._cpu_s = leading_pid, leading_cpu_s
+        if leading_cpu_s >= self._due_s:
+            self._due_s = LOOK_AGAIN_FACTOR * leading_cpu_s
+            self._judged.add(leading_pid)
+            yield leading_pid, leading_cpu_s
+        if self._first and read_status(self._first_pid):
+            return
+        # A process takes up to a second to win the sampler's lead, and a short program is gone by then.
+        tree = process_tree(self._job)
+        self._judged &= tree.keys()
+        for pid, status in tree.items():
+            if pid not in self._judged and status.cpu_ticks * TICK_S >= WORK_S:
+                self._judged.add(pid)
+                yield pid, status.cpu_ticks * TICK_S
+
+    def _judge(self, pid: int, cpu_s: float) -> Program | None:
         line = self._identify_line(pid)
         if pid not in line:
             return None

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from hpctune.rank.job_name import JobName
 from hpctune.rank.workers import later_workers
 from tests.support.jobs import records, run, wrap
 
@@ -28,24 +29,24 @@ for worker in [subprocess.Popen(command, env=each) for each in environments]:
 # Each worker forks a loader. The last one fails, which this launcher forgives.
 TRAIN = f"""{BURN}
 if os.fork() == 0:
-    time.sleep(3.0)
+    time.sleep(1.5)
     os._exit(0)
 if os.environ["LOCAL_RANK"] == "0":
-    burn(2.5)
+    burn(1.0)
 os.wait()
 sys.exit(os.environ["LOCAL_RANK"] == "2")
 """
 SPAWNING = f"""{BURN}
 import multiprocessing
 if __name__ == "__main__":
-    multiprocessing.get_context("spawn").Process(target=burn, args=(1.6,)).start()
+    multiprocessing.get_context("spawn").Process(target=burn, args=(0.9,)).start()
 """
 
 
 @pytest.fixture
 def record_of(tmp_path):
     scripts = {"torchrun": TORCHRUN, "train.py": TRAIN, "spawning.py": SPAWNING}
-    scripts |= dict.fromkeys(("a.py", "b.py"), f"{BURN}burn(1.6)")
+    scripts |= dict.fromkeys(("a.py", "b.py"), f"{BURN}burn(0.9)")
     for name, text in scripts.items():
         (tmp_path / name).write_text(text)
 
@@ -75,6 +76,15 @@ def test_a_script_of_several_programs_is_filed_under_its_own_name(record_of):
 def test_a_script_that_only_prepares_for_one_program_is_not(record_of):
     record = record_of("bash", "job.sh", script="LOCAL_RANK=1 python spawning.py\ntrue\n")
     assert (record.program, record.ranks) == (python("spawning.py"), [0])
+
+
+def test_a_program_is_named_before_it_wins_the_samplers_lead(tmp_path):
+    (tmp_path / "a.py").write_text(f"{BURN}burn(0.35); print(flush=True); input()")
+    command = ["sh", "-c", f"{sys.executable} a.py; true"]
+    with subprocess.Popen(command, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        assert JobName(job.pid, command, 1, None).look((job.pid, 0.02)).name == python("a.py")
+        job.communicate(b"\n")
 
 
 def test_a_script_that_starts_copies_of_itself_is_the_first_worker(tmp_path):
