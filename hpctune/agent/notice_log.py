@@ -13,11 +13,12 @@ class NoticeLog:
         self._said: set[str] = set()  # by a watcher, of its own accord
 
     def add(self, notice: Notice, was_said: bool = False) -> None:
-        """A notice that repeats is kept once."""
+        """A notice that repeats is kept once. A flood of one kind never hides the first of another."""
         notice = notice._replace(line=notice.line.encode(errors="replace").decode())
         if was_said:
             self._said.add(notice.line)
-        if notice not in self.notices and len(self.notices) < MAX_NOTICES:
+        has_room = len(self.notices) < MAX_NOTICES or all(kind != notice.kind for kind, _ in self.notices)
+        if has_room and notice not in self.notices:
             self.notices.append(notice)
             if notice.kind == "power-cap":
                 self.alerts.append(f"{self._node}: {notice.line}")

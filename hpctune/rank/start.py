@@ -82,7 +82,7 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
     options = resolve(flags)
     planned = command
     # With --gpu-freq on the line, Slurm holds the GPUs' clock.
-    if options.policy != "per-step" and any(word.startswith("--gpu-f") for word in command):
+    if options.policy != "per-step" and any(map(is_gpu_frequency_flag, command)):
         axes = [axis for axis in (options.tune or "core,uncore").split(",") if axis.strip().lower() != "gpu"]
         options = replace(options, tune=",".join(axes)) if axes else replace(options, policy="monitor")
     try:
@@ -106,6 +106,11 @@ def _start(command: list[str], flags: dict[str, object], origin: origins.Origin)
         if not options.sets_clocks_at_once:
             notes.let_start(claim)
     supervise(command, options, locate(os.environ, options.out), origin)
+
+
+def is_gpu_frequency_flag(word: str) -> bool:
+    """srun's --gpu-freq, which may be abbreviated. A program's own --gpu-fraction is none."""
+    return word.startswith("--gpu-f") and "--gpu-freq".startswith(word.partition("=")[0])
 
 
 def own_command() -> list[str]:

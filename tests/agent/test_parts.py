@@ -6,6 +6,7 @@ import pytest
 from hpctune.agent import recorder, setup
 from hpctune.agent.costs import OwnCosts
 from hpctune.agent.driver import Driver
+from hpctune.agent.notice_log import NoticeLog
 from hpctune.agent.power_log import PowerLog
 from hpctune.agent.schedule import power_rate_hz
 from hpctune.config.run_options import RunOptions
@@ -17,6 +18,7 @@ from hpctune.hardware.meters.meter import Meter, Reading, Scope
 from hpctune.model import events
 from hpctune.model.account import job_saving
 from hpctune.model.errors import HpctuneError
+from hpctune.model.notices import Notice
 from hpctune.policies.static import StaticPolicy
 from hpctune.protocol.messages import Costs
 from hpctune.store.records import NodeRecord
@@ -188,3 +190,11 @@ def test_the_last_report_is_charged_like_the_one_before(queued_s, taken_s):
 )
 def test_a_tuned_node_with_a_quick_meter_soon_logs_only_at_its_beats(is_tuned, lag_s, rates_hz):
     assert [power_rate_hz(age_s, is_tuned=is_tuned, meter_lag_s=lag_s) for age_s in (1, 30, 90)] == rates_hz
+
+
+def test_a_failed_restore_is_told_after_a_flood_of_other_notices():
+    log = NoticeLog("n1")
+    for kind in "meter", "restore":
+        for number in range(100):
+            log.add(Notice(kind, f"{kind} {number}"))
+    assert [line for _, line in log.notices][19:] == ["meter 19", "restore 0"]

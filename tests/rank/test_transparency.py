@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from hpctune.rank.start import is_gpu_frequency_flag
 from tests.support.jobs import descendants, records, run, wrap
 from tests.support.slurm import wait_for
 
@@ -201,6 +202,11 @@ def test_a_mistyped_flag_stops_before_the_job_starts(tmp_path):
     result = run("hpctune", "run", "--max-slowdwn", "5", "--", "touch", "ran", cwd=tmp_path)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
     assert not list(tmp_path.iterdir())
+
+
+def test_only_sruns_own_flag_leaves_the_gpus_to_slurm():
+    words = ["--gpu-freq", "--gpu-freq=high", "--gpu-fr=900", "--gpu-fraction=0.5", "--gpu-fft", "--gpu"]
+    assert list(filter(is_gpu_frequency_flag, words)) == words[:3]
 
 
 def test_the_rank_path_loads_no_heavy_library():
