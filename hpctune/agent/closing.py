@@ -27,11 +27,11 @@ _BARE_NODE = (
 def closing_lines(own: NodeRecord, node: NodeRun, summarise: Summarise) -> list[str]:
     folder = node.folder
     records = [own, *_other_nodes(own, folder)]
-    kinds: dict[str, str] = {line: kind for kind, line in node.notices}
+    kinds: dict[str, str] = {line: kind for kind, line in node.log.notices}
     for record in records:
         kinds |= zip(record.notices, record.notice_kinds, strict=False)
     if own.runtime_s < SHORT_JOB_S:
-        kinds = {line: kind for line, kind in kinds.items() if not node.was_said(kind, line)}
+        kinds = {line: kind for line, kind in kinds.items() if not node.log.was_said(kind, line)}
     # A job that was lent nothing lacks meters and knobs for one reason, and is told it once.
     fixes = [line.rpartition(": ")[2] for line in kinds if kinds[line] != "meter"]
     lines = [line for line in kinds if kinds[line] != "meter" or line.rpartition(": ")[2] not in fixes]

@@ -29,7 +29,7 @@ from hpctune.store.learned_records import Case
 if TYPE_CHECKING:
     from hpctune.protocol.peers import Peers
 
-CHECK_S = 0.9  # The knobs are checked at every other beat.
+CHECK_S = 0.9  # The knobs are checked about once a second, at a beat.
 
 
 def _stopped(error: Exception) -> Notice:
@@ -56,9 +56,8 @@ class Driver:
         self._knobs, self._power, self._notify = knobs, power, notify
         self._waiting: Policy | None = None  # A policy waits here until the other nodes are found.
         self._checked_s = self._obeyed_s = start_s
-        self._failed_restore: tuple[Roots, float] | None = (
-            None  # where and when, while the node is still changed
-        )
+        # Where and when a restore failed, for as long as the node is still changed.
+        self._failed_restore: tuple[Roots, float] | None = None
         self._stuck_s = 0.0
         self._cap = cap
         self._rows: list[events.TimelineRow] = []

@@ -75,11 +75,8 @@ def _watch_step(roots: Roots, hello: messages.Hello) -> "StepWatch":
 class NodeRun:
     def __init__(self, hello: messages.Hello, rendezvous: Rendezvous, start_stand_in: StartStandIn) -> None:
         self.placement, self.folder = hello.placement, Path(os.fsdecode(hello.folder))
-        log, self._ranks = NoticeLog(self.placement.node), NodeRanks(self.placement.node_index)
-        self.notify, self.notices, self.alerts = log.add, log.notices, log.alerts
-        self.was_said = log.was_said
-        self.joined_s = self._ranks.joined_s
-        self.wall_offset_s = time.time() - time.monotonic()
+        self.log, self.ranks = NoticeLog(self.placement.node), NodeRanks(self.placement.node_index)
+        self.notify = self.log.add
         self._start_s = self._left_s = self._costs_s = hello.time_s
         self._events: list[events.Event] = []  # that the control core has yet to hear of
         self._program: messages.Program | None = None
@@ -102,7 +99,7 @@ class NodeRun:
         self.driver = Driver(knobs, power, self._start_s, self.notify, cap)
 
         hello = replace(hello, options=options)
-        self._record = RunRecord(hello, self._cpu_model, self._ranks, power, self.driver, log)
+        self._record = RunRecord(hello, self._cpu_model, self.ranks, power, self.driver, self.log)
         self._recorder = Recorder(self.folder, self.notify, hello.is_central)
         self._learning = LearningSaver(self.driver, self._cpu_model, self.notify, is_named=bool(options.case))
         is_per_step = options.policy == "per-step" and self.placement.node_index == 0
@@ -110,38 +107,37 @@ class NodeRun:
 
     def join(self, hello: messages.Hello) -> None:
         rank = hello.placement.rank
-        self._ranks.add(rank, hello.placement.local_rank, hello.time_s)
-        self._ranks.observed.add(rank)
+        self.ranks.add(rank, hello.placement.local_rank, hello.time_s)
+        self.ranks.observed.add(rank)
         if hello.has_wrapper:
-            self._ranks.wrapped.add(rank)
+            self.ranks.wrapped.add(rank)
         self._events.append(events.RankSeen(rank, hello.cpus, rank))
         self._start_policy()
 
     def leave(self, rank: int, exit_status: int | None) -> None:
         self._left_s = time.monotonic()
-        if rank in self._ranks.wrapped:  # A follower's own watcher knows no status.
-            self._ranks.end_wrapper(rank, exit_status)
-        self._events += map(events.RankLeft, self._ranks.with_followers(rank))
+        if rank in self.ranks.wrapped:  # A follower's own watcher knows no status.
+            self.ranks.end_wrapper(rank, exit_status)
+        self._events += map(events.RankLeft, self.ranks.with_followers(rank))
 
     def lose_wrapper(self, rank: int, exit_status: int | None) -> list[str]:
         """Gives the lines that it prints. Slurm may now end the agent with no notice, so tuning ends."""
-        self._ranks.end_wrapper(rank, exit_status)
+        self.ranks.end_wrapper(rank, exit_status)
         self._events.append(events.RankLeft(rank))
-        if self._ranks.wrapped:
+        if self.ranks.wrapped:
             return []
-        notice, lines = None, []
-        if self.driver.core.holds_knobs and exit_status == 0:
-            notice = Notice("stopped", EARLY_END.format(rank))
-            lines.append(notice.line)
+        ends_tuning_early = self.driver.core.holds_knobs and exit_status == 0
+        notice = Notice("stopped", EARLY_END.format(rank)) if ends_tuning_early else None
+        lines = [notice.line] if notice else []
         self.settle()
         self.release(notice)
         self.flush()
-        if 0 in self.joined_s:
+        if 0 in self.ranks.joined_s:
             lines.append(f"details: hpctune report {shlex.quote(str(self.folder))}")
         return [] if self.options.quiet or self.is_brief else lines
 
     def take(self, rank: int, message: messages.FromWatcher) -> None:
-        ends = self._ranks.ends
+        ends = self.ranks.ends
         match message:
             case messages.Sampled():
                 self._take_samples(rank, message)
@@ -172,19 +168,19 @@ class NodeRun:
 
     def _take_samples(self, rank: int, message: messages.Sampled) -> None:
         now_s, costs = time.monotonic(), self._record.costs
-        ranks = self._ranks.with_followers(rank)
+        ranks = self.ranks.with_followers(rank)
         simulated_s = sum(map(self._virtual.taken_s, ranks)) if self._virtual else 0.0
         self._record.profile.add(rank, message)
-        costs.add(rank, message.costs, time.process_time(), now_s - self.joined_s[rank], simulated_s)
+        costs.add(rank, message.costs, time.process_time(), now_s - self.ranks.joined_s[rank], simulated_s)
         if now_s - self._costs_s > COSTS_PERIOD_S:
             self._costs_s = now_s
             self._events.append(costs.take_news())
 
     def _take_followers(self, rank: int, message: messages.Followed) -> None:
         for follower, local_rank in message.joined:
-            self._ranks.add_follower(rank, follower, local_rank, time.monotonic())
+            self.ranks.add_follower(rank, follower, local_rank, time.monotonic())
         if message.visited is not None:
-            self._ranks.observed.add(message.visited)
+            self.ranks.observed.add(message.visited)
         self._record.profile.add_stacks(message.stacks)
         self._record.costs.add_followers(rank, len(message.joined), message.queued_s)
         self._start_policy()
@@ -227,7 +223,7 @@ class NodeRun:
             self.notify(Notice("not-tuning", NEVER_READY))
         self.release()
         record = self._record.as_of_now(self._program)
-        record.finished, record.exit_status = True, self._ranks.ends.exit_status
+        record.finished, record.exit_status = True, self.ranks.ends.exit_status
         record.runtime_s = self._left_s - self._start_s
         record.virtual = self._virtual.stop() if self._virtual else None
         self.power.meters.close()
@@ -256,7 +252,7 @@ class NodeRun:
 
     def _start_policy(self) -> None:
         """Once, as soon as all that it needs is known."""
-        options, program, number = self.options, self._program, self._ranks.node_number
+        options, program, number = self.options, self._program, self.ranks.node_number
         has_peers = options.policy == "guarded" and self.placement.node_count != 1
         is_known = (program or options.sets_clocks_at_once) and not (has_peers and number is None)
         if self._has_policy or not is_known:

@@ -1,11 +1,9 @@
 """Reads the node's meters: a running total for the control core, and rows for the power log."""
 
 from hpctune.hardware.meters import Meters
-from hpctune.model.events import MeterRead
+from hpctune.model.events import MeterRead, PowerRow
 
 FRESH_S = 0.002  # RAPL moves once a millisecond
-
-PowerRow = tuple[float, float, str, float | None]
 
 
 class PowerLog:

@@ -10,8 +10,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from hpctune.agent.power_log import PowerRow
-from hpctune.model.events import TimelineRow
+from hpctune.model.events import PowerRow, TimelineRow
 from hpctune.model.notices import Notice, Notify
 from hpctune.protocol.stderr import describe
 from hpctune.store.records import NodeRecord

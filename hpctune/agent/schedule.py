@@ -32,6 +32,7 @@ class Schedule:
 
     def __init__(self, node: NodeRun, pid: int) -> None:
         self._node, self._pid = node, pid
+        self._wall_offset_s = time.time() - time.monotonic()
         now_s = self.start_s = self._awake_s = self._saved_s = time.monotonic()
         self._next_beat_s = self._next_multiple_s(now_s, BEAT_S)
         self._next_sample_s = self._next_multiple_s(now_s, 1 / self._power_rate_hz(0.0))
@@ -94,4 +95,4 @@ class Schedule:
 
     def _next_multiple_s(self, now_s: float, period_s: float) -> float:
         """By the wall clock, so that all nodes wake together and the job is interrupted only once."""
-        return now_s + period_s - (now_s + 1e-4 + self._node.wall_offset_s) % period_s + 1e-4
+        return now_s + period_s - (now_s + 1e-4 + self._wall_offset_s) % period_s + 1e-4

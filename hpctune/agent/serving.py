@@ -77,8 +77,8 @@ class Server:
         self._last = None
 
     def _tell_watchers(self, node: NodeRun) -> None:
-        while node.alerts and self._ranks:
-            _send(next(iter(self._ranks)), messages.Alert(node.alerts.pop(0)))
+        while node.log.alerts and self._ranks:
+            _send(next(iter(self._ranks)), messages.Alert(node.log.alerts.pop(0)))
         if self._held and not node.driver.is_starting:
             node.driver.settle(time.monotonic())
             while self._held:
@@ -121,7 +121,7 @@ class Server:
         if self._ranks:
             _dismiss(channel, [])
         self._ends_s = time.monotonic()
-        if node and self._schedule and len(node.joined_s) < (node.placement.local_size or 1):
+        if node and self._schedule and len(node.ranks.joined_s) < (node.placement.local_size or 1):
             self._ends_s = min(self._ends_s, self._schedule.start_s + LATECOMER_S) + LATECOMER_S
 
     def _finish(self, node: NodeRun) -> None:
@@ -137,14 +137,14 @@ class Server:
             )
         for error in filter(None, (write.exception() for write in done)):
             node.notify(Notice("storage", f"the run was not recorded: {describe(error)}."))
-        lines = [line for _, line in node.notices if line not in record.notices]  # No record has them.
+        lines = [line for _, line in node.log.notices if line not in record.notices]  # No record has them.
         is_silent = node.options.quiet or is_brief
         if 0 in record.ranks and not late and not is_brief and (node.options.slurm_comment or not is_silent):
             with contextlib.suppress(TimeoutError):
                 closing = in_background(lambda: closing_lines(record, node, self._summarise))
                 lines = closing.result(WRITE_LIMIT_S / 4)
         if is_silent:  # Even a quiet run must say that it has left the node changed.
-            lines = [line for kind, line in node.notices if kind == "restore"]
+            lines = [line for kind, line in node.log.notices if kind == "restore"]
         _dismiss(self._last, lines)
 
 

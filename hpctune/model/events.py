@@ -123,4 +123,7 @@ class TimelineRow(NamedTuple):
     setting: Setting
 
 
+# The end of an interval, its length, the domain, and its mean watts unless the meter gave nothing.
+PowerRow = tuple[float, float, str, float | None]
+
 Command = SetKnob | Restore | Message | Notice | TimelineRow

@@ -1,6 +1,7 @@
 """Forking helpers that hold none of the job's descriptors and never return into the caller."""
 
 import os
+import select
 from collections.abc import Callable, Iterable
 
 from hpctune.protocol.stderr import describe, say
@@ -17,6 +18,14 @@ def close_others(keep: Iterable[int]) -> None:
             os.closerange(descriptor, descriptor + 1)
 
 
+def wait_readable(descriptors: Iterable[int], timeout_s: float) -> bool:
+    """By poll(), since the job may have taken all the descriptors that select() can use."""
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(1000 * timeout_s))
+
+
 def let_go_of_stderr() -> None:
     """For a helper that may outlive its wrapper."""
     os.dup2(1, 2)
@@ -30,15 +39,11 @@ def fork_helper(name: str, body: Callable[[], None], keep: Iterable[int]) -> int
     status = 1
     try:
         close_others(keep)
-        rename(name)
+        with open("/proc/self/comm", "w") as file:
+            file.write(name)
         body()
         status = 0
     except BaseException as error:
         say(f"{name} stopped ({describe(error)}). The job goes on untuned.")
     finally:
         os._exit(status)
-
-
-def rename(name: str) -> None:
-    with open("/proc/self/comm", "w") as file:
-        file.write(name)

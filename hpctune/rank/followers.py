@@ -3,11 +3,10 @@
 They are the ranks that the start script replaced by their program, or the workers of torchrun and its like.
 """
 
-import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hpctune.model.events import RankLeft, RankSeen
 from hpctune.model.notices import Notice
@@ -15,16 +14,16 @@ from hpctune.proc_stat import read_status
 from hpctune.protocol import messages
 from hpctune.rank.exit_status import ExitStatus
 from hpctune.rank.notes import Note, read_notes
-from hpctune.rank.workers import Workers
+from hpctune.rank.scheduling import QueuedTime, bound_cpus
+from hpctune.rank.workers import Workers, busiest_process
 from hpctune.sampling.marks import has_marks
-from hpctune.sampling.threads import process_tree, read_proc_file, thread_ids
+from hpctune.sampling.threads import thread_ids
 
 FIRST_SURVEY_S = 0.25
 SURVEYS_S = 40.0  # Programs bind their threads and exec one another early. Later only a visit looks.
 SETTLED_S = 2.0  # A program that differs for this long is not merely slower to start.
 READS_PER_S = 8.0  # of the followers' waiting times
 MAX_PROMOTED = 3
-DATA_LOADER_NAME = b"pt_data_worker\n"  # what PyTorch calls the processes of a DataLoader
 
 
 @dataclass(eq=False)
@@ -36,7 +35,7 @@ class Follower:
     leader: int | None = None
     is_placed: bool = False  # Its leader was chosen by a look at it, and not by what most others do.
     odd_since_s: float | None = None  # since when it runs another program than the observed rank
-    queued_s: float | None = None
+    queued: QueuedTime = field(default_factory=QueuedTime)
 
     @property
     def rank(self) -> int:
@@ -48,12 +47,6 @@ class Follower:
         return status is None or (status.state == b"Z" and len(thread_ids(self.note.pid)) < 2)
 
 
-def busiest_process(pid: int) -> int:
-    tree = process_tree(pid)
-    working = [each for each in tree if read_proc_file(f"{each}/comm") != DATA_LOADER_NAME]
-    return max(working, key=lambda each: tree[each].cpu_ticks, default=pid)
-
-
 def program_of(pid: int) -> str:
     try:
         return os.readlink(f"/proc/{pid}/exe")
@@ -62,21 +55,21 @@ def program_of(pid: int) -> str:
 
 
 class Followers:
-    """`promote` gives one of them a watcher of its own, and says whether it could."""
+    """`start_watcher` gives one of them a watcher of its own, and says whether it could."""
 
     def __init__(
         self,
         claim: str,
         leader: tuple[int, int],
         send: Callable[[messages.FromWatcher], None],
-        promote: Callable[[Follower], bool],
+        start_watcher: Callable[[Follower], bool],
         now_s: float,
         workers: Workers | None = None,
     ) -> None:
         self.running: list[Follower] = []
         self.leader_rank, self._leader_pid = leader
         self.leader_program = ""
-        self._claim, self._send, self._promote = claim, send, promote
+        self._claim, self._send, self._start_watcher = claim, send, start_watcher
         self._workers = workers
         self._start_s = self._read_s = now_s
         self._survey_s = now_s
@@ -110,7 +103,9 @@ class Followers:
                 self._seek_marks(leader_pid)
         if self.running and now_s - self._read_s > max(2.0, len(self.running) / READS_PER_S):
             self._read_s = now_s
-            self._send(messages.Followed(queued_s=sum(map(_take_queued_s, self.running))))
+            unwatched = [each for each in self.running if each.leader != each.rank]
+            queued_s = sum(each.queued.take_s(each.pid, {each.pid}) or 0.0 for each in unwatched)
+            self._send(messages.Followed(queued_s=queued_s))
 
     def admit(self) -> list[Follower]:
         notes = [note for note in read_notes(self._claim) if note not in self._admitted]
@@ -128,9 +123,12 @@ class Followers:
     def admit_waiting(self) -> None:
         """They are still the start script, so only their CPUs tell anything."""
         for follower in self.admit():
-            with contextlib.suppress(OSError):
-                follower.cpus = frozenset(os.sched_getaffinity(follower.pid))
-                self._send(RankSeen(follower.rank, follower.cpus, follower.leader))
+            self._tell_cpus(follower, bound_cpus([follower.pid]))
+
+    def _tell_cpus(self, follower: Follower, cpus: frozenset[int]) -> None:
+        if cpus and cpus != follower.cpus:
+            follower.cpus = cpus
+            self._send(RankSeen(follower.rank, cpus, follower.leader))
 
     def drop_ended(self) -> None:
         """The run ends with the launcher, even if that leaves workers behind."""
@@ -148,28 +146,21 @@ class Followers:
         """Which process it is by now, and on which CPUs."""
         if follower.leader == follower.rank:
             return
-        if (pid := busiest_process(follower.note.pid)) != follower.pid:
-            follower.pid, follower.queued_s = pid, None
-        cpus: set[int] = set()
-        for tid in thread_ids(pid):
-            with contextlib.suppress(OSError):
-                cpus |= os.sched_getaffinity(tid)
-        if cpus and cpus != follower.cpus:
-            follower.cpus = frozenset(cpus)
-            self._send(RankSeen(follower.rank, follower.cpus, follower.leader))
-        program = program_of(pid)
+        follower.pid = busiest_process(follower.note.pid)
+        self._tell_cpus(follower, bound_cpus(thread_ids(follower.pid)))
+        program = program_of(follower.pid)
         if program in ("", self.leader_program):
             follower.odd_since_s = None
         elif follower.odd_since_s is None:
             follower.odd_since_s = now_s
         elif now_s - follower.odd_since_s > SETTLED_S and not follower.is_placed:
             if program not in self._by_program:
-                self._by_program[program] = self.promoted(follower)
+                self._by_program[program] = self.promote(follower)
             self.place(follower, self._by_program[program])
 
-    def promoted(self, follower: Follower) -> int | None:
+    def promote(self, follower: Follower) -> int | None:
         """Its rank, if it now has a watcher of its own."""
-        if self._promoted >= MAX_PROMOTED or not self._promote(follower):
+        if self._promoted >= MAX_PROMOTED or not self._start_watcher(follower):
             line = "some ranks differ from the observed ones, and are not tuned: use --observe all."
             self._send(messages.Noticed(Notice("sampling", line)))
             return None
@@ -197,13 +188,5 @@ class Followers:
         """A program may make its marks on one rank alone."""
         if self.running and not has_marks(leader_pid):
             marked = next((each for each in self.running if has_marks(each.pid)), None)
-            if marked and (marked.leader == marked.rank or self.promoted(marked) is not None):
+            if marked and (marked.leader == marked.rank or self.promote(marked) is not None):
                 self._marks_s = []
-
-
-def _take_queued_s(follower: Follower) -> float:
-    """How long the scheduler has kept it waiting since this was last asked."""
-    if follower.leader == follower.rank or not (schedule := read_proc_file(f"{follower.pid}/schedstat")):
-        return 0.0
-    before_s, follower.queued_s = follower.queued_s or 0.0, int(schedule.split()[1]) / 1e9
-    return follower.queued_s - before_s

@@ -5,10 +5,9 @@ says which kind it is; but an idle process in the same group gets only the secon
 """
 
 import os
-import select
 import signal
 
-from hpctune.rank.children import fork_helper
+from hpctune.rank.children import fork_helper, wait_readable
 
 # Slurm's process trackers signal a step's processes one by one.
 STRAGGLER_S = 0.01
@@ -30,9 +29,7 @@ class GroupListener:
         answer = b""
         if self._trusted:
             os.write(self._questions, bytes([number]))
-            poll = select.poll()  # The job may have taken all descriptors that select() can use.
-            poll.register(self._answers, select.POLLIN)
-            if poll.poll(1000 * ANSWER_S):
+            if wait_readable([self._answers], ANSWER_S):
                 answer = os.read(self._answers, 1)
         self._trusted = bool(answer)
         return answer == b"y"

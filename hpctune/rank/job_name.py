@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from hpctune.proc_stat import TICK_S, read_status
 from hpctune.protocol.messages import Program
-from hpctune.rank.followers import busiest_process
+from hpctune.rank.workers import busiest_process
 from hpctune.sampling.identity import ProgramIdentity, identify_program
 from hpctune.sampling.modules import Modules
 from hpctune.sampling.threads import process_tree

@@ -15,6 +15,7 @@ from hpctune.rank.progress import JobProgress
 from hpctune.rank.scheduling import QueuedTime, bound_cpus
 from hpctune.rank.watched_rank import WatchedRank
 from hpctune.rank.work_sender import WorkSender
+from hpctune.rank.workers import may_lead
 from hpctune.regions.activity import ActivityLog
 from hpctune.regions.rank import RankTracker
 from hpctune.regions.rate_control import RateControl
@@ -22,7 +23,7 @@ from hpctune.sampling.annotating import AnnotatingSampler
 from hpctune.sampling.checks import SampleChecks
 from hpctune.sampling.progress.loops import PythonThread
 from hpctune.sampling.sampler import Event, Sample, Sampler, SamplingNotice
-from hpctune.sampling.threads import read_proc_file
+from hpctune.sampling.threads import thread_ids
 
 WINDOW_S = 0.1
 BEFORE_BEAT_S = 0.02  # so that the agent has a beat's windows when it decides
@@ -53,7 +54,7 @@ class Observer:
         self._native, self._sampler = sampler, AnnotatingSampler(sampler)
         self._channel, self._number = channel, number
         pace = max(1.0, watchers / WATCHERS_AT_FULL_PACE)
-        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATE_HZ, _may_lead)
+        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATE_HZ, may_lead)
         self._progress = JobProgress(rank, pace)
         self._work = WorkSender(rank, self._rank, self._progress, channel, now_s)
         self._activity = ActivityLog()
@@ -207,13 +208,13 @@ class Observer:
 
     def _check_binding(self) -> None:
         """MPI and OpenMP runtimes bind their threads after the start."""
-        cpus = bound_cpus(self._rank.lead[0], self._rank.threads) if self._rank.lead else None
-        self._rank.threads.clear()
+        if not self._rank.lead:
+            return
+        tids = self._rank.threads
+        if len(tids) > 1:  # Only a few workers are sampled at a time, so any of them stands for all.
+            tids.update(thread_ids(self._rank.lead[0]))
+        cpus = bound_cpus(tids)
+        tids.clear()
         if cpus and cpus != self._cpus:
             self._cpus = cpus
             self._channel.queue(RankSeen(self._number, cpus, self._number))
-
-
-def _may_lead(pid: int) -> bool:
-    """The workers of PyTorch's DataLoader may be busier than the process that trains."""
-    return not read_proc_file(f"{pid}/comm").startswith(b"pt_data_worker")

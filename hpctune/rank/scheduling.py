@@ -1,9 +1,10 @@
-"""What the scheduler shows of an observed rank's threads: how long they waited, and where they run."""
+"""What the scheduler shows of a rank's threads: how long they waited, and where they run."""
 
 import contextlib
 import os
+from collections.abc import Iterable
 
-from hpctune.sampling.threads import read_task_file, thread_ids
+from hpctune.sampling.threads import read_task_file
 
 MAX_THREADS = 4096
 
@@ -25,10 +26,10 @@ class QueuedTime:
         return queued_s
 
 
-def bound_cpus(pid: int, sampled: set[int]) -> frozenset[int]:
-    """Only a few workers are sampled at a time, so a process with any counts with all of its threads."""
+def bound_cpus(tids: Iterable[int]) -> frozenset[int]:
+    """Those on which any of the threads may run. Threads that have ended are passed over."""
     cpus: set[int] = set()
-    for tid in sampled.union(thread_ids(pid)) if len(sampled) > 1 else sampled:
+    for tid in tids:
         with contextlib.suppress(OSError):
             cpus |= os.sched_getaffinity(tid)
     return frozenset(cpus)

@@ -116,7 +116,7 @@ class Visits:
             if leader is None and not is_second_look:
                 self._to_revisit.add(follower)
                 return
-            if leader is None and (leader := self._followers.promoted(follower)) is not None:
+            if leader is None and (leader := self._followers.promote(follower)) is not None:
                 self._functions[leader] = {name for name, _ in work}
             self._followers.place(follower, leader)
         if mostly_waits and not is_second_look:

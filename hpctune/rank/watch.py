@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import time
 from collections.abc import Callable
 
@@ -18,7 +17,7 @@ from hpctune.protocol.stderr import describe, say
 from hpctune.protocol.tap import Tap
 from hpctune.rank import agent_link as link
 from hpctune.rank import notes
-from hpctune.rank.children import let_go_of_stderr
+from hpctune.rank.children import let_go_of_stderr, wait_readable
 from hpctune.rank.followers import Follower, Followers
 from hpctune.rank.job_name import JobName
 from hpctune.rank.observer import Observer, until_beat_s
@@ -36,11 +35,11 @@ CLOCKS_LIMIT_S = 25.0
 LATE_FOLLOWERS_S = 2.0  # The node's other ranks may also have wrappers of their own.
 # How long a wrapper stays for its followers. They may be waiting for its exit: a launcher ends a job when
 # a rank fails, Open MPI when one ends without MPI_Finalize, and a script may have a next line.
-STAY_S = {"failed": 0.3, "awaited": 3.0, "srun's task": 30.0}
+STAY_AFTER_FAILURE_S, STAY_S, STAY_AS_SRUN_TASK_S = 0.3, 3.0, 30.0
 
 
 class Watch:
-    """`sampler` is the reason, where there is none."""
+    """Where the rank cannot be sampled, `sampler` is the line that says why."""
 
     def __init__(
         self,
@@ -106,6 +105,7 @@ class Watch:
             )
         )
         self._channel.flush()
+        # A node has only a few watchers unless every rank starts a wrapper of its own.
         are_few = bool(self._claim) or not has_wrapper
         if sampler:
             watchers = 1 if are_few else placement.local_size or 1
@@ -136,7 +136,7 @@ class Watch:
                 return
             if self._followers:
                 self._followers.admit_waiting()
-            _pause((self._wrapper.descriptor, self._channel.fileno()), 0.02)
+            wait_readable((self._wrapper.descriptor, self._channel.fileno()), 0.02)
             self._exchange()
 
     def _turn(self) -> None:
@@ -147,7 +147,7 @@ class Watch:
             if self._observer:
                 self._observer.look(wake_fds, period_s)
             else:
-                _pause(wake_fds, 0 if self._notices else until_beat_s(time.time(), period_s))
+                wait_readable(wake_fds, 0 if self._notices else until_beat_s(time.time(), period_s))
             leading = self._observer.leading_process if self._observer else None
             if program := self._job_name.look(leading):
                 channel.queue(program)
@@ -198,9 +198,7 @@ class Watch:
             notes.give_up(self._claim, self._wrapper_pid)
             self._claim = ""  # Another run may make the same one.
             self._channel.queue(RegionEntered(self._rank.placement.rank, time.monotonic(), None))
-            is_task = os.environ.get("SLURM_TASK_PID") == str(os.getppid())
-            stay_s = STAY_S["failed" if status != 0 else "srun's task" if is_task else "awaited"]
-            if not self._await_followers(followers, stay_s):
+            if not self._await_followers(followers, _stay_s(status)):
                 self._take_leave(messages.WrapperLeaves(status))
                 if os.fork():  # The wrapper waits for this process, and the node is still to be measured.
                     os._exit(0)
@@ -246,8 +244,7 @@ class Watch:
                 sampler.close()
 
 
-def _pause(descriptors: tuple[int, ...], timeout_s: float) -> None:
-    poll = select.poll()
-    for descriptor in descriptors:
-        poll.register(descriptor, select.POLLIN)
-    poll.poll(1000 * timeout_s)
+def _stay_s(exit_status: int | None) -> float:
+    if exit_status != 0:
+        return STAY_AFTER_FAILURE_S
+    return STAY_AS_SRUN_TASK_S if os.environ.get("SLURM_TASK_PID") == str(os.getppid()) else STAY_S

@@ -28,18 +28,12 @@ class WorkSender:
         channel: messages.Channel[messages.FromAgent],
         now_s: float,
     ) -> None:
-        self._number, self._rank, self._progress, self._channel = (
-            watched.placement.rank,
-            rank,
-            progress,
-            channel,
-        )
+        options, self._number = watched.options, watched.placement.rank
+        self._rank, self._progress, self._channel = rank, progress, channel
         self.moved_s = self._started_s = now_s
         self._measured_s = 0.0
         self._said: set[str] = set()
-        self._needs_work = watched.options.policy not in ("monitor", "static") or bool(
-            watched.options.progress
-        )
+        self._needs_work = options.policy not in ("monitor", "static") or bool(options.progress)
         self._advice_due_s = now_s + ADVICE_S if self._needs_work else math.inf
 
     def send(self, now_s: float) -> None:
@@ -47,18 +41,15 @@ class WorkSender:
         self._send_tracked()
         if now_s >= self._advice_due_s:
             self._advice_due_s = math.inf
-            is_in_hand = self._progress.region or self._rank.tracker.is_measured
-            if not is_in_hand and (line := self._advice(now_s)):
+            will_be_measured = self._progress.region or self._rank.tracker.is_measured
+            if not will_be_measured and (line := self._advice(now_s)):
                 self._say(line)
 
     def finish(self, now_s: float) -> None:
         self._send_counted(now_s, is_last=True)
         self._send_tracked()
-        if (
-            self._needs_work
-            and now_s - self._started_s > SHORTEST_ADVISED_S
-            and (line := self._advice(now_s))
-        ):
+        is_worth_advising = self._needs_work and now_s - self._started_s > SHORTEST_ADVISED_S
+        if is_worth_advising and (line := self._advice(now_s)):
             self._notice(line)
 
     def _advice(self, now_s: float) -> str | None:

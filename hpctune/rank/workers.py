@@ -9,7 +9,7 @@ from itertools import islice
 
 from hpctune.rank.notes import Note
 from hpctune.sampling.sampler import Sampler
-from hpctune.sampling.threads import child_ids, process_tree, thread_ids
+from hpctune.sampling.threads import child_ids, process_tree, read_proc_file, thread_ids
 from hpctune.slurm.placement import Placement, read_process
 
 MAX_PROCESSES = 256  # that one search looks at
@@ -57,6 +57,16 @@ def later_workers(job: int) -> dict[int, int]:
             return later
         parents += children
     return {}
+
+
+def may_lead(pid: int) -> bool:
+    """The processes of PyTorch's DataLoader may be busier than the one that trains."""
+    return not read_proc_file(f"{pid}/comm").startswith(b"pt_data_worker")
+
+
+def busiest_process(pid: int) -> int:
+    tree = process_tree(pid)
+    return max(filter(may_lead, tree), key=lambda each: tree[each].cpu_ticks, default=pid)
 
 
 def _local_rank(pid: int) -> int | None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import select
 import signal
 import time
 from typing import NoReturn
@@ -12,7 +11,7 @@ from hpctune.config.run_options import RunOptions
 from hpctune.protocol.stderr import describe, say
 from hpctune.rank import notes
 from hpctune.rank import origin as origins
-from hpctune.rank.children import close_others, fork_helper
+from hpctune.rank.children import close_others, fork_helper, wait_readable
 from hpctune.rank.exit_status import as_shell_shows
 from hpctune.rank.group_signals import GroupListener
 from hpctune.rank.origin import Origin
@@ -42,9 +41,7 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
             origins.prctl(PR_SET_PTRACER, wrapper)  # Yama then lets the wrapper's children read it.
             os.close(release)
             os.close(announce)
-            hold = select.poll()
-            hold.register(held)
-            hold.poll((CLOCKS_HOLD_S if options.sets_clocks_at_once else HOLD_LIMIT_S) * 1000)
+            wait_readable([held], CLOCKS_HOLD_S if options.sets_clocks_at_once else HOLD_LIMIT_S)
         finally:
             if os.getppid() == wrapper:
                 origins.become(command, origin)
@@ -74,13 +71,8 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
         say(f"can no longer pass signals on ({describe(error)}).")
         status = os.waitpid(job, 0)[1]
     try:
-        _wind_up(
-            watcher,
-            listener,
-            tell,
-            status,
-            FAILED_LIMIT_S if status and placement.size != 1 else FLUSH_LIMIT_S,
-        )
+        limit_s = FAILED_LIMIT_S if status and placement.size != 1 else FLUSH_LIMIT_S
+        _wind_up(watcher, listener, tell, status, limit_s)
     except Exception as error:
         say(f"could not finish its records ({describe(error)}). Run `hpctune doctor` on this node.")
     finally:

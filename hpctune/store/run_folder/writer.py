@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from hpctune.model.events import TimelineRow
+from hpctune.model.events import PowerRow, TimelineRow
 from hpctune.model.settings import FIRST_AXES, CallPath
 from hpctune.store import codec
 from hpctune.store.records import NodeRecord
@@ -19,8 +19,6 @@ from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.parts import Parts, Rows, column, text_column
 from hpctune.store.run_folder.thinning import Thinner
 from hpctune.store.whole import replacing
-
-PowerRow = tuple[float, float, str, float | None]
 
 _POWER_ROW = {"time_s": "f8", "interval_s": "f4", "domain": "i4", "watts": "f4"}
 _TIMELINE_ROW = {"time_s": "f8", "rank": "i4", "region": "i4", "followed": "?"}
@@ -50,8 +48,7 @@ class RunWriter:
     ) -> None:
         """Store the record and the new rows, whose times count from `record.started_unix_s`.
 
-        A power row is (end of the interval, its length, domain, watts or None). After an OSError the
-        rows are kept, up to a bound, and a later flush stores them.
+        After an OSError the rows are kept, up to a bound, and a later flush stores them.
         """
         self._record = record
         self._add_power(power_rows)
