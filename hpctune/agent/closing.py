@@ -32,7 +32,7 @@ def closing_lines(own: NodeRecord, node: NodeRun, summarise: Summarise) -> list[
         kinds |= zip(record.notices, record.notice_kinds, strict=False)
     if own.runtime_s < SHORT_JOB_S:
         kinds = {line: kind for line, kind in kinds.items() if not node.log.was_said(kind, line)}
-    # A job that was lent nothing lacks meters and knobs for one reason, and is told it once.
+    # A job that was granted nothing lacks meters and knobs for one reason, and is told it once.
     fixes = [line.rpartition(": ")[2] for line in kinds if kinds[line] != "meter"]
     lines = [line for line in kinds if kinds[line] != "meter" or line.rpartition(": ")[2] not in fixes]
     if {"no-meter", "no-knobs"} <= set(kinds.values()):

@@ -83,20 +83,25 @@ def knobs_for(
     axes = [name.strip().lower() for name in options.tune.split(",") if name.strip()] or list(AXES)
     if unknown := [name for name in axes if name not in AXES]:
         raise HpctuneError(f"--tune knows no clock called {unknown[0]!r}: use {', '.join(AXES)}")
-    learns = options.policy != "static"
+    learns, partial = options.policy != "static", None
     if meters.own_gpus:
         if options.core_mhz or options.uncore_mhz:
             notify(Notice("knobs", f"{ONLY_GPUS}: for the processors' too, submit it with --exclusive."))
     elif learns and meters.choice.total:
-        axes = _measurable(roots, axes, meters, notify, is_capped)
+        axes, partial = _measurable(roots, axes, meters, is_capped)
     knobs = take_knobs(roots, job_id, notify, axes, granted=options.virtual_node)
     if learns and not meters.choice.total:
         knobs.restore()
         return None
+    if partial:  # Only now is it sure that anything is tuned.
+        notify(partial)
     return knobs
 
 
-def _measurable(roots: Roots, axes: list[str], meters: Meters, notify: Notify, is_capped: bool) -> list[str]:
+def _measurable(
+    roots: Roots, axes: list[str], meters: Meters, is_capped: bool
+) -> tuple[list[str], Notice | None]:
+    """The axes whose effect the meters can see, and the notice about any others."""
     source = meters.choice.total[0].source
     advice = "an administrator can open the processors' own counters to jobs with lend_energy in [site]"
     if meters.lag_s > MAX_METER_LAG_S and not is_capped:  # A slow meter is enough to hold a mean.
@@ -106,9 +111,8 @@ def _measurable(roots: Roots, axes: list[str], meters: Meters, notify: Notify, i
     line = f"the only meter, {source}, does not see the {' or '.join(unseen)} clock: {advice}"
     if unseen == axes:
         raise HpctuneError(line)
-    if unseen:
-        notify(Notice("knobs", f"tuning only in part: {line}."))
-    return [axis for axis in axes if axis not in unseen]
+    notice = Notice("knobs", f"tuning only in part: {line}.") if unseen else None
+    return [axis for axis in axes if axis not in unseen], notice
 
 
 def time_left_s(environ: Mapping[str, str]) -> float:

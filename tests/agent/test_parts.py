@@ -198,3 +198,19 @@ def test_a_failed_restore_is_told_after_a_flood_of_other_notices():
         for number in range(100):
             log.add(Notice(kind, f"{kind} {number}"))
     assert [line for _, line in log.notices][19:] == ["meter 19", "restore 0"]
+
+
+@pytest.mark.parametrize(("is_refused", "start"), [(False, "tuning only in part"), (True, "not tuning")])
+def test_a_job_that_is_not_tuned_is_not_told_that_it_is_in_part(tmp_path, monkeypatch, is_refused, start):
+    def refuse(*_, **__):
+        raise HpctuneError("the job does not hold the whole node")
+
+    node, notices = fake_node.small(tmp_path), []
+    meters = open_meters(node.roots, notices.append)
+    monkeypatch.setattr(meters, "sees", lambda scope: scope == "cpu")
+    if is_refused:
+        monkeypatch.setattr(setup, "take_knobs", refuse)
+    held = setup.knobs_or_notice(RunOptions(), node.roots, meters, None, notices.append, is_capped=False)
+    if held:
+        held.restore()
+    assert [notice.line.split(":")[0] for notice in notices] == [start]
