@@ -123,7 +123,10 @@ class RunOptions(msgspec.Struct, frozen=True, omit_defaults=True):
     ] = None
     power_rate: Annotated[
         Annotated[float, Meta(ge=0.1, le=100)] | None,
-        _about("HZ", "Power samples a second in the log. By default 10 for a minute, then 2, or 1 if tuned."),
+        _about(
+            "HZ",
+            "Power samples a second in the log. By default 10 at first, and after a minute 2, or 1 if tuned.",
+        ),
     ] = None
     power_offset: Annotated[
         Annotated[float, Meta(ge=0, le=100_000)] | None,
