@@ -1,4 +1,4 @@
-"""What a power cap costs in time, and how well it is held. docs/power-cap.md gives the results.
+"""What a power cap costs in time, and how well it is held. docs/benchmarks/power-cap.md gives the results.
 
 Usage: python benchmarks/power_cap.py programs|family|nodes|live [--runs 3] [--seconds S] [--nodes 1024]
 

@@ -67,6 +67,7 @@ class Planner:
 
         # 5. References
         references = []
+        trials_worst_s = slot_s * sum(map(budget.worst_loss, trials))
         if is_tuned:
             self._worst_loss = budget.worst_loss(base)
             spacing = self._spacing(budget, outlook, shares, age_slots)
@@ -75,7 +76,7 @@ class Planner:
             # The base is the reference, so the round can end with its trials, once it has paid for them.
             needed = min(slot_count, 2 * len(trials) + 2)
             room_s = budget.room_for_trials_s(base, needed * slot_s + budget.tail_s)
-            if room_s >= slot_s * sum(map(budget.worst_loss, trials)):
+            if room_s >= trials_worst_s:
                 slot_count = needed
         elif age_slots < MIN_SLOTS:  # The tuner needs only the power of a new phase.
             slot_count = 2
@@ -83,7 +84,7 @@ class Planner:
             slot_count //= 2
 
         self._audited_s = state.elapsed_s
-        self._lowest_spare_s = budget.spare_s({}, 0.0) - slot_s * sum(map(budget.worst_loss, trials))
+        self._lowest_spare_s = budget.spare_s({}, 0.0) - trials_worst_s
         free = [slot for slot in range(1, slot_count - 1) if slot not in references]
         trial_slots = self._chance.sample(free, len(trials))
         settings = self._settings_by_region(base, trials)

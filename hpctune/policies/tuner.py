@@ -31,6 +31,7 @@ class RoundResult(NamedTuple):
     watts: float  # as metered, at the base
     comparisons: list[SettingComparison]
     time_variance: float  # of one comparison that is no outlier
+    outlier_variance: float  # what the outliers add to that
     power_variance: float
 
 
@@ -52,6 +53,10 @@ class Outlook(NamedTuple):
     offset_w: float
     worst_case: WorstCase
     are_coupled: bool  # Regions run side by side or in quick turns, so they cannot differ on a shared clock.
+
+    def share(self, path: CallPath) -> float:
+        """Of the time, on the rank that spends most in the region."""
+        return max(shares.get(path, 0.0) for shares in self.shares)
 
 
 class Tuner(Policy):

@@ -140,6 +140,7 @@ class RegionAccount:
             watts=watts,
             comparisons=[self._comparison(each, time, power) for each in time.probes if each in power.probes],
             time_variance=float(self._time.typical_variance[-1]),
+            outlier_variance=float(self._time.outlier_variance[-1]),
             power_variance=float(self._power.variance[0]) / watts**2,
         )
 

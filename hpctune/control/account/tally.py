@@ -102,6 +102,10 @@ class Tally:
         """Of one comparison that is no outlier."""
         return self._placebos.typical_variance(FIRST_NOISE * self._level)
 
+    @property
+    def outlier_variance(self) -> Floats:
+        return np.maximum(0.0, self._placebos.variance(0.0) - self.typical_variance)
+
     def effect(self, setting: Setting) -> Floats | None:
         sums = self.settings.get(setting)
         return sums.effect if sums and sums.weights else None

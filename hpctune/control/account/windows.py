@@ -15,11 +15,10 @@ CAPS = (1.08, 1.16, 1.35, 2.0)
 LONG = 3.0  # times the usual pace. Such a window is left out of comparisons.
 FORGETTING = 0.995  # for each window, in the cost of an extra call
 SHIFT_S, SHIFT_WINDOWS = 0.7, 3  # A shift must last about this long, and at least so many windows.
-NEW_BASE_FACTOR = (
-    2.0  # Across a change of base it must be larger, since the effect of each is only estimated.
-)
+NEW_BASE_FACTOR = 2.0  # Across a change of base it must be larger, as the effect of each is only estimated.
 LARGE_SHIFT = 3.0  # A shift in pace of so many times the least one needs only those windows.
 MIN_PACE_SHIFT, MIN_POWER_SHIFT = 0.05, 0.03
+KEPT_VALUES = 128
 SHIFT_DEVIATIONS = 4.0  # A shift must also be this many times the typical difference between two stretches.
 
 
@@ -84,7 +83,8 @@ class ShiftDetector:
 
     def __init__(self, kind: Literal["pace", "power"], min_shift: float) -> None:
         self._kind, self._min_shift = kind, min_shift
-        self._values: deque[tuple[float, float]] = deque(maxlen=128)  # each with its start
+        self._values: list[float] = []  # as logarithms
+        self._starts_s: list[float] = []
         self._squares = self._count = 0.0
         self._values_at_base = 0
 
@@ -93,11 +93,13 @@ class ShiftDetector:
 
     def add(self, start_s: float, value: float) -> None:
         if value > 0:
-            self._values.append((start_s, math.log(value)))
+            self._values.append(math.log(value))
+            self._starts_s.append(start_s)
+            del self._values[:-KEPT_VALUES], self._starts_s[:-KEPT_VALUES]
             self._values_at_base += 1
 
     def clear(self) -> None:
-        self._values.clear()
+        self._values, self._starts_s = [], []
 
     @property
     def _least(self) -> float:
@@ -110,37 +112,35 @@ class ShiftDetector:
         least, (before, latest) = self._least, self._stretches(length)
         self._squares = 0.99 * self._squares + min(abs(median(latest) - before), least) ** 2
         self._count = 0.99 * self._count + 1
-        return self._shift_over(least, length)
+        return self._shift_over(least, before, latest)
 
     def large_shift(self) -> Shift | None:
         if len(self._values) < 2 * SHIFT_WINDOWS:
             return None
-        return self._shift_over(LARGE_SHIFT * self._least, SHIFT_WINDOWS)
+        return self._shift_over(LARGE_SHIFT * self._least, *self._stretches(SHIFT_WINDOWS))
 
     def is_far_below(self, value: float) -> bool:
         if len(self._values) < SHIFT_WINDOWS:
             return False
-        lowest = min(value for _, value in list(self._values)[-PACE_WINDOWS:])
-        return math.log(value) < lowest - NEW_BASE_FACTOR * self._least
+        return math.log(value) < min(self._values[-PACE_WINDOWS:]) - NEW_BASE_FACTOR * self._least
 
     def _stretches(self, length: int) -> tuple[float, list[float]]:
         """The median before the latest values, and those in ascending order."""
-        values = [value for _, value in self._values]
-        return median(values[-3 * length : -length]), sorted(values[-length:])
+        return median(self._values[-3 * length : -length]), sorted(self._values[-length:])
 
-    def _shift_over(self, least: float, length: int) -> Shift | None:
-        before, latest = self._stretches(length)
+    def _shift_over(self, least: float, before: float, latest: list[float]) -> Shift | None:
+        length = len(latest)
         if self._values_at_base < min(2 * length, len(self._values)):
             least *= NEW_BASE_FACTOR
         # Three quarters of the latest values must have moved.
         if max(latest[length // 4] - before, before - latest[-1 - length // 4]) <= least:
             return None
         # It may have begun before the latest values.
-        values, after = [value for _, value in self._values], median(latest)
+        values, after = self._values, median(latest)
         start = len(values) - length
         while start > 0 and abs(values[start - 1] - after) < abs(values[start - 1] - before):
             start -= 1
-        return Shift(self._kind, self._values[start][0], math.exp(after - before))
+        return Shift(self._kind, self._starts_s[start], math.exp(after - before))
 
 
 class WindowLog:
@@ -154,10 +154,8 @@ class WindowLog:
         self._gaps_s: deque[float] = deque(maxlen=PACE_WINDOWS)
         self._paces: deque[float] = deque(maxlen=PACE_WINDOWS)
         self._extra_calls = ExtraCallCost()
-        self._pace_shifts, self._power_shifts = (
-            ShiftDetector("pace", MIN_PACE_SHIFT),
-            ShiftDetector("power", MIN_POWER_SHIFT),
-        )
+        self._pace_shifts = ShiftDetector("pace", MIN_PACE_SHIFT)
+        self._power_shifts = ShiftDetector("power", MIN_POWER_SHIFT)
         self._base: Setting | None = None
         self._base_effect: SettingEffect | None = None
         self._has_news = False

@@ -19,7 +19,7 @@ class Compliance:
         self._cap_w = watts
 
     def add(self, seconds: float, watts: float, share_w: float) -> None:
-        """`watts` include the offset. `share_w` is the cap, with what other nodes have lent or borrowed."""
+        """`watts` include the offset. `share_w` is the cap, after sharing watts with other nodes."""
         self._capped_s += seconds
         self._energy_j += watts * seconds
         self._allowed_j += self._cap_w * seconds
@@ -42,4 +42,5 @@ class Compliance:
         if not self._cap_w:
             return None
         watts = round(self._allowed_j / self._capped_s, 3) if self._capped_s else self._cap_w
-        return PowerCapRecord(watts, self._capped_s, self._energy_j, self._seconds_over())
+        has_changed = abs(watts - self._cap_w) > 0.5
+        return PowerCapRecord(watts, self._capped_s, self._energy_j, self._seconds_over(), has_changed)

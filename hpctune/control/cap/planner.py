@@ -173,7 +173,7 @@ class CapPlanner(Planner):
         unabsorbed = sum(probes.values()) - power * (len(probes) + PLANNED_EXCESS * WINDOW_S / outlook.slot_s)
         base_power = level_for(ladder, power - max(0.0, unabsorbed) / (slot_count - len(probes))).power
         self._capped.base = base = self._base_at(ladder, base_power)
-        regions = self._region_settings([base | trial for trial in trials])
+        regions = self._governed([base | trial for trial in trials])
         powers: dict[int, float | None] = {slot: probes.get(slot, base_power) for slot in range(slot_count)}
         round_ = Round(state.now_s + state.lead_s, outlook.slot_s, slot_count, [], slots, regions, powers)
         if self._learning_rounds <= ROUGH_ROUNDS:
@@ -191,7 +191,7 @@ class CapPlanner(Planner):
             seconds = min(WINDOW_S, cost_s / CHECK_COST)
         slot_count = max(CHECK_SLOTS, round(min(seconds, MAX_HOLDING_S) / slot_s))
         if cost_s == math.inf:
-            return Round(state.now_s + state.lead_s, slot_s, slot_count, [], [], self._region_settings([]))
+            return Round(state.now_s + state.lead_s, slot_s, slot_count, [], [], self._governed([]))
         # The governor needs time to save up for the reference.
         slot = self._chance.randrange(min(slot_count // 2, math.ceil(WINDOW_S / slot_s)), slot_count - 1)
         return self._with_reference(state, slot_s, slot_count, slot, ladder, None)
@@ -201,17 +201,10 @@ class CapPlanner(Planner):
     ) -> Round:
         """The slots beside it do not help to pay for it, or the cap would seem to cost more than it does."""
         powers = {slot - 1: beside, slot: ladder.levels[0].power, slot + 1: beside}
-        return Round(
-            state.now_s + state.lead_s, slot_s, slot_count, [slot], [], self._region_settings([]), powers
-        )
+        return Round(state.now_s + state.lead_s, slot_s, slot_count, [slot], [], self._governed([]), powers)
 
-    def _region_settings(self, trials: list[Settings]) -> list[RegionSettings]:
-        return [
-            RegionSettings(
-                path, self._label, [each[path] for each in trials], region.phase_since_s, region.is_remote
-            )
-            for path, region in self._account.regions.items()
-        ]
+    def _governed(self, trials: list[Settings]) -> list[RegionSettings]:
+        return self._settings_by_region(dict.fromkeys(self._account.regions, self._label), trials)
 
 
 def _saving_up_s(ladder: Ladder, power: float, slot_s: float) -> float:

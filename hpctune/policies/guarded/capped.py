@@ -30,9 +30,8 @@ class CappedTuner(Tuner):
         self.base: Settings = {}  # of the present round, where it is fixed
         self.rounds_learned = 0  # since the latest new phase
         self.doubts_phase = self.has_left_phase = False
-        self._references: defaultdict[CallPath, list[tuple[float, float]]] = defaultdict(
-            list
-        )  # watts, seconds
+        # The watts and the seconds of each span at the node's own setting.
+        self._references: defaultdict[CallPath, list[tuple[float, float]]] = defaultdict(list)
         self._tuner = tuner
         self._prospects: dict[CallPath, Prospects] = {}
         self._shares: dict[CallPath, float] = {}
@@ -95,12 +94,15 @@ class CappedTuner(Tuner):
         """Its powers are metered watts. None until a running region has been compared with a reference."""
         self._prospects = dict(self._tuner.assess(outlook, 0))
         self._all_shares = outlook.shares
-        shares = {path: max(each.get(path, 0.0) for each in outlook.shares) for path in self._prospects}
+        shares = {path: outlook.share(path) for path in self._prospects}
         regions = sorted(shares, key=lambda path: (outlook.regions[path].is_running, shares[path]))[::-1]
         self._shares = {p: shares[p] for p in regions if outlook.regions[p].is_running and shares[p] > 0}
         if not self._shares:
             return None
-        choices = [dict.fromkeys(regions, REFERENCE), *self._tuner.choices_at(PRICES, outlook)]
+        choices = [
+            dict.fromkeys(regions, REFERENCE),
+            *self._tuner.choices_at(PRICES, outlook, tried_only=False),
+        ]
         levels: list[PowerLevel] = []
         self._prices = []
         for price, choice in zip([PRICES[0], *PRICES], choices, strict=True):

@@ -32,7 +32,7 @@ class Evidence:
     def __add__(self, other: "Evidence") -> "Evidence":
         if not len(self.arms) or not len(other.arms):
             return self if len(self.arms) else other
-        arms = np.union1d(self.arms, other.arms)
+        arms = np.array(sorted({*self.arms.tolist(), *other.arms.tolist()}), np.intp)
         precision, pull = np.zeros((len(arms), len(arms))), np.zeros(len(arms))
         for part in (self, other):
             places = arms.searchsorted(part.arms)

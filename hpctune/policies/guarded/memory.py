@@ -53,7 +53,7 @@ def recall(memory: RegionMemory, arms: Arms) -> tuple[Evidence, Evidence]:
 
 def remember(path: CallPath, phase: PhaseBeliefs, arms: Arms, chosen: int) -> RegionMemory:
     """This run's own evidence. The store adds it to that of other runs."""
-    time, power = phase.own
+    time, power = phase.doubted()
     kept = np.zeros(len(time.arms), bool)
     kept[np.argsort(-time.precision.diagonal())[:MAX_SETTINGS]] = True
 

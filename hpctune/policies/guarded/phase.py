@@ -13,6 +13,9 @@ from hpctune.policies.tuner import RoundResult
 
 FREEDOM = 3.0  # The noise in time is taken to follow Student's t with so many degrees of freedom.
 GAP_SHARE = 0.5  # This share of the squared difference between a slot's neighbours adds to its variance.
+# A slow trial may have met an outlier, so its slowdown is in doubt until the setting has been tried again.
+# The doubt is a share of that slowdown: so many times the outliers' standard deviation, up to a limit.
+DOUBT_PER_OUTLIER_STD, MAX_DOUBT = 8.0, 0.6
 DISCOUNTED_WEIGHT = 0.1  # of evidence that may no longer hold
 MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
@@ -27,9 +30,10 @@ class PhaseBeliefs:
         self.recalled = Evidence(), Evidence()  # from earlier runs
         self.own = Evidence(), Evidence()
         self.noise = 0.0, 0.0  # the variance of one comparison
+        self._outlier_std = 0.0
         self.was_discounted = False
         self.seconds = 0.0
-        self.comparisons: Counter[int] = Counter()  # by arm
+        self.comparisons: Counter[int] = Counter()  # by arm, with one for each round
         self.top_differs = False
         self.trail: list[int] = []
         self._beliefs: dict[bool, tuple[Belief, Belief]] = {}
@@ -38,13 +42,23 @@ class PhaseBeliefs:
         """`top_differs` if the top setting is not the node's own, since other ranks run lower beside it."""
         self.top_differs = top_differs
         if top_differs not in self._beliefs:
-            pairs = zip(priors(self._arms.grid, top_differs), self.recalled, self.own, strict=True)
+            pairs = zip(priors(self._arms.grid, top_differs), self.recalled, self.doubted(), strict=True)
             time, power = (Belief(prior, recalled + own) for prior, recalled, own in pairs)
             self._beliefs = {top_differs: (time, power)}
         return self._beliefs[top_differs]
 
+    def doubted(self) -> tuple[Evidence, Evidence]:
+        """This run's evidence, weakened where one outlier could otherwise rule a clock out for good."""
+        time, power = self.own
+        doubt = min(MAX_DOUBT, DOUBT_PER_OUTLIER_STD * self._outlier_std)
+        if not doubt or not len(time.arms):
+            return self.own
+        stds = [doubt * max(0.0, effect) / self.comparisons[arm] ** 2 for arm, effect in time.alone().items()]
+        return time.blurred(np.square(stds)), power
+
     def learn(self, result: RoundResult) -> None:
         self.noise = result.time_variance + MIN_SIGMA**2, result.power_variance + MIN_SIGMA**2
+        self._outlier_std = math.sqrt(result.outlier_variance)
         base = self._arms.numbers[result.base]
         if not result.comparisons:
             return
@@ -88,9 +102,9 @@ class Prospects:
     objective: Floats  # energy, or energy times a power of the time
     loss: Floats  # the share of the time on the arm that the account will charge
 
-    def scores(self, price: float) -> Floats:
-        """The objective plus priced time, in watts. Lower is better."""
-        return self.watts * self.objective + price * self.loss / (1 - self.loss)
+    def scores(self, price: Floats | float) -> Floats:
+        """The objective plus priced time, in watts. Lower is better. A column of prices gives a row each."""
+        return self.watts * self.objective + price * (self.loss / (1 - self.loss))
 
 
 def prospects(

@@ -1,8 +1,8 @@
 """`guarded`'s tuner: it looks for the settings that save most within the time that the account allows."""
 
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 
@@ -48,8 +48,7 @@ class GuardedTuner(Tuner):
     def bases(self, outlook: Outlook) -> Iterator[Settings]:
         """All regions buy time at one price: the lowest at which they keep within the allowed loss."""
         self.assess(outlook, OBJECTIVES[self._options.objective])
-        costs = self._costs(outlook, tried_only=True)
-        choices = [choice for choice, _ in groupby(self._cheapest(costs, price, outlook) for price in PRICES)]
+        choices = [choice for choice, _ in groupby(self.choices_at(PRICES, outlook, tried_only=True))]
         losses = [self._loss(choice, outlook) for choice in choices]
         savings = [self._saving(choice, outlook) for choice in choices]
         self._savings = sorted([(0.0, 0.0), *zip(np.maximum(losses, 1e-6).tolist(), savings, strict=True)])
@@ -65,7 +64,7 @@ class GuardedTuner(Tuner):
 
     def trials(self, outlook: Outlook, base: Settings, count: int, max_loss: float) -> list[Settings]:
         # Trials are priced as time will be, once every setting that seems good has been tried.
-        price = self._lowest_price(self._costs(outlook, tried_only=False), outlook)
+        price = self._lowest_price(outlook, tried_only=False)
         return self.trials_at(price, outlook, base, count, max_loss)
 
     def trials_at(
@@ -112,10 +111,27 @@ class GuardedTuner(Tuner):
             for _, _, path, arm in queue[:count]
         ]
 
-    def choices_at(self, prices: Iterable[float], outlook: Outlook) -> list[Choice]:
-        """What is believed best at each price of time, tried or not. Call `assess` first."""
-        costs = self._costs(outlook, tried_only=False)
-        return [self._cheapest(costs, price, outlook) for price in prices]
+    def choices_at(self, prices: Sequence[float], outlook: Outlook, *, tried_only: bool) -> list[Choice]:
+        """What is believed best at each price of time. Call `assess` first."""
+        prices_w = np.array(prices)[:, None] * self._mean_w()
+        scores = {
+            path: each.scores(prices_w) + self._costs(each, outlook, tried_only)
+            for path, each in self._prospects.items()
+        }
+        coupled = [
+            scores[path] for path in scores if outlook.are_coupled and outlook.regions[path].is_running
+        ]
+        if coupled:
+            # They take the kind of arm whose best arms score least together.
+            kinds, together = self._arms.kinds, np.array(coupled)
+            totals = [
+                together[:, :, kinds == kind].min(axis=2).sum(axis=0) for kind in range(kinds.max() + 1)
+            ]
+            is_other_kind = kinds != np.argmin(totals, axis=0)[:, None]
+            for each in coupled:
+                each[is_other_kind] = np.inf
+        best = {path: each.argmin(axis=1).tolist() for path, each in scores.items()}
+        return [{path: arms[place] for path, arms in best.items()} for place in range(len(prices))]
 
     @property
     def arms(self) -> Arms:
@@ -141,32 +157,16 @@ class GuardedTuner(Tuner):
         return outlook.are_coupled or outlook.worst_case.core_scale < 1
 
     def _mean_w(self) -> float:
-        return float(np.mean([each.watts for each in self._prospects.values()])) if self._prospects else 0.0
+        return fmean(each.watts for each in self._prospects.values()) if self._prospects else 0.0
 
-    def _costs(self, outlook: Outlook, *, tried_only: bool) -> dict[CallPath, Floats]:
+    def _costs(self, each: Prospects, outlook: Outlook, tried_only: bool) -> Floats:
         """What each arm must earn to be chosen, in watts. It is infinite for one that is ruled out."""
-        costs = {}
-        for path, each in self._prospects.items():
-            cost = np.full(len(self._arms), np.inf if tried_only else MIN_GAIN * each.watts)
-            cost[list(each.phase.comparisons)] = MIN_GAIN * each.watts
-            cost[REFERENCE] = 0.0
-            if not self._top_differs(outlook):
-                cost[TOP] = np.inf
-            costs[path] = cost
+        costs = np.full(len(self._arms), np.inf if tried_only else MIN_GAIN * each.watts)
+        costs[list(each.phase.comparisons)] = MIN_GAIN * each.watts
+        costs[REFERENCE] = 0.0
+        if not self._top_differs(outlook):
+            costs[TOP] = np.inf
         return costs
-
-    def _cheapest(self, costs: dict[CallPath, Floats], price: float, outlook: Outlook) -> Choice:
-        mean_w = self._mean_w()
-        scores = {path: each.scores(price * mean_w) + costs[path] for path, each in self._prospects.items()}
-        coupled = [path for path in scores if outlook.are_coupled and outlook.regions[path].is_running]
-        if coupled:
-            kinds = self._arms.kinds
-            by_kind = np.full((len(coupled), kinds.max() + 1), np.inf)
-            for row, path in zip(by_kind, coupled, strict=True):
-                np.minimum.at(row, kinds, scores[path])
-            for path in coupled:
-                scores[path][kinds != by_kind.sum(axis=0).argmin()] = np.inf
-        return {path: int(each.argmin()) for path, each in scores.items()}
 
     def _loss(self, choice: Choice, outlook: Outlook) -> float:
         return max(
@@ -178,18 +178,18 @@ class GuardedTuner(Tuner):
 
     def _saving(self, choice: Choice, outlook: Outlook) -> float:
         return sum(
-            max(shares.get(path, 0.0) for shares in outlook.shares)
-            * (1 - float(self._prospects[path].objective[arm]))
+            outlook.share(path) * (1 - float(self._prospects[path].objective[arm]))
             for path, arm in choice.items()
         )
 
-    def _lowest_price(self, costs: dict[CallPath, Floats], outlook: Outlook) -> float:
+    def _lowest_price(self, outlook: Outlook, *, tried_only: bool) -> float:
         """At which the regions keep within the allowed loss."""
-        allowed = outlook.allowed_loss
-        place = bisect_left(
-            PRICES, True, key=lambda p: self._loss(self._cheapest(costs, p, outlook), outlook) <= allowed
-        )
-        return PRICES[min(place, len(PRICES) - 1)]
+        for price, choice in zip(
+            PRICES, self.choices_at(PRICES, outlook, tried_only=tried_only), strict=True
+        ):
+            if self._loss(choice, outlook) <= outlook.allowed_loss:
+                return price
+        return PRICES[-1]
 
     def _slots_left(self, phase: PhaseBeliefs, outlook: Outlook) -> float:
         """For which what a trial teaches may serve. An earlier run, or Slurm's time limit, says more."""
@@ -207,10 +207,8 @@ class GuardedTuner(Tuner):
             return {}
         outlook = self._outlook._replace(allowed_loss=1 - 1 / (1 + self.max_slowdown_percent / 100))
         self.assess(outlook, OBJECTIVES[self._options.objective])
-        price, choices = (
-            self._lowest_price(self._costs(outlook, tried_only=True), outlook) * self._mean_w(),
-            {},
-        )
+        price = self._lowest_price(outlook, tried_only=True) * self._mean_w()
+        choices = {}
         for phase in (phase for phases in self._phases.by_region.values() for phase in phases):
             each = next((each for each in self._prospects.values() if each.phase is phase), None)
             each = each or prospects(
