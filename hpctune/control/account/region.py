@@ -207,12 +207,13 @@ class RegionAccount:
         if sums is None or not sums.is_current:
             worst_loss = max(worst_loss, float(sums.latest[-1]) if sums else 0.0)
             return Loss(0.0, 0.0, worst_loss, worst_loss)
-        sigmas = np.sqrt(self._time.variance)
         unmeasured = float(self.unmeasured_loss(np.array([worst_loss]))[0])
         # Each round is measured anyway, so a setting is refused only for what it clearly costs.
-        errors = sigmas * math.sqrt(sums.squared_weights) / sums.weights
+        errors = np.sqrt(self._time.variance * sums.squared_weights) / sums.weights
         least = sums.effect - errors
-        least_uncapped = max(least[-1], sums.latest[-1] - SURPRISE_SIGMAS * sigmas[-1])
+        # The latest comparison alone may be the first sign of a new phase, so it is not taken for an outlier.
+        least_latest = sums.latest[-1] - SURPRISE_SIGMAS * math.sqrt(self._time.typical_variance[-1])
+        least_uncapped = max(least[-1], least_latest)
         measured = float(max(0.0, least[self._cap], least_uncapped - unmeasured))
         return Loss(measured, float(errors[self._cap]) ** 2, unmeasured, worst_loss)
 

@@ -18,6 +18,7 @@ SHIFT_S, SHIFT_WINDOWS = 0.7, 3  # A shift must last about this long, and at lea
 NEW_BASE_FACTOR = 2.0  # Across a change of base it must be larger, as the effect of each is only estimated.
 LARGE_SHIFT = 3.0  # A shift in pace of so many times the least one needs only those windows.
 MIN_PACE_SHIFT, MIN_POWER_SHIFT = 0.05, 0.03
+FAST_REFERENCE = 1.5  # times the least shift in pace. A reference that is so much too fast shows one.
 KEPT_VALUES = 128
 SHIFT_DEVIATIONS = 4.0  # A shift must also be this many times the typical difference between two stretches.
 
@@ -122,7 +123,7 @@ class ShiftDetector:
     def is_far_below(self, value: float) -> bool:
         if len(self._values) < SHIFT_WINDOWS:
             return False
-        return math.log(value) < min(self._values[-PACE_WINDOWS:]) - NEW_BASE_FACTOR * self._least
+        return math.log(value) < median(self._values[-PACE_WINDOWS:]) - FAST_REFERENCE * self._least
 
     def _stretches(self, length: int) -> tuple[float, list[float]]:
         """The median before the latest values, and those in ascending order."""
