@@ -81,6 +81,7 @@ WITHOUT = {
     "returning to an earlier phase": {"policies.guarded.known_phases.SAME_PHASE_POWER": 0},
     "the advance for trials": {"control.budget.ADVANCE_S": 0},
     "less weight where neighbours disagree": {"policies.guarded.phase.GAP_SHARE": 0},
+    "doubting a single slow trial": {"policies.guarded.phase.MAX_DOUBT": 0},
 }
 OTHER_VALUES = {
     "control.planner.AGE_SHARE": (0.07, 0.2),

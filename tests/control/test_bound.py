@@ -70,6 +70,14 @@ def test_rare_long_steps_of_another_nature_are_charged_and_the_rest_is_still_tun
     assert holds(result.reported.energy, result.saving_percent)
 
 
+@pytest.mark.parametrize("seed", [177, 184])
+def test_a_setting_that_was_just_found_slow_does_not_run_on_its_old_record(seed):
+    """In these jobs the loop changes unseen while it runs at the node's own setting, and a trial shows it."""
+    result = run_program(draw_program("changing nature, same power", seed), PolicyOptions())
+
+    assert max(result.slowdown_by_turn[30:]) < 5.2
+
+
 def test_what_an_earlier_run_saw_does_not_spend_this_runs_bound():
     earlier = run(region(0.8), options={"case": "same"}).learned
     results = [

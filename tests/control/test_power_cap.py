@@ -107,6 +107,7 @@ def test_a_site_sets_lowers_and_lifts_the_cap_while_the_job_runs(nodes):
     assert means_w(52, 80).mean() > 0.96 * 215 and means_w(52, 80).max() < 1.02 * 215
     assert means_w(85).min() > 1.05 * 215
     assert result.cap_records[0].watts == pytest.approx((230 + 215) / 2, abs=1)
+    assert result.cap_records[0].has_changed
 
 
 def test_watts_move_to_the_nodes_that_draw_most():

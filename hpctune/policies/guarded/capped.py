@@ -70,6 +70,7 @@ class CappedTuner(Tuner):
         self._tuner.learn(region, result._replace(base=OWN_SETTING, pace=pace, watts=watts, comparisons=[]))
 
     def learn(self, region: CallPath, result: RoundResult) -> None:
+        result = result._replace(outlier_variance=0.0)  # The governor's moves would pass for outliers.
         self._check_phase(region, result)
         if region in self.base:
             base = self._on_grid(self.base[region])
