@@ -226,7 +226,7 @@ def _cut_short(job: JobSummary) -> str | None:
 
 
 def _next_step(job: JobSummary, verdict: Verdict) -> str:
-    if job.bound_kept is False and job.tuned_s < LEARNING_S:
+    if job.bound_kept is False and job.tuned_s < LEARNING_S and verdict.action != "drop":
         return _TRY_A_LONGER_JOB
     if job.bound_kept is False and verdict.action != "drop":
         if job.slowdown and (job.overhead_percent or 0.0) > job.slowdown.percent / 2:

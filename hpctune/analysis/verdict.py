@@ -34,7 +34,7 @@ def decide(
     if tuned_s <= 0:
         return Verdict("untuned", "no clock was changed")
     if saving and not is_within_bound(saving.slowdown, bound_percent):
-        return _over_bound(saving, tuned_s, bound_percent)
+        return _over_bound(saving, tuned_s, overhead_percent, bound_percent)
     if saving is None or saving.energy is None:
         # Four times the time halves the interval.
         return Verdict("undecided", "too little was measured to tell", _rounded(max(LEARNING_S, 3 * tuned_s)))
@@ -65,13 +65,13 @@ def pace_in_words(slowdown_percent: float) -> str:
     return f"took {slowdown_percent:.1f}% longer" if slowdown_percent >= 0.05 else "took no longer"
 
 
-def _over_bound(saving: Saving, tuned_s: float, bound_percent: float) -> Verdict:
+def _over_bound(saving: Saving, tuned_s: float, overhead_percent: float, bound_percent: float) -> Verdict:
     energy, slowdown = saving.energy, saving.slowdown
     reason = f"the job took {slowdown.percent:.1f}% longer {interval_in_words(slowdown)}"
     reason += f", over its limit of {bound_percent:g}%"
     if energy:
         reason += f"; hpctune {effect_in_words(energy)}"
-    if tuned_s < LEARNING_S:
+    if tuned_s < LEARNING_S and slowdown.low - overhead_percent <= bound_percent:
         return Verdict("undecided", f"{reason}; {_too_short(tuned_s)}")
     is_poor = energy and _action(energy, slowdown.percent, tuned_s) == "drop"
     return Verdict("drop" if slowdown.low > bound_percent or is_poor else "undecided", reason)

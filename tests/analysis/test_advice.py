@@ -128,8 +128,10 @@ def test_per_step_is_undecided_only_while_its_series_can_go_on(remark, action):
 
 
 @pytest.mark.parametrize("turns", [1, 2, 5])
-def test_a_short_run_over_its_limit_says_so_but_is_not_dropped(turns):
-    short = job(turns=turns, max_slowdown_percent=0.5, figures={"saved": -3, "margin": 0.5})
+def test_a_short_run_that_its_overhead_puts_over_the_limit_says_so_but_is_not_dropped(turns):
+    short = job(
+        turns=turns, max_slowdown_percent=0.5, figures={"saved": -3, "margin": 0.5, "overhead_s": 0.2 * turns}
+    )
     verdict, advised = advise(short)
     assert (verdict.action, short.bound_kept) == ("undecided", False)
     assert "over its limit of 0.5%" in verdict.reason and "too short" in verdict.reason

@@ -36,6 +36,11 @@ def test_the_verdict_follows_from_the_figures(figures, action, reason):
     assert (verdict.needs_s is not None) == (action == "undecided")
 
 
+@pytest.mark.parametrize(("overhead_percent", "action"), [(1, "drop"), (9, "undecided")])
+def test_a_short_run_far_over_its_limit_is_dropped_unless_overhead_explains_it(overhead_percent, action):
+    assert decide(saving(3, 1, 12), 30, overhead_percent, bound_percent=5).action == action
+
+
 def test_an_interval_twice_too_wide_needs_four_times_the_run():
     assert 300 <= decide(saving(2, 4), 100).needs_s <= 360
 
