@@ -24,7 +24,7 @@ from hpctune.model.plan import Message
 from hpctune.model.settings import Grid
 from hpctune.policies.policy import Policy
 from hpctune.protocol.stderr import describe
-from hpctune.store.learned_records import Case
+from hpctune.store.learned.records import Case
 
 if TYPE_CHECKING:
     from hpctune.protocol.peers import Peers

@@ -27,7 +27,7 @@ from hpctune.policies.options import PolicyOptions
 from hpctune.policies.policy import Policy
 from hpctune.protocol.messages import Program
 from hpctune.store import learned
-from hpctune.store.learned_merging import case_of_command
+from hpctune.store.learned.merging import case_of_command
 
 WITHOUT_KNOBS = ("monitor", "per-step")
 MAX_METER_LAG_S = 0.3  # A comparison takes four times the lag, so a slower meter gives too few of them.

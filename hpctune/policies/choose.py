@@ -6,7 +6,7 @@ from hpctune.policies.options import PolicyOptions
 from hpctune.policies.paper import PaperPolicy
 from hpctune.policies.policy import Policy
 from hpctune.policies.static import StaticPolicy
-from hpctune.store.learned_records import Case
+from hpctune.store.learned.records import Case
 
 
 def make_policy(options: PolicyOptions, grid: Grid, leads: bool, stored: list[Case]) -> Policy:

@@ -10,7 +10,7 @@ from hpctune.model.settings import FIRST_AXES, OWN_SETTING, CallPath, Grid, Sett
 from hpctune.policies.options import PolicyOptions
 from hpctune.policies.policy import Measurement, Policy
 from hpctune.policies.q_learner import QLearner
-from hpctune.store.learned_records import Case, QMap, case_for
+from hpctune.store.learned.records import Case, QMap, case_for
 
 MIN_SHARE = 0.5  # of a window, at one setting
 MIN_VISIT_S = 0.5  # shorter windows of a long visit are added up to this

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hpctune.model.events import Window
 from hpctune.model.outcome import Outcome
 from hpctune.model.settings import OWN_SETTING, CallPath, Setting
-from hpctune.store.learned_records import Case
+from hpctune.store.learned.records import Case
 
 
 class Measurement(NamedTuple):

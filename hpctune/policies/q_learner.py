@@ -6,7 +6,7 @@ from itertools import product
 
 from hpctune.model.settings import Grid, Setting
 from hpctune.policies.options import PolicyOptions
-from hpctune.store.learned_records import QState
+from hpctune.store.learned.records import QState
 
 ACTIONS = tuple(product((-1, 0, 1), repeat=2))  # steps of the core and the uncore clock
 STAY = ACTIONS.index((0, 0))

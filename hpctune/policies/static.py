@@ -4,7 +4,7 @@ from hpctune.model.outcome import Outcome, RegionMap
 from hpctune.model.settings import CallPath, Grid, Setting
 from hpctune.policies.options import PolicyOptions
 from hpctune.policies.policy import Policy
-from hpctune.store.learned_records import Case, case_for
+from hpctune.store.learned.records import Case, case_for
 
 
 class StaticPolicy(Policy):

@@ -11,8 +11,8 @@ from hpctune.hardware import allocation
 from hpctune.hardware.roots import Roots
 from hpctune.privileged import ledger_writer, metering, processes
 from hpctune.privileged.metering import NodeTally, OpenJob
+from hpctune.store.atomic import replacing
 from hpctune.store.journal import Grant
-from hpctune.store.whole import replacing
 
 # While the ledger cannot be written. Later jobs are then lost, rather than the node's memory.
 MAX_WAITING_LINES = 10_000

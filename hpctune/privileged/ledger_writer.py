@@ -17,8 +17,8 @@ from hpctune.hardware.roots import Roots, is_protected, user_dirs
 from hpctune.privileged import metering, metrics
 from hpctune.slurm.queries import job_fields
 from hpctune.store import ledger
+from hpctune.store.atomic import replacing
 from hpctune.store.ledger import Claim, LedgerLine
-from hpctune.store.whole import replacing
 
 TURN_WAIT_S = 5.0  # Behind a writer that hangs, later ones give up.
 CLOCK_SLACK_S = 5.0

@@ -14,9 +14,9 @@ from hpctune.hardware.roots import Roots
 from hpctune.privileged import processes
 from hpctune.privileged.counters import CountedSpan, Counter, measure_span
 from hpctune.slurm.lists import expand_hosts
+from hpctune.store.atomic import replacing
 from hpctune.store.journal import boot_id
 from hpctune.store.ledger import LedgerLine
-from hpctune.store.whole import replacing
 
 
 class OpenJob(Struct):

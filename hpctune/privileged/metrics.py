@@ -15,8 +15,8 @@ from hpctune.hardware import allocation
 from hpctune.hardware.knobs import AXES, find_knobs, has_devices
 from hpctune.hardware.roots import Roots
 from hpctune.privileged import metering
+from hpctune.store.atomic import replacing
 from hpctune.store.ledger import LedgerLine
-from hpctune.store.whole import replacing
 
 Samples = dict[str, float | None]  # The keys are the samples' labels.
 NVML_LIMIT_S = 4.0  # This must be less than the time for which a later writer waits its turn.

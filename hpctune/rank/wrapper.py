@@ -50,7 +50,7 @@ def supervise(command: list[str], options: RunOptions, placement: Placement, ori
     def watch() -> None:
         os.setpgid(0, 0)  # It must outlive a SIGKILL to the job's group, to see the node restored.
         from hpctune.rank.watched_rank import WatchedRank
-        from hpctune.rank.watcher import watch_rank
+        from hpctune.rank.watcher_start import watch_rank
 
         os.read(ready, 1)
         watch_rank(WatchedRank(job, command, options, placement), news, release)

@@ -16,7 +16,7 @@ from hpctune.model.settings import Grid, Setting
 from hpctune.policies.options import PolicyOptions
 from hpctune.policies.policy import Policy
 from hpctune.simulation.scenario import Conditions, FaultKind
-from hpctune.store.learned_records import Case
+from hpctune.store.learned.records import Case
 
 MAX_LATENESS_S = 1.0
 HOP_S = (0.0002, 0.002)  # the least and the most that a message usually takes

@@ -20,8 +20,8 @@ from hpctune.simulation.luck import Luck
 from hpctune.simulation.scenario import Conditions, Fault, ModelledRegion
 from hpctune.simulation.surfaces import Surface
 from hpctune.simulation.true_power import TruePower
-from hpctune.store.learned_merging import merged
-from hpctune.store.learned_records import Case
+from hpctune.store.learned.merging import merged
+from hpctune.store.learned.records import Case
 from hpctune.store.records import PowerCapRecord
 
 NOTICED_AFTER_S = 5.0  # that the knobs are overruled

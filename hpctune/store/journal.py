@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, field
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store.whole import replacing
+from hpctune.store.atomic import replacing
 
 VERSION = 1
 

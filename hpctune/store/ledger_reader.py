@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from hpctune.model.errors import HpctuneError
 from hpctune.store import ledger
-from hpctune.store.whole import cannot_write, replacing
+from hpctune.store.atomic import cannot_write, replacing
 
 BATCH_BYTES = 4 << 20
 _FILE = re.compile(r".+\.v(\d+)\.tsv")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hpctune.model.errors import HpctuneError
 from hpctune.store import codec
-from hpctune.store.whole import write_whole
+from hpctune.store.atomic import write_whole
 
 VERSION = 3
 MAX_BYTES = 1 << 30  # unpacked; the largest model of the public sets takes 15 MB

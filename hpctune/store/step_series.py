@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import OWN_SETTING, Setting
 from hpctune.store import codec, learned
-from hpctune.store.whole import cannot_write
+from hpctune.store.atomic import cannot_write
 
 VERSION = 1
 MAX_STEPS = 200  # only the latest are used

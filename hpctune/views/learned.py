@@ -10,7 +10,7 @@ from rich.console import Console
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
 from hpctune.store.learned import folder, read_file
-from hpctune.store.learned_records import Case, LearnedFile, TuningModel, case_for
+from hpctune.store.learned.records import Case, LearnedFile, TuningModel, case_for
 from hpctune.views import drawing, units
 from hpctune.views.console import make_console, print_json
 

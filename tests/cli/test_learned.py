@@ -6,7 +6,7 @@ from hpctune.cli.app import main
 from hpctune.model.settings import FIRST_AXES, Setting
 from hpctune.simulation.virtual.handle import VirtualNode
 from hpctune.store import learned
-from hpctune.store.learned_records import Case, QMap, RegionMemory, StoredEvidence
+from hpctune.store.learned.records import Case, QMap, RegionMemory, StoredEvidence
 
 REGION = ("main", "[red]solve\x1b")
 

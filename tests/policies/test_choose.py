@@ -5,7 +5,7 @@ from hpctune.model.settings import Setting
 from hpctune.policies.choose import make_policy
 from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.node_model import GRID
-from hpctune.store.learned_records import Case, QMap
+from hpctune.store.learned.records import Case, QMap
 from tests.support.tuning import DrivenNode, grid_of
 
 A, B = ("main", "a"), ("main", "b")

@@ -210,7 +210,7 @@ def test_only_sruns_own_flag_leaves_the_gpus_to_slurm():
 
 
 def test_the_rank_path_loads_no_heavy_library():
-    modules = "rank.start, hpctune.rank.wrapper, hpctune.rank.watcher, hpctune.rank.watch"
+    modules = "rank.start, hpctune.rank.wrapper, hpctune.rank.watcher_start, hpctune.rank.watcher"
     script = f"import sys, hpctune.{modules}, hpctune.rank.agent_link; print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", script).stdout.split())
     assert "hpctune.regions.tracker" in loaded

@@ -27,7 +27,7 @@ int main(void) {
 CHOOSE = """
 import sys
 from hpctune.sampling.choose import open_sampler
-import hpctune.rank.watch
+import hpctune.rank.watcher
 print(open_sampler("auto", int(sys.argv[1]), 10).name, "hpctune.sampling.ptrace" in sys.modules)
 print(sorted({"numpy", "pyarrow", "rich", "typer", "elftools"} & set(sys.modules)))
 """

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import FIRST_AXES, Setting
-from hpctune.store import learned, learned_merging
-from hpctune.store.learned_records import Case, QMap, RegionMemory, StoredEvidence
+from hpctune.store import learned
+from hpctune.store.learned import merging
+from hpctune.store.learned.records import Case, QMap, RegionMemory, StoredEvidence
 from tests.support.memories import memory, run_of
 
 SAMPLES = Path(__file__).parents[1] / "formats"
@@ -35,7 +36,7 @@ def test_a_case_comes_back_only_for_the_same_build_and_cpu():
 
 
 def test_each_case_keeps_its_own_settings_and_the_longest_unused_goes_first(monkeypatch):
-    monkeypatch.setattr(learned_merging, "MAX_CASES", 2)
+    monkeypatch.setattr(merging, "MAX_CASES", 2)
     for case, core_mhz in ("large", 1200), ("small", 2400), ("large", 1300), ("third", 2000):
         learned.save("build", "cpu", "app", maps("a", core_mhz=core_mhz, case=case))
 
@@ -44,7 +45,7 @@ def test_each_case_keeps_its_own_settings_and_the_longest_unused_goes_first(monk
 
 
 def test_the_maps_unused_for_longest_go_first(monkeypatch):
-    monkeypatch.setattr(learned_merging, "MAX_MAPS", 2)
+    monkeypatch.setattr(merging, "MAX_MAPS", 2)
     for name in "abac":
         learned.save("build", "cpu", "app", maps(name))
     assert core_clocks().keys() == {"a", "c"}

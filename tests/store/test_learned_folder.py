@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from hpctune.model.errors import HpctuneError
-from hpctune.store import learned, learned_folder
+from hpctune.store import learned
+from hpctune.store.learned import shared_files
 from tests.support.memories import memory, run_of
 
 
@@ -35,7 +36,7 @@ def suffixes():
 @pytest.mark.parametrize("is_patient", [True, False], ids=["taking turns", "all compacting at once"])
 def test_twenty_jobs_that_end_at_once_lose_nothing(monkeypatch, is_patient):
     if not is_patient:
-        monkeypatch.setattr(learned_folder, "DRAFT_PATIENCE_S", 0.0)
+        monkeypatch.setattr(shared_files, "DRAFT_PATIENCE_S", 0.0)
     together = threading.Barrier(20)
 
     def job(number):
@@ -52,7 +53,7 @@ def test_twenty_jobs_that_end_at_once_lose_nothing(monkeypatch, is_patient):
 
 
 def test_a_job_that_is_overtaken_while_it_compacts_overwrites_nothing(monkeypatch):
-    monkeypatch.setattr(learned_folder, "DRAFT_PATIENCE_S", 0.0)
+    monkeypatch.setattr(shared_files, "DRAFT_PATIENCE_S", 0.0)
     others = [run_of(memory(), name=name, is_named=True) for name in "bc"]
 
     def overtake(descriptor):

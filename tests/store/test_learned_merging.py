@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hpctune.model.settings import Setting
-from hpctune.store.learned_merging import MAX_PHASES, MAX_SETTINGS, merged, name_among
-from hpctune.store.learned_records import StoredEvidence
+from hpctune.store.learned.merging import MAX_PHASES, MAX_SETTINGS, merged, name_among
+from hpctune.store.learned.records import StoredEvidence
 from tests.support.memories import memory, run_of
 
 

@@ -1,7 +1,7 @@
 """Small pieces of learning, for the tests of how they are merged and stored."""
 
 from hpctune.model.settings import Setting
-from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
+from hpctune.store.learned.records import Case, RegionMemory, StoredEvidence
 
 
 def memory(mhz=1800, log_time=-3.0, log_watts=5.0, path=("main",), unit="visit", **more):

@@ -7,8 +7,8 @@ from hpctune.policies.guarded import memory
 from hpctune.policies.guarded.arms import Arms
 from hpctune.policies.guarded.phase import PhaseBeliefs
 from hpctune.policies.tuner import RoundResult
-from hpctune.store.learned_merging import MAX_PHASES, unused_name
-from hpctune.store.learned_records import Case
+from hpctune.store.learned.merging import MAX_PHASES, unused_name
+from hpctune.store.learned.records import Case
 
 SAME_PHASE_POWER = 0.025  # Phases whose untuned power is this close are taken for the same.
 

@@ -8,8 +8,8 @@ from hpctune.model.settings import CallPath
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Evidence
 from hpctune.policies.guarded.phase import PhaseBeliefs
-from hpctune.store.learned_merging import MAX_SETTINGS, input_distance
-from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
+from hpctune.store.learned.merging import MAX_SETTINGS, input_distance
+from hpctune.store.learned.records import Case, RegionMemory, StoredEvidence
 
 RUN_TO_RUN_SIGMA = 0.003  # of an effect, so that no earlier run has the last word
 

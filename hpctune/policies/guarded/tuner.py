@@ -18,7 +18,7 @@ from hpctune.policies.guarded.surface import priors
 from hpctune.policies.guarded.trials import worthwhile_trials
 from hpctune.policies.options import OBJECTIVES, PolicyOptions
 from hpctune.policies.tuner import Outlook, RoundResult, Settings, Tuner
-from hpctune.store.learned_records import Case
+from hpctune.store.learned.records import Case
 
 # The share of the node's energy that a setting must save for each share of time that it adds.
 PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())

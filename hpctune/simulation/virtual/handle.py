@@ -11,7 +11,7 @@ from hpctune.hardware.roots import Roots
 from hpctune.model.errors import HpctuneError
 from hpctune.simulation.virtual.files import counters_of, lay_out
 from hpctune.simulation.virtual.load import read_taken_s
-from hpctune.store.learned_records import VIRTUAL_CPU_MODEL
+from hpctune.store.learned.records import VIRTUAL_CPU_MODEL
 from hpctune.store.records import VirtualAccount
 
 STOP_LIMIT_S = 5.0

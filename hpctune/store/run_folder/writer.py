@@ -14,11 +14,11 @@ import pyarrow as pa
 from hpctune.model.events import PowerRow, TimelineRow
 from hpctune.model.settings import FIRST_AXES, CallPath
 from hpctune.store import codec
+from hpctune.store.atomic import replacing
 from hpctune.store.records import NodeRecord
 from hpctune.store.run_folder import layout
 from hpctune.store.run_folder.parts import Parts, Rows, column, text_column
 from hpctune.store.run_folder.thinning import Thinner
-from hpctune.store.whole import replacing
 
 _POWER_ROW = {"time_s": "f8", "interval_s": "f4", "domain": "i4", "watts": "f4"}
 _TIMELINE_ROW = {"time_s": "f8", "rank": "i4", "region": "i4", "followed": "?"}

@@ -16,7 +16,7 @@ from hpctune.phases.model import PhaseModel
 from hpctune.phases.serialisation import deserialise, serialise
 from hpctune.phases.table import Phase
 from hpctune.store import phase_model
-from hpctune.store.whole import write_whole
+from hpctune.store.atomic import write_whole
 from hpctune.views.phases.terminal import MAX_ROWS, as_json, label_colours, plural, title
 
 if TYPE_CHECKING:

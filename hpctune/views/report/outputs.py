@@ -7,8 +7,8 @@ from typing import NamedTuple
 from hpctune.analysis.job import JobSummary
 from hpctune.model.errors import HpctuneError
 from hpctune.model.text import plain
+from hpctune.store.atomic import cannot_write, write_whole
 from hpctune.store.run_folder.reader import Run
-from hpctune.store.whole import cannot_write, write_whole
 from hpctune.views.console import make_console, print_json
 from hpctune.views.report import as_json
 from hpctune.views.report.speedscope import speedscope_file

@@ -10,11 +10,12 @@ import msgspec
 
 from hpctune.model.errors import HpctuneError
 from hpctune.model.settings import CallPath, Setting
-from hpctune.store import codec, learned_folder
-from hpctune.store.learned_merging import case_of_command, merged
-from hpctune.store.learned_reading import read_versioned
-from hpctune.store.learned_records import Case, LearnedFile, TuningModel
-from hpctune.store.whole import cannot_write, write_whole
+from hpctune.store import codec
+from hpctune.store.atomic import cannot_write, write_whole
+from hpctune.store.learned import shared_files
+from hpctune.store.learned.merging import case_of_command, merged
+from hpctune.store.learned.reading import read_versioned
+from hpctune.store.learned.records import Case, LearnedFile, TuningModel
 
 MAX_MHZ = 100_000
 
@@ -30,7 +31,7 @@ def file_for(build_id: str, cpu_model: str) -> Path:
 
 def read_file(path: Path) -> LearnedFile:
     """With the runs that are saved beside it."""
-    if (record := learned_folder.read(path)) is None:
+    if (record := shared_files.read(path)) is None:
         raise HpctuneError(
             f"cannot read {path} (nothing whole is left): run `hpctune learned forget {path.stem}`."
         )
@@ -43,7 +44,7 @@ def load(build_id: str, cpu_model: str) -> list[Case]:
 
 
 def _cases_in(path: Path) -> list[Case]:
-    record = learned_folder.read(path)
+    record = shared_files.read(path)
     return record.cases if record else []
 
 
@@ -93,7 +94,7 @@ def save(
         saved_unix_s=now_s,
         cases=[msgspec.structs.replace(case, used_unix_s=now_s)],
     )
-    learned_folder.save_run(file_for(build_id, cpu_model), run_id or new_run_id(), record, has_ended)
+    shared_files.save_run(file_for(build_id, cpu_model), run_id or new_run_id(), record, has_ended)
 
 
 def new_run_id() -> str:
@@ -102,7 +103,7 @@ def new_run_id() -> str:
 
 def find(wanted: str | None) -> list[Path]:
     """The files with this id or for the program of this name; all of them for None."""
-    files = learned_folder.main_files(folder())
+    files = shared_files.main_files(folder())
     if wanted is None:
         return files
 
@@ -130,9 +131,9 @@ def forget(files: list[Path], case_name: str | None = None) -> list[Path]:
     for path in files:
         try:
             if case_name:
-                learned_folder.forget_case(path, case_name)
+                shared_files.forget_case(path, case_name)
             else:
-                learned_folder.forget(path)
+                shared_files.forget(path)
         except OSError as error:
             raise HpctuneError(
                 f"cannot change {path} ({error.strerror}): check the folder's rights and free space."

@@ -16,10 +16,10 @@ from msgspec.structs import replace
 
 from hpctune.model.errors import HpctuneError
 from hpctune.store import codec
-from hpctune.store.learned_merging import merged, name_among
-from hpctune.store.learned_reading import MAX_FILE_BYTES, DamagedFileError, read_learned
-from hpctune.store.learned_records import LEARNED_FORMAT_VERSION, LearnedFile
-from hpctune.store.whole import cannot_write, replacing
+from hpctune.store.atomic import cannot_write, replacing
+from hpctune.store.learned.merging import merged, name_among
+from hpctune.store.learned.reading import MAX_FILE_BYTES, DamagedFileError, read_learned
+from hpctune.store.learned.records import LEARNED_FORMAT_VERSION, LearnedFile
 
 MAIN, RUNNING, ENDED, DRAFT = ".json", ".running", ".ended", ".draft"
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from hpctune.model.settings import CallPath, Setting
-from hpctune.store.learned_records import (
+from hpctune.store.learned.records import (
     Case,
     LearnedFile,
     Positive,

@@ -6,7 +6,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from hpctune.model.settings import CallPath, Setting
-from hpctune.store.learned_records import Case, RegionMemory, StoredEvidence
+from hpctune.store.learned.records import Case, RegionMemory, StoredEvidence
 
 MAX_CASES = 200  # of one program; those unused for longest go first
 MAX_MAPS = 512  # of each policy in one case; likewise

@@ -8,8 +8,8 @@ import msgspec
 
 from hpctune.model.errors import HpctuneError
 from hpctune.store import codec
-from hpctune.store.learned_records import LearnedFile
-from hpctune.store.learned_v1 import LearnedFileV1
+from hpctune.store.learned.records import LearnedFile
+from hpctune.store.learned.version_1 import LearnedFileV1
 
 MAX_FILE_BYTES = 32 << 20
 
