@@ -11,12 +11,17 @@ from hpctune.agent import power_cap
 from hpctune.config.run_options import RunOptions
 from tests.support import fake_node, faults
 from tests.support.hooked import public_folder
-from tests.support.jobs import as_json, wrap
+from tests.support.jobs import as_json, records, wrap
 from tests.support.paced.runs import TOOLS, mean_powers_w, paced_launch, run_paced
 from tests.support.slurm import wait_for
 
 CPUS = sorted(os.sched_getaffinity(0))
 DEATHS = "kill a program", "kill the agent", "kill everything", "send SIGTERM twice"
+
+
+def has_metered_the_cap(folder):
+    caps = [record.power_cap for record in records(folder)] if any(folder.glob("nodes/*.json")) else []
+    return any(cap and cap.capped_s for cap in caps)
 
 
 @pytest.mark.needs("gcc")
@@ -54,6 +59,8 @@ def test_a_cap_that_cannot_be_held_is_told_while_the_job_runs(tmp_path, flags, c
     ):
         wait_for(lambda: cause in printed.read_text(), "the warning")
         assert job.poll() is None and "the power cap of 20 W cannot be held" in printed.read_text()
+        # The warning for `monitor` comes at once, before the meter has moved.
+        wait_for(lambda: has_metered_the_cap(tmp_path / "run"), "a reading under the cap")
     assert job.returncode == 0 and node.state() == before
     assert printed.read_text().count("cannot be held") == 1
     assert as_json("report", tmp_path / "run")["power_cap"]["share_over"] == 1

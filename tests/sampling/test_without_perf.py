@@ -20,7 +20,7 @@ MARKED = """
 #include "hpctune.h"
 int main(void) {
   hpctune_begin("solve");
-  for (; clock() < 3 * CLOCKS_PER_SEC; hpctune_progress(1))
+  for (; clock() < 4 * CLOCKS_PER_SEC; hpctune_progress(1))
     for (volatile int i = 0; i < 1000000; i++) {}
 }
 """
@@ -64,7 +64,9 @@ def test_a_marked_program_is_tuned_and_one_line_says_what_was_lost(tmp_path):
     (tmp_path / "app.c").write_text(MARKED)
     program = compile_c(tmp_path / "app.c", tmp_path, f"-I{INCLUDE}")
 
-    result = run(*deny_perf.PREFIX, *wrap(tmp_path / "r", "--virtual-node", "--policy", "paper"), program)
+    # The learner's first step is random, and with this seed it is not "stay".
+    flags = "--virtual-node", "--policy", "paper", "--seed", 1
+    result = run(*deny_perf.PREFIX, *wrap(tmp_path / "r", *flags), program)
 
     (record,) = records(tmp_path / "r")
     (region,) = [region for region in record.regions if region.windows]

@@ -16,6 +16,7 @@ GAP_SHARE = 0.5  # This share of the squared difference between a slot's neighbo
 # A slow trial may have met an outlier, so its slowdown is in doubt until the setting has been tried again.
 # The doubt is a share of that slowdown: so many times the outliers' standard deviation, up to a limit.
 DOUBT_PER_OUTLIER_STD, MAX_DOUBT = 8.0, 0.6
+DOUBT_AGE_S = 150.0  # It grows until this age, since a young job has better trials to spend its time on.
 DISCOUNTED_WEIGHT = 0.1  # of evidence that may no longer hold
 MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
@@ -42,15 +43,16 @@ class PhaseBeliefs:
         """`top_differs` if the top setting is not the node's own, since other ranks run lower beside it."""
         self.top_differs = top_differs
         if top_differs not in self._beliefs:
-            pairs = zip(priors(self._arms.grid, top_differs), self.recalled, self.doubted(), strict=True)
+            own = self.doubted(min(1.0, self.seconds / DOUBT_AGE_S))
+            pairs = zip(priors(self._arms.grid, top_differs), self.recalled, own, strict=True)
             time, power = (Belief(prior, recalled + own) for prior, recalled, own in pairs)
             self._beliefs = {top_differs: (time, power)}
         return self._beliefs[top_differs]
 
-    def doubted(self) -> tuple[Evidence, Evidence]:
+    def doubted(self, share: float = 1.0) -> tuple[Evidence, Evidence]:
         """This run's evidence, weakened where one outlier could otherwise rule a clock out for good."""
         time, power = self.own
-        doubt = min(MAX_DOUBT, DOUBT_PER_OUTLIER_STD * self._outlier_std)
+        doubt = share * min(MAX_DOUBT, DOUBT_PER_OUTLIER_STD * self._outlier_std)
         if not doubt or not len(time.arms):
             return self.own
         stds = [doubt * max(0.0, effect) / self.comparisons[arm] ** 2 for arm, effect in time.alone().items()]

@@ -15,8 +15,9 @@ TRIED = Setting(core=2400, uncore=2100)
 SLOWDOWN = 0.25
 
 
-def after_slow_trials(count, outlier_std):
+def after_slow_trials(count, outlier_std, age_s=300):
     phase = PhaseBeliefs(ARMS, "step", (0.0, 5.0))
+    phase.seconds = age_s
     slow = SettingComparison(TRIED, np.array([SLOWDOWN]), np.array([-0.1]), np.zeros(1))
     for _ in range(count):
         phase.learn(RoundResult(OWN_SETTING, "step", 1.0, 1.0, 150.0, [slow], 0.02**2, outlier_std**2, 1e-4))
@@ -37,8 +38,11 @@ def test_among_outliers_it_takes_more_trials_to_rule_a_setting_out():
     assert least_slowdown(after_slow_trials(3, outlier_std=0.1)) > 0.15
 
 
-def test_the_doubt_is_stored_for_the_next_run():
-    stored = memory.remember(SOLVE, after_slow_trials(1, outlier_std=0.1), ARMS, ARMS.numbers[TRIED])
+def test_a_young_job_believes_it_but_stores_the_doubt_for_the_next_run():
+    phase = after_slow_trials(1, outlier_std=0.1, age_s=5)
+    assert least_slowdown(phase) > 0.1
+
+    stored = memory.remember(SOLVE, phase, ARMS, ARMS.numbers[TRIED])
     time, _ = memory.recall(stored, ARMS)
 
     assert time.alone()[ARMS.numbers[TRIED]] == pytest.approx(SLOWDOWN, abs=0.01)
