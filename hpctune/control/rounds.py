@@ -173,7 +173,7 @@ class Rounds:
     def _plan_if_due(self, state: JobState, running: set[CallPath]) -> None:
         assert self._planner
         regions, current = self.account.regions, self._rounds[-1] if self._rounds else None
-        shifts = {path: regions[path].log.shift() for path in running}
+        shifts = {path: regions[path].log.take_shift() for path in running}
         is_check = any(shifts.values())
         for path, shift in shifts.items():
             if shift and shift.kind == "power":  # Other power means another phase.

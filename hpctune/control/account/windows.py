@@ -159,8 +159,8 @@ class WindowLog:
         self._power_shifts = ShiftDetector("power", MIN_POWER_SHIFT)
         self._base: Setting | None = None
         self._base_effect: SettingEffect | None = None
-        self._has_news = False
-        self._fast_reference: Shift | None = None
+        self._windows_since_look = 0
+        self._shift: Shift | None = None  # that the planner has yet to hear of
 
     @property
     def window_s(self) -> float:
@@ -196,9 +196,9 @@ class WindowLog:
             if not window.is_long and len(observation.power) == 1:
                 watts = observation.power[0].watts - self._base_effect.watts
                 self._power_shifts.add(observation.start_s, watts)
-            self._has_news = True
+            self._look_for_shift()
         elif self._is_fast_reference(window, effects[OWN_SETTING]):
-            self._fast_reference = Shift("pace", observation.start_s, 1.0)
+            self._shift = self._shift or Shift("pace", observation.start_s, 1.0)
         return window
 
     def _is_fast_reference(self, window: PacedWindow, effect: SettingEffect) -> bool:
@@ -216,18 +216,23 @@ class WindowLog:
             if all(setting in planned or share < 0.1 for setting, share in window.observation.time_shares)
         ]
 
-    def shift(self) -> Shift | None:
-        """Whether the region has lately changed, although its setting has not."""
-        if not self._has_news:
-            return None
-        self._has_news = False
+    def _look_for_shift(self) -> None:
+        """Windows arrive in batches. One look at the end of each could miss a shift in the middle."""
         length = min(40, max(SHIFT_WINDOWS, round(SHIFT_S / self.window_s)))
-        shift = (
+        self._windows_since_look += 1
+        if self._windows_since_look < length / 2 or (self._shift and self._shift.kind == "power"):
+            return
+        self._windows_since_look = 0
+        self._shift = (
             self._power_shifts.shift(length)
+            or self._shift
             or self._pace_shifts.shift(length)
             or self._pace_shifts.large_shift()
         )
-        shift, self._fast_reference = shift or self._fast_reference, None
+
+    def take_shift(self) -> Shift | None:
+        """Whether the region has lately changed, although its setting has not."""
+        shift, self._shift = self._shift, None
         if shift:
             self._pace_shifts.clear()
         return shift
@@ -235,7 +240,7 @@ class WindowLog:
     def forget_shifts(self) -> None:
         self._pace_shifts.clear()
         self._power_shifts.clear()
-        self._base_effect = None
+        self._base_effect = self._shift = None
 
     def forget_power(self) -> None:
         self._power_shifts.clear()

@@ -1,0 +1,33 @@
+"""A change of phase is noticed wherever it falls between two beats."""
+
+import pytest
+
+from hpctune.control.account.windows import SettingEffect, WindowLog
+from hpctune.model.plan import Observation, PowerSpan
+from hpctune.model.settings import OWN_SETTING
+from tests.support.tuning import SOLVE
+
+WINDOW_S, WINDOWS_PER_BEAT = 0.1, 20
+
+
+def window(number, watts):
+    span = PowerSpan(number * WINDOW_S, (number + 1) * WINDOW_S, OWN_SETTING, watts)
+    return Observation(
+        SOLVE, "0 0", "step", span.start_s, span.end_s, 1, 0, [(OWN_SETTING, 1.0)], [span], 0.0
+    )
+
+
+@pytest.mark.parametrize("first_changed", range(60, 80, 3))
+def test_a_shift_in_power_is_found_once_and_dated_to_its_start(first_changed):
+    log, shifts = WindowLog(window(0, 200)), []
+    for number in range(120):
+        log.add(
+            window(number, 200 if number < first_changed else 180),
+            OWN_SETTING,
+            {OWN_SETTING: SettingEffect()},
+        )
+        if (number + 1) % WINDOWS_PER_BEAT == 0 and (shift := log.take_shift()):
+            shifts.append(shift)
+            log.forget_shifts()
+
+    assert shifts == [("power", pytest.approx(first_changed * WINDOW_S), pytest.approx(0.9))]
