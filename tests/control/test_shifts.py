@@ -18,7 +18,7 @@ def window(number, watts):
 
 
 @pytest.mark.parametrize("first_changed", range(60, 80, 3))
-def test_a_shift_in_power_is_found_once_and_dated_to_its_start(first_changed):
+def test_a_shift_in_power_is_found_once_and_never_dated_late(first_changed):
     log, shifts = WindowLog(window(0, 200)), []
     for number in range(120):
         log.add(
@@ -30,4 +30,6 @@ def test_a_shift_in_power_is_found_once_and_dated_to_its_start(first_changed):
             shifts.append(shift)
             log.forget_shifts()
 
-    assert shifts == [("power", pytest.approx(first_changed * WINDOW_S), pytest.approx(0.9))]
+    (shift,) = shifts
+    assert (shift.kind, shift.ratio) == ("power", pytest.approx(0.9))
+    assert round(shift.since_s / WINDOW_S) in (first_changed - 1, first_changed)

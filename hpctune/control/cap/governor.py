@@ -13,7 +13,7 @@ PROMPT_METER_S = 0.02
 # These three are shares of the cap.
 MEAN_MARGIN = 0.002  # The whole job aims this far under it.
 PLANNED_EXCESS = 0.5 * TOLERANCE  # No window is planned to be further over it than this,
-MAX_EXCESS = 0.85 * TOLERANCE  # and the clocks drop at once before one gets further over it than this.
+MAX_EXCESS = 0.75 * TOLERANCE  # and the clocks drop at once before one gets further over it than this.
 UNSEEN_LAGS = 2.0  # A rise in power goes unanswered for this many times the meter's lag.
 SETTLING_S = 2.0  # What the node draws before the governor has found its level counts for the mean alone.
 REPAYMENT_S = 5.0  # The mean's debt or credit is spread over this time.
