@@ -25,7 +25,6 @@ from hpctune.model.settings import OWN_SETTING, CallPath, Grid, Setting
 
 PROMPT_S = 0.02  # A clock or a meter that follows within this time is taken to follow at once.
 EARLY_S = 0.002  # A switch that is this near is made now, which spares a wake-up.
-WINDOWS_PER_SLOT = 2.0
 CYCLES_PER_SLOT = 1.1  # where each visit is one window
 BLURS_PER_SLOT = 3.0
 SILENCE_S = 5.0  # A region with no window for this long, and for four usual ones, is left alone.
@@ -227,7 +226,7 @@ class Rounds:
             if self._holds_visits(region):
                 needs.append((CYCLES_PER_SLOT * region.log.cycle_s, region.seconds))
             else:
-                needs.append((WINDOWS_PER_SLOT * region.log.window_s, region.seconds))
+                needs.append((region.windows_per_slot * region.log.window_s, region.seconds))
         needs.sort()
         left_s = 0.75 * sum(seconds for _, seconds in needs)
         while len(needs) > 1 and left_s > needs[0][1]:

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from hpctune.model.settings import OWN_SETTING
 from hpctune.policies.options import PolicyOptions
 from hpctune.policies.tuner import Tuner
+from hpctune.simulation.job import run_job
 from hpctune.simulation.programs import KINDS, draw_program, run_program
-from hpctune.simulation.scenario import ExtraSteps, ModelledRegion
+from hpctune.simulation.scenario import Conditions, ExtraSteps, ModelledRegion
 from tests.support.tuning import coarse, core_only, region, run
 
 
@@ -34,6 +35,16 @@ class WrongTuner(Tuner):
 
     def savings_within(self, losses):
         return 1 + 0 * losses
+
+
+class StubbornTuner(WrongTuner):
+    """It asks for the lowest clocks, tries nothing else, and wants as many references as it may have."""
+
+    def trials(self, outlook, base, count, max_loss):
+        return []
+
+    def savings_within(self, losses):
+        return losses
 
 
 def holds(estimate, truth):
@@ -68,6 +79,22 @@ def test_rare_long_steps_of_another_nature_are_charged_and_the_rest_is_still_tun
     assert result.slowdown_percent < 5 and result.saving_percent > 4
     assert holds(result.reported.slowdown, result.slowdown_percent)
     assert holds(result.reported.energy, result.saving_percent)
+
+
+@pytest.mark.parametrize(("per_window", "seconds"), [(0.3, 0.07), (0.7, 0.02)])
+def test_counted_rebuilds_that_the_clocks_slow_most_are_charged_in_full(per_window, seconds):
+    usual, rebuild = (core_only({2400: (1, 200), 1800: (time, 150)}) for time in (1, 1.33))
+    extra = ExtraSteps(rebuild, per_window, seconds, is_counted=True)
+    loop = ModelledRegion("loop", (usual,), visit_s=1, window_s=0.1, extra=extra)
+
+    def make(options, grid, leads, stored):
+        return StubbornTuner(options, grid, is_erratic=False)
+
+    result = run_job(
+        [loop], PolicyOptions(max_slowdown_percent=20), Conditions(turns=1800, noise=0.002), make=make
+    )
+
+    assert result.reported.slowdown.percent == pytest.approx(result.slowdown_percent, rel=0.1)
 
 
 @pytest.mark.parametrize("seed", [177, 184])

@@ -30,6 +30,7 @@ class WindowSeries(NamedTuple):
     weights: Floats
     slot_shares: Floats  # window × slot
     setting_shares: Sequence[dict[Setting, float]]
+    visibilities: Floats | float = 1.0
 
 
 class Contrasts(NamedTuple):
@@ -54,6 +55,14 @@ def slot_shares(round_: Round, starts_s: Floats, ends_s: Floats) -> Floats:
     return np.diff(passed, axis=1)
 
 
+def visibility(slots: Floats) -> Floats:
+    """The share of a change in a window, so many slots long, that a comparison shows.
+
+    The rest is smeared over the neighbouring slots. This is close to the mean over all places of the window.
+    """
+    return 1 / (1 + slots / 2 + slots**2 / 2)
+
+
 def contrasts(series: WindowSeries, probes: dict[int, Setting], base: Setting) -> Contrasts | None:
     """`probes` has the setting of each slot that is not a base slot. None if no base slot was seen."""
     weights = series.slot_shares * series.weights[:, None]
@@ -70,7 +79,10 @@ def contrasts(series: WindowSeries, probes: dict[int, Setting], base: Setting) -
     slots = np.array([*compared, *base_slots[1:-1]], np.intp)
     before = base_slots[np.maximum(base_slots.searchsorted(slots, "left") - 1, 0)]
     after = base_slots[np.minimum(base_slots.searchsorted(slots, "right"), len(base_slots) - 1)]
-    rows, placebo_rows = np.split(means[slots] - (means[before] + means[after]) / 2, [len(compared)])
+    # A window counts for as much more as it is less visible, or the cost of rebuilds would be understated.
+    raised = means[slots] / series.visibilities
+    differences = raised - raised.sum(axis=1, keepdims=True) * (means[before] + means[after]) / 2
+    rows, placebo_rows = np.split(differences, [len(compared)])
 
     # A slot counts only as far as its windows really ran at its setting.
     applied = {
@@ -109,14 +121,18 @@ def time_series(windows: list[PacedWindow], usual_pace: float, round_: Round, ti
     paces = np.array([window.pace for window in windows])
     limits = np.outer([window.usual_pace for window in windows], CAPS)
     starts_s = np.array([window.observation.start_s for window in windows]) - timing.clock_delay_s
-    lengths_s = (
-        INSTANT_S if timing.holds_visits else np.array([window.observation.seconds for window in windows])
-    )
+    seconds = np.array([window.observation.seconds for window in windows])
+    sizes = seconds / paces  # their work, with what their extra calls add to it
+    if timing.holds_visits:
+        lengths_s, visibilities = np.full(len(windows), INSTANT_S), np.ones(len(windows))
+    else:
+        lengths_s, visibilities = seconds, visibility(sizes * usual_pace / round_.slot_s)
     return WindowSeries(
         np.minimum(paces[:, None], limits) / usual_pace,
-        np.array([0.0 if window.is_long else window.observation.work for window in windows]),
+        np.where([window.is_long for window in windows], 0.0, sizes),
         slot_shares(round_, starts_s, starts_s + lengths_s),
         [dict(window.observation.time_shares) for window in windows],
+        visibilities,
     )
 
 
