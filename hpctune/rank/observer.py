@@ -99,6 +99,9 @@ class Observer:
         """`period_s` is the time between beats, for which a settled rank may be left alone."""
         rank, tracker = self._rank, self._rank.tracker
         self._feed(self._wait((*wake_fds, self._progress.wake_fd), period_s))
+        # On a shared core the watcher wakes between the two, and the agent would switch the clocks twice.
+        if wait_s := tracker.next_entry_wait_s(time.monotonic()):
+            self._feed(self._sampler.wait(wait_s, wake_fds))
         now_s = time.monotonic()
         if rank.lead:
             self._read_counts(*rank.lead)

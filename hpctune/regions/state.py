@@ -15,6 +15,7 @@ class RegionState:
         self.search = search
         self.measure: WorkMeasure | None = None
         self.successor: CallNode | None = None  # the region entered after it last time
+        self.is_followed_at_once = False  # by that one
         self.unseen_successor: CallStack | None = None  # where, if it came at once and too close for a probe
         self.hot_lines = HotLines()
         self.entered_s = 0.0

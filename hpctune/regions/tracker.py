@@ -25,6 +25,7 @@ MARKS_WITHOUT_REGION_S = 5.0  # After progress marks for this long in no region,
 SEARCH_LOOK_S = 0.1
 SHORTEST_LOOK_S = 0.04
 SETTLED_REVIEW_S = 10.0
+AT_ONCE_S = 0.003  # A region that begins so soon after another's end is heard of together with that end.
 MAX_BRIEF_VISITS = 8  # in a row, before a region is taken to have turned short
 # A GPU's clock is slow to follow, and its program's stack runs ahead of it. So only whole loops are regions.
 GPU_LONG_VISIT_S = 1.5
@@ -263,6 +264,12 @@ class RegionTracker:
         self._lengths.note_armed([call for call in undecided if call.entry in self._probes.edges])
         return chosen
 
+    def next_entry_wait_s(self, now_s: float) -> float:
+        """How much longer a region that has just returned may take to be followed, as it was last time."""
+        if self._active or not (self._previous and self._previous.is_followed_at_once):
+            return 0.0
+        return max(0.0, self._moved_s + AT_ONCE_S - now_s)
+
     def timeout_s(self) -> float:
         """How long events may pile up. Counted windows can wait for a beat, since the kernel times them."""
         if rate_hz := self._demand.rate_for_changes_hz:
@@ -340,13 +347,14 @@ class RegionTracker:
         if active:
             self._meter.end_windows(active, time_s, exact)
             self._end(active, time_s, returned, exact and active.from_entry)
+        is_at_once = exact and time_s - self._moved_s < AT_ONCE_S
         self._active, self._moved_s = None, time_s
         if call is not None and stack is not None:
             region = self._known[call]
             region.entered_s = time_s
             region.search.entered()
             if self._previous:
-                self._previous.successor = call
+                self._previous.successor, self._previous.is_followed_at_once = call, is_at_once
             self._previous = region
             self._active = ActiveRegion(call, region, time_s, _return_address(call, stack), from_entry)
             self._active.was_seen_to_begin = exact or from_entry

@@ -26,6 +26,20 @@ def test_a_region_that_returns_is_measured_by_the_visit():
         )
 
 
+@pytest.mark.parametrize(("gap_s", "waits"), [(0.001, True), (0.05, False)])
+def test_a_return_waits_for_the_next_entry_only_where_that_came_at_once_before(gap_s, waits):
+    script = Script()
+    for name in "ab" * 20:
+        script.work(gap_s)
+        script.run(name, 0.2)
+    tracker = script.rank.tracker
+
+    assert (tracker.next_entry_wait_s(script.now_s) > 0) == waits
+    assert tracker.next_entry_wait_s(script.now_s + 0.01) == 0
+    with script.call("a"):
+        assert tracker.next_entry_wait_s(script.now_s) == 0
+
+
 def test_a_region_that_never_returns_is_measured_by_a_callee_and_its_rebuilds_are_counted():
     script = Script()
     with script.call("run"):
