@@ -214,6 +214,17 @@ def test_without_the_sites_consent_root_leaves_the_gpus_alone_and_the_doctor_say
     assert {("gpu", "warning"), ("meters", "problem")} <= {(each["area"], each["status"]) for each in checks}
 
 
+@pytest.mark.parametrize("consents", [False, True])
+def test_root_needs_that_consent_on_a_node_with_no_hooks_too(node, consents):
+    if not consents:
+        (node.folder / "site.toml").write_text("")
+    with node.start(*STATIC, as_user=False, job={"USER": "root"}) as job:
+        said = job.communicate()[1]
+
+    assert [gpu.writes > 0 for gpu in node.gpus] == [consents] * 4
+    assert ("set_gpu_clocks" in said) != consents
+
+
 def test_the_doctor_lists_and_probes_them(node):
     node.hook("prolog")
     for folder in ("cpufreq", "intel_uncore_frequency"):

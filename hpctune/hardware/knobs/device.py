@@ -108,8 +108,8 @@ def find(roots: Roots, axis: str) -> list[Knob]:
     else:
         site = read_site()
         clocks = devices.find(roots, site, axis)
-        # Under the hooks, root too needs the site's consent: a reset would remove the site's own lock.
-        if axis == "gpu" and allocation.hooks_dir(roots).exists():
+        # Root too needs the site's consent: a lock cannot be read, and a reset would remove the site's own.
+        if axis == "gpu":
             root_may_move = site.set_gpu_clocks
         mover, peers = Mover(clocks), []
     knobs: list[Knob] = []
