@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from hpctune.model.settings import OWN_SETTING, Axis, Grid, Setting
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Evidence, Floats
+from hpctune.policies.guarded.phase import MIN_GAIN
 from hpctune.policies.guarded.surface import Belief, Prior, priors
 from hpctune.store.step_series import StepRecord
 
@@ -23,7 +24,6 @@ NODE_TIME_SPREAD, NODE_POWER_SPREAD = 0.01, 0.04
 BOUND_SIGMAS = 2.0
 EXPLORATION_SIGMAS = 1.0  # divided by the root of the steps so far
 CREDIT_STEPS = 4  # spare time is spread over this many
-MIN_GAIN = 0.003
 REFERENCE_SHARE = 0.9  # this times the root of the steps so far have run at the node's own clocks
 SHOWN_WITHOUT_METER = 4  # settings whose time is measured, where there is no energy to choose by
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 
-from hpctune.sampling.threads import read_task_file
+from hpctune.sampling.threads import scheduled_s
 
 MAX_THREADS = 4096
 
@@ -17,8 +17,8 @@ class QueuedTime:
 
     def take_s(self, pid: int, tids: set[int]) -> float | None:
         """Since this was last asked. None if none of the threads is left."""
-        schedules = {tid: read_task_file(pid, tid, "schedstat").split() for tid in tids}
-        totals_s = {tid: int(fields[1]) / 1e9 for tid, fields in schedules.items() if fields}
+        schedules = {tid: scheduled_s(pid, tid) for tid in tids}
+        totals_s = {tid: queued_s for tid, (ran_s, queued_s) in schedules.items() if ran_s}
         if not totals_s:
             return None
         queued_s = sum(total_s - self._totals_s.get(tid, 0.0) for tid, total_s in totals_s.items())

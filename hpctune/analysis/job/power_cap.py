@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hpctune.model.cap import TOLERANCE
 from hpctune.store.records import NodeRecord
 
-TOLERANCE = 1.02  # of the cap, as in the nodes' own count of the time over it
 # The first seconds of a short job may be over the cap, before the clocks have come down.
 MAX_SHARE_OVER = 0.1
 
@@ -26,7 +26,7 @@ class PowerCap(NamedTuple):
     def is_held(self) -> bool:
         if self.mean_w is None or self.share_over is None:
             return False
-        return self.mean_w <= TOLERANCE * self.watts and self.share_over <= MAX_SHARE_OVER
+        return self.mean_w <= (1 + TOLERANCE) * self.watts and self.share_over <= MAX_SHARE_OVER
 
 
 def power_cap(records: Iterable[NodeRecord]) -> PowerCap | None:

@@ -18,6 +18,7 @@ GAP_SHARE = 0.5  # This share of the squared difference between a slot's neighbo
 DOUBT_PER_OUTLIER_STD, MAX_DOUBT = 8.0, 0.6
 DOUBT_AGE_S = 150.0  # It grows until this age, since a young job has better trials to spend its time on.
 DISCOUNTED_WEIGHT = 0.1  # of evidence that may no longer hold
+MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
 MIN_SIGMA = 0.002  # of a comparison, so that none is final
 TRAIL_LENGTH = 300
 

@@ -12,7 +12,7 @@ from hpctune.policies.guarded import memory
 from hpctune.policies.guarded.arms import REFERENCE, TOP, Arms
 from hpctune.policies.guarded.evidence import Floats
 from hpctune.policies.guarded.known_phases import KnownPhases
-from hpctune.policies.guarded.phase import PhaseBeliefs, Prospects, prospects
+from hpctune.policies.guarded.phase import MIN_GAIN, PhaseBeliefs, Prospects, prospects
 from hpctune.policies.guarded.summary import region_map
 from hpctune.policies.guarded.surface import priors
 from hpctune.policies.guarded.trials import worthwhile_trials
@@ -22,7 +22,6 @@ from hpctune.store.learned.records import Case
 
 # The share of the node's energy that a setting must save for each share of time that it adds.
 PRICES = (0.0, *np.geomspace(0.04, 30, 40).tolist())
-MIN_GAIN = 0.003  # The node's own setting wins unless another is this much better.
 FIRST_SLOTS_LEFT = 200  # A job is expected to go on for this many slots, and as long again as it has run.
 
 Choice = dict[CallPath, int]  # an arm for each region

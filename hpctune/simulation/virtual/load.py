@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hpctune.proc_stat import read_status
-from hpctune.sampling.threads import read_task_file, thread_ids
+from hpctune.sampling.threads import scheduled_s, thread_ids
 
 MIN_DELAY_S = 0.0002  # A shorter delay is not worth a switch of processes.
 MAX_DELAY_S = 0.05  # A fair scheduler gives the load half the CPU at most, so it can fall behind for good.
@@ -69,7 +69,7 @@ class Load:
         """Adds the delay for what the rank has run since the last call."""
         counters, before_s = self._counters, self._ran_s
         self.busy = any(map(self._aim_at, self._candidates()))
-        self._ran_s = {tid: _ran_s(counters.pid, tid) for tid in {self._leading, self._working}}
+        self._ran_s = {tid: scheduled_s(counters.pid, tid)[0] for tid in {self._leading, self._working}}
         ran_s = max(now_s - before_s.get(tid, now_s) for tid, now_s in self._ran_s.items())
         counters.due_s = min(counters.due_s + max(ran_s, 0) * (slowdown - 1), counters.taken_s + MAX_DELAY_S)
 
@@ -97,11 +97,6 @@ class Load:
 def _cpu_if_ready(pid: int, tid: int) -> int | None:
     status = read_status(pid, tid)
     return status.cpu if status and status.state == b"R" else None
-
-
-def _ran_s(pid: int, tid: int) -> float:
-    schedule = read_task_file(pid, tid, "schedstat").split()
-    return int(schedule[0]) / 1e9 if schedule else 0.0
 
 
 def _compete(counters: _Counters, calls: int) -> None:

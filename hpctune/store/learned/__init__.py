@@ -130,7 +130,7 @@ def forget(files: list[Path], case_name: str | None = None) -> list[Path]:
             raise HpctuneError(f"there is no case {case_name!r}: `hpctune learned` lists the cases.")
     for path in files:
         try:
-            if case_name:
+            if case_name is not None:
                 shared_files.forget_case(path, case_name)
             else:
                 shared_files.forget(path)
