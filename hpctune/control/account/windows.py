@@ -159,6 +159,7 @@ class WindowLog:
         self._power_shifts = ShiftDetector("power", MIN_POWER_SHIFT)
         self._base: Setting | None = None
         self._base_effect: SettingEffect | None = None
+        self._has_stale_power = False  # in that effect, so the next base's power is not comparable
         self._windows_since_look = 0
         self._shift: Shift | None = None  # that the planner has yet to hear of
 
@@ -187,6 +188,9 @@ class WindowLog:
             self._base, self._base_effect = base, effects.get(base)
             self._pace_shifts.note_new_base()
             self._power_shifts.note_new_base()
+            if self._has_stale_power:
+                self._power_shifts.clear()
+                self._has_stale_power = False
         if is_base:
             self._extra_calls.add(raw_pace, calls)
             self._paces.append(pace)
@@ -244,3 +248,4 @@ class WindowLog:
 
     def forget_power(self) -> None:
         self._power_shifts.clear()
+        self._has_stale_power = True
