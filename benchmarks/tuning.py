@@ -25,6 +25,7 @@ from threadpoolctl import threadpool_limits
 from hpctune.analysis.verdict import decide
 from hpctune.model.plan import beat_s
 from hpctune.model.settings import Setting
+from hpctune.policies.guarded.surface import priors
 from hpctune.policies.options import PolicyOptions
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
@@ -81,6 +82,7 @@ WITHOUT = {
     "returning to an earlier phase": {"policies.guarded.known_phases.SAME_PHASE_POWER": 0},
     "the advance for trials": {"control.budget.ADVANCE_S": 0},
     "less weight where neighbours disagree": {"policies.guarded.phase.GAP_SHARE": 0},
+    "the uncore's knee in the prior": {"policies.guarded.surface.UNCORE_KNEE_SHARE": 0},
     "doubting a single slow trial": {"policies.guarded.phase.MAX_DOUBT": 0},
 }
 OTHER_VALUES = {
@@ -273,7 +275,9 @@ def changed(constants):
         for constant, value in constants.items():
             module, _, name = f"hpctune.{constant}".rpartition(".")
             stack.enter_context(mock.patch.object(importlib.import_module(module), name, value))
+        priors.cache_clear()
         yield
+    priors.cache_clear()
 
 
 def constants(arguments):

@@ -16,6 +16,9 @@ from hpctune.policies.guarded.evidence import Evidence, Floats
 SURFACE_COUNT = 400
 KEPT_SURFACES = 48
 BEND_LENGTH = 0.4  # in log frequency
+# Memory is saturated well below the top uncore clock, so that clock mostly holds a loop up only below a knee.
+# These are the share of the surfaces that have one, and its highest place as a share of the top clock.
+UNCORE_KNEE_SHARE, HIGHEST_UNCORE_KNEE = 0.7, 0.75
 SHARED_STEP = 0.05  # what waiting ranks or other regions at lower clocks may add to every arm's effect
 
 
@@ -108,19 +111,25 @@ def priors(grid: Grid, top_differs: bool) -> tuple[Prior, Prior]:
     chance = np.random.default_rng(0)
     step = SHARED_STEP if top_differs else 0.0
     return (
-        _prior(stretch, _time_surfaces(stretch, chance), TIME_ROUGHNESS, step / 4),
+        _prior(stretch, _time_surfaces(stretch, grid, chance), TIME_ROUGHNESS, step / 4),
         _prior(stretch, _power_surfaces(stretch, chance), POWER_ROUGHNESS, step),
     )
 
 
-def _time_surfaces(stretch: Floats, chance: np.random.Generator) -> Floats:
+def _time_surfaces(stretch: Floats, grid: Grid, chance: np.random.Generator) -> Floats:
     """Blends of two loops, each held up by the slowest of the clocks and a fixed rate."""
     limits = np.column_stack([stretch, np.ones(len(stretch))])
+    names = [axis.name for axis in grid.axes]
     blend = chance.beta(0.4, 0.4, SURFACE_COUNT)
     total = np.zeros((len(stretch), SURFACE_COUNT))
     for share in (blend, 1 - blend):
         loads = chance.uniform(0, 1, (limits.shape[1], SURFACE_COUNT))
         loads[chance.integers(limits.shape[1], size=SURFACE_COUNT), np.arange(SURFACE_COUNT)] = 1
+        if "uncore" in names:
+            uncore, with_knee = names.index("uncore"), slice(round(UNCORE_KNEE_SHARE * SURFACE_COUNT))
+            others = np.delete(loads, uncore, axis=0).max(axis=0)
+            knees = chance.uniform(0, HIGHEST_UNCORE_KNEE, SURFACE_COUNT)
+            loads[uncore, with_knee] = (knees * others)[with_knee]
         sharpness = np.exp(chance.uniform(0, np.log(16), SURFACE_COUNT))
         time = ((limits[:, :, None] * loads) ** sharpness).sum(axis=1) ** (1 / sharpness)
         total += share * time / time[0]
