@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 import numpy as np
 
 from hpctune.control.account.job import Account
-from hpctune.control.account.region import BOUND_SIGMAS
+from hpctune.control.account.region import BOUND_SIGMAS, RegionAccount
 from hpctune.control.budget import Budget
 from hpctune.model.plan import JobState, RegionSettings, Round
 from hpctune.model.settings import OWN_SETTING, CallPath, Grid
@@ -33,6 +33,9 @@ class Planner:
         self._worst_loss = 0.0  # of the latest base that was tuned
         self._audited_s = 0.0
         self._lowest_spare_s = 0.0  # that the present round was planned to reach
+
+    def windows_per_slot(self, region: RegionAccount) -> float:
+        return region.windows_per_slot
 
     def is_overspending(self, state: JobState) -> bool:
         """This happens when a region returns after a pause, or when long windows become common."""

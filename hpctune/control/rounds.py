@@ -220,13 +220,14 @@ class Rounds:
 
     def _slot_s(self, running: set[CallPath]) -> float:
         """Long enough for the regions that take three quarters of the time."""
+        assert self._planner
         needs = []
         for path in running:
             region = self.account.regions[path]
             if self._holds_visits(region):
                 needs.append((CYCLES_PER_SLOT * region.log.cycle_s, region.seconds))
             else:
-                needs.append((region.windows_per_slot * region.log.window_s, region.seconds))
+                needs.append((self._planner.windows_per_slot(region) * region.log.window_s, region.seconds))
         needs.sort()
         left_s = 0.75 * sum(seconds for _, seconds in needs)
         while len(needs) > 1 and left_s > needs[0][1]:

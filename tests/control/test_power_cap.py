@@ -7,6 +7,7 @@ import random
 import pytest
 
 from hpctune.control.cap.compliance import Compliance
+from hpctune.control.cap.planner import CapPlanner
 from hpctune.control.cap.sharing import Sharing
 from hpctune.model.cap import Needs
 from hpctune.model.plan import parent_of
@@ -59,6 +60,13 @@ def test_a_cap_holds_on_gpus_whose_clocks_and_meters_are_late():
     gpus = ModelledRegion("train", (gpu_surface(0.4),), window_s=0.25)
     result = capped(640, gpus, turns=120, meter_tick_s=0.1)
     assert result.power.share_over(640) == 0 and result.power.mean_w > 0.96 * 640
+
+
+def test_the_references_of_a_long_capped_job_stay_short(monkeypatch):
+    slots_s, plan = [], CapPlanner.next_round
+    monkeypatch.setattr(CapPlanner, "next_round", lambda *given: slots_s.append(given[2]) or plan(*given))
+    capped(180, loop(0), turns=1200, noise=0.002)
+    assert max(slots_s) < 3 * 0.25
 
 
 def test_a_waiting_rank_gives_way_before_the_busy_one():

@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hpctune.control.account.job import Account
+from hpctune.control.account.region import FEWEST_WINDOWS_PER_SLOT, RegionAccount
 from hpctune.control.cap.governor import PLANNED_EXCESS
 from hpctune.control.cap.keeper import CapKeeper
 from hpctune.control.cap.ladder import level_for, setting_on, speed_at
@@ -51,6 +52,10 @@ class CapPlanner(Planner):
         self._checked_cap_w, self._needs_check = keeper.watts, False
         self._patience_s, self._learning_rounds = 0.0, 0
         self._checked_s = self._next_check_s = self._next_learning_s = -math.inf
+
+    def windows_per_slot(self, region: RegionAccount) -> float:
+        """A reference passes the cap, so a longer one could not be paid for."""
+        return FEWEST_WINDOWS_PER_SLOT
 
     def is_overspending(self, state: JobState) -> bool:
         """A holding round ends early when the demand shifts, as in a new phase, or the cap is changed."""
