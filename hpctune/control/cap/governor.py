@@ -15,7 +15,6 @@ MEAN_MARGIN = 0.002  # The whole job aims this far under it.
 PLANNED_EXCESS = 0.5 * TOLERANCE  # No window is planned to be further over it than this,
 MAX_EXCESS = 0.75 * TOLERANCE  # and the clocks drop at once before one gets further over it than this.
 UNSEEN_LAGS = 2.0  # A rise in power goes unanswered for this many times the meter's lag.
-SETTLING_S = 2.0  # What the node draws before the governor has found its level counts for the mean alone.
 REPAYMENT_S = 5.0  # The mean's debt or credit is spread over this time.
 MAX_CREDIT_S, MAX_DEBT_S = 0.1, 1.0  # at the cap's power
 MIN_SPREAD_S = 1.0  # A window's excess is spread over at least this time.
@@ -48,7 +47,6 @@ class Governor:
             deque()
         )  # Each tick's start, and its joules over the cap.
         self._ticked_s = self._noted_s = self._metered_since_s = now_s
-        self._settled_s = now_s + SETTLING_S
         self._applied_power = 1.0
         self._credit_j = self._usual_shift = self._room_w = self._latest_demand_w = 0.0
         self._spare_j, self._peak_demand_w = math.inf, 0.0
@@ -107,8 +105,7 @@ class Governor:
         return max(0.0, rise_w * UNSEEN_LAGS * self._energy.lag_s / WINDOW_S - PLANNED_EXCESS * cap_w)
 
     def _book(self, since_s: float, now_s: float, excess_j: float, cap_w: float) -> None:
-        if since_s >= self._settled_s:
-            self._excesses.append((since_s, excess_j))
+        self._excesses.append((since_s, excess_j))
         while self._excesses and self._excesses[0][0] < now_s - WINDOW_S + self.tick_s / 2:
             self._excesses.popleft()
         credit_j = self._credit_j - excess_j - MEAN_MARGIN * cap_w * (now_s - since_s)
