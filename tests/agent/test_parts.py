@@ -54,8 +54,12 @@ def test_a_new_axis_is_one_back_end_and_one_line(tmp_path, monkeypatch):
     node.counters[next(iter(node.counters))][0] = lambda: int(node.get("fabric/max")) / 20000
     driver = drive(node, RunOptions(), notices)
     for tick in range(1, 600):  # the cores matter to the speed, and only the fabric to the power
-        now_s, work = 0.01 + tick / 10, node.core_cap(0) / 3e6
-        node.advance(0.1)
+        now_s, work, since_s = 0.01 + tick / 10, 0.0, tick / 10 - 0.09
+        while since_s < now_s:  # As in the agent, a switch is made when it is due.
+            until_s = min(now_s, driver.next_switch_s)
+            work += (until_s - since_s) * node.core_cap(0) / 3e5
+            node.advance(until_s - since_s)
+            driver.tell([], since_s := until_s)
         driver.tell(
             [events.Window(0, REGION, "step", now_s - 0.1, now_s, work)], now_s, None if tick % 5 else now_s
         )
