@@ -64,6 +64,10 @@ class Budget:
         advance_s = min(ADVANCE_S, self._still_to_earn_s(seconds))
         return max(self.room_s(base, seconds), self._left_s(base, seconds, reserve_s=0.0) + advance_s)
 
+    def covered_loss(self, seconds: float) -> float:
+        """The highest worst case of a base whose reserve the job will have saved up by then."""
+        return self.spare_s({}, seconds) / (REACTION_S + self._state.lead_s)
+
     def has_measured(self, base: Settings) -> bool:
         regions = self._account.regions
         return all(setting in regions[path].measured_settings for path, setting in base.items() if setting)

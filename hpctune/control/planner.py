@@ -64,9 +64,11 @@ class Planner:
         base, slot_count = self._affordable_base(budget, wishes, slot_s, wanted)
         is_tuned = any(base.values())
 
-        # 4. Trials. A job that cannot yet afford a measured base saves up for it, and makes none.
+        # 4. Trials. A job that cannot yet afford a measured base saves up for it, and tries only
+        # settings that it could run sooner.
         is_saving_up = not is_tuned and any(any(w.values()) and budget.has_measured(w) for w in wishes)
-        trials = [] if is_saving_up else self._affordable_trials(budget, outlook, base, slot_count)
+        highest_loss = budget.covered_loss(slot_count * slot_s) if is_saving_up else math.inf
+        trials = self._affordable_trials(budget, outlook, base, slot_count, highest_loss)
 
         # 5. References
         references = []
@@ -139,14 +141,14 @@ class Planner:
         return {}, lengths[-1]
 
     def _affordable_trials(
-        self, budget: Budget, outlook: Outlook, base: Settings, slots: int
+        self, budget: Budget, outlook: Outlook, base: Settings, slots: int, highest_loss: float
     ) -> list[Settings]:
         """A trial must be affordable at its worst case."""
         left = budget.room_for_trials_s(base, slots * outlook.slot_s + budget.tail_s) / outlook.slot_s
         most = slots // 3 if any(base.values()) else slots // 2
         trials = []
-        for trial in self.tuner.trials(outlook, base, most, left)[:most]:
-            if (worst_loss := budget.worst_loss(trial)) <= left:
+        for trial in self.tuner.trials(outlook, base, most, min(left, highest_loss))[:most]:
+            if (worst_loss := budget.worst_loss(trial)) <= min(left, highest_loss):
                 left -= worst_loss
                 trials.append(trial)
         return trials
