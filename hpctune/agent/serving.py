@@ -27,6 +27,8 @@ from hpctune.protocol.stderr import describe
 LATECOMER_S = 1.0  # A very short run waits this long for ranks that have yet to start.
 FIRST_RANK_S = 30.0
 WRITE_LIMIT_S = 20.0
+# pyarrow works without these, and loading them would take a tenth of the agent's start.
+CLOUD_STORES = "pyarrow._azurefs", "pyarrow._gcsfs", "pyarrow._s3fs"
 
 
 class Server:
@@ -170,5 +172,6 @@ def serve(summarise: Summarise, start_stand_in: StartStandIn) -> NoReturn:
     with contextlib.suppress(OSError):  # It may use all of the job's CPUs, and not just the first rank's.
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
     sys.setswitchinterval(0.001)  # The writing thread must not hold up a change of setting.
+    sys.modules.update(dict.fromkeys(CLOUD_STORES))  # type: ignore[arg-type]
     Server(socket.socket(fileno=0), summarise, start_stand_in).run()
     os._exit(0)

@@ -110,9 +110,10 @@ def priors(grid: Grid, top_differs: bool) -> tuple[Prior, Prior]:
     )
     chance = np.random.default_rng(0)
     step = SHARED_STEP if top_differs else 0.0
+    bends = _bend_kernel(stretch)
     return (
-        _prior(stretch, _time_surfaces(stretch, grid, chance), TIME_ROUGHNESS, step / 4),
-        _prior(stretch, _power_surfaces(stretch, chance), POWER_ROUGHNESS, step),
+        _prior(bends, _time_surfaces(stretch, grid, chance), TIME_ROUGHNESS, step / 4),
+        _prior(bends, _power_surfaces(stretch, chance), POWER_ROUGHNESS, step),
     )
 
 
@@ -131,7 +132,10 @@ def _time_surfaces(stretch: Floats, grid: Grid, chance: np.random.Generator) -> 
             knees = chance.uniform(0, HIGHEST_UNCORE_KNEE, SURFACE_COUNT)
             loads[uncore, with_knee] = (knees * others)[with_knee]
         sharpness = np.exp(chance.uniform(0, np.log(16), SURFACE_COUNT))
-        time = ((limits[:, :, None] * loads) ** sharpness).sum(axis=1) ** (1 / sharpness)
+        terms = (
+            _raised(limit, sharpness) * load**sharpness for limit, load in zip(limits.T, loads, strict=True)
+        )
+        time = np.exp(np.log(sum(terms)) / sharpness)
         total += share * time / time[0]
     return np.log(total)
 
@@ -140,17 +144,32 @@ def _power_surfaces(stretch: Floats, chance: np.random.Generator) -> Floats:
     """A fixed part, and a part for each clock that falls as a power of it."""
     parts = chance.dirichlet([1.5] * stretch.shape[1] + [2.5], SURFACE_COUNT).T[:-1]
     exponents = chance.uniform(1, 4, parts.shape)
-    surfaces: Floats = np.log1p(-(parts * (1 - stretch[:, :, None] ** -exponents)).sum(axis=1))
+    clocks = zip(parts, stretch.T, exponents, strict=True)
+    surfaces: Floats = np.log1p(
+        -sum(part * (1 - _raised(each, -exponent)) for part, each, exponent in clocks)
+    )
     return surfaces
 
 
-def _prior(stretch: Floats, surfaces: Floats, kinds: tuple[Roughness, ...], extra_step: float) -> Prior:
-    place = np.log(stretch) * np.sqrt(3) / BEND_LENGTH
-    distance = np.linalg.norm(place[:, None] - place, axis=2)
+def _raised(values: Floats, exponents: Floats) -> Floats:
+    """Each value to each exponent. A clock has few steps, and the job waits while the prior is built."""
+    steps, places = np.unique(values, return_inverse=True)
+    raised: Floats = (steps[:, None] ** exponents)[places]
+    return raised
+
+
+def _bend_kernel(stretch: Floats) -> Floats:
+    """Matérn's, pinned to zero at the reference."""
+    places = np.log(stretch) * np.sqrt(3) / BEND_LENGTH
+    distance = np.sqrt(sum((place[:, None] - place) ** 2 for place in places.T))
     matern = (1 + distance) * np.exp(-distance)
-    pinned = matern - matern[0] - matern[:, :1] + 1
-    alone = np.eye(len(stretch))
-    kernels = np.stack([k.bend**2 * pinned + k.step**2 + extra_step**2 + k.scatter**2 * alone for k in kinds])
+    pinned: Floats = matern - matern[0] - matern[:, :1] + 1
+    return pinned
+
+
+def _prior(bends: Floats, surfaces: Floats, kinds: tuple[Roughness, ...], extra_step: float) -> Prior:
+    alone = np.eye(len(bends))
+    kernels = np.stack([k.bend**2 * bends + k.step**2 + extra_step**2 + k.scatter**2 * alone for k in kinds])
     kernels[:, 0, :] = kernels[:, :, 0] = 0
     surfaces[0] = 0
     return Prior(surfaces, kernels, np.log([kind.odds for kind in kinds]))
