@@ -27,6 +27,7 @@ from hpctune.model.plan import beat_s
 from hpctune.model.settings import Setting
 from hpctune.policies.guarded.surface import priors
 from hpctune.policies.options import PolicyOptions
+from hpctune.rank.observer import WINDOW_S
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.programs import LIVE
@@ -36,6 +37,7 @@ from hpctune.simulation.surfaces import dense_surface
 from hpctune.simulation.tables import read_workloads
 
 BOUND = 5.0
+PYTHON_WINDOW_S = 0.1  # A Python loop's counter is polled, so its windows are longer than a probe's.
 GUARDED, PAPER = PolicyOptions("guarded"), PolicyOptions("paper")
 USUAL = Conditions()
 TWO_REGIONS = [ModelledRegion(name, (dense_surface(m),)) for name, m in (("compute", 0.05), ("memory", 0.95))]
@@ -86,7 +88,7 @@ WITHOUT = {
     "doubting a single slow trial": {"policies.guarded.phase.MAX_DOUBT": 0},
 }
 OTHER_VALUES = {
-    "control.planner.AGE_SHARE": (0.07, 0.2),
+    "control.planner.AGE_SHARE": (0.1, 0.25),
     "control.planner.SPENDING_SHARE": (0.3, 1.5),
     "control.planner.MIN_SPACING": (8,),
     "policies.guarded.trials.SWITCH_COST": (0.015,),
@@ -222,7 +224,7 @@ def harsh(arguments):
 
 
 def rebuilds_among(steps_s):
-    """The watcher counts them with a probe. In a recording of LAMMPS, they are the long steps ten apart."""
+    """The watcher counts them with a probe. In LAMMPS and GROMACS, they are the long steps ten apart."""
     rebuilds, step = np.zeros(len(steps_s), int), int(steps_s[:10].argmax())
     while step < len(steps_s) - 11:
         rebuilds[step], following = 1, steps_s[step + 1 : step + 11]
@@ -235,8 +237,9 @@ def recorded_cases(seconds=300):
     cases = {}
     for path in sorted(Path(__file__).with_name("steps").glob("*.npz")):
         steps_s = np.load(path)["steps_us"] / 1e6
-        steps = max(1, round(0.1 / np.median(steps_s)))
-        rebuilds = rebuilds_among(steps_s) if path.stem.startswith("lmp") else np.zeros(len(steps_s), int)
+        code = path.stem.partition("-")[0]
+        steps = max(1, round((PYTHON_WINDOW_S if code == "python" else WINDOW_S) / np.median(steps_s)))
+        rebuilds = rebuilds_among(steps_s) if code in ("lmp", "gmx") else np.zeros(len(steps_s), int)
         windows_s, extra_calls = (
             each[: len(each) // steps * steps].reshape(-1, steps).sum(axis=1) for each in (steps_s, rebuilds)
         )

@@ -25,7 +25,7 @@ from hpctune.sampling.progress.loops import PythonThread
 from hpctune.sampling.sampler import Event, Sample, Sampler, SamplingNotice
 from hpctune.sampling.threads import thread_ids
 
-WINDOW_S = 0.1
+WINDOW_S = 0.05  # Shorter ones would tell more about a noisy job, and cost more CPU time than that saves.
 BEFORE_BEAT_S = 0.02  # so that the agent has a beat's windows when it decides
 PROFILE_S = 4.0
 WATCHERS_AT_FULL_PACE = 32  # With more on a node, windows and profiles come less often, to spare the agent.

@@ -1,5 +1,6 @@
 """A wide family of made-up jobs, each of which breaks some assumption that a tuner might make."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -42,9 +43,21 @@ def draw_program(kind: str, seed: int, seconds: float | None = None) -> Modelled
         for each in program.regions
     )
     noise = max(program.conditions.noise, _between(chance, 0.005, 0.05))
-    return replace(
-        program, conditions=replace(program.conditions, turns=round(seconds / turn_s), noise=noise, seed=seed)
-    )
+    conditions = replace(program.conditions, turns=round(seconds / turn_s), noise=noise, seed=seed)
+    program = replace(program, conditions=conditions)
+    return _with_short_steps(program) if program.regions[0].window_s and chance.random() < 0.5 else program
+
+
+def _with_short_steps(program: ModelledProgram) -> ModelledProgram:
+    """The same program, in windows that are half as long and therefore noisier."""
+
+    def halved(region: ModelledRegion) -> ModelledRegion:
+        extra = region.extra and replace(region.extra, per_window=region.extra.per_window / 2)
+        return replace(region, window_s=WINDOW_S / 2, extra=extra)
+
+    conditions = replace(program.conditions, noise=math.sqrt(2) * program.conditions.noise)
+    earlier = program.earlier and list(map(halved, program.earlier))
+    return ModelledProgram(list(map(halved, program.regions)), conditions, earlier)
 
 
 def _between(chance: random.Random, low: float, high: float) -> float:
