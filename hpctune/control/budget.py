@@ -12,6 +12,9 @@ START_SHARE = 0.2  # This share of the bound is open while hpctune's own start i
 REACTION_S = 1.5  # A new phase is noticed late, so this much time at the worst case is held in reserve.
 SHORT_JOB_S = 30.0  # A job has until this age to build up its reserve,
 ADVANCE_S = 0.2  # and until then it may risk this much on trials before it has earned it.
+# Of the time that a job in debt earns, this share pays the debt. A debt that is small against the noise of
+# the measured loss is mostly luck, and is not worth a stop.
+REPAID_SHARE_PER_SIGMA, MAX_REPAID_SHARE = 0.25, 0.5
 
 
 class Budget:
@@ -19,6 +22,7 @@ class Budget:
         self._account, self._grid, self._state = account, grid, state
         # A base goes on after its round, until the next has been planned and has reached every node.
         self.tail_s = beat_s(state.elapsed_s) + state.lead_s
+        self._reaction_s = REACTION_S + state.lead_s
         self.shares = account.recent_shares()
         self._losses = account.losses()
         own_s = max(loss.upper_s(BOUND_SIGMAS) for loss in self._losses)
@@ -36,7 +40,7 @@ class Budget:
         return max(0.0, self.earned_s(SHORT_JOB_S - self._state.elapsed_s) - self.earned_s(later_s))
 
     def _reserve_s(self, worst_loss: float, later_s: float) -> float:
-        return max(0.0, (REACTION_S + self._state.lead_s) * worst_loss - self._still_to_earn_s(later_s))
+        return max(0.0, self._reaction_s * worst_loss - self._still_to_earn_s(later_s))
 
     def spare_s(self, base: Settings, seconds: float) -> float:
         """What is left after that much more time at these settings. Less than zero is debt."""
@@ -56,8 +60,10 @@ class Budget:
         return self.earned_s(seconds) - used_s
 
     def room_s(self, base: Settings, seconds: float) -> float:
-        """A round is allowed unless this is negative. Debt must be paid off at half speed or faster."""
-        return self.spare_s(base, seconds) - min(0.0, self.spare_s({}, seconds / 2))
+        """A round is allowed unless this is negative. A job in debt must put time by to pay it off."""
+        debt_sigmas = max(0.0, -self.spare_s({}, 0.0)) / max(self.std_s, 1e-9)
+        repaid_share = min(MAX_REPAID_SHARE, REPAID_SHARE_PER_SIGMA * debt_sigmas)
+        return self.spare_s(base, seconds) - min(0.0, self.spare_s({}, repaid_share * seconds))
 
     def room_for_trials_s(self, base: Settings, seconds: float) -> float:
         """Trials seldom cost their worst case, so they may use the reserve, and a young job may borrow."""
@@ -66,7 +72,7 @@ class Budget:
 
     def covered_loss(self, seconds: float) -> float:
         """The highest worst case of a base whose reserve the job will have saved up by then."""
-        return self.spare_s({}, seconds) / (REACTION_S + self._state.lead_s)
+        return (self.spare_s({}, seconds) + self._still_to_earn_s(seconds)) / self._reaction_s
 
     def has_measured(self, base: Settings) -> bool:
         regions = self._account.regions

@@ -128,6 +128,8 @@ class NodeControl:
 
     def switched_at(self, asked_s: float, made_s: float) -> None:
         """The writes that `commands` gave at `asked_s` were not done until `made_s`."""
+        if self._rounds and made_s > asked_s:
+            self._rounds.slots.note_switch(made_s - asked_s)
         for rank in self.ranks.observed:
             if rank.switches and rank.switches[-1].since_s == asked_s:
                 rank.switches[-1] = rank.switches[-1]._replace(since_s=made_s)

@@ -5,20 +5,21 @@ docs/tuning.md describes the five steps of `next_round` in the same order.
 
 import math
 import random
-from itertools import islice, pairwise
+from itertools import islice, pairwise, takewhile
 
 import numpy as np
 
 from hpctune.control.account.job import Account
-from hpctune.control.account.region import BOUND_SIGMAS, RegionAccount
+from hpctune.control.account.region import BOUND_SIGMAS
 from hpctune.control.budget import Budget
 from hpctune.model.plan import JobState, RegionSettings, Round
 from hpctune.model.settings import OWN_SETTING, CallPath, Grid
 from hpctune.policies.tuner import Outlook, RegionOutlook, Settings, Tuner
 
-MIN_SLOTS = 6
-AGE_SHARE = 0.12  # A round lasts this share of the time for which the present phases have run.
-MAX_ROUND_S = 120.0
+AGE_SHARE = 0.16  # A round lasts this share of the time for which the present phases have run.
+# Planning a round takes milliseconds from the job, and measuring it grows as the square of its slots.
+MIN_SLOTS, MAX_SLOTS = 6, 300
+MIN_ROUND_S, MAX_ROUND_S = 1.8, 120.0
 MAX_WISHES = 12
 MIN_SPACING = 6  # References are at least this many slots apart.
 LOOKAHEAD_SLOTS = 25  # The spacing of references is chosen for a job that ends so many slots from now.
@@ -27,15 +28,14 @@ AUDIT_SHARE = 0.02  # During a round, the budget is checked whenever the job has
 
 
 class Planner:
+    keeps_slots_even = False  # Otherwise their length follows what the account needs.
+
     def __init__(self, tuner: Tuner, account: Account, grid: Grid) -> None:
         self.tuner, self._account, self._grid = tuner, account, grid
         self._chance = random.Random(tuner.seed)
         self._worst_loss = 0.0  # of the latest base that was tuned
         self._audited_s = 0.0
         self._lowest_spare_s = 0.0  # that the present round was planned to reach
-
-    def windows_per_slot(self, region: RegionAccount) -> float:
-        return region.windows_per_slot
 
     def is_overspending(self, state: JobState) -> bool:
         """This happens when a region returns after a pause, or when long windows become common."""
@@ -52,22 +52,27 @@ class Planner:
 
         # 1. Length
         age_slots = sum(regions[path].phase_s for path in shares) / max(sum(shares.values()), 0.1) / slot_s
-        wanted = MIN_SLOTS
-        if not is_check:
-            wanted = max(MIN_SLOTS, int(min(AGE_SHARE * age_slots, MAX_ROUND_S / slot_s)))
+        fewest = wanted = MIN_SLOTS
+        if not is_check and age_slots > MIN_SLOTS:
+            fewest = max(MIN_SLOTS, round(MIN_ROUND_S / slot_s))
+            wanted = max(fewest, int(min(AGE_SHARE * age_slots, MAX_ROUND_S / slot_s, MAX_SLOTS)))
 
         # 2. Allowed loss
         outlook = self._outlook(state, budget, slot_s, wanted, running)
 
         # 3. Base
         wishes = list(islice(self.tuner.bases(outlook), MAX_WISHES))
-        base, slot_count = self._affordable_base(budget, wishes, slot_s, wanted)
+        lengths = [max(fewest, wanted // parts) for parts in (1, 3, 9)]
+        base, slot_count = self._affordable_base(budget, wishes, slot_s, lengths)
         is_tuned = any(base.values())
 
-        # 4. Trials. A job that cannot yet afford a measured base saves up for it, and tries only
-        # settings that it could run sooner.
-        is_saving_up = not is_tuned and any(any(w.values()) and budget.has_measured(w) for w in wishes)
-        highest_loss = budget.covered_loss(slot_count * slot_s) if is_saving_up else math.inf
+        # 4. Trials. A job that is saving up for a measured base tries only settings that it could run sooner.
+        covered_loss = budget.covered_loss(slot_count * slot_s)
+        is_saving_up = any(
+            budget.has_measured(wish) and budget.worst_loss(wish) > max(0.0, covered_loss)
+            for wish in takewhile(lambda wish: wish != base, wishes)
+        )
+        highest_loss = covered_loss if is_saving_up else math.inf
         trials = self._affordable_trials(budget, outlook, base, slot_count, highest_loss)
 
         # 5. References
@@ -85,8 +90,6 @@ class Planner:
                 slot_count = needed
         elif age_slots < MIN_SLOTS:  # The tuner needs only the power of a new phase.
             slot_count = 2
-        elif is_saving_up:
-            slot_count //= 2
 
         self._audited_s = state.elapsed_s
         self._lowest_spare_s = budget.spare_s({}, 0.0) - trials_worst_s
@@ -128,10 +131,9 @@ class Planner:
         )
 
     def _affordable_base(
-        self, budget: Budget, wishes: list[Settings], slot_s: float, wanted: int
+        self, budget: Budget, wishes: list[Settings], slot_s: float, lengths: list[int]
     ) -> tuple[Settings, int]:
-        """The first wish that the job can afford for the whole round, a third of it or a ninth."""
-        lengths = [max(MIN_SLOTS, wanted // parts) for parts in (1, 3, 9)]
+        """The first wish that the job can afford for any of these numbers of slots, with the first such."""
         for place, base in enumerate(wishes):
             if place > 0 and not any(base.values()):
                 continue
@@ -143,9 +145,12 @@ class Planner:
     def _affordable_trials(
         self, budget: Budget, outlook: Outlook, base: Settings, slots: int, highest_loss: float
     ) -> list[Settings]:
-        """A trial must be affordable at its worst case."""
-        left = budget.room_for_trials_s(base, slots * outlook.slot_s + budget.tail_s) / outlook.slot_s
+        """A trial must be affordable at its worst case, even if the job ends in the middle of the round."""
+        round_s = slots * outlook.slot_s + budget.tail_s
+        left = min(budget.room_for_trials_s(base, each) for each in (round_s / 2, round_s)) / outlook.slot_s
         most = slots // 3 if any(base.values()) else slots // 2
+        if min(left, highest_loss) <= 0:
+            return []
         trials = []
         for trial in self.tuner.trials(outlook, base, most, min(left, highest_loss))[:most]:
             if (worst_loss := budget.worst_loss(trial)) <= min(left, highest_loss):

@@ -8,13 +8,11 @@ from msgspec.structs import replace
 
 from hpctune.control.account.contrasts import Timing
 from hpctune.control.account.job import Account
-from hpctune.control.account.region import RegionAccount
 from hpctune.control.account.windows import WindowLog
 from hpctune.control.planner import MIN_SLOTS, Planner
-from hpctune.model.events import VISIT
+from hpctune.control.slots import PROMPT_S, SlotLength
 from hpctune.model.plan import (
     MAX_REPORTED_WINDOWS,
-    SLOT_S,
     JobState,
     Observation,
     Plan,
@@ -23,10 +21,7 @@ from hpctune.model.plan import (
 )
 from hpctune.model.settings import OWN_SETTING, CallPath, Grid, Setting
 
-PROMPT_S = 0.02  # A clock or a meter that follows within this time is taken to follow at once.
 EARLY_S = 0.002  # A switch that is this near is made now, which spares a wake-up.
-CYCLES_PER_SLOT = 1.1  # where each visit is one window
-BLURS_PER_SLOT = 3.0
 SILENCE_S = 5.0  # A region with no window for this long, and for four usual ones, is left alone.
 LATE_WINDOWS_S = 2.0  # how long the end of a round waits for its windows
 
@@ -53,26 +48,21 @@ class Rounds:
     def __init__(self, account: Account, grid: Grid, meter_lag_s: float, planner: Planner | None) -> None:
         self.account, self._grid, self._planner = account, grid, planner
         self.is_ready = planner is not None
-        self._clock_delay_s, blur_s = grid.switch_s, grid.switch_s + meter_lag_s
-        # This is how long after a switch the meters show all of it.
-        self._blur_s = math.ceil(blur_s / SLOT_S - 0.1) * SLOT_S if blur_s > PROMPT_S else 0.0
+        self._clock_delay_s, self.slots = grid.switch_s, SlotLength(grid.switch_s, meter_lag_s)
         self._checksum = zlib.crc32(repr([(axis.name, axis.steps_mhz) for axis in grid.axes]).encode())
         self._rounds: list[_LocalRound] = []
         self._visits: dict[int, tuple[CallPath, Setting]] = {}  # by rank: the setting that its visit keeps
         self._unsent: list[Observation] = []
         self._own_regions: set[CallPath] = set()  # that this node runs
         self._heard_s, self._aged_s = -math.inf, 0.0
-        self._side_by_side, self._core_scale = False, 1.0
+        self._core_scale = 1.0
 
     def _round_at(self, time_s: float) -> _LocalRound | None:
         return next((each for each in reversed(self._rounds) if each.round.start_s <= time_s), None)
 
-    def _holds_visits(self, region: RegionAccount) -> bool:
-        return region.log.unit == VISIT and not self._blur_s and not self._side_by_side
-
     def enter(self, rank: int, path: CallPath | None, time_s: float) -> None:
         self._visits.pop(rank, None)
-        if path in self.account.regions and path and self._holds_visits(self.account.regions[path]):
+        if path in self.account.regions and path and self.slots.holds_visits(self.account.regions[path]):
             current = self._round_at(time_s)
             self._visits[rank] = path, current.setting(path, time_s) if current else OWN_SETTING
 
@@ -89,16 +79,16 @@ class Rounds:
             return math.inf
         times_s = [math.inf]
         for each in self._rounds:
-            for delay_s in {0.0, self._blur_s}:
+            for delay_s in {0.0, self.slots.blur_s}:
                 place = bisect_right(each.switches_s, now_s + EARLY_S - delay_s)
                 times_s += [switch_s + delay_s for switch_s in each.switches_s[place : place + 1]]
         return min(times_s)
 
     def metered_from_s(self, time_s: float) -> float:
         """The first time, from this one on, at which the meters no longer show an earlier slot."""
-        if self._blur_s and (current := self._round_at(time_s + EARLY_S)):
+        if self.slots.blur_s and (current := self._round_at(time_s + EARLY_S)):
             switch_s = current.switches_s[bisect_right(current.switches_s, time_s + EARLY_S) - 1]
-            return max(time_s, switch_s + self._blur_s)
+            return max(time_s, switch_s + self.slots.blur_s)
         return time_s
 
     def observe(self, observation: Observation) -> None:
@@ -131,7 +121,7 @@ class Rounds:
 
     def follow(self, plan: Plan | None, offset_s: float, state: JobState) -> None:
         """Called at each beat on the other nodes. The offset turns the plan's times into this node's."""
-        self._side_by_side, self._core_scale = state.side_by_side, state.worst_case.core_scale
+        self.slots.side_by_side, self._core_scale = state.side_by_side, state.worst_case.core_scale
         self.is_ready = plan is not None and plan.grid_checksum == self._checksum
         for round_ in plan.rounds if plan and self.is_ready else ():
             if not self._rounds or round_.start_s > self._rounds[-1].planned.start_s:
@@ -164,7 +154,7 @@ class Rounds:
             for path, each in account.regions.items()
             if now_s - each.log.heard_s < 2 * each.log.cycle_s + SILENCE_S
         }
-        self._side_by_side, self._core_scale = state.side_by_side, state.worst_case.core_scale
+        self.slots.side_by_side, self._core_scale = state.side_by_side, state.worst_case.core_scale
         if running and (not self._rounds or self._rounds[-1].round.start_s <= now_s):
             self._plan_if_due(state, running)
         return Plan(now_s, self._checksum, [each.planned for each in self._rounds])
@@ -195,7 +185,10 @@ class Rounds:
         is_remote = any(regions[path].is_remote for path in running)
         are_coupled = len(running) > 1 and (state.side_by_side or is_remote or self._clock_delay_s > PROMPT_S)
         state = state._replace(side_by_side=are_coupled)
-        self._append(self._planner.next_round(state, self._slot_s(running), running, is_check), 0.0)
+        slot_s = self.slots.choose_s(
+            [regions[path] for path in running], state.elapsed_s, is_even=self._planner.keeps_slots_even
+        )
+        self._append(self._planner.next_round(state, slot_s, running, is_check), 0.0)
 
     def _has_ended(self, round_: Round, now_s: float) -> bool:
         return self._heard_s >= round_.end_s or now_s > round_.end_s + max(LATE_WINDOWS_S, 2 * round_.slot_s)
@@ -210,27 +203,10 @@ class Rounds:
             return
         local.is_measured = True
         for path, region in self.account.regions.items():
-            timing = Timing(self._holds_visits(region), self._clock_delay_s)
+            timing = Timing(self.slots.holds_visits(region), self._clock_delay_s)
             unplanned = RegionSettings(path, OWN_SETTING, [OWN_SETTING] * len(local.round.trial_slots), 0.0)
             result = region.measure(local.round, local.regions.get(path, unplanned), timing)
             if result and self._planner:
                 self._planner.tuner.learn(path, result)
         self.account.note_placebos()
         self.account.note_stretches(self._grid, self._core_scale)
-
-    def _slot_s(self, running: set[CallPath]) -> float:
-        """Long enough for the regions that take three quarters of the time."""
-        assert self._planner
-        needs = []
-        for path in running:
-            region = self.account.regions[path]
-            if self._holds_visits(region):
-                needs.append((CYCLES_PER_SLOT * region.log.cycle_s, region.seconds))
-            else:
-                needs.append((self._planner.windows_per_slot(region) * region.log.window_s, region.seconds))
-        needs.sort()
-        left_s = 0.75 * sum(seconds for _, seconds in needs)
-        while len(needs) > 1 and left_s > needs[0][1]:
-            left_s -= needs.pop(0)[1]
-        slot_s = max(needs[0][0], BLURS_PER_SLOT * self._blur_s, SLOT_S)
-        return round(slot_s / SLOT_S) * SLOT_S if self._blur_s else slot_s

@@ -45,6 +45,7 @@ def test_the_saving_survives_scale_where_the_published_learner_loses_it():
     many, one = ([run(region(1), seed=seed, **size) for seed in range(3)] for size in (large, {}))
     guarded, paper = many[0], run(region(1), options={"name": "paper"}, **large)
 
+    assert guarded.saving_percent > 0.9 * one[0].saving_percent
     assert sum(each.saving_percent for each in many) > 0.9 * sum(each.saving_percent for each in one)
     assert guarded.slowdown_percent < 5 < paper.slowdown_percent
     assert paper.saving_percent < guarded.saving_percent / 2

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hpctune.model.cap import TOLERANCE
 from hpctune.store.records import NodeRecord
 
-# The first seconds of a short job may be over the cap, before the clocks have come down.
+# A short job may pass the cap before the clocks have come down, or just after the cap is lowered.
 MAX_SHARE_OVER = 0.1
 
 

@@ -15,9 +15,6 @@ from hpctune.model.settings import OWN_SETTING, Setting
 from hpctune.policies.tuner import RoundResult, SettingComparison
 
 BOUND_SIGMAS = 2.2  # So many standard deviations of the measured loss count against the bound.
-# A slot's edges blur the windows that they cut. That can hide a seventh of the loss in slots of two windows,
-# and less in longer ones. So a slot has one window for each so many standard deviations in the measured loss.
-FEWEST_WINDOWS_PER_SLOT, MOST_WINDOWS_PER_SLOT, SIGMAS_PER_WINDOW = 2.0, 10.0, 5.0
 SURPRISE_SIGMAS = 3.0
 SURPRISES_FOR_A_PHASE = 2  # in a row
 COOLING_GAIN = 0.06  # of the power saved. A chip cools too slowly for neighbouring slots to show it.
@@ -70,13 +67,11 @@ class RegionAccount:
         return [setting for setting, sums in self._time.settings.items() if sums.is_current]
 
     @property
-    def windows_per_slot(self) -> float:
-        """Few give many comparisons, which a noisy or young phase needs more than exact ones."""
-        sums = self._time.settings.values()
-        measured_s = sum(float(each.weighted_effects[self._cap]) for each in sums if each.weights)
-        std_s = self.noise * math.sqrt(sum(each.squared_weights for each in sums))
-        windows = measured_s / std_s / SIGMAS_PER_WINDOW if std_s else 0.0
-        return min(max(FEWEST_WINDOWS_PER_SLOT, windows), MOST_WINDOWS_PER_SLOT)
+    def loss_sigmas(self) -> float:
+        """The present phase's measured loss, in its standard deviations."""
+        total = self._time.phase_total()
+        std_s = self.noise * math.sqrt(total.squared_weights)
+        return float(total.effect[self._cap]) / std_s if std_s else 0.0
 
     def spend(self, seconds: float, worst_s: float) -> None:
         """Time in the region, whether or not windows cover it."""

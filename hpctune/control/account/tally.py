@@ -133,7 +133,10 @@ class Tally:
         return surprise
 
     def total(self) -> Total:
-        total = self._earlier_phases
+        return self._earlier_phases + self.phase_total()
+
+    def phase_total(self) -> Total:
+        total = Total(np.zeros_like(self._earlier_phases.effect))
         for sums in self.settings.values():
             if sums.weights:
                 scale = sums.exposure / sums.weights

@@ -13,7 +13,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from hpctune.control.account.job import Account
-from hpctune.control.account.region import FEWEST_WINDOWS_PER_SLOT, RegionAccount
 from hpctune.control.cap.governor import PLANNED_EXCESS
 from hpctune.control.cap.keeper import CapKeeper
 from hpctune.control.cap.ladder import level_for, setting_on, speed_at
@@ -41,6 +40,8 @@ MAX_LABELS = 64  # The account then sums up the old ones, so that it does not gr
 
 
 class CapPlanner(Planner):
+    keeps_slots_even = True  # A reference passes the cap, so a longer one could not be paid for.
+
     def __init__(self, tuner: GuardedTuner, account: Account, grid: Grid, keeper: CapKeeper) -> None:
         self._capped = CappedTuner(tuner)
         super().__init__(self._capped, account, grid)
@@ -52,10 +53,6 @@ class CapPlanner(Planner):
         self._checked_cap_w, self._needs_check = keeper.watts, False
         self._patience_s, self._learning_rounds = 0.0, 0
         self._checked_s = self._next_check_s = self._next_learning_s = -math.inf
-
-    def windows_per_slot(self, region: RegionAccount) -> float:
-        """A reference passes the cap, so a longer one could not be paid for."""
-        return FEWEST_WINDOWS_PER_SLOT
 
     def is_overspending(self, state: JobState) -> bool:
         """A holding round ends early when the demand shifts, as in a new phase, or the cap is changed."""

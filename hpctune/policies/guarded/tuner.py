@@ -75,10 +75,16 @@ class GuardedTuner(Tuner):
         affordable[REFERENCE] = False
         affordable[TOP] &= self._top_differs(outlook)
         price *= self._mean_w()
+
+        def within_reach(path: CallPath) -> list[int]:
+            """A trial need only beat the settings that the job can run now."""
+            measured = {each: arms.numbers[each] for each in outlook.regions[path].measured}
+            return [arm for each, arm in measured.items() if affordable[arm] or each == base.get(path)]
+
         wanted = {
             path: worthwhile_trials(
                 each,
-                [REFERENCE, *(arms.numbers[s] for s in outlook.regions[path].measured)],
+                [REFERENCE, *within_reach(path)],
                 price,
                 affordable,
                 self._slots_left(each.phase, outlook),
