@@ -12,9 +12,10 @@ START_SHARE = 0.2  # This share of the bound is open while hpctune's own start i
 REACTION_S = 1.5  # A new phase is noticed late, so this much time at the worst case is held in reserve.
 SHORT_JOB_S = 30.0  # A job has until this age to build up its reserve,
 ADVANCE_S = 0.2  # and until then it may risk this much on trials before it has earned it.
-# Of the time that a job in debt earns, this share pays the debt. A debt that is small against the noise of
-# the measured loss is mostly luck, and is not worth a stop.
-REPAID_SHARE_PER_SIGMA, MAX_REPAID_SHARE = 0.25, 0.5
+# A job in debt puts by a share of what it earns, which grows with the debt. A debt that is small against both
+# the noise and the job's length is mostly luck, and is not worth a stop.
+MAX_REPAID_SHARE = 0.5
+LARGE_DEBT_SIGMAS, LARGE_DEBT_SHARE = 2.0, 0.005
 
 
 class Budget:
@@ -61,8 +62,9 @@ class Budget:
 
     def room_s(self, base: Settings, seconds: float) -> float:
         """A round is allowed unless this is negative. A job in debt must put time by to pay it off."""
-        debt_sigmas = max(0.0, -self.spare_s({}, 0.0)) / max(self.std_s, 1e-9)
-        repaid_share = min(MAX_REPAID_SHARE, REPAID_SHARE_PER_SIGMA * debt_sigmas)
+        large_debt_s = min(LARGE_DEBT_SIGMAS * self.std_s, LARGE_DEBT_SHARE * self._state.elapsed_s)
+        debt_s = max(0.0, -self.spare_s({}, 0.0))
+        repaid_share = MAX_REPAID_SHARE * min(1.0, debt_s / max(large_debt_s, 1e-9))
         return self.spare_s(base, seconds) - min(0.0, self.spare_s({}, repaid_share * seconds))
 
     def room_for_trials_s(self, base: Settings, seconds: float) -> float:

@@ -68,7 +68,13 @@ def budget_in_debt(debt_s, std_s, base_loss):
 
 @pytest.mark.parametrize(
     ("debt_s", "std_s", "base_loss", "is_allowed"),
-    [(1, 4, 0.04, True), (1, 4, 0.047, False), (1, 0.3, 0.04, False), (1, 0.3, 0.01, True)],
+    [
+        (1, 4, 0.04, True),
+        (1, 4, 0.047, False),
+        (1, 0.3, 0.04, False),
+        (1, 0.3, 0.01, True),
+        (5, 20, 0.04, False),
+    ],
 )
 def test_a_debt_is_paid_off_slowly_only_where_it_is_mostly_luck(debt_s, std_s, base_loss, is_allowed):
     budget = budget_in_debt(debt_s, std_s, base_loss)

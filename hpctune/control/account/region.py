@@ -14,7 +14,7 @@ from hpctune.model.plan import Observation, RegionSettings, Round
 from hpctune.model.settings import OWN_SETTING, Setting
 from hpctune.policies.tuner import RoundResult, SettingComparison
 
-BOUND_SIGMAS = 2.2  # So many standard deviations of the measured loss count against the bound.
+BOUND_SIGMAS = 2.4  # So many standard deviations of the measured loss count against the bound.
 SURPRISE_SIGMAS = 3.0
 SURPRISES_FOR_A_PHASE = 2  # in a row
 COOLING_GAIN = 0.06  # of the power saved. A chip cools too slowly for neighbouring slots to show it.
