@@ -27,7 +27,7 @@ from hpctune.model.plan import beat_s
 from hpctune.model.settings import Setting
 from hpctune.policies.guarded.surface import priors
 from hpctune.policies.options import PolicyOptions
-from hpctune.rank.observer import WINDOW_S
+from hpctune.rank.observer import SHORT_WINDOW_S, WINDOW_S
 from hpctune.simulation.job import run_job
 from hpctune.simulation.oracle import best_fixed, best_per_region
 from hpctune.simulation.programs import LIVE
@@ -37,7 +37,6 @@ from hpctune.simulation.surfaces import dense_surface
 from hpctune.simulation.tables import read_workloads
 
 BOUND = 5.0
-PYTHON_WINDOW_S = 0.1  # A Python loop's counter is polled, so its windows are longer than a probe's.
 GUARDED, PAPER = PolicyOptions("guarded"), PolicyOptions("paper")
 USUAL = Conditions()
 TWO_REGIONS = [ModelledRegion(name, (dense_surface(m),)) for name, m in (("compute", 0.05), ("memory", 0.95))]
@@ -238,7 +237,8 @@ def recorded_cases(seconds=300):
     for path in sorted(Path(__file__).with_name("steps").glob("*.npz")):
         steps_s = np.load(path)["steps_us"] / 1e6
         code = path.stem.partition("-")[0]
-        steps = max(1, round((PYTHON_WINDOW_S if code == "python" else WINDOW_S) / np.median(steps_s)))
+        window_s = WINDOW_S if code == "python" else SHORT_WINDOW_S  # A Python loop's counter is polled.
+        steps = max(1, round(window_s / np.median(steps_s)))
         rebuilds = rebuilds_among(steps_s) if code in ("lmp", "gmx") else np.zeros(len(steps_s), int)
         windows_s, extra_calls = (
             each[: len(each) // steps * steps].reshape(-1, steps).sum(axis=1) for each in (steps_s, rebuilds)

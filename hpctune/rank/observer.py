@@ -25,7 +25,8 @@ from hpctune.sampling.progress.loops import PythonThread
 from hpctune.sampling.sampler import Event, Sample, Sampler, SamplingNotice
 from hpctune.sampling.threads import thread_ids
 
-WINDOW_S = 0.05  # Shorter ones would tell more about a noisy job, and cost more CPU time than that saves.
+WINDOW_S = 0.1
+SHORT_WINDOW_S = 0.05  # These cost more CPU time, and tell the account more about a noisy job.
 BEFORE_BEAT_S = 0.02  # so that the agent has a beat's windows when it decides
 PROFILE_S = 4.0
 WATCHERS_AT_FULL_PACE = 32  # With more on a node, windows and profiles come less often, to spare the agent.
@@ -54,7 +55,8 @@ class Observer:
         self._native, self._sampler = sampler, AnnotatingSampler(sampler)
         self._channel, self._number = channel, number
         pace = max(1.0, watchers / WATCHERS_AT_FULL_PACE)
-        self._rank = RankTracker(sampler.probe_slots, WINDOW_S * pace, MAX_HIT_RATE_HZ, may_lead)
+        window_s = SHORT_WINDOW_S if options.policy == "guarded" and watchers == 1 else WINDOW_S * pace
+        self._rank = RankTracker(sampler.probe_slots, window_s, MAX_HIT_RATE_HZ, may_lead)
         self._progress = JobProgress(rank, pace)
         self._work = WorkSender(rank, self._rank, self._progress, channel, now_s)
         self._activity = ActivityLog()

@@ -152,7 +152,7 @@ def _power_surfaces(stretch: Floats, chance: np.random.Generator) -> Floats:
 
 
 def _raised(values: Floats, exponents: Floats) -> Floats:
-    """Each value to each exponent. A clock has few steps, and the job waits while the prior is built."""
+    """Each value to each exponent. This runs on the job's time, so each distinct value is raised once."""
     steps, places = np.unique(values, return_inverse=True)
     raised: Floats = (steps[:, None] ** exponents)[places]
     return raised
