@@ -7,6 +7,7 @@ from scipy.optimize import approx_fprime
 from hpctune.phases.model import PhaseModel
 from hpctune.phases.options import LabelOptions, TrainOptions
 from hpctune.phases.recognition import recogniser
+from hpctune.phases.recognition.confidence import CONSTANTS, Segmentation
 from hpctune.phases.recognition.features import FEATURES, INNER, LENGTH, InnerFeatures, TraceFeatures
 from hpctune.phases.recognition.nearest_runs import NearestRuns, _Odds
 from hpctune.phases.series import PowerTrace
@@ -43,6 +44,28 @@ def test_a_kernel_left_out_of_training_is_unknown(model):
     assert_phases(phases, ["flat", "unknown", "wave"], edges[:-1])
     assert phases[1].confidence is None and phases[1].guess in model.labels
     assert "unknown" not in [phase.label for phase in label(model, watts, unknown=False)]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "samples", "sign", "name"),
+    [
+        ("aaa", 60, "odd", "a"),
+        ("aab", 60, "odd", "unknown"),
+        ("aaa", 60, "far", "unknown"),
+        ("aab", 5, "far", "a"),
+        ("baa", 1, "odd", "a"),
+        ("bab", 5, "far", "unknown"),
+    ],
+)
+def test_the_pieces_of_a_long_run_are_not_unknown_for_being_pieces(kernels, samples, sign, name):
+    middle = np.array([0.0, 1.0, 0.0])
+    votes = 1 - middle
+    distances = [5 * middle * (sign == each) for each in ("odd", "far")]
+    edges, codes = np.cumsum([0, 60, samples, 60]), np.array(list(map("ab".index, kernels)))
+
+    spans = Segmentation(edges, codes, votes, votes, votes, *distances, 0.9).spans("ab", CONSTANTS, True)
+
+    assert [span.label for span in spans] == [kernels[0], name, kernels[2]]
 
 
 @pytest.mark.parametrize("samples", [28, 125, 400])

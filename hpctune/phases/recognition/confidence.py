@@ -5,7 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from hpctune.phases.recognition.features import PARTS
 from hpctune.phases.series import Floats, Indices
 from hpctune.phases.table import UNKNOWN, Span
 
@@ -56,14 +58,28 @@ class Segmentation(NamedTuple):
         odd_one_out = self.repeat_share_of_others * self.distance_from_repeats * misfit
         return np.array([odd_one_out, self.distance_in_texture * (1 - self.whole_votes)])
 
+    def _unknown(self, limits: tuple[float, ...]) -> NDArray[np.bool_]:
+        """A long run of a known kernel is cut into pieces, which need not look like whole runs.
+
+        So a piece between two others is no odd one out, and one too short to have a shape is not judged.
+        """
+        is_odd, is_far = self.novelty_scores() > np.array(limits)[:, None]
+        is_known, is_same = ~(is_odd | is_far), self.kernel[:-1] == self.kernel[1:]
+        follows_piece = np.append(False, is_same & is_known[:-1])
+        precedes_piece = np.append(is_same & is_known[1:], False)
+        is_middle = follows_piece & precedes_piece
+        is_leftover = (follows_piece | precedes_piece) & (np.diff(self.edges) < PARTS)
+        unknown: NDArray[np.bool_] = (is_far | (is_odd & ~is_middle)) & ~is_leftover
+        return unknown
+
     def spans(self, labels: Sequence[str], constants: ScoreConstants, allow_unknown: bool) -> list[Span]:
         *weights, bias = constants.confidence_weights
         confidence = 1 / (1 + np.exp(-self.evidence @ weights - bias))
-        is_over_limit = np.array(constants.unknown_limits) < self.novelty_scores().T
+        is_unknown = self._unknown(constants.unknown_limits)
         spans = []
         for index, (start, end) in enumerate(pairwise(self.edges.tolist())):
             name = labels[self.kernel[index]]
-            if allow_unknown and is_over_limit[index].any():
+            if allow_unknown and is_unknown[index]:
                 spans.append(Span(start, end, UNKNOWN, guess=name))
             else:
                 spans.append(Span(start, end, name, float(confidence[index])))
