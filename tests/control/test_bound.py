@@ -1,6 +1,7 @@
 """The account keeps the bound, whatever the program does and whatever the tuner asks for."""
 
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -95,6 +96,14 @@ def test_counted_rebuilds_that_the_clocks_slow_most_are_charged_in_full(per_wind
     )
 
     assert result.reported.slowdown.percent == pytest.approx(result.slowdown_percent, rel=0.1)
+
+
+def test_rare_counted_rebuilds_as_long_as_a_window_keep_the_bound():
+    program = draw_program("frequent rebuilds", 1100068)
+    reruns = [replace(program, conditions=replace(program.conditions, seed=seed)) for seed in range(10)]
+    results = [run_program(each, PolicyOptions(seed=each.conditions.seed)) for each in reruns]
+
+    assert max(result.slowdown_percent for result in results) < 5
 
 
 @pytest.mark.parametrize("seed", [177, 184])

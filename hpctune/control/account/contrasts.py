@@ -122,7 +122,7 @@ def time_series(windows: list[PacedWindow], usual_pace: float, round_: Round, ti
     limits = np.outer([window.usual_pace for window in windows], CAPS)
     starts_s = np.array([window.observation.start_s for window in windows]) - timing.clock_delay_s
     seconds = np.array([window.observation.seconds for window in windows])
-    sizes = seconds / paces  # their work, with what their extra calls add to it
+    sizes = np.array([window.size for window in windows])
     if timing.holds_visits:
         lengths_s, visibilities = np.full(len(windows), INSTANT_S), np.ones(len(windows))
     else:

@@ -90,7 +90,7 @@ class RegionAccount:
             self._power.settings[setting].exposure += share * observation.seconds
             if not window.is_long:
                 sums = self._time.settings[setting]
-                sums.exposure += share * window.usual_pace * observation.work
+                sums.exposure += share * window.usual_s
                 sums.worst_s += share / sum(each for _, each in tuned) * observation.worst_s
 
     def note_pace_shift(self, shift: Shift) -> None:

@@ -26,18 +26,18 @@ class Unmeasured:
 
     def add(self, window: PacedWindow) -> None:
         each = window.observation
-        paced_s, usual_s = window.pace * each.work, window.usual_pace * each.work
+        taken_s, usual_s = each.seconds, window.usual_s
         if window.is_long:
-            self._recent.append((self._windows_s, paced_s, 0.0))
+            self._recent.append((self._windows_s, taken_s, 0.0))
             # Untuned, it might have been short enough to count, and would then have counted up to the cap.
-            might_count = paced_s - each.worst_s <= LONG * usual_s
+            might_count = taken_s - each.worst_s <= LONG * usual_s
             for index, cap in enumerate(CAPS):
                 self._over_cap_s[index] += each.worst_s + ((cap - 1) * usual_s if might_count else 0.0)
-        elif paced_s > CAPS[0] * usual_s:
+        elif taken_s > CAPS[0] * usual_s:
             if window.is_base:
-                self._recent.append((self._windows_s, paced_s, usual_s))
+                self._recent.append((self._windows_s, taken_s, usual_s))
             for index, cap in enumerate(CAPS):
-                self._over_cap_s[index] += min(each.worst_s, max(0.0, paced_s - cap * usual_s))
+                self._over_cap_s[index] += min(each.worst_s, max(0.0, taken_s - cap * usual_s))
         self._windows_s += each.seconds
         if window.is_base:
             self._base_worst_loss = each.worst_loss
@@ -68,9 +68,9 @@ class Unmeasured:
         uncovered = 1 - self.coverage
         if not self._recent:
             return uncovered * worst_losses
-        starts_s, paced_s, usual_s = np.array(self._recent).T
-        over_cap_s = np.maximum(paced_s - CAPS[cap_index] * usual_s, 0)
-        charged_s = np.minimum(over_cap_s[:, None], paced_s[:, None] * worst_losses).sum(axis=0)
+        starts_s, taken_s, usual_s = np.array(self._recent).T
+        over_cap_s = np.maximum(taken_s - CAPS[cap_index] * usual_s, 0)
+        charged_s = np.minimum(over_cap_s[:, None], taken_s[:, None] * worst_losses).sum(axis=0)
         since_s = starts_s[0] if len(self._recent) == RECENT_WINDOWS else 0.0
         losses: Floats = uncovered * worst_losses + charged_s / (self._windows_s - since_s)
         return losses

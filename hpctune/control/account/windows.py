@@ -30,6 +30,16 @@ class PacedWindow(NamedTuple):
     is_base: bool
 
     @property
+    def size(self) -> float:
+        """Its work, with what its extra calls add to it."""
+        return self.observation.seconds / self.pace
+
+    @property
+    def usual_s(self) -> float:
+        """How long it would have taken at the usual pace."""
+        return self.usual_pace * self.size
+
+    @property
     def is_long(self) -> bool:
         """Such a window outlasts a slot, so no comparison can tell how much it was slowed."""
         return self.pace > LONG * self.usual_pace
