@@ -17,7 +17,7 @@ from hpctune.model.settings import OWN_SETTING, CallPath, Grid
 from hpctune.policies.tuner import Outlook, RegionOutlook, Settings, Tuner
 
 AGE_SHARE = 0.16  # A round lasts this share of the time for which the present phases have run.
-# Planning a round takes milliseconds from the job, and measuring it grows as the square of its slots.
+# Planning a round takes milliseconds from the job, and measuring it takes longer the more slots it has.
 MIN_SLOTS, MAX_SLOTS = 6, 300
 MIN_ROUND_S, MAX_ROUND_S = 1.8, 120.0
 MAX_WISHES = 12

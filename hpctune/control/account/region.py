@@ -126,8 +126,8 @@ class RegionAccount:
             return None
         seconds = sum(window.observation.seconds for window in windows)
         usual_pace = float(np.mean([window.usual_pace for window in windows]))
-        time = contrasts(time_series(windows, usual_pace, round_, timing), probes, base)
-        power = contrasts(power_series(windows, round_, timing), probes, base)
+        time = contrasts(time_series(windows, usual_pace, round_, timing), round_.slot_count, probes, base)
+        power = contrasts(power_series(windows, round_, timing), round_.slot_count, probes, base)
         if time:
             self._enter_time(time, base, seconds, round_.slot_s)
         if power:
