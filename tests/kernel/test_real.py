@@ -102,9 +102,10 @@ def test_the_probe_sees_both_knobs_move_power(guest):
 
 @pytest.mark.long
 def test_a_learning_run_lowers_the_clock_that_does_not_matter(guest):
+    """Visits must last well over a region's 100 ms on a fast host too, or none is found."""
     done = guest.call(
         jobs.job,
-        f"hpctune run --max-slowdown 30 --power-offset 0 {jobs.NO_PROBES} -- {guest.program} 80 0.6",
+        f"hpctune run --max-slowdown 30 --power-offset 0 {jobs.NO_PROBES} -- {guest.program} 60 1.5",
         (0, 100),
     )
     (record,) = done["records"]
