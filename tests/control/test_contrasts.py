@@ -48,3 +48,16 @@ def test_the_longest_round_needs_no_table_of_all_windows_by_all_slots():
         tracemalloc.stop()
 
     assert peak_bytes < 300 * 3000 * 8 / 2
+
+
+def test_base_slots_too_short_for_the_meter_to_tick_give_no_comparison():
+    watts = WindowSeries(
+        values=np.array([[0.0], [200.0]]),
+        weights=np.array([0.0004, 0.2]),
+        starts=np.array([0.99, 1.5]),
+        ends=np.array([0.991, 1.501]),
+        setting_shares=[[(BASE, 1.0)], [(OWN_SETTING, 1.0)]],
+        visibilities=np.ones(2),
+    )
+
+    assert contrasts(watts, 6, {1: OWN_SETTING}, BASE) is None

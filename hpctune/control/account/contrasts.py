@@ -123,6 +123,8 @@ def contrasts(
     means = WindowSums(windows, weights / np.where(totals > 0, totals, 1)[:, None])
     slot_values = means.of(series.values)
     level = totals[base_slots] @ slot_values[base_slots] / totals[base_slots].sum()
+    if level[-1] <= 0:  # A meter reads nothing in a span between two of its ticks.
+        return None
 
     # Probes, and then the base slots that serve as placebos, are set against the base slots on either side.
     compared = {slot: probes[slot] for slot in seen if probes.get(slot, base) != base}

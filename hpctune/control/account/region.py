@@ -136,7 +136,7 @@ class RegionAccount:
             self._note_effects(time, power, base)
         if self.surprises >= SURPRISES_FOR_A_PHASE:
             self.start_phase(self.log.heard_s)
-        if not time or not power or power.base_level[0] <= 0:
+        if not time or not power:
             return None
         watts = float(power.base_level[0])
         return RoundResult(
